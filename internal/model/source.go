@@ -1,0 +1,60 @@
+package model
+
+import "context"
+
+// A Source reports observations until ctx ends or the source breaks.
+//
+// It reports SourceOK once it works. The caller shows a returned error as the
+// source's state and calls Watch again, so the error should name both the
+// cause and the cure. report may block, and is safe for concurrent use.
+type Source interface {
+	Watch(ctx context.Context, report func(Observation)) error
+}
+
+// An Observation is one thing that a source saw. The sender gives up all that
+// it refers to.
+type Observation interface{ observation() }
+
+func (SourceStatus) observation() {}
+func (Fault) observation()        {}
+func (Announcement) observation() {}
+func (DriverLoaded) observation() {}
+func (RecordsLost) observation()  {}
+func (Inventory) observation()    {}
+func (Allocations) observation()  {}
+func (Pod) observation()          {}
+func (PodGone) observation()      {}
+func (Node) observation()         {}
+
+// SourceName says where an observation came from.
+type SourceName string
+
+// The agent's sources.
+const (
+	KernelLog    SourceName = "kmsg"
+	NVML         SourceName = "nvml"
+	DCGM         SourceName = "dcgm"
+	PodResources SourceName = "podresources"
+	Kubernetes   SourceName = "kubernetes"
+
+	// DriverFiles is what the kernel module shows under /proc and /sys. It
+	// names the GPUs when no library can, and has no status of its own.
+	DriverFiles SourceName = "driver-files"
+)
+
+// SourceState says whether a source works.
+type SourceState string
+
+// The states of a source. One that hangs is down.
+const (
+	SourceOK   SourceState = "ok"
+	SourceDown SourceState = "down"
+	SourceOff  SourceState = "off"
+)
+
+// SourceStatus is a source's state and, for people, the reason for it.
+type SourceStatus struct {
+	Source SourceName
+	State  SourceState
+	Detail string
+}

@@ -1,0 +1,67 @@
+package model
+
+import (
+	"fmt"
+	"strings"
+	"time"
+)
+
+// Check is the question that a probe asks.
+type Check string
+
+// There are two questions, because a restart cures one and not the other.
+const (
+	Liveness  Check = "live"
+	Readiness Check = "ready"
+)
+
+// FailOn says which faults fail a probe.
+type FailOn string
+
+// The choices of FailOn.
+const (
+	FailOnFatal    FailOn = "fatal"    // faults that cost the run its work
+	FailOnAny      FailOn = "any"      // every new Xid on the run's GPU
+	FailOnHardware FailOn = "hardware" // as fatal, without the run's own bugs
+	FailOnNone     FailOn = "none"     // observe only
+)
+
+// ParseFailOn reads a FailOn in any letter case.
+func ParseFailOn(text string) (FailOn, error) {
+	switch failOn := FailOn(strings.ToLower(strings.TrimSpace(text))); failOn {
+	case FailOnFatal, FailOnAny, FailOnHardware, FailOnNone:
+		return failOn, nil
+	default:
+		return "", fmt.Errorf("%q is not one of fatal, any, hardware, none", text)
+	}
+}
+
+// A Query is a probe's question.
+type Query struct {
+	Check Check
+	// Who holds what the asker knows of itself: a UID, a namespace and pod, or
+	// both. With no container, the question is about all of the pod's.
+	Who ContainerRef
+	// WholeNode asks about every GPU of the node instead.
+	WholeNode bool
+	// Age is how long the asking run has been running, rounded down.
+	Age Optional[time.Duration]
+	// FailOn is empty for the agent's default.
+	FailOn FailOn
+}
+
+// Outcome is a verdict in one word.
+type Outcome string
+
+// Only Fail fails a probe: not knowing never kills.
+const (
+	OK      Outcome = "ok"
+	Unknown Outcome = "unknown"
+	Fail    Outcome = "fail"
+)
+
+// A Verdict answers a Query.
+type Verdict struct {
+	Outcome Outcome
+	Reason  string // one line, for people; it names no other pod
+}

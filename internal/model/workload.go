@@ -1,0 +1,98 @@
+package model
+
+import "time"
+
+// A ContainerRef names a container. The UID is the pod's, and is empty where
+// pods go by name alone.
+type ContainerRef struct {
+	Namespace, Pod, UID, Container string
+}
+
+func (c ContainerRef) String() string { return c.Namespace + "/" + c.Pod + "/" + c.Container }
+
+// Allocations is the kubelet's answer to who holds which device.
+type Allocations struct {
+	Asked  Uptime // when the question was put
+	Claims []Claim
+	// Offered lists the devices that the plugin calls healthy, busy or free.
+	// It is nil if the kubelet did not say.
+	Offered []DeviceID
+}
+
+// A Claim is one device given to one container.
+type Claim struct {
+	Container ContainerRef
+	Device    DeviceID
+}
+
+// A DeviceID is the kubelet's name for a device, and what that name says. At
+// most one of UUID, Minor and InstanceUUID is set; with none, it is unresolved.
+type DeviceID struct {
+	Resource string // "nvidia.com/gpu", or a DRA driver
+	ID       string
+
+	UUID         string
+	Minor        Optional[int]
+	InstanceUUID string
+
+	// A MIG device may instead go by its GPU and its numbers or its placement.
+	GPUInstance, ComputeInstance Optional[int]
+	ProfileID, Start             Optional[int]
+
+	// Annotated marks an ID that says nothing of the GPU granted: the pod's
+	// annotation does.
+	Annotated bool
+}
+
+// A Pod is what the API server says of a pod on this node.
+type Pod struct {
+	Namespace, Name, UID string
+	Owner                Owner
+	Finished             bool
+	Containers           []Container
+}
+
+// PodGone says that a pod was deleted.
+type PodGone struct {
+	UID string
+}
+
+// An Owner is the workload that a pod belongs to. It is empty for a bare pod.
+type Owner struct {
+	APIVersion, Kind, Name, UID string
+	// Deployment names the Deployment behind a ReplicaSet.
+	Deployment string
+}
+
+func (o Owner) String() string {
+	switch {
+	case o.Deployment != "":
+		return "Deployment/" + o.Deployment
+	case o.Kind == "":
+		return ""
+	default:
+		return o.Kind + "/" + o.Name
+	}
+}
+
+// A Container is one of a pod's containers, init containers included.
+type Container struct {
+	Name string
+	// Runs holds the previous and the current run, as far as there are any.
+	Runs []Run
+	// Granted lists the UUIDs that a sharing scheduler wrote on the pod.
+	Granted []string
+}
+
+// A Run is one start of one container. Its times are whole seconds.
+type Run struct {
+	ContainerID string
+	Started     time.Time
+	Finished    time.Time // zero while it runs
+}
+
+// Node is what the API server says of this node.
+type Node struct {
+	// MPS says that the device plugin shares this node's GPUs through MPS.
+	MPS bool
+}
