@@ -1,0 +1,133 @@
+package model
+
+import (
+	"fmt"
+	"time"
+)
+
+// A Snapshot is all that is known of a node at one moment. It never changes.
+type Snapshot struct {
+	Sources       map[SourceName]SourceStatus
+	DriverVersion string
+	GPUs          []GPU
+	Unresolved    []Claim     // devices whose GPU cannot be told
+	Incidents     []*Incident // oldest first
+
+	// Blindness says why faults would go unnoticed or unassigned, if they would.
+	Blindness  string
+	BlindSince time.Time
+}
+
+// A GPU is a device, its health and who holds it.
+type GPU struct {
+	Device
+	State   State
+	Action  Action
+	Reasons []string
+	// Since is when State began, and Was the last trouble before it, if any.
+	Since time.Time
+	Was   State
+
+	Offered Optional[bool]
+	Xids    map[int]int // since boot
+	Holders []Holder
+}
+
+// Name returns what people call the GPU.
+func (d Device) Name() GPUName { return GPUName{Index: d.Index, UUID: d.UUID, PCI: d.PCI} }
+
+// A GPUName is as much as is known of which GPU, or which NVSwitch, is meant.
+type GPUName struct {
+	Index  Optional[int]
+	UUID   string
+	PCI    PCI
+	Switch bool
+}
+
+// ID is the UUID, or the PCI address if there is none.
+func (n GPUName) ID() string {
+	if n.UUID != "" {
+		return n.UUID
+	}
+	return string(n.PCI)
+}
+
+func (n GPUName) String() string {
+	switch {
+	case n.Switch:
+		return "NVSwitch " + n.PCI.BusID()
+	case n.Index.Known && n.UUID != "":
+		return fmt.Sprintf("GPU %d %s", n.Index.Value, n.UUID)
+	case n.UUID != "":
+		return "GPU " + n.UUID
+	case n.Index.Known:
+		return fmt.Sprintf("GPU %d", n.Index.Value)
+	case n.PCI != "":
+		return "GPU at PCI " + n.PCI.BusID()
+	default:
+		return "an unnamed GPU"
+	}
+}
+
+// A Holder is a container that was given a GPU, or a share of one.
+type Holder struct {
+	ContainerRef
+	Owner       Owner
+	Since       time.Time // when the agent first saw it there
+	Devices     []string  // the kubelet's IDs for its share
+	MemoryBytes Optional[uint64]
+}
+
+// An Incident groups one GPU's faults for people.
+type Incident struct {
+	ID          string
+	GPU         GPUName
+	First, Last time.Time
+	Historic    bool
+
+	Cause  Diagnosis
+	State  State  // the worst that any of its faults says of the GPU
+	Action Action // likewise
+	PID    int    // from the line of the root cause, where a pid means something
+	Comm   string
+
+	Tallies    []Tally // in the order first seen
+	Containers []Involvement
+	// Unassigned says why no container was charged, if one might have been.
+	Unassigned string
+	Lines      []string
+}
+
+// Count returns the number of faults in the incident.
+func (i *Incident) Count() int {
+	count := 0
+	for _, tally := range i.Tallies {
+		count += tally.Count
+	}
+	return max(count, 1) // a GPU that NVML finds lost has no line to count
+}
+
+// CountOf returns how often the incident holds one signal.
+func (i *Incident) CountOf(signal Signal) int {
+	for _, tally := range i.Tallies {
+		if tally.Signal == signal {
+			return tally.Count
+		}
+	}
+	return 0
+}
+
+// A Tally is the highest count of one signal that any one source saw.
+type Tally struct {
+	Signal
+	Count int
+}
+
+// An Involvement is a container's part in an incident, and the fault that gave
+// it that part, which need not be the root cause.
+type Involvement struct {
+	ContainerRef
+	Owner Owner
+	Role  Role
+	Cause Diagnosis
+}

@@ -1,0 +1,187 @@
+// Package xid reads the NVIDIA driver's kernel messages and says what they mean.
+package xid
+
+import (
+	"bytes"
+	"math"
+	"regexp"
+	"strings"
+
+	"github.com/gpuwitness/gpuwitness/internal/model"
+)
+
+// The driver's messages start with one of these.
+const (
+	GPUPrefix    = "NVRM: "
+	SwitchPrefix = "nvidia-nvswitch"
+)
+
+// A Parser reads the messages of one log, in order: a few of them take their
+// meaning from the one before.
+type Parser struct {
+	announced model.PCI // whose serial number may follow
+	probed    model.PCI // the subject of a message of several lines
+}
+
+// Parse returns the Fault, Announcement or DriverLoaded that a message holds, or
+// nil. The message must start where the kernel's text does. Nothing later in a
+// line is searched for a prefix, because other programs' names appear there.
+func (p *Parser) Parse(message []byte) model.Observation {
+	if !bytes.HasPrefix(message, []byte(GPUPrefix)) && !bytes.HasPrefix(message, []byte(SwitchPrefix)) {
+		return nil
+	}
+	line := strings.TrimRight(string(message), " \t\r\n")
+	text, isGPU := strings.CutPrefix(line, GPUPrefix)
+	if !isGPU {
+		return parseSXid(line)
+	}
+	if rest, ok := strings.CutPrefix(text, "Xid ("); ok {
+		return parseXid(line, rest)
+	}
+	return p.parseNotice(line, text)
+}
+
+// parseXid reads "PCI:0000:3b:00 GPU-I:05): 31, pid=7, name=python, Ch 08".
+func parseXid(line, text string) model.Observation {
+	fault, text, ok := parseHead(model.Xid, line, text)
+	if !ok {
+		return nil
+	}
+	if rest, ok := strings.CutPrefix(text, "pid="); ok {
+		var pidText string
+		pidText, text, _ = strings.Cut(rest, ", ")
+		if pid, rest, ok := cutNumber(pidText); ok && rest == "" && pid <= math.MaxInt32 {
+			fault.PID = int(pid)
+		}
+		if rest, ok := strings.CutPrefix(text, "name="); ok {
+			fault.Comm, text = cutComm(rest)
+		}
+		if fault.Comm == "<unknown>" && fault.PID == 0 {
+			fault.Comm = ""
+		}
+	}
+	fault.Detail = text
+	return fault
+}
+
+// cutComm splits a thread's name from the driver's words. The name may itself
+// hold ", ", so the split is a best guess, and nothing is ever decoded from the
+// start of a fault's detail.
+func cutComm(text string) (comm, detail string) {
+	const longestComm = 15
+	for end := min(longestComm, len(text)); end >= 0; end-- {
+		for _, opening := range [...]string{", Ch ", ", channel ", ", Graphics "} {
+			if strings.HasPrefix(text[end:], opening) {
+				return text[:end], text[end+len(", "):]
+			}
+		}
+	}
+	comm, detail, _ = strings.Cut(text, ", ")
+	return comm, detail
+}
+
+// parseSXid reads "nvidia-nvswitch1: SXid (PCI:0000:06:00.0): 20034, Fatal, …".
+func parseSXid(line string) model.Observation {
+	_, text, _ := cutNumber(line[len(SwitchPrefix):])
+	text, ok := strings.CutPrefix(text, ": SXid (")
+	if !ok {
+		return nil
+	}
+	fault, text, ok := parseHead(model.SXid, line, text)
+	if !ok {
+		return nil
+	}
+	fault.Detail = text
+	return fault
+}
+
+// parseHead reads the device and the code that Xids and SXids start with.
+func parseHead(kind model.FaultKind, line, text string) (fault model.Fault, rest string, ok bool) {
+	device, text, _ := strings.Cut(text, "): ")
+	address, instances, _ := strings.Cut(strings.TrimPrefix(device, "PCI:"), " ")
+	pci, isAddress := model.ParsePCI(address)
+	code, text, isNumber := cutNumber(text)
+	if !isAddress || !isNumber || code > math.MaxInt32 || text != "" && text[0] != ',' {
+		return model.Fault{}, "", false
+	}
+	fault = newFault(kind, pci, line)
+	fault.Code = int(code)
+	fault.GPUInstance = numberAfter(instances, "GPU-I:")
+	fault.ComputeInstance = numberAfter(instances, "GPU-CI:")
+	return fault, strings.TrimLeft(text, ", "), true
+}
+
+func numberAfter(text, label string) model.Optional[int] {
+	_, text, _ = strings.Cut(text, label)
+	if number, _, ok := cutNumber(text); ok {
+		return model.Some(int(number))
+	}
+	return model.Optional[int]{}
+}
+
+func newFault(kind model.FaultKind, pci model.PCI, line string) model.Fault {
+	return model.Fault{Signal: model.Signal{Kind: kind}, Source: model.KernelLog, PCI: pci, Line: line}
+}
+
+const (
+	address   = `([[:xdigit:]]{4,8}:[[:xdigit:]]{2}:[[:xdigit:]]{2}(?:\.\d)?)`
+	noAnswers = "fallen off the bus and is not responding"
+)
+
+var (
+	announcement = regexp.MustCompile(`^GPU at (?:PCI:)?` + address + `: (GPU-[[:xdigit:]-]{36})$`)
+	boardSerial  = regexp.MustCompile(`^GPU Board Serial Number: (\w+)$`)
+	lostSerial   = regexp.MustCompile(`^GPU ` + address + `: GPU serial number is (\w+)\.$`)
+	offBus       = regexp.MustCompile(`^GPU (?:at )?` + address + `(?:: GPU)? has fallen off the bus`)
+	initFailed   = regexp.MustCompile(`^(?:GPU ` + address + `: )?RmInitAdapter failed!`)
+	probed       = regexp.MustCompile(`^The NVIDIA GPU ` + address)
+	banner       = regexp.MustCompile(`^loading NVIDIA UNIX .*?Kernel Module(?: for \w+)? +(\d+(?:\.\d+)+)`)
+)
+
+// parseNotice reads the driver's messages that are not Xids. They are rare.
+func (p *Parser) parseNotice(line, text string) model.Observation {
+	before := *p
+	*p = Parser{}
+	if match := announcement.FindStringSubmatch(text); match != nil {
+		p.announced = matchedPCI(match)
+		return model.Announcement{PCI: p.announced, UUID: match[2]}
+	}
+	if match := boardSerial.FindStringSubmatch(text); match != nil && before.announced != "" {
+		return model.Announcement{PCI: before.announced, Serial: match[1]}
+	}
+	if match := lostSerial.FindStringSubmatch(text); match != nil {
+		return model.Announcement{PCI: matchedPCI(match), Serial: match[2]}
+	}
+	if match := offBus.FindStringSubmatch(text); match != nil {
+		return newFault(model.OffBus, matchedPCI(match), line)
+	}
+	if match := initFailed.FindStringSubmatch(text); match != nil {
+		return newFault(model.InitFailed, matchedPCI(match), line)
+	}
+	if match := banner.FindStringSubmatch(text); match != nil {
+		return model.DriverLoaded{Version: match[1]}
+	}
+	return p.parseProbeFailure(line, text, before.probed)
+}
+
+// parseProbeFailure follows the three-line message about a GPU that was already
+// off the bus when the driver loaded. It is one record in /dev/kmsg, and three
+// lines in dmesg.
+func (p *Parser) parseProbeFailure(line, text string, subject model.PCI) model.Observation {
+	if match := probed.FindStringSubmatch(text); match != nil {
+		subject = matchedPCI(match)
+	} else if !strings.HasPrefix(text, "(PCI ID: ") && !strings.HasPrefix(text, noAnswers) {
+		return nil
+	}
+	if subject != "" && strings.Contains(text, noAnswers) {
+		return newFault(model.OffBus, subject, line)
+	}
+	p.probed = subject
+	return nil
+}
+
+// matchedPCI returns the address in a pattern's first group, if it took part.
+func matchedPCI(match []string) model.PCI {
+	pci, _ := model.ParsePCI(match[1])
+	return pci
+}
