@@ -1,0 +1,54 @@
+# The manifests under deploy/ name the image by this version.
+VERSION ?= 0.1.0
+
+# Each program is a directory under cmd/. Only those that load a C library use
+# cgo; the others are static.
+STATIC_PROGRAMS := gpuwitness gpuwitness-probe
+CGO_PROGRAMS    := gpuwitness-driver
+
+CONTAINER_TOOL ?= docker
+IMAGE          ?= gpuwitness:$(VERSION)
+IMAGE_FLAGS    ?=
+E2E_FLAGS      ?=
+
+# -trimpath is part of the build cache's key. In the environment it reaches
+# every go command, those that tests and linters run too, so they share a cache.
+export GOFLAGS := $(sort $(shell go env GOFLAGS 2>/dev/null) -trimpath)
+
+GO_BUILD := go build -ldflags '-X github.com/gpuwitness/gpuwitness/internal/version.Version=$(VERSION)' -o bin/
+SCRIPTS   = .ci/run $(shell find . -name '*.sh' -not -path './.git/*')
+
+.PHONY: build simnode test lint demo demo-up image e2e clean help
+
+build: ## Build the programs into bin/
+	CGO_ENABLED=0 $(GO_BUILD) $(addprefix ./cmd/,$(STATIC_PROGRAMS))
+	CGO_ENABLED=1 $(GO_BUILD) $(addprefix ./cmd/,$(CGO_PROGRAMS))
+
+simnode: ## Build the simulated GPU node into bin/
+	CGO_ENABLED=0 $(GO_BUILD) ./test/simnode/cmd/simnode
+
+test: ## Run the tests that need only Go and gcc
+	go test -race ./...
+
+lint: ## Run go vet, golangci-lint and shellcheck
+	go vet -tags e2e,gpu ./...
+	golangci-lint run ./...
+	shellcheck $(SCRIPTS)
+
+demo: build simnode ## Raise faults on a simulated node and show what the agent says
+	CGO_ENABLED=0 go run ./test/demo --bin bin
+
+demo-up: build simnode ## Run the demo and leave the node up until Ctrl-C
+	CGO_ENABLED=0 go run ./test/demo --bin bin --stay
+
+image: ## Build the container image (CONTAINER_TOOL=docker, podman or buildah)
+	$(CONTAINER_TOOL) build --build-arg VERSION=$(VERSION) --tag $(IMAGE) $(IMAGE_FLAGS) .
+
+e2e: ## Test the image and manifests on a real kubelet (root, cgroup v1)
+	test/e2e/run.sh $(VERSION) $(E2E_FLAGS)
+
+clean: ## Remove what was built
+	rm -rf bin dist
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "%-9s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
