@@ -114,7 +114,7 @@ static nvmlReturn_t misbehave(const char *name, const char *function) {
 		await_change(seen, NULL);
 	if (order(name, "crash", function)) {
 		fprintf(stderr, "simulated crash in %s\n", function);
-		_exit(134);
+		abort();
 	}
 	return (nvmlReturn_t)order(name, "fail", function);
 }

@@ -1,0 +1,184 @@
+package nvml
+
+import (
+	"bufio"
+	"bytes"
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"syscall"
+	"time"
+
+	"github.com/gpuwitness/gpuwitness/internal/plain"
+	"github.com/gpuwitness/gpuwitness/nvml/internal/wire"
+)
+
+const (
+	childName = "gpuwitness-driver"
+	// exitPatience is how long an agent that is exiting waits for its child.
+	exitPatience = 2 * time.Second
+	maxDetail    = 600
+)
+
+// A child is a running gpuwitness-driver.
+type child struct {
+	process *os.Process
+	// messages is closed once the child has been reaped, and err says why it ended.
+	messages  chan wire.Message
+	err       error
+	abandoned chan struct{} // closed when nobody reads messages any more
+}
+
+func startChild(program string, args ...string) (*child, error) {
+	if program == "" {
+		self, err := os.Executable()
+		if err != nil {
+			return nil, fmt.Errorf("cannot look for %s beside the agent (is /proc mounted?): %w", childName, err)
+		}
+		program = filepath.Join(filepath.Dir(self), childName)
+	}
+	stderr := &lastWords{}
+	cmd := exec.Command(program, args...) //nolint:noctx // stop kills it
+	cmd.Stderr = stderr
+	cmd.WaitDelay = time.Second                           // the library's own children may hold stderr open
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true} // Ctrl-C is for the agent alone
+
+	// Nothing is written to this pipe. It closes however the agent ends.
+	if _, err := cmd.StdinPipe(); err != nil {
+		return nil, fmt.Errorf("cannot start %s: %w", childName, err)
+	}
+	stdout, err := cmd.StdoutPipe()
+	if err != nil {
+		return nil, fmt.Errorf("cannot start %s: %w", childName, err)
+	}
+	if err := cmd.Start(); err != nil {
+		return nil, fmt.Errorf("cannot start %s (%w): install it beside gpuwitness, on a system with glibc", childName, err)
+	}
+
+	c := &child{process: cmd.Process, messages: make(chan wire.Message), abandoned: make(chan struct{})}
+	go func() {
+		defer close(c.messages)
+		if err := c.read(stdout); err != nil {
+			c.err = fmt.Errorf("cannot read what %s sent (%w): install the one that was built with this gpuwitness", childName, err)
+			c.kill()
+		}
+		_ = cmd.Wait() // any end is a failure, and ProcessState says which
+		if c.err == nil {
+			c.err = fmt.Errorf("%s crashed (%s%s): check that nvidia-smi works on the node", childName, cmd.ProcessState, stderr.suffix())
+		}
+	}()
+	return c, nil
+}
+
+func (c *child) read(stdout io.Reader) error {
+	lines := bufio.NewScanner(stdout)
+	lines.Buffer(nil, wire.MaxLine)
+	lines.Split(wholeLines)
+	for lines.Scan() {
+		var message wire.Message
+		if err := json.Unmarshal(lines.Bytes(), &message); err != nil {
+			return err
+		}
+		select {
+		case c.messages <- message:
+		case <-c.abandoned:
+		}
+	}
+	return lines.Err()
+}
+
+// wholeLines drops a last line that the child's death cut short.
+func wholeLines(data []byte, _ bool) (int, []byte, error) { return bufio.ScanLines(data, false) }
+
+// follow passes messages to handle until there is an error to return.
+func (c *child) follow(ctx context.Context, silence time.Duration, handle func(wire.Message) error) error {
+	// Silence is counted in ticks. A ticker drops those that pass while the agent
+	// is frozen or busy, which are not the child's fault.
+	const ticksAllowed = 10
+	ticker := time.NewTicker(silence / ticksAllowed)
+	defer ticker.Stop()
+	for ticks := 0; ticks <= ticksAllowed; {
+		select {
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-ticker.C:
+			ticks++
+		case message, running := <-c.messages:
+			if !running {
+				return c.err
+			}
+			if err := handle(message); err != nil {
+				return err
+			}
+			if message.Inventory != nil && !message.Inventory.Stalled {
+				ticks = 0
+			}
+		}
+	}
+	return fmt.Errorf("a call to the driver has hung for %s, so %s was killed: a GPU is probably stuck; look for Xids in the kernel log, and reset it or reboot", silence, childName)
+}
+
+// stop kills the child and waits until it is reaped, or ctx has been over for a
+// while. What the child had already sent still goes to handle.
+func (c *child) stop(ctx context.Context, handle func(wire.Message)) {
+	defer close(c.abandoned)
+	c.kill()
+	ended := ctx.Done()
+	var giveUp <-chan time.Time
+	for {
+		select {
+		case message, running := <-c.messages:
+			if !running {
+				return
+			}
+			handle(message)
+		case <-ended:
+			ended, giveUp = nil, time.After(exitPatience)
+		case <-giveUp:
+			return
+		}
+	}
+}
+
+func (c *child) kill() { _ = c.process.Kill() } // fails only if it is gone already
+
+// lastWords keeps the last line of a child's standard error. If the Go runtime
+// starts a crash dump, that is the dump's first line instead.
+type lastWords struct {
+	line, partial []byte
+}
+
+var dumpHeading = regexp.MustCompile(`^(SIG[A-Z]+|panic|fatal error): `)
+
+func (w *lastWords) Write(text []byte) (int, error) {
+	for piece := range bytes.Lines(text) {
+		w.partial = append(w.partial, piece[:min(len(piece), maxDetail-len(w.partial))]...)
+		if bytes.HasSuffix(piece, []byte("\n")) {
+			w.endLine()
+		}
+	}
+	return len(text), nil
+}
+
+func (w *lastWords) endLine() {
+	if line := bytes.TrimSpace(w.partial); len(line) > 0 && !dumpHeading.Match(w.line) {
+		w.line = append(w.line[:0], line...)
+	}
+	w.partial = w.partial[:0]
+}
+
+// suffix returns the line for the end of a message, once writing is over.
+func (w *lastWords) suffix() string {
+	w.endLine()
+	if len(w.line) == 0 {
+		return ""
+	}
+	return "; " + oneLine(string(w.line))
+}
+
+func oneLine(text string) string { return plain.Cut(plain.Line(text), maxDetail) }

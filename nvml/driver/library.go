@@ -1,0 +1,95 @@
+//go:build cgo
+
+package driver
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/NVIDIA/go-nvml/pkg/dl"
+	"github.com/NVIDIA/go-nvml/pkg/nvml"
+)
+
+// A function lists the symbols among which the binding chooses for one call.
+type function []string
+
+var (
+	fnInit          = function{"nvmlInit_v2", "nvmlInit"}
+	fnErrorString   = function{"nvmlErrorString"}
+	fnDriverVersion = function{"nvmlSystemGetDriverVersion"}
+	fnCount         = function{"nvmlDeviceGetCount_v2", "nvmlDeviceGetCount"}
+	fnHandle        = function{"nvmlDeviceGetHandleByIndex_v2", "nvmlDeviceGetHandleByIndex"}
+	fnPCI           = function{"nvmlDeviceGetPciInfo_v3", "nvmlDeviceGetPciInfo_v2", "nvmlDeviceGetPciInfo"}
+	fnUUID          = function{"nvmlDeviceGetUUID"}
+	fnMinor         = function{"nvmlDeviceGetMinorNumber"}
+	fnName          = function{"nvmlDeviceGetName"}
+	fnSerial        = function{"nvmlDeviceGetSerial"}
+	fnVBIOS         = function{"nvmlDeviceGetVbiosVersion"}
+	fnEventTypes    = function{"nvmlDeviceGetSupportedEventTypes"}
+	fnEventSet      = function{"nvmlEventSetCreate"}
+	fnRegister      = function{"nvmlDeviceRegisterEvents"}
+	fnWait          = function{"nvmlEventSetWait_v2", "nvmlEventSetWait"}
+	fnFree          = function{"nvmlEventSetFree"}
+)
+
+// A library is NVML, loaded. Symbols are bound lazily and calling one that is
+// missing ends the process, so every call is preceded by has or made by call.
+type library struct {
+	nvml.Interface
+}
+
+func openLibrary(path string) (library, error) {
+	// The binding hides why a load failed, and calls nvmlInit unchecked.
+	loaded := dl.New(path, dl.RTLD_LAZY|dl.RTLD_GLOBAL)
+	if err := loaded.Open(); err != nil {
+		return library{}, fmt.Errorf("cannot load NVML (%w): point --nvml-library at the driver's libnvidia-ml.so.1", err)
+	}
+	for _, needed := range []function{fnInit, fnCount, fnHandle, fnPCI} {
+		if !slices.ContainsFunc(needed, func(symbol string) bool { return loaded.Lookup(symbol) == nil }) {
+			return library{}, fmt.Errorf("%s has no %s: point --nvml-library at the driver's libnvidia-ml.so.1", path, needed[0])
+		}
+	}
+
+	lib := library{nvml.New(nvml.WithLibraryPath(path))}
+	switch result := lib.Init(); result {
+	case nvml.SUCCESS:
+		return lib, nil
+	case nvml.ERROR_LIB_RM_VERSION_MISMATCH:
+		return library{}, fmt.Errorf("%s does not match the loaded kernel module's version: point --driver-root at the running driver, or reboot to finish an upgrade", path)
+	default:
+		return library{}, fmt.Errorf("NVML cannot start: %s", lib.advise(result))
+	}
+}
+
+func (lib library) has(f function) bool {
+	return slices.ContainsFunc(f, func(symbol string) bool { return lib.Extensions().LookupSymbol(symbol) == nil })
+}
+
+// call calls get, which is the binding's name for f, if the library has f.
+func call[T any](lib library, f function, get func() (T, nvml.Return)) (T, nvml.Return) {
+	if !lib.has(f) {
+		var nothing T
+		return nothing, nvml.ERROR_FUNCTION_NOT_FOUND
+	}
+	return get()
+}
+
+// describe is Return.Error, which is itself a call into the library.
+func (lib library) describe(result nvml.Return) string {
+	if !lib.has(fnErrorString) {
+		return fmt.Sprintf("NVML error %d", int32(result))
+	}
+	return result.Error()
+}
+
+// advise gives the cause and the cure of a result that leaves NVML of no use.
+func (lib library) advise(result nvml.Return) string {
+	switch result {
+	case nvml.ERROR_DRIVER_NOT_LOADED:
+		return "the NVIDIA driver is not loaded, or /dev/nvidiactl is out of reach: check that nvidia-smi works on the node, and that the agent is privileged"
+	case nvml.ERROR_NO_PERMISSION, nvml.ERROR_OPERATING_SYSTEM:
+		return "no permission to open /dev/nvidia*: run the agent privileged"
+	default:
+		return lib.describe(result) + ": check that nvidia-smi works on the node, and that the agent is privileged"
+	}
+}

@@ -1,0 +1,78 @@
+// Package driver is the program gpuwitness-driver, and holds the only cgo.
+//
+// A call into NVIDIA's libraries can hang or end the process, and cannot be
+// cancelled. So the agent leaves them to a child, which writes what it sees to
+// standard output and exits when standard input closes.
+package driver
+
+import (
+	"encoding/json"
+	"flag"
+	"fmt"
+	"io"
+	"os"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gpuwitness/gpuwitness/nvml/internal/wire"
+)
+
+const usage = "usage: gpuwitness-driver nvml [--library PATH] [--period DURATION] (gpuwitness agent starts it; there is no need to run it yourself)"
+
+// Main runs the program and returns its exit status. The caller must exit then,
+// since only that ends the calls that are still in the library.
+func Main(args []string) int {
+	flags := flag.NewFlagSet("nvml", flag.ContinueOnError)
+	flags.SetOutput(io.Discard)
+	library := flags.String("library", "libnvidia-ml.so.1", "")
+	period := flags.Duration("period", 2*time.Second, "")
+	if len(args) == 0 || args[0] != "nvml" || flags.Parse(args[1:]) != nil || flags.NArg() > 0 || *period <= 0 {
+		fmt.Fprintln(os.Stderr, usage)
+		return 2
+	}
+	out, err := takeStdout()
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "gpuwitness-driver: set up standard output:", err)
+		return 1
+	}
+
+	status := make(chan int, 2)
+	go func() {
+		_, _ = io.Copy(io.Discard, os.Stdin) // however it ends, the agent is gone
+		status <- 0
+	}()
+	go func() {
+		err := watchNVML(*library, *period, out.send)
+		out.send(wire.Message{Failure: err.Error()})
+		status <- 1
+	}()
+	return <-status
+}
+
+// An output sends whole messages from any goroutine.
+type output struct {
+	mu      sync.Mutex
+	encoder *json.Encoder
+}
+
+// takeStdout keeps standard output for messages. Whatever a library prints goes
+// to standard error instead.
+func takeStdout() (*output, error) {
+	fd, err := unix.FcntlInt(uintptr(unix.Stdout), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return nil, err
+	}
+	if err := unix.Dup2(unix.Stderr, unix.Stdout); err != nil {
+		return nil, err
+	}
+	return &output{encoder: json.NewEncoder(os.NewFile(uintptr(fd), "messages"))}, nil
+}
+
+func (o *output) send(message wire.Message) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	// A write fails only once the agent is gone, and then standard input closes.
+	_ = o.encoder.Encode(message)
+}
