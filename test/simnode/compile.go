@@ -21,13 +21,14 @@ var librarySource string
 // compileLibrary returns the stand-in for NVML, from the user's cache if it was
 // compiled before.
 func compileLibrary(withoutSymbols []string) ([]byte, error) {
-	source := librarySource
+	parts := []string{librarySource}
 	for _, symbol := range withoutSymbols {
 		if !strings.Contains(librarySource, symbol+"(") && !strings.Contains(librarySource, symbol+",") {
 			return nil, fmt.Errorf("the stand-in for NVML has no function %s to leave out", symbol)
 		}
-		source += fmt.Sprintf("__asm__(\".hidden %s\");\n", symbol)
+		parts = append(parts, fmt.Sprintf(`__asm__(".hidden %s");`, symbol))
 	}
+	source := strings.Join(parts, "\n")
 	headerDir, err := findHeaderDir()
 	if err != nil {
 		return nil, err
