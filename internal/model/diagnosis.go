@@ -95,3 +95,19 @@ const (
 )
 
 func (r Role) String() string { return [...]string{"bystander", "victim", "culprit"}[r] }
+
+// Explain says in a sentence or two what a fault means for a run in this role.
+func (r Role) Explain(cause Diagnosis) string {
+	switch {
+	case r == Culprit:
+		return "The fault came from this container's own code."
+	case r == Bystander:
+		return "It did not harm this container, but the probe is set to fail on any Xid."
+	case cause.Reach == ReachesCulprit:
+		return "This container is not at fault: it shares an MPS server with the one that is."
+	case cause.State == Failed:
+		return "This container is not at fault. A restart keeps the same GPU; only a new pod can get another."
+	default:
+		return "This container is not at fault."
+	}
+}

@@ -24,7 +24,8 @@ type GPU struct {
 	State   State
 	Action  Action
 	Reasons []string
-	// Since is when State began, and Was the last trouble before it, if any.
+	// Since is when the GPU's health last changed, and Was what it changed from.
+	// Losing sight of a GPU is no change in its health.
 	Since time.Time
 	Was   State
 
@@ -50,6 +51,14 @@ func (n GPUName) ID() string {
 		return n.UUID
 	}
 	return string(n.PCI)
+}
+
+// Short leaves the UUID out where the index will do.
+func (n GPUName) Short() string {
+	if n.Index.Known {
+		n.UUID = ""
+	}
+	return n.String()
 }
 
 func (n GPUName) String() string {

@@ -1,0 +1,191 @@
+package health
+
+import (
+	"slices"
+	"time"
+
+	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/xid"
+)
+
+const (
+	// lineWait is how long a bare code waits for the kernel log to explain it.
+	lineWait = 2 * time.Second
+	// exceptionEcho is how long after an Xid 13 an Xid 109 still belongs to it.
+	exceptionEcho = 30 * time.Second
+)
+
+type deferredFault struct {
+	model.Fault
+	due model.Uptime
+}
+
+func (t *Tracker) observeFault(fault model.Fault) {
+	if fault.Source != model.KernelLog && xid.NeedsLine(fault.Signal) && t.works(model.KernelLog) {
+		t.deferred = append(t.deferred, deferredFault{fault, t.now.Boot + lineWait})
+		return
+	}
+	t.record(fault)
+}
+
+func (t *Tracker) releaseDeferred() {
+	for len(t.deferred) > 0 && t.deferred[0].due <= t.now.Boot {
+		t.record(t.deferred[0].Fault)
+		t.deferred = t.deferred[1:]
+	}
+}
+
+// A verdict is a fault, what it means where it happened, and the GPUs it harms.
+type verdict struct {
+	fault    model.Fault
+	cause    model.Diagnosis
+	incident *incident
+	gpus     []*gpu
+}
+
+// record counts a fault, and acts on what is new in it.
+func (t *Tracker) record(fault model.Fault) {
+	t.grantDevices()
+	v := t.place(fault)
+	added, leader := v.incident.count(fault)
+	if fault.Kind == model.Xid && added > 0 {
+		t.gpuAt(fault.PCI).xids[fault.Code] += added
+	}
+
+	// A report that another source has already made is an echo. If that source
+	// has died since, its count proves nothing about this report.
+	isEcho := added == 0 && t.works(leader)
+	switch {
+	case isEcho && fault.Source != model.KernelLog:
+		t.narrowCharges(v)
+	case xid.Continues(fault) && v.incident.CountOf(fault.Signal) > added:
+	default:
+		t.act(v, isEcho && !xid.NeedsLine(fault.Signal))
+	}
+}
+
+func (t *Tracker) act(v verdict, isEcho bool) {
+	v.incident.explain(v.cause, v.fault)
+	for _, g := range v.gpus {
+		isNews := !v.fault.Historic && !g.alreadyKnownLost(v.fault.Signal)
+		g.problems.add(v.cause, v.fault)
+		if isNews && !isEcho {
+			t.strikeHolders(g, v)
+		}
+		if isNews {
+			t.seekProcess(g, v, isEcho)
+		}
+	}
+}
+
+// strikeHolders deals with all of a fault that needs no pid.
+func (t *Tracker) strikeHolders(g *gpu, v verdict) {
+	hit := strike{role: model.Bystander, cause: v.cause, window: v.fault.Window, incident: v.incident, gpu: g}
+	if v.cause.Reach >= model.ReachesHolders {
+		hit.role = model.Victim
+		for _, running := range g.Users {
+			if running.Process == nil {
+				continue
+			}
+			if ref, where := t.locate(*running.Process, g); where == inContainer && !g.isHeldBy(ref) {
+				g.strikes.add(hit.on(ref, model.Victim))
+			}
+		}
+	}
+	g.strikes.add(hit)
+	t.nodeStrikes.add(hit)
+}
+
+// observeLoss acts on the driver's word that a GPU is lost, which no line counts.
+func (t *Tracker) observeLoss(g *gpu, source model.SourceName) {
+	lost := model.Fault{
+		Signal: model.Signal{Kind: model.OffBus},
+		Source: source,
+		PCI:    g.PCI,
+		Window: model.Window{After: g.answered.Value, By: t.now.Boot},
+		// A GPU that never answered was lost at a time that nobody knows.
+		Historic: !g.answered.Known,
+	}
+	cause := t.config.Policy.Diagnose(lost, t.driverVersion)
+	if g.failed() {
+		g.problems.add(cause, lost)
+		return
+	}
+	t.grantDevices()
+	t.act(verdict{lost, cause, t.incidents.on(g, lost, t.now), []*gpu{g}}, false)
+}
+
+// place diagnoses a fault in the light of what came before it, and finds its incident.
+func (t *Tracker) place(fault model.Fault) verdict {
+	v := verdict{fault: fault, cause: t.config.Policy.Diagnose(fault, t.driverVersion)}
+	isLinkError := fault.Kind == model.SXid || fault.Signal == model.Signal{Kind: model.Xid, Code: xid.NVLinkError}
+	if isLinkError {
+		if peer := t.incidents.lossBefore(fault); peer != nil {
+			v.cause, v.incident = xid.FromPeer(v.cause), peer
+			return v
+		}
+	}
+	switch {
+	case fault.Kind == model.SXid:
+		return t.placeSwitchFault(v)
+	case fault.PCI == "":
+		v.incident = t.incidents.on(nil, fault, t.now)
+	default:
+		v.gpus = []*gpu{t.gpuAt(fault.PCI)}
+		v.incident = t.incidents.on(v.gpus[0], fault, t.now)
+		v.cause = t.inContext(v)
+	}
+	return v
+}
+
+func (t *Tracker) inContext(v verdict) model.Diagnosis {
+	cause := v.cause
+	if cause.Kind != model.Xid || t.config.Policy.Overrides(cause.Signal) {
+		return cause
+	}
+	switch cause.Code {
+	case xid.ContextSwitchTimeout:
+		exception, ok := v.incident.lastException.Value, v.incident.lastException.Known
+		if ok && v.fault.Window.After-exception <= exceptionEcho {
+			return xid.AfterException(cause)
+		}
+	case xid.RecoveryChanged:
+		hasOwnFault := v.incident.Cause.Reach >= model.ReachesProcess
+		if hasOwnFault && cause.Action >= model.ResetGPU {
+			cause.State = model.Failed
+		}
+	}
+	return cause
+}
+
+// placeSwitchFault lets an NVSwitch's fault reach only the GPUs that it harms.
+func (t *Tracker) placeSwitchFault(v verdict) verdict {
+	fault := v.fault
+	if begun := t.incidents.bySwitch[fault.PCI]; xid.Continues(fault) && begun.accepts(fault) && begun.CountOf(fault.Signal) > 0 {
+		v.incident = begun
+		return v
+	}
+	onLink := t.gpuOnLink(fault.PCI, xid.SwitchPort(fault))
+	switch {
+	case v.cause.Reach == model.ReachesFabric:
+		onLink, v.gpus = nil, slices.Clone(t.gpus)
+	case onLink != nil:
+		v.gpus = []*gpu{onLink}
+	case v.cause.Reach != model.ReachesNobody:
+		v.cause = xid.Unplaced(v.cause)
+	}
+	v.incident = t.incidents.on(onLink, fault, t.now)
+	t.incidents.bySwitch[fault.PCI] = v.incident
+	return v
+}
+
+func (t *Tracker) gpuOnLink(nvswitch model.PCI, port model.Optional[int]) *gpu {
+	return t.findGPU(func(g *gpu) bool {
+		for _, link := range g.linksSeen {
+			if port.Known && link.RemotePCI == nvswitch && link.RemotePort == port {
+				return true
+			}
+		}
+		return false
+	})
+}

@@ -1,0 +1,118 @@
+package health
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/gpuwitness/gpuwitness/internal/model"
+)
+
+// A gpu is everything remembered of one GPU. It outlives the GPU's answers.
+type gpu struct {
+	model.Device
+	// placeholder marks a GPU that only the kubelet has named.
+	placeholder bool
+	// answered is when NVML or DCGM last began a reading that the GPU answered.
+	answered model.Optional[model.Uptime]
+	readBy   model.SourceName
+
+	problems   problems
+	conditions map[string]*condition
+	linksSeen  map[int]model.NVLink // each link as it was when last up
+	xids       map[int]int
+	strikes    strikes
+	users      map[int]user // by pid
+
+	offered model.Optional[bool]
+	holders []grant
+	former  []grant // holders that left a moment ago
+
+	health, was model.State
+	since       time.Time
+}
+
+func newGPU(device model.Device) *gpu {
+	return &gpu{
+		Device:     device,
+		conditions: map[string]*condition{},
+		linksSeen:  map[int]model.NVLink{},
+		xids:       map[int]int{},
+		users:      map[int]user{},
+	}
+}
+
+func (t *Tracker) findGPU(matches func(*gpu) bool) *gpu {
+	if i := slices.IndexFunc(t.gpus, matches); i >= 0 {
+		return t.gpus[i]
+	}
+	return nil
+}
+
+// gpuAt returns the GPU at an address, which a fault may be the first to name.
+func (t *Tracker) gpuAt(pci model.PCI) *gpu {
+	if known := t.findGPU(func(g *gpu) bool { return g.PCI == pci }); known != nil {
+		return known
+	}
+	return t.addGPU(model.Device{PCI: pci})
+}
+
+func (t *Tracker) addGPU(device model.Device) *gpu {
+	added := newGPU(device)
+	t.gpus = append(t.gpus, added)
+	t.grantsStale = true
+	return added
+}
+
+func (t *Tracker) describeGPUs() []model.GPU {
+	slices.SortStableFunc(t.gpus, func(a, b *gpu) int {
+		if a.Index.Known && b.Index.Known {
+			return cmp.Compare(a.Index.Value, b.Index.Value)
+		}
+		return cmp.Or(cmp.Compare(a.PCI, b.PCI), cmp.Compare(a.UUID, b.UUID))
+	})
+	described := make([]model.GPU, len(t.gpus))
+	for i, g := range t.gpus {
+		described[i] = t.describeGPU(g)
+	}
+	return described
+}
+
+func (t *Tracker) describeGPU(g *gpu) model.GPU {
+	described := model.GPU{Device: g.Device, Offered: g.offered, Xids: maps.Clone(g.xids)}
+	described.State, described.Action, described.Reasons = g.assess()
+	if described.State != g.health {
+		g.was, g.health, g.since = g.health, described.State, t.now.Wall
+	}
+	described.Since, described.Was = g.since, g.was
+
+	if why := t.whyUnseen(g); why != "" && described.State == model.Healthy {
+		described.State, described.Action, described.Reasons = model.Unseen, model.FixAccess, []string{why}
+	}
+	if !t.works(g.readBy) {
+		described.Readings, described.Users = model.Readings{}, nil // they would be stale
+	}
+	for _, held := range g.holders {
+		described.Holders = append(described.Holders, model.Holder{
+			ContainerRef: held.ref,
+			Owner:        held.owner,
+			Since:        held.since.Wall,
+			Devices:      held.ids,
+			MemoryBytes:  t.memoryOf(held.holder, described.Users, g),
+		})
+	}
+	return described
+}
+
+// whyUnseen says why a fault on g could go unnoticed, if it could.
+func (t *Tracker) whyUnseen(g *gpu) string {
+	switch {
+	case !t.seesFaults():
+		return "No source of Xids works."
+	case g.placeholder && t.findGPU(func(other *gpu) bool { return other.UUID == "" }) != nil:
+		return "Its PCI address is unknown, so it may be one of the GPUs listed without a UUID."
+	default:
+		return ""
+	}
+}

@@ -1,0 +1,103 @@
+package health
+
+import (
+	"cmp"
+	"slices"
+	"time"
+
+	"github.com/gpuwitness/gpuwitness/internal/model"
+)
+
+// lookLag is how soon after a fault the agent has asked the kubelet again. A
+// holder first seen by then had been given its device before the fault.
+const lookLag = 500 * time.Millisecond
+
+// A holder is a container that the kubelet has given devices to.
+type holder struct {
+	ref     model.ContainerRef
+	owner   model.Owner
+	devices []model.DeviceID
+	since   model.Moment
+	left    model.Uptime // never, while it holds them
+}
+
+func (t *Tracker) observeAllocations(allocations model.Allocations) {
+	listed := t.holdersIn(allocations)
+	for _, before := range t.holders {
+		i := slices.IndexFunc(listed, func(h *holder) bool { return sameContainer(h.ref, before.ref) })
+		switch {
+		case i >= 0:
+			before.ref.UID = cmp.Or(listed[i].ref.UID, before.ref.UID)
+			before.devices = listed[i].devices
+			listed[i] = before
+		case t.mustStillHold(before, listed):
+			listed = append(listed, before)
+		default:
+			before.left = t.now.Boot
+		}
+	}
+	t.holders = listed
+	if allocations.Offered != nil {
+		t.offeredIDs = allocations.Offered
+	}
+	t.grantsStale = true
+}
+
+func (t *Tracker) holdersIn(allocations model.Allocations) []*holder {
+	var holders []*holder
+	byRef := map[model.ContainerRef]*holder{}
+	for _, claim := range allocations.Claims {
+		ref := claim.Container
+		ref.UID = t.uidOf(ref, allocations.Asked)
+		if known := t.pods[ref.UID]; known != nil && known.Finished {
+			continue // kubelets before 1.34 go on listing it
+		}
+		if byRef[ref] == nil {
+			byRef[ref] = &holder{ref: ref, since: t.now, left: never}
+			holders = append(holders, byRef[ref])
+		}
+		byRef[ref].devices = append(byRef[ref].devices, claim.Device)
+	}
+	return holders
+}
+
+// uidOf returns the UID of the pod that the kubelet meant by a name. An answer
+// from before a pod appeared may be about an older pod of that name.
+func (t *Tracker) uidOf(named model.ContainerRef, asked model.Uptime) string {
+	known := t.byName[podName{named.Namespace, named.Pod}]
+	switch {
+	case known == nil || known.firstSeen > asked:
+		return named.UID
+	case t.works(model.Kubernetes):
+		return known.UID
+	default:
+		return cmp.Or(named.UID, known.UID)
+	}
+}
+
+// mustStillHold reports whether the kubelet cannot be right to leave a holder
+// out, as one that has just restarted does. A pod keeps its devices for life.
+func (t *Tracker) mustStillHold(unlisted *holder, listed []*holder) bool {
+	known := t.pods[unlisted.ref.UID]
+	if known == nil || known.Finished {
+		return false
+	}
+	return !slices.ContainsFunc(listed, func(other *holder) bool {
+		return !samePod(other.ref, unlisted.ref) &&
+			slices.ContainsFunc(other.devices, func(id model.DeviceID) bool { return slices.Contains(unlisted.devices, id) })
+	})
+}
+
+// wasRunning reports whether a holder had a run at the time of a fault. It names
+// containers in incidents; a probe's verdict goes by the asking run's own start.
+func (t *Tracker) wasRunning(h *holder, fault model.Window) bool {
+	heldThen := h.since.Boot <= fault.After+lookLag
+	runs, listed := t.runsOf(h.ref)
+	if !listed {
+		return heldThen && h.left >= fault.After
+	}
+	return slices.ContainsFunc(runs, func(r run) bool {
+		started := r.start.By <= fault.After || heldThen && r.start.After <= fault.By
+		return started && r.end.By >= fault.After
+	})
+}

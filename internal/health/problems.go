@@ -1,0 +1,113 @@
+package health
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/xid"
+)
+
+// A problem is a fault's lasting effect on a GPU. Only evidence ends it.
+type problem struct {
+	cause    model.Diagnosis
+	historic bool
+	// curedIfAnswers is the time after which an answer from the GPU is that evidence.
+	curedIfAnswers model.Optional[model.Uptime]
+}
+
+// problems holds the worst problem of each signal.
+type problems []problem
+
+func (p *problems) add(cause model.Diagnosis, fault model.Fault) {
+	added := problem{cause: cause, historic: fault.Historic}
+	if cause.Kind == model.InitFailed {
+		// The driver tries again at each open, and may succeed.
+		added.curedIfAnswers = model.Some(fault.Window.By)
+	}
+	i := slices.IndexFunc(*p, func(known problem) bool { return known.cause.Signal == cause.Signal })
+	switch {
+	case cause.State == model.Healthy:
+	case i < 0:
+		*p = append(*p, added)
+	case (*p)[i].historic || (*p)[i].curedIfAnswers.Known || cause.State > (*p)[i].cause.State,
+		cause.State == (*p)[i].cause.State && cause.Action > (*p)[i].cause.Action:
+		(*p)[i] = added
+	}
+}
+
+func (p problems) has(signal model.Signal) bool {
+	return slices.ContainsFunc(p, func(known problem) bool { return known.cause.Signal == signal })
+}
+
+// driverLoaded notes a reload, which resets every GPU. That mends no silicon.
+func (p problems) driverLoaded(at model.Uptime) {
+	for i := range p {
+		if p[i].cause.Action != model.ReplaceGPU {
+			p[i].curedIfAnswers = model.Some(at)
+		}
+	}
+}
+
+func (p *problems) answered(at model.Uptime) {
+	*p = slices.DeleteFunc(*p, func(known problem) bool {
+		return known.curedIfAnswers.Known && at > known.curedIfAnswers.Value
+	})
+}
+
+// A finding is one reason for a GPU's state.
+type finding struct {
+	state  model.State
+	action model.Action
+	reason string
+}
+
+// assess weighs the GPU's problems and conditions. The worst reason comes first.
+func (g *gpu) assess() (state model.State, action model.Action, reasons []string) {
+	var findings []finding
+	for _, known := range g.problems {
+		findings = append(findings, g.findingOf(known))
+	}
+	for _, name := range slices.Sorted(maps.Keys(g.conditions)) {
+		if raised := g.conditions[name]; raised.active {
+			findings = append(findings, raised.finding)
+		}
+	}
+	slices.SortStableFunc(findings, func(a, b finding) int { return cmp.Compare(b.state, a.state) })
+	for _, found := range findings {
+		state, action = max(state, found.state), max(action, found.action)
+		reasons = append(reasons, found.reason)
+	}
+	return state, action, reasons
+}
+
+func (g *gpu) findingOf(known problem) finding {
+	cause := known.cause
+	if known.historic && !g.needsRecovery() {
+		return finding{
+			model.Degraded, min(cause.Action, model.Inspect),
+			fmt.Sprintf("%s was logged before the agent started, and the driver does not confirm it now.", cause.Title()),
+		}
+	}
+	return finding{cause.State, cause.Action, cause.Title() + ": " + cause.Meaning}
+}
+
+// needsRecovery reports whether the driver says now that the GPU is unusable.
+func (g *gpu) needsRecovery() bool {
+	recovery := g.Readings.Recovery
+	return g.Lost || recovery == model.Some(model.RecoveryReset) || recovery == model.Some(model.RecoveryReboot)
+}
+
+func (g *gpu) failed() bool {
+	state, _, _ := g.assess()
+	return state == model.Failed
+}
+
+// alreadyKnownLost reports whether a fault only finds a failed GPU to be gone.
+// That is no new fault, and must not restart the next run too.
+func (g *gpu) alreadyKnownLost(signal model.Signal) bool {
+	fellOffBus := model.Signal{Kind: model.Xid, Code: xid.FellOffBus}
+	return (signal.Kind == model.OffBus || signal == fellOffBus && g.problems.has(fellOffBus)) && g.failed()
+}

@@ -1,0 +1,145 @@
+package health
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/gpuwitness/gpuwitness/internal/model"
+)
+
+// A subject is all that a probe's verdict on one container needs.
+type subject struct {
+	ref model.ContainerRef
+	// When its current run began, and when the newest run of its pod did.
+	start, podStart start
+	// newestRun is, for the whole node, when its newest GPU run is known to have begun.
+	newestRun model.Uptime
+
+	blows  []blow
+	gpus   []string // by name
+	failed string   // why one of them is failed
+	doubt  string   // why a fault might not have reached it
+}
+
+// A start is the latest time at which a run can have begun.
+type start struct {
+	at model.Uptime
+	// unwatched says that the run may have been replaced since, unseen.
+	unwatched bool
+}
+
+func (s start) orLater(other start) start {
+	return start{max(s.at, other.at), s.unwatched || other.unwatched}
+}
+
+// A blow is a strike, cut loose from the Tracker.
+type blow struct {
+	role  model.Role
+	cause model.Diagnosis
+	after model.Uptime
+	gpu   model.GPUName
+}
+
+func (s strike) blow() blow { return blow{s.role, s.cause, s.window.After, s.gpu.Name()} }
+
+func (t *Tracker) describeSubjects() []*subject {
+	var subjects []*subject
+	byRef := map[model.ContainerRef]*subject{}
+	add := func(ref model.ContainerRef, seen model.Uptime) *subject {
+		if byRef[ref] == nil {
+			byRef[ref] = t.newSubject(ref, seen)
+			subjects = append(subjects, byRef[ref])
+		}
+		return byRef[ref]
+	}
+	for _, g := range t.gpus {
+		for _, held := range g.holders {
+			t.addGrant(add(held.ref, held.since.Boot), g)
+		}
+		for _, s := range g.strikes {
+			isForHolder := slices.ContainsFunc(g.holders, func(held grant) bool { return sameContainer(held.ref, s.target) })
+			if s.isAimed() && !isForHolder && s.target.UID != "" {
+				stray := add(s.target, s.window.After)
+				stray.blows = append(stray.blows, s.blow())
+			}
+		}
+	}
+	for _, claim := range t.unresolved {
+		add(claim.Container, t.now.Boot).doubt = fmt.Sprintf("its device %q matches no GPU that the agent knows", claim.Device.ID)
+	}
+	return subjects
+}
+
+func (t *Tracker) addGrant(holder *subject, g *gpu) {
+	holder.gpus = append(holder.gpus, g.Name().Short())
+	for _, s := range g.strikes {
+		if !s.isAimed() || sameContainer(s.target, holder.ref) {
+			holder.blows = append(holder.blows, s.blow())
+		}
+	}
+	if g.health == model.Failed && holder.failed == "" {
+		holder.failed = g.failure()
+	}
+	if g.placeholder && t.whyUnseen(g) != "" {
+		holder.doubt = "the PCI address of its GPU is unknown"
+	}
+}
+
+func (g *gpu) failure() string {
+	_, action, reasons := g.assess()
+	return fmt.Sprintf("%s has failed. %s %s", g.Name(), reasons[0], action.Advice())
+}
+
+// newSubject dates a container's run by its pod's status, or else by when the
+// container was first seen.
+func (t *Tracker) newSubject(ref model.ContainerRef, seen model.Uptime) *subject {
+	runs, listed := t.runsOf(ref)
+	if !listed {
+		guess := start{seen - lookLag, true}
+		return &subject{ref: ref, start: guess, podStart: guess}
+	}
+	stale := !t.works(model.Kubernetes)
+	s := &subject{ref: ref, start: start{never, stale}, podStart: start{unwatched: stale}}
+	if len(runs) > 0 && runs[len(runs)-1].end.By == never {
+		s.start.at = runs[len(runs)-1].start.By
+	}
+	for _, siblings := range t.pods[ref.UID].runs {
+		s.podStart.at = max(s.podStart.at, lastChange(siblings))
+	}
+	return s
+}
+
+// lastChange returns when a container last started or stopped. A probe that
+// comes after a stop is from a run that the status does not show yet.
+func lastChange(runs []run) model.Uptime {
+	if len(runs) == 0 {
+		return 0
+	}
+	last := runs[len(runs)-1]
+	if last.end.By != never {
+		return last.end.By
+	}
+	return last.start.By
+}
+
+// describeWholeNode returns the node as one subject, which began with its
+// newest GPU run.
+func (t *Tracker) describeWholeNode() *subject {
+	node := &subject{start: start{unwatched: len(t.holders) == 0 || !t.works(model.Kubernetes)}}
+	for _, h := range t.holders {
+		runs, listed := t.runsOf(h.ref)
+		if listed {
+			t.newestRun = max(t.newestRun, lastChange(runs))
+		} else {
+			node.start = node.start.orLater(start{h.since.Boot - lookLag, true})
+		}
+	}
+	node.start.at, node.newestRun = max(node.start.at, t.newestRun), t.newestRun
+	for _, s := range t.nodeStrikes {
+		node.blows = append(node.blows, s.blow())
+	}
+	if g := t.findGPU(func(g *gpu) bool { return g.health == model.Failed }); g != nil {
+		node.failed = g.failure()
+	}
+	return node
+}

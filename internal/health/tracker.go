@@ -1,0 +1,150 @@
+// Package health turns observations into verdicts and incidents.
+//
+// It does no I/O and reads no clock: the caller says what time it is. Whatever
+// it cannot establish counts in the workload's favour.
+package health
+
+import (
+	"maps"
+	"time"
+
+	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/xid"
+)
+
+// Config is what a Tracker needs to be told.
+type Config struct {
+	Policy xid.Policy
+	// FailOn is the default of probes that name none.
+	FailOn model.FailOn
+	// MaxIncidents bounds the incidents that are kept. Zero keeps all.
+	MaxIncidents int
+}
+
+// A Tracker holds the state of one node. One goroutine must own it; what it
+// publishes through Snapshot may go to any.
+type Tracker struct {
+	config Config
+	now    model.Moment
+	// wallSteady is since when the wall clock is known not to have stepped.
+	wallSteady model.Uptime
+
+	sources    map[model.SourceName]model.SourceStatus
+	blindSince time.Time
+
+	driverVersion string
+	gpus          []*gpu
+	enumerated    bool // NVML or DCGM has listed the GPUs
+
+	workloads
+	incidents incidents
+
+	deferred    []deferredFault
+	charges     []*charge
+	nodeStrikes strikes // as a pod that owns the whole node sees them
+}
+
+// NewTracker returns a Tracker that has seen nothing yet.
+func NewTracker(config Config, now model.Moment) *Tracker {
+	return &Tracker{
+		config:     config,
+		now:        now,
+		wallSteady: now.Boot,
+		sources:    map[model.SourceName]model.SourceStatus{},
+		workloads:  newWorkloads(),
+		incidents:  newIncidents(config.MaxIncidents),
+	}
+}
+
+// Observe takes in one observation.
+func (t *Tracker) Observe(now model.Moment, observation model.Observation) {
+	t.advance(now)
+	switch seen := observation.(type) {
+	case model.SourceStatus:
+		t.sources[seen.Source] = seen
+	case model.Fault:
+		t.observeFault(seen)
+	case model.Announcement:
+		t.observeAnnouncement(seen)
+	case model.DriverLoaded:
+		t.observeDriverLoad(seen)
+	case model.Inventory:
+		t.observeInventory(seen)
+	case model.Allocations:
+		t.observeAllocations(seen)
+	case model.Pod:
+		t.observePod(seen)
+	case model.PodGone:
+		t.forgetPod(seen.UID)
+	case model.Node:
+		t.mpsNode = seen.MPS
+	}
+}
+
+// Snapshot draws the conclusions that are due, and returns all that is known.
+func (t *Tracker) Snapshot(now model.Moment) *Snapshot {
+	t.advance(now)
+	t.grantDevices()
+	t.releaseDeferred()
+	t.decideCharges()
+	t.assignRoles()
+
+	snapshot := &Snapshot{failOn: t.config.FailOn, seesFaults: t.seesFaults()}
+	snapshot.Sources = maps.Clone(t.sources)
+	snapshot.DriverVersion = t.driverVersion
+	snapshot.Blindness, snapshot.BlindSince = t.blindness()
+	snapshot.GPUs = t.describeGPUs()
+	snapshot.Unresolved = t.unresolved
+	snapshot.Incidents = t.incidents.describe()
+	snapshot.subjects = t.describeSubjects()
+	snapshot.wholeNode = t.describeWholeNode()
+	return snapshot
+}
+
+// NextDue returns when a Snapshot would next differ with nothing new observed.
+func (t *Tracker) NextDue() (due model.Uptime, ok bool) {
+	consider := func(at model.Uptime) {
+		if !ok || at < due {
+			due, ok = at, true
+		}
+	}
+	for _, waiting := range t.deferred {
+		consider(waiting.due)
+	}
+	for _, waiting := range t.charges {
+		consider(waiting.due)
+	}
+	return due, ok
+}
+
+func (t *Tracker) advance(now model.Moment) {
+	const tolerance = 500 * time.Millisecond
+	if step := now.Wall.Sub(t.now.WallAt(now.Boot)); step.Abs() > tolerance {
+		t.wallSteady = now.Boot
+	}
+	t.now = now
+}
+
+func (t *Tracker) works(source model.SourceName) bool {
+	return t.sources[source].State == model.SourceOK
+}
+
+func (t *Tracker) seesFaults() bool {
+	return t.works(model.KernelLog) || t.works(model.NVML) || t.works(model.DCGM)
+}
+
+func (t *Tracker) blindness() (why string, since time.Time) {
+	switch {
+	case !t.seesFaults():
+		why = "no source of Xids works, so GPU faults go unseen"
+	case !t.works(model.PodResources):
+		why = "the kubelet does not say who holds which GPU, so faults may not reach new pods"
+	default:
+		t.blindSince = time.Time{}
+		return "", time.Time{}
+	}
+	if t.blindSince.IsZero() {
+		t.blindSince = t.now.Wall
+	}
+	return why, t.blindSince
+}

@@ -1,0 +1,134 @@
+package health
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/gpuwitness/gpuwitness/internal/model"
+)
+
+// unwatchedMemory is how long a fault counts against an asker whose start is unknown.
+const unwatchedMemory = time.Minute
+
+// A Snapshot answers probes. It never changes, so they never wait.
+type Snapshot struct {
+	model.Snapshot
+	failOn     model.FailOn
+	seesFaults bool
+	subjects   []*subject
+	wholeNode  *subject
+}
+
+// Judge answers a probe that arrives at now.
+func (s *Snapshot) Judge(query model.Query, now model.Uptime) model.Verdict {
+	failOn := cmp.Or(query.FailOn, s.failOn, model.FailOnFatal)
+	subjects, whyNone := s.subjectsOf(query)
+	if len(subjects) == 0 {
+		return model.Verdict{Outcome: model.Unknown, Reason: whyNone}
+	}
+	for _, asker := range subjects {
+		if worst, ok := asker.worstBlow(asker.startFor(query, now), failOn); ok {
+			return model.Verdict{Outcome: model.Fail, Reason: worst.explain(query.WholeNode)}
+		}
+	}
+	for _, asker := range subjects {
+		if query.Check == model.Readiness && failOn != model.FailOnNone && asker.failed != "" {
+			return model.Verdict{Outcome: model.Fail, Reason: asker.failed}
+		}
+	}
+	return s.pass(subjects, failOn)
+}
+
+func (s *Snapshot) subjectsOf(query model.Query) (subjects []*subject, whyNone string) {
+	who := query.Who
+	switch {
+	case query.WholeNode:
+		return []*subject{s.wholeNode}, ""
+	case who.UID == "" && who.Pod == "":
+		return nil, "the request does not say who is asking: give uid, or namespace and pod, or scope=node"
+	}
+	for _, candidate := range s.subjects {
+		if samePod(candidate.ref, who) && (who.Container == "" || who.Container == candidate.ref.Container) {
+			subjects = append(subjects, candidate)
+		}
+	}
+	return subjects, cmp.Or(s.Blindness, "the agent knows of no GPU that this container holds")
+}
+
+// startFor returns the latest time at which the asking run can have begun.
+func (s *subject) startFor(query model.Query, now model.Uptime) model.Uptime {
+	known := s.start
+	switch {
+	case query.Age.Known && query.WholeNode:
+		return max(now-query.Age.Value, s.newestRun)
+	case query.Age.Known:
+		return now - query.Age.Value
+	case !query.WholeNode && query.Who.Container == "":
+		// Any container of the pod may be asking. Were it judged by a sibling's
+		// older run, it would be restarted for ever.
+		known = s.podStart
+	}
+	if known.unwatched {
+		return max(known.at, now-unwatchedMemory)
+	}
+	return known.at
+}
+
+func (s *subject) worstBlow(started model.Uptime, failOn model.FailOn) (worst blow, ok bool) {
+	for _, b := range s.blows {
+		if started <= b.after && b.counts(failOn) && (!ok || outranks(b.role, b.cause, worst.role, worst.cause)) {
+			worst, ok = b, true
+		}
+	}
+	return worst, ok
+}
+
+func (b blow) counts(failOn model.FailOn) bool {
+	switch failOn {
+	case model.FailOnAny:
+		return true
+	case model.FailOnFatal:
+		return b.role != model.Bystander
+	case model.FailOnHardware:
+		return b.role == model.Victim
+	default:
+		return false
+	}
+}
+
+func (b blow) explain(wholeNode bool) string {
+	sentences := []string{fmt.Sprintf("%s on %s: %s.", b.cause.Signal, b.gpu.Short(), b.cause.Name), b.cause.Meaning}
+	if !wholeNode || b.role == model.Bystander {
+		sentences = append(sentences, b.role.Explain(b.cause))
+	}
+	sentences = append(sentences, b.cause.Action.Advice())
+	if b.gpu.Index.Known && b.gpu.UUID != "" {
+		sentences = append(sentences, "("+b.gpu.UUID+")")
+	}
+	return strings.Join(sentences, " ")
+}
+
+func (s *Snapshot) pass(subjects []*subject, failOn model.FailOn) model.Verdict {
+	if !s.seesFaults {
+		return model.Verdict{Outcome: model.Unknown, Reason: s.Blindness}
+	}
+	var gpus []string
+	for _, asker := range subjects {
+		if asker.doubt != "" {
+			return model.Verdict{Outcome: model.Unknown, Reason: asker.doubt}
+		}
+		gpus = append(gpus, asker.gpus...)
+	}
+	where := cmp.Or(strings.Join(slices.Compact(gpus), ", "), "this node")
+	switch failOn {
+	case model.FailOnNone:
+		return model.Verdict{Outcome: model.OK, Reason: "fail-on is none, so no fault on " + where + " fails this run"}
+	case model.FailOnHardware:
+		return model.Verdict{Outcome: model.OK, Reason: "no fault from outside its own code has hit this run on " + where}
+	default:
+		return model.Verdict{Outcome: model.OK, Reason: "no fault has hit this run on " + where}
+	}
+}
