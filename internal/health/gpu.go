@@ -3,6 +3,7 @@ package health
 import (
 	"cmp"
 	"maps"
+	"math"
 	"slices"
 	"time"
 
@@ -67,16 +68,21 @@ func (t *Tracker) addGPU(device model.Device) *gpu {
 
 func (t *Tracker) describeGPUs() []model.GPU {
 	slices.SortStableFunc(t.gpus, func(a, b *gpu) int {
-		if a.Index.Known && b.Index.Known {
-			return cmp.Compare(a.Index.Value, b.Index.Value)
-		}
-		return cmp.Or(cmp.Compare(a.PCI, b.PCI), cmp.Compare(a.UUID, b.UUID))
+		return cmp.Or(cmp.Compare(a.position(), b.position()), cmp.Compare(a.PCI, b.PCI), cmp.Compare(a.UUID, b.UUID))
 	})
 	described := make([]model.GPU, len(t.gpus))
 	for i, g := range t.gpus {
 		described[i] = t.describeGPU(g)
 	}
 	return described
+}
+
+// position sorts GPUs by index, and those without one last.
+func (g *gpu) position() int {
+	if !g.Index.Known {
+		return math.MaxInt
+	}
+	return g.Index.Value
 }
 
 func (t *Tracker) describeGPU(g *gpu) model.GPU {

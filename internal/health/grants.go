@@ -78,7 +78,10 @@ func (t *Tracker) grantedIDs(h *holder) []model.DeviceID {
 	if len(annotated) == 0 {
 		return ids
 	}
-	granted := t.pods[h.ref.UID].grantedTo(h.ref.Container)
+	var granted []string
+	if known := t.pods[h.ref.UID]; known != nil {
+		granted = known.Granted[h.ref.Container]
+	}
 	for _, uuid := range granted {
 		ids = append(ids, model.DeviceID{Resource: annotated[0].Resource, ID: uuid, UUID: uuid})
 	}
@@ -88,18 +91,6 @@ func (t *Tracker) grantedIDs(h *holder) []model.DeviceID {
 		}
 	}
 	return ids
-}
-
-func (p *pod) grantedTo(container string) []string {
-	if p == nil {
-		return nil
-	}
-	for _, candidate := range p.Containers {
-		if candidate.Name == container {
-			return candidate.Granted
-		}
-	}
-	return nil
 }
 
 // resolve returns the GPU that an ID names, or nil. It never guesses.

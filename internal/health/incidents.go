@@ -187,7 +187,7 @@ func (i *incident) tally(signal model.Signal, added int) {
 // explain weighs a fault as the incident's root cause.
 func (i *incident) explain(cause model.Diagnosis, fault model.Fault) {
 	switch {
-	case cause.Kind == model.OffBus, cause.Signal == model.Signal{Kind: model.Xid, Code: xid.FellOffBus}:
+	case cause.Kind == model.OffBus, cause.Signal == fellOffBus:
 		i.lastLoss = model.Some(fault.Window.By)
 	case cause.Signal == model.Signal{Kind: model.Xid, Code: xid.EngineException}:
 		i.lastException = model.Some(fault.Window.By)

@@ -28,7 +28,7 @@ func (t *Tracker) observeInventory(inventory model.Inventory) {
 	}
 	t.grantsStale = t.grantsStale || !t.enumerated
 	t.enumerated = true
-	for _, device := range t.placeNameless(inventory.Devices) {
+	for _, device := range inventory.Devices {
 		g := t.identify(device)
 		g.observeAlerts(inventory, device.Readings.Alerts)
 		// Where both libraries work, NVML's readings are the fuller ones.
@@ -36,41 +36,29 @@ func (t *Tracker) observeInventory(inventory model.Inventory) {
 			t.observeDevice(g, device, inventory)
 		}
 	}
-}
-
-// placeNameless gives an address to a GPU that was lost before NVML first asked
-// it for one, if only one known GPU is missing from the list.
-func (t *Tracker) placeNameless(devices []model.Device) []model.Device {
-	isNameless := func(d model.Device) bool { return d.PCI == "" && d.UUID == "" }
-	nameless := slices.IndexFunc(devices, isNameless)
-	if nameless < 0 || slices.ContainsFunc(devices[nameless+1:], isNameless) {
-		return devices
+	if inventory.Source != model.NVML {
+		return
 	}
-	var missing []model.PCI
 	for _, g := range t.gpus {
-		if g.PCI != "" && !slices.ContainsFunc(devices, func(d model.Device) bool { return d.PCI == g.PCI }) {
-			missing = append(missing, g.PCI)
+		listed := slices.ContainsFunc(inventory.Devices, func(d model.Device) bool { return d.PCI == g.PCI })
+		g.observeSymptom("unlisted", inventory.Began, !listed && !g.placeholder, "The kernel knows this GPU, but NVML does not list it.")
+		if !listed {
+			g.Index, g.Readings, g.Users = model.Optional[int]{}, model.Readings{}, nil // the others have moved up
 		}
 	}
-	if len(missing) == 1 {
-		devices[nameless].PCI = missing[0]
-		t.removeGPUs(func(g *gpu) bool { return isNameless(g.Device) })
-	}
-	return devices
 }
 
 // identify returns the GPU that a description is of, having added what it tells.
 func (t *Tracker) identify(device model.Device) *gpu {
-	g := t.findGPU(func(g *gpu) bool { return !g.placeholder && isSameSlot(g.Device, device) })
+	g := t.findGPU(func(g *gpu) bool { return !g.placeholder && g.PCI == device.PCI })
 	if g != nil && g.UUID != "" && device.UUID != "" && g.UUID != device.UUID {
 		t.removeGPUs(func(other *gpu) bool { return other == g })
 		g = nil // another GPU took its place, and starts clean
 	}
 	if g == nil {
-		g = t.addGPU(model.Device{})
+		g = t.addGPU(model.Device{PCI: device.PCI})
 	}
 	uuid, minor := g.UUID, g.Minor
-	g.PCI = cmp.Or(device.PCI, g.PCI)
 	g.UUID = cmp.Or(device.UUID, g.UUID)
 	g.Index = cmp.Or(device.Index, g.Index)
 	g.Minor = cmp.Or(device.Minor, g.Minor)
@@ -79,17 +67,6 @@ func (t *Tracker) identify(device model.Device) *gpu {
 	g.VBIOS = cmp.Or(device.VBIOS, g.VBIOS)
 	t.grantsStale = t.grantsStale || g.UUID != uuid || g.Minor != minor
 	return g
-}
-
-func isSameSlot(known, described model.Device) bool {
-	switch {
-	case known.PCI != "" && described.PCI != "":
-		return known.PCI == described.PCI
-	case known.UUID != "" && described.UUID != "":
-		return known.UUID == described.UUID
-	default:
-		return described.Index.Known && known.Index == described.Index
-	}
 }
 
 func (t *Tracker) removeGPUs(matches func(*gpu) bool) {

@@ -10,6 +10,8 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/xid"
 )
 
+var fellOffBus = model.Signal{Kind: model.Xid, Code: xid.FellOffBus}
+
 // A problem is a fault's lasting effect on a GPU. Only evidence ends it.
 type problem struct {
 	cause    model.Diagnosis
@@ -68,7 +70,12 @@ type finding struct {
 func (g *gpu) assess() (state model.State, action model.Action, reasons []string) {
 	var findings []finding
 	for _, known := range g.problems {
-		findings = append(findings, g.findingOf(known))
+		isTwin := known.cause.Kind == model.OffBus && slices.ContainsFunc(g.problems, func(other problem) bool {
+			return other.cause.Signal == fellOffBus && g.findingOf(other).state >= g.findingOf(known).state
+		})
+		if !isTwin {
+			findings = append(findings, g.findingOf(known))
+		}
 	}
 	for _, name := range slices.Sorted(maps.Keys(g.conditions)) {
 		if raised := g.conditions[name]; raised.active {
@@ -108,6 +115,5 @@ func (g *gpu) failed() bool {
 // alreadyKnownLost reports whether a fault only finds a failed GPU to be gone.
 // That is no new fault, and must not restart the next run too.
 func (g *gpu) alreadyKnownLost(signal model.Signal) bool {
-	fellOffBus := model.Signal{Kind: model.Xid, Code: xid.FellOffBus}
 	return (signal.Kind == model.OffBus || signal == fellOffBus && g.problems.has(fellOffBus)) && g.failed()
 }

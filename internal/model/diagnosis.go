@@ -3,6 +3,7 @@ package model
 // A Diagnosis is what a fault means, whoever it happens to.
 type Diagnosis struct {
 	Signal
+	Switch  PCI    // the NVSwitch that reported an SXid
 	Name    string // a few words
 	Meaning string // a sentence
 	Reach   Reach

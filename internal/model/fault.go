@@ -85,8 +85,3 @@ type DriverLoaded struct {
 	Version string
 	At      Uptime
 }
-
-// RecordsLost counts records that the kernel overwrote before they were read.
-type RecordsLost struct {
-	Count uint64
-}

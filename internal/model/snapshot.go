@@ -2,6 +2,9 @@ package model
 
 import (
 	"fmt"
+	"slices"
+	"strconv"
+	"strings"
 	"time"
 )
 
@@ -16,6 +19,17 @@ type Snapshot struct {
 	// Blindness says why faults would go unnoticed or unassigned, if they would.
 	Blindness  string
 	BlindSince time.Time
+}
+
+// ExplainBlindness adds to Blindness the cause and cure of each source behind it.
+func (s *Snapshot) ExplainBlindness() string {
+	parts := []string{s.Blindness}
+	for _, name := range [...]SourceName{KernelLog, NVML, DCGM, PodResources} {
+		if source := s.Sources[name]; source.State == SourceDown {
+			parts = append(parts, string(name)+": "+source.Detail)
+		}
+	}
+	return strings.Join(parts, "; ")
 }
 
 // A GPU is a device, its health and who holds it.
@@ -51,6 +65,14 @@ func (n GPUName) ID() string {
 		return n.UUID
 	}
 	return string(n.PCI)
+}
+
+// Matches reports whether text is the UUID, the index or the PCI address.
+func (n GPUName) Matches(text string) bool {
+	if pci, ok := ParsePCI(text); ok {
+		return pci == n.PCI
+	}
+	return text != "" && strings.EqualFold(text, n.UUID) || n.Index.Known && text == strconv.Itoa(n.Index.Value)
 }
 
 // Short leaves the UUID out where the index will do.
@@ -114,6 +136,18 @@ func (i *Incident) Count() int {
 		count += tally.Count
 	}
 	return max(count, 1) // a GPU that NVML finds lost has no line to count
+}
+
+// Note says why the incident names no container that lost its work, if it is known.
+func (i *Incident) Note() string {
+	switch {
+	case i.Historic:
+		return "It was in the log before the agent started, and restarts nothing."
+	case slices.ContainsFunc(i.Containers, func(c Involvement) bool { return c.Role != Bystander }):
+		return ""
+	default:
+		return i.Unassigned
+	}
 }
 
 // CountOf returns how often the incident holds one signal.

@@ -19,7 +19,6 @@ func (SourceStatus) observation() {}
 func (Fault) observation()        {}
 func (Announcement) observation() {}
 func (DriverLoaded) observation() {}
-func (RecordsLost) observation()  {}
 func (Inventory) observation()    {}
 func (Allocations) observation()  {}
 func (Pod) observation()          {}

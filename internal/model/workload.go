@@ -49,7 +49,9 @@ type Pod struct {
 	Namespace, Name, UID string
 	Owner                Owner
 	Finished             bool
-	Containers           []Container
+	Containers           []Container // those that its status lists
+	// Granted holds, by container, the UUIDs that a sharing scheduler wrote on the pod.
+	Granted map[string][]string
 }
 
 // PodGone says that a pod was deleted.
@@ -80,8 +82,6 @@ type Container struct {
 	Name string
 	// Runs holds the previous and the current run, as far as there are any.
 	Runs []Run
-	// Granted lists the UUIDs that a sharing scheduler wrote on the pod.
-	Granted []string
 }
 
 // A Run is one start of one container. Its times are whole seconds.

@@ -15,7 +15,11 @@ func (p Policy) Diagnose(fault model.Fault, driverVersion string) model.Diagnosi
 	if override, ok := p.overrides[fault.Signal]; ok {
 		known = override.apply(known)
 	}
-	return known.diagnosis(fault.Signal)
+	diagnosis := known.diagnosis(fault.Signal)
+	if fault.Kind == model.SXid {
+		diagnosis.Switch = fault.PCI
+	}
+	return diagnosis
 }
 
 // NeedsLine reports whether a signal's verdict depends on words that only the
@@ -36,13 +40,19 @@ func AfterException(timeout model.Diagnosis) model.Diagnosis {
 
 // FromPeer turns a diagnosis into that of a link which only lost its other end.
 func FromPeer(link model.Diagnosis) model.Diagnosis {
-	return entry{harmless, link.Name, "A link went down because the GPU at its other end was lost."}.diagnosis(link.Signal)
+	return entry{harmless, link.Name, "A link went down because the GPU at its other end was lost."}.replace(link)
 }
 
 // Unplaced turns the diagnosis of a fatal SXid into that of one whose GPU cannot
 // be told.
 func Unplaced(link model.Diagnosis) model.Diagnosis {
-	return entry{switchOnly, link.Name, link.Meaning}.diagnosis(link.Signal)
+	return entry{switchOnly, link.Name, link.Meaning}.replace(link)
+}
+
+func (e entry) replace(old model.Diagnosis) model.Diagnosis {
+	replaced := e.diagnosis(old.Signal)
+	replaced.Switch = old.Switch
+	return replaced
 }
 
 func (e entry) diagnosis(signal model.Signal) model.Diagnosis {

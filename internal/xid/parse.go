@@ -129,7 +129,7 @@ const (
 )
 
 var (
-	announcement = regexp.MustCompile(`^GPU at (?:PCI:)?` + address + `: (GPU-[[:xdigit:]-]{36})$`)
+	announcement = regexp.MustCompile(`^GPU at (?:PCI:)?` + address + `: (GPU-[\w-]+)$`)
 	boardSerial  = regexp.MustCompile(`^GPU Board Serial Number: (\w+)$`)
 	lostSerial   = regexp.MustCompile(`^GPU ` + address + `: GPU serial number is (\w+)\.$`)
 	offBus       = regexp.MustCompile(`^GPU (?:at )?` + address + `(?:: GPU)? has fallen off the bus`)

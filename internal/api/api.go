@@ -1,0 +1,123 @@
+// Package api holds what gpuwitness promises to other programs: its JSON and
+// the names of its Events. Fields and names may be added, and never changed.
+package api
+
+import "time"
+
+// The reasons of Events.
+const (
+	ReasonXid       = "GPUXidError"
+	ReasonSXid      = "GPUSXidError"
+	ReasonFailed    = "GPUFailed"
+	ReasonDegraded  = "GPUDegraded"
+	ReasonRecovered = "GPURecovered"
+	ReasonBlind     = "GPUMonitoringBlind"
+)
+
+// GPUs is the answer of /gpus.
+type GPUs struct {
+	Node          string       `json:"node"`
+	DriverVersion string       `json:"driverVersion,omitempty"`
+	Sources       Sources      `json:"sources"`
+	DevicePlugin  DevicePlugin `json:"devicePlugin"`
+	GPUs          []GPU        `json:"gpus"`
+	Unresolved    []Unresolved `json:"unresolved,omitempty"`
+}
+
+// Sources is the state of everything that the agent reads.
+type Sources struct {
+	Kmsg         Source `json:"kmsg"`
+	NVML         Source `json:"nvml"`
+	DCGM         Source `json:"dcgm"`
+	PodResources Source `json:"podresources"`
+	Kubernetes   Source `json:"kubernetes"`
+}
+
+// A Source is "ok", "down" or "off".
+type Source struct {
+	State  string `json:"state"`
+	Detail string `json:"detail"`
+}
+
+// DevicePlugin is "registered", "down" or "unknown".
+type DevicePlugin struct {
+	State string `json:"state"`
+}
+
+// A GPU is one device. A null is something that the agent cannot tell.
+type GPU struct {
+	Index   *int        `json:"index"`
+	UUID    string      `json:"uuid"`
+	PCI     string      `json:"pci"`
+	Model   string      `json:"model"`
+	Serial  string      `json:"serial"`
+	VBIOS   string      `json:"vbios,omitempty"`
+	State   string      `json:"state"`
+	Action  string      `json:"action"`
+	Advice  string      `json:"advice,omitempty"`
+	Reasons []string    `json:"reasons"`
+	Offered *bool       `json:"offered"`
+	Xids    map[int]int `json:"xids"`
+	Holders []Holder    `json:"holders"`
+	Readings
+}
+
+// A Container names a container. Callers from outside the node get it empty.
+type Container struct {
+	Namespace string `json:"namespace,omitempty"`
+	Pod       string `json:"pod,omitempty"`
+	UID       string `json:"uid,omitempty"`
+	Container string `json:"container,omitempty"`
+	Owner     string `json:"owner,omitempty"`
+}
+
+// A Holder is a container that was given a GPU, or a share of one.
+type Holder struct {
+	Container
+	Since       time.Time `json:"since"`
+	Devices     []string  `json:"devices"`
+	MemoryBytes *uint64   `json:"memoryBytes,omitempty"`
+}
+
+// Unresolved is a device whose ID matches no known GPU.
+type Unresolved struct {
+	Container
+	Resource string `json:"resource"`
+	Device   string `json:"device"`
+}
+
+// Incidents is the answer of /incidents, newest first.
+type Incidents struct {
+	Incidents []Incident `json:"incidents"`
+}
+
+// An Incident is one GPU's faults, close together in time.
+type Incident struct {
+	ID        string    `json:"id"`
+	FirstSeen time.Time `json:"firstSeen,omitzero"`
+	LastSeen  time.Time `json:"lastSeen,omitzero"`
+	GPU       string    `json:"gpu"`
+	GPUIndex  *int      `json:"gpuIndex,omitempty"`
+	PCI       string    `json:"pci,omitempty"`
+	Switch    bool      `json:"switch,omitempty"`
+	Historic  bool      `json:"historic,omitempty"`
+	Codes     []int     `json:"codes"`
+	Count     int       `json:"count"`
+
+	Cause   string `json:"cause"`
+	Meaning string `json:"meaning"`
+	Reach   string `json:"reach"`
+	State   string `json:"state"`
+	Action  string `json:"action"`
+	Advice  string `json:"advice"`
+	Note    string `json:"note,omitempty"`
+
+	Containers []Involved `json:"containers"`
+	Lines      []string   `json:"lines"`
+}
+
+// Involved is a container's part in an incident.
+type Involved struct {
+	Container
+	Role string `json:"role"`
+}

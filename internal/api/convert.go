@@ -1,0 +1,117 @@
+package api
+
+import (
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/gpuwitness/gpuwitness/internal/model"
+)
+
+// Audience says how much a caller may be told.
+type Audience bool
+
+// Callers outside the node get no pod names, processes or log lines.
+const (
+	OnNode  Audience = true
+	Outside Audience = false
+)
+
+// GPUsOf returns a snapshot as /gpus shows it.
+func GPUsOf(node string, snapshot *model.Snapshot, audience Audience) GPUs {
+	source := func(name model.SourceName) Source {
+		return Source{string(snapshot.Sources[name].State), snapshot.Sources[name].Detail}
+	}
+	answer := GPUs{
+		Node:          node,
+		DriverVersion: snapshot.DriverVersion,
+		Sources: Sources{
+			source(model.KernelLog), source(model.NVML), source(model.DCGM),
+			source(model.PodResources), source(model.Kubernetes),
+		},
+		DevicePlugin: DevicePlugin{"unknown"},
+		GPUs:         []GPU{},
+	}
+	for _, gpu := range snapshot.GPUs {
+		answer.GPUs = append(answer.GPUs, gpuOf(gpu, audience))
+		if gpu.Offered.Value && snapshot.Sources[model.PodResources].State == model.SourceOK {
+			answer.DevicePlugin.State = "registered"
+		}
+	}
+	for _, claim := range snapshot.Unresolved {
+		answer.Unresolved = append(answer.Unresolved,
+			Unresolved{containerOf(claim.Container, model.Owner{}, audience), claim.Device.Resource, claim.Device.ID})
+	}
+	return answer
+}
+
+func gpuOf(gpu model.GPU, audience Audience) GPU {
+	answer := GPU{
+		Index: orNil(gpu.Index), UUID: gpu.UUID, PCI: string(gpu.PCI),
+		Model: gpu.Model, Serial: gpu.Serial, VBIOS: gpu.VBIOS,
+		State: gpu.State.String(), Action: gpu.Action.String(),
+		Reasons:  append([]string{}, gpu.Reasons...),
+		Offered:  orNil(gpu.Offered),
+		Xids:     map[int]int{},
+		Holders:  []Holder{},
+		Readings: readingsOf(gpu.Device, audience),
+	}
+	maps.Copy(answer.Xids, gpu.Xids)
+	if gpu.Action != model.NoAction {
+		answer.Advice = gpu.Action.Advice()
+	}
+	for _, holder := range gpu.Holders {
+		answer.Holders = append(answer.Holders, Holder{
+			Container:   containerOf(holder.ContainerRef, holder.Owner, audience),
+			Since:       timestamp(holder.Since),
+			Devices:     holder.Devices,
+			MemoryBytes: orNil(holder.MemoryBytes),
+		})
+	}
+	return answer
+}
+
+// IncidentOf returns an incident as /incidents shows it.
+func IncidentOf(incident *model.Incident, audience Audience) Incident {
+	answer := Incident{
+		ID: incident.ID, FirstSeen: timestamp(incident.First), LastSeen: timestamp(incident.Last),
+		GPU: incident.GPU.ID(), GPUIndex: orNil(incident.GPU.Index), PCI: string(incident.GPU.PCI), Switch: incident.GPU.Switch,
+		Historic: incident.Historic,
+		Codes:    []int{}, Count: incident.Count(),
+		Cause: incident.Cause.Title(), Meaning: incident.Cause.Meaning, Reach: incident.Cause.Reach.String(),
+		State: incident.State.String(), Action: incident.Action.String(), Advice: incident.Action.Advice(),
+		Note:       incident.Note(),
+		Containers: []Involved{},
+		Lines:      []string{},
+	}
+	for _, tally := range incident.Tallies {
+		isNumbered := tally.Kind == model.Xid || tally.Kind == model.SXid
+		if isNumbered && !slices.Contains(answer.Codes, tally.Code) {
+			answer.Codes = append(answer.Codes, tally.Code)
+		}
+	}
+	for _, involved := range incident.Containers {
+		answer.Containers = append(answer.Containers,
+			Involved{containerOf(involved.ContainerRef, involved.Owner, audience), involved.Role.String()})
+	}
+	if audience == OnNode {
+		answer.Lines = append(answer.Lines, incident.Lines...)
+	}
+	return answer
+}
+
+func containerOf(ref model.ContainerRef, owner model.Owner, audience Audience) Container {
+	if audience != OnNode {
+		return Container{}
+	}
+	return Container{ref.Namespace, ref.Pod, ref.UID, ref.Container, owner.String()}
+}
+
+func timestamp(t time.Time) time.Time { return t.UTC().Truncate(time.Millisecond) }
+
+func orNil[T comparable](optional model.Optional[T]) *T {
+	if !optional.Known {
+		return nil
+	}
+	return &optional.Value
+}

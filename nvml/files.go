@@ -1,0 +1,77 @@
+package nvml
+
+import (
+	"context"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/gpuwitness/gpuwitness/internal/clock"
+	"github.com/gpuwitness/gpuwitness/internal/model"
+)
+
+// filesPeriod is how often the list of GPUs is checked, for a driver that loads late.
+const filesPeriod = 10 * time.Second
+
+// DriverFiles is the source that names the GPUs from the kernel module's files.
+// It lets the kernel log do the job alone, on a node where no library loads.
+type DriverFiles struct {
+	ProcRoot, SysRoot string
+}
+
+// Watch reports the GPUs whenever the list of them changes. What is missing costs
+// only that reading, so it never fails.
+func (d DriverFiles) Watch(ctx context.Context, report func(model.Observation)) error {
+	var known []string
+	for {
+		// Reading a GPU's file calls into the driver, so it is done only on a change.
+		paths, _ := filepath.Glob(filepath.Join(d.ProcRoot, "driver/nvidia/gpus/*/information"))
+		if !slices.Equal(paths, known) {
+			known = paths
+			report(d.read(paths))
+		}
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-time.After(filesPeriod):
+		}
+	}
+}
+
+func (d DriverFiles) read(paths []string) model.Inventory {
+	version, _ := os.ReadFile(filepath.Join(d.SysRoot, "module/nvidia/version"))
+	inventory := model.Inventory{Source: model.DriverFiles, Began: clock.Uptime(), DriverVersion: strings.TrimSpace(string(version))}
+	for _, path := range paths {
+		pci, ok := model.ParsePCI(filepath.Base(filepath.Dir(path)))
+		text, err := os.ReadFile(path)
+		if ok && err == nil {
+			inventory.Devices = append(inventory.Devices, parseInformation(pci, string(text)))
+		}
+	}
+	return inventory
+}
+
+func parseInformation(pci model.PCI, text string) model.Device {
+	device := model.Device{PCI: pci}
+	for line := range strings.Lines(text) {
+		key, value, _ := strings.Cut(line, ":")
+		if value = strings.TrimSpace(value); strings.Contains(value, "?") || value == "Unknown" {
+			continue // the driver's way of not knowing
+		}
+		switch key {
+		case "Model":
+			device.Model = value
+		case "GPU UUID":
+			device.UUID = value
+		case "Video BIOS":
+			device.VBIOS = value
+		case "Device Minor":
+			minor, err := strconv.Atoi(value)
+			device.Minor = model.Optional[int]{Value: minor, Known: err == nil}
+		}
+	}
+	return device
+}

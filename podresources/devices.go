@@ -1,0 +1,127 @@
+package podresources
+
+import (
+	"regexp"
+	"strconv"
+	"strings"
+
+	api "k8s.io/kubelet/pkg/apis/podresources/v1"
+
+	"github.com/gpuwitness/gpuwitness/internal/model"
+)
+
+const draDriver = "gpu.nvidia.com"
+
+// claimsIn returns the GPU devices of every container.
+func claimsIn(pods []*api.PodResources) (claims []model.Claim) {
+	for _, pod := range pods {
+		for _, container := range pod.GetContainers() {
+			ref := model.ContainerRef{Namespace: pod.GetNamespace(), Pod: pod.GetName(), Container: container.GetName()}
+			for _, id := range append(pluginDevices(container.GetDevices()), draDevices(container.GetDynamicResources())...) {
+				claims = append(claims, model.Claim{Container: ref, Device: id})
+			}
+		}
+	}
+	return claims
+}
+
+func pluginDevices(entries []*api.ContainerDevices) (ids []model.DeviceID) {
+	seen := map[model.DeviceID]bool{} // a device is listed once for each NUMA node
+	for _, entry := range entries {
+		for _, text := range entry.GetDeviceIds() {
+			if id, isGPU := parsePluginID(entry.GetResourceName(), text); isGPU && !seen[id] {
+				seen[id] = true
+				ids = append(ids, id)
+			}
+		}
+	}
+	return ids
+}
+
+var (
+	hamiID   = regexp.MustCompile(`^GPU-[[:xdigit:]]{8}(?:-[[:xdigit:]]{4}){3}-[[:xdigit:]]{12}-\d+$`)
+	oldMIGID = regexp.MustCompile(`^MIG-(GPU-[^/]+)/(\d+)/(\d+)$`)
+	gkeID    = regexp.MustCompile(`^nvidia(\d+)(?:/gi(\d+))?(?:/vgpu\d+)?$`)
+	// NVIDIA's domain also has network cards.
+	gpuResource = regexp.MustCompile(`^nvidia\.com/(?:.*gpu|mig-)`)
+)
+
+// parsePluginID goes by the ID's shape, since the resource can have any name.
+func parsePluginID(resource, text string) (id model.DeviceID, isGPU bool) {
+	id = model.DeviceID{Resource: resource, ID: text}
+	name, _, _ := strings.Cut(text, "::") // a replica, for time-slicing or MPS
+	if match := oldMIGID.FindStringSubmatch(name); match != nil {
+		id.UUID, id.GPUInstance, id.ComputeInstance = match[1], number(match[2]), number(match[3])
+		return id, true
+	}
+	if match := gkeID.FindStringSubmatch(name); match != nil {
+		id.Minor, id.GPUInstance = number(match[1]), number(match[2])
+		return id, true
+	}
+	switch {
+	case hamiID.MatchString(name):
+		id.Annotated = true
+	case strings.HasPrefix(name, "GPU-"):
+		id.UUID = name
+	case strings.HasPrefix(name, "MIG-"):
+		id.InstanceUUID = name
+	default:
+		return id, gpuResource.MatchString(resource)
+	}
+	return id, true
+}
+
+var (
+	draWhole  = regexp.MustCompile(`^gpu-(\d+)$`)
+	draMIG    = regexp.MustCompile(`^gpu-(\d+)-mig-\d+g[\w.+-]*-(\d+)-(\d+)$`)
+	draOldMIG = regexp.MustCompile(`^gpu-(\d+)-mig-(\d+)-(\d+)-\d+$`)
+	draCDI    = regexp.MustCompile(`^k8s\.gpu\.nvidia\.com/(?:claim=[[:xdigit:]-]{36}-|device=)(gpu-.*)$`)
+)
+
+func draDevices(claims []*api.DynamicResource) (ids []model.DeviceID) {
+	seen := map[string]bool{}
+	for _, claim := range claims {
+		for _, resource := range claim.GetClaimResources() {
+			for _, name := range draDeviceNames(resource) {
+				if !seen[name] {
+					seen[name] = true
+					ids = append(ids, parseDRAName(name))
+				}
+			}
+		}
+	}
+	return ids
+}
+
+// draDeviceNames falls back on CDI names, which is all that kubelets before 1.31 give.
+func draDeviceNames(resource *api.ClaimResource) (names []string) {
+	if resource.GetDriverName() == draDriver && resource.GetDeviceName() != "" {
+		return []string{resource.GetDeviceName()}
+	}
+	for _, device := range resource.GetCdiDevices() {
+		if match := draCDI.FindStringSubmatch(device.GetName()); match != nil {
+			names = append(names, match[1])
+		}
+	}
+	return names
+}
+
+func parseDRAName(name string) model.DeviceID {
+	id := model.DeviceID{Resource: draDriver, ID: name}
+	if match := draWhole.FindStringSubmatch(name); match != nil {
+		id.Minor = number(match[1])
+	}
+	for _, shape := range []*regexp.Regexp{draMIG, draOldMIG} {
+		if match := shape.FindStringSubmatch(name); match != nil {
+			id.Minor, id.ProfileID, id.Start = number(match[1]), number(match[2]), number(match[3])
+		}
+	}
+	return id
+}
+
+func number(digits string) model.Optional[int] {
+	if n, err := strconv.Atoi(digits); err == nil {
+		return model.Some(n)
+	}
+	return model.Optional[int]{}
+}

@@ -1,0 +1,158 @@
+// Package podresources reports who holds which GPU, and which container a
+// process is in.
+//
+// It serves package agent, and speaks in that package's internal types.
+package podresources
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"golang.org/x/time/rate"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/status"
+	api "k8s.io/kubelet/pkg/apis/podresources/v1"
+
+	"github.com/gpuwitness/gpuwitness/internal/clock"
+	"github.com/gpuwitness/gpuwitness/internal/model"
+)
+
+const (
+	pollPeriod    = 2 * time.Second // the API has no watch
+	callTimeout   = 5 * time.Second
+	largestAnswer = 16 << 20
+	// settleTime is how long a kubelet's answers may be short after it starts.
+	settleTime = 5 * time.Second
+)
+
+// A Kubelet is the source that polls the kubelet's podresources socket.
+type Kubelet struct {
+	socket, checkpoint string
+	nudges             chan struct{}
+	limiter            *rate.Limiter // all of a node's clients share 100 calls a second
+
+	believed model.Allocations
+	// doubtUntil is when short answers start to be believed again.
+	doubtUntil model.Uptime
+	wasEmpty   bool
+}
+
+// NewKubelet returns a source for the kubelet with these two directories.
+func NewKubelet(podResourcesDir, devicePluginsDir string) *Kubelet {
+	return &Kubelet{
+		socket:     filepath.Join(podResourcesDir, "kubelet.sock"),
+		checkpoint: filepath.Join(devicePluginsDir, "kubelet_internal_checkpoint"),
+		nudges:     make(chan struct{}, 1),
+		limiter:    rate.NewLimiter(4, 8),
+	}
+}
+
+// Nudge asks for a poll now. It never blocks.
+func (k *Kubelet) Nudge() {
+	select {
+	case k.nudges <- struct{}{}:
+	default:
+	}
+}
+
+// Watch reports allocations until the kubelet stops answering or ctx ends.
+func (k *Kubelet) Watch(ctx context.Context, report func(model.Observation)) error {
+	socket, err := os.Stat(k.socket)
+	if err != nil {
+		return k.explain(err)
+	}
+	conn, err := grpc.NewClient("unix:"+k.socket, grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(largestAnswer)))
+	if err != nil {
+		return k.explain(err)
+	}
+	defer conn.Close()
+	client := api.NewPodResourcesListerClient(conn)
+
+	k.doubtUntil = clock.Uptime() + settleTime
+	for isUp := false; k.limiter.Wait(ctx) == nil; {
+		// gRPC reconnects in silence, which would hide that the kubelet is new.
+		if now, err := os.Stat(k.socket); err == nil && !now.ModTime().Equal(socket.ModTime()) {
+			socket, k.doubtUntil = now, clock.Uptime()+settleTime
+		}
+		switch allocations, err := k.poll(ctx, client); {
+		case status.Code(err) == codes.ResourceExhausted && isUp: // other clients are busy
+		case err != nil:
+			return k.explain(err)
+		default:
+			report(allocations)
+			if !isUp {
+				isUp = true
+				report(model.SourceStatus{Source: model.PodResources, State: model.SourceOK})
+			}
+		}
+		select {
+		case <-ctx.Done():
+		case <-k.nudges:
+		case <-time.After(pollPeriod):
+		}
+	}
+	return nil
+}
+
+func (k *Kubelet) poll(ctx context.Context, client api.PodResourcesListerClient) (model.Allocations, error) {
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	answer := model.Allocations{Asked: clock.Uptime()}
+	listed, err := client.List(ctx, &api.ListPodResourcesRequest{})
+	if err != nil {
+		return answer, err
+	}
+	answer.Claims = claimsIn(listed.GetPodResources())
+	addPodUIDs(answer.Claims, k.checkpoint)
+	// Without this second answer, only "offered" goes unknown.
+	if allocatable, err := client.GetAllocatableResources(ctx, &api.AllocatableResourcesRequest{}); err == nil {
+		answer.Offered = append([]model.DeviceID{}, pluginDevices(allocatable.GetDevices())...)
+	}
+
+	isEmpty := len(listed.GetPodResources()) == 0
+	if isEmpty && !k.wasEmpty {
+		k.doubtUntil = answer.Asked + settleTime
+	}
+	k.wasEmpty = isEmpty
+	if answer.Asked < k.doubtUntil {
+		answer = k.fillGaps(answer)
+	}
+	k.believed = answer
+	return answer, nil
+}
+
+// fillGaps puts back what a kubelet that may still be starting has left out.
+func (k *Kubelet) fillGaps(answer model.Allocations) model.Allocations {
+	listed := answer.Claims
+	for _, before := range k.believed.Claims {
+		if !slices.ContainsFunc(listed, func(now model.Claim) bool {
+			return now.Device == before.Device || now.Container.String() == before.Container.String()
+		}) {
+			answer.Claims = append(answer.Claims, before)
+		}
+	}
+	if len(answer.Offered) == 0 {
+		answer.Offered = nil
+	}
+	return answer
+}
+
+func (k *Kubelet) explain(err error) error {
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		return fmt.Errorf("%s does not exist: unless the kubelet is restarting, mount its pod-resources directory and name it with --pod-resources-dir", k.socket)
+	case errors.Is(err, fs.ErrPermission):
+		return fmt.Errorf("%s may not be opened: run the agent as root", k.socket)
+	default:
+		return fmt.Errorf("the kubelet does not answer on %s (%s): check that it runs, and that the agent is root", k.socket, status.Convert(err).Message())
+	}
+}
