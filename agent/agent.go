@@ -1,0 +1,89 @@
+// Package agent runs gpuwitness on one node.
+package agent
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/http"
+	"strings"
+	"sync"
+
+	"github.com/gpuwitness/gpuwitness/agent/internal/kube"
+	"github.com/gpuwitness/gpuwitness/agent/internal/server"
+	"github.com/gpuwitness/gpuwitness/internal/health"
+	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/version"
+)
+
+const maxIncidents = 1000
+
+// Run watches the node until ctx ends. It returns early only for settings that
+// cannot work: a source that is missing or breaks is retried and shown as down.
+func Run(ctx context.Context, config Config) error {
+	log := cmp.Or(config.Log, slog.Default())
+	if err := config.validate(); err != nil {
+		return err
+	}
+	failOn, err := model.ParseFailOn(config.FailOn)
+	if err != nil {
+		return fmt.Errorf("--fail-on: %w", err)
+	}
+	cluster, err := connect(config)
+	if err != nil {
+		return err
+	}
+	unlock, err := lockStateDir(config.StateDir, log)
+	if err != nil {
+		return err
+	}
+	defer unlock()
+	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", config.Listen)
+	if err != nil {
+		return fmt.Errorf("--listen %s: %w: give a free address, such as :9479 or 127.0.0.1:9480", config.Listen, cmp.Or(errors.Unwrap(err), err))
+	}
+	log.Info("starting", "version", version.Version, "node", config.NodeName, "listen", listener.Addr().String())
+
+	ctx, stop := context.WithCancel(ctx)
+	var wg sync.WaitGroup
+	defer wg.Wait()
+	defer stop()
+
+	sources := newSources(config, cluster)
+	l := newLoop(health.Config{FailOn: failOn, MaxIncidents: maxIncidents}, sources.initialStatuses(), log)
+	wg.Go(func() { l.run(ctx) })
+	sources.start(ctx, &wg, l)
+	if cluster != nil {
+		latest := func() *model.Snapshot { return &l.Snapshot().Snapshot }
+		wg.Go(func() { kube.NewReporter(cluster, log).Run(ctx, latest, l.published) })
+	}
+	return serve(ctx, server.New(config.NodeName, l), listener)
+}
+
+// connect returns nil if the agent is to run without an API server.
+func connect(config Config) (*kube.Client, error) {
+	if isOff(config.Kube) {
+		return nil, nil
+	}
+	cluster, err := kube.NewClient(config.NodeName, config.Kubeconfig)
+	switch {
+	case !errors.Is(err, kube.ErrNoCluster):
+		return cluster, err
+	case strings.EqualFold(config.Kube, "on"):
+		return nil, fmt.Errorf("--kube=on, but %w: give one, or use --kube=off", err)
+	default:
+		return nil, nil
+	}
+}
+
+func serve(ctx context.Context, routes *http.Server, listener net.Listener) error {
+	// Every answer is immediate, and a probe that is cut off passes.
+	defer context.AfterFunc(ctx, func() { _ = routes.Close() })()
+	if err := routes.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
+		return fmt.Errorf("serve %s: %w", listener.Addr(), err)
+	}
+	return nil
+}

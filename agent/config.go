@@ -1,0 +1,77 @@
+package agent
+
+import (
+	"fmt"
+	"log/slog"
+	"os"
+	"strings"
+
+	"github.com/gpuwitness/gpuwitness/internal/api"
+)
+
+// Off, in place of a path or an address, turns a source off.
+const Off = "off"
+
+// Config holds the agent's settings. Each field is the flag of the same name.
+// Start from DefaultConfig: fields will be added.
+type Config struct {
+	NodeName string
+	Listen   string
+
+	Kube       string // "auto", "on" or "off"
+	Kubeconfig string
+
+	PodResourcesDir  string
+	DevicePluginsDir string
+
+	Kmsg        string
+	NVMLLibrary string
+	DriverRoot  string
+
+	ProcRoot string
+	SysRoot  string
+	StateDir string
+
+	FailOn string
+
+	// Log receives the agent's log. By default that is slog's.
+	Log *slog.Logger
+}
+
+// DefaultConfig returns the settings for an ordinary node.
+func DefaultConfig() Config {
+	host, _ := os.Hostname() // Run refuses an empty name
+	return Config{
+		NodeName:         strings.ToLower(host), // as the kubelet spells it
+		Listen:           ":" + api.DefaultPort,
+		Kube:             "auto",
+		PodResourcesDir:  "/var/lib/kubelet/pod-resources",
+		DevicePluginsDir: "/var/lib/kubelet/device-plugins",
+		Kmsg:             "/dev/kmsg",
+		ProcRoot:         "/proc",
+		SysRoot:          "/sys",
+		StateDir:         "/var/lib/gpuwitness",
+		FailOn:           "fatal",
+	}
+}
+
+func isOff(setting string) bool { return strings.EqualFold(setting, Off) }
+
+func (c Config) validate() error {
+	for _, required := range [...]struct{ flag, value, example string }{
+		{"node-name", c.NodeName, "the node's name in Kubernetes"},
+		{"listen", c.Listen, "an address such as :" + api.DefaultPort},
+		{"kmsg", c.Kmsg, "a path, or off"},
+		{"state-dir", c.StateDir, "a directory"},
+	} {
+		if required.value == "" {
+			return fmt.Errorf("--%s is empty: give %s", required.flag, required.example)
+		}
+	}
+	switch strings.ToLower(c.Kube) {
+	case "auto", "on", Off:
+		return nil
+	default:
+		return fmt.Errorf("--kube: %q is not one of auto, on, off", c.Kube)
+	}
+}

@@ -1,0 +1,72 @@
+// Package kube is the agent's side of the API server: it watches this node and
+// its pods, and writes Events.
+package kube
+
+import (
+	"errors"
+	"fmt"
+	"sync/atomic"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/serializer"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
+
+	"github.com/gpuwitness/gpuwitness/internal/version"
+)
+
+// ErrNoCluster says that there is neither a kubeconfig nor a service account.
+var ErrNoCluster = errors.New("not in a cluster, and no --kubeconfig")
+
+// A Client speaks for one node. It has a scheme of its own, because any of
+// client-go's typed clients links in every API group.
+type Client struct {
+	node    string
+	nodeUID atomic.Pointer[string]
+	host    string
+	rest    *rest.RESTClient
+}
+
+// NewClient uses a kubeconfig, or with none, the pod's service account.
+func NewClient(node, kubeconfig string) (*Client, error) {
+	config, err := loadConfig(kubeconfig)
+	if err != nil {
+		return nil, err
+	}
+	scheme := runtime.NewScheme()
+	if err := corev1.AddToScheme(scheme); err != nil {
+		return nil, err
+	}
+	config.APIPath, config.GroupVersion = "/api", &corev1.SchemeGroupVersion
+	config.NegotiatedSerializer = serializer.NewCodecFactory(scheme).WithoutConversion()
+	config.AcceptContentTypes = runtime.ContentTypeProtobuf + "," + runtime.ContentTypeJSON
+	config.ContentType = runtime.ContentTypeJSON
+	config.UserAgent = "gpuwitness/" + version.Version
+	config.QPS = -1 // the Reporter paces its own writes
+	config.WarningHandler = rest.NoWarnings{}
+	client, err := rest.RESTClientFor(config)
+	if err != nil {
+		return nil, fmt.Errorf("the API server's credentials are unusable: %w", err)
+	}
+	return &Client{node: node, host: config.Host, rest: client}, nil
+}
+
+func loadConfig(kubeconfig string) (*rest.Config, error) {
+	if kubeconfig != "" {
+		loader := &clientcmd.ClientConfigLoadingRules{ExplicitPath: kubeconfig}
+		config, err := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(loader, &clientcmd.ConfigOverrides{}).ClientConfig()
+		if err != nil {
+			return nil, fmt.Errorf("--kubeconfig %s is unusable: %w", kubeconfig, err)
+		}
+		return config, nil
+	}
+	config, err := rest.InClusterConfig()
+	switch {
+	case errors.Is(err, rest.ErrNotInCluster):
+		return nil, ErrNoCluster
+	case err != nil:
+		return nil, fmt.Errorf("the pod's service account is unusable (%w): mount its token, or use --kube=off", err)
+	}
+	return config, nil
+}

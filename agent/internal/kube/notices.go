@@ -1,0 +1,114 @@
+package kube
+
+import (
+	"fmt"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/gpuwitness/gpuwitness/internal/api"
+	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/plain"
+)
+
+// longestMessage is what the API server accepts of an Event in either of its APIs.
+const longestMessage = 1024
+
+// faultReasons leaves out the faults that have no number. GPUFailed speaks for those.
+var faultReasons = map[model.FaultKind]string{model.Xid: api.ReasonXid, model.SXid: api.ReasonSXid}
+
+// A notice is an Event that ought to exist.
+type notice struct {
+	// subject is what it is about, and stays the same while its message and count change.
+	subject     string
+	on          target
+	reason      string
+	message     string
+	count       int
+	first, last time.Time
+}
+
+// A target is the object that an Event goes on. The empty target is the node.
+type target struct {
+	apiVersion, kind, namespace, name, uid string
+}
+
+func podTarget(ref model.ContainerRef) target {
+	return target{"v1", "Pod", ref.Namespace, ref.Pod, ref.UID}
+}
+
+func (n notice) eventType() string {
+	if n.reason == api.ReasonRecovered {
+		return corev1.EventTypeNormal
+	}
+	return corev1.EventTypeWarning
+}
+
+// incidentNotices tells of an incident on the node, and on the pod and workload
+// of each container that lost its work. Bystanders are left in peace.
+func incidentNotices(node string, incident *model.Incident) []notice {
+	if incident.Historic || incident.Action == model.NoAction {
+		return nil
+	}
+	var notices []notice
+	add := func(on target, about string, cause model.Diagnosis, message string) {
+		notices = append(notices, notice{
+			subject: fmt.Sprint(incident.ID, cause.Signal, about), on: on, reason: faultReasons[cause.Kind], message: message,
+			count: max(incident.CountOf(cause.Signal), 1), first: incident.First, last: incident.Last,
+		})
+	}
+	text := xidMessage{node: node, incident: incident}
+	if faultReasons[incident.Cause.Kind] != "" {
+		add(target{}, "", incident.Cause, text.forNode())
+	}
+	for _, hit := range incident.Containers {
+		if hit.Role == model.Bystander || hit.UID == "" || faultReasons[hit.Cause.Kind] == "" {
+			continue
+		}
+		about := hit.UID + hit.Container
+		add(podTarget(hit.ContainerRef), about, hit.Cause, text.forContainer(hit, "Container "+hit.Container))
+		if owner := hit.Owner; owner.UID != "" {
+			add(target{owner.APIVersion, owner.Kind, hit.Namespace, owner.Name, owner.UID}, about, hit.Cause,
+				text.forContainer(hit, fmt.Sprintf("Pod %s, container %s, on node %s", hit.Pod, hit.Container, node)))
+		}
+	}
+	return notices
+}
+
+// stateNotices tells of a change in a GPU's health, on the node and its holders.
+func stateNotices(node string, gpu model.GPU) []notice {
+	changed := notice{subject: fmt.Sprint(gpu.PCI, gpu.Since.UnixNano()), count: 1, first: gpu.Since, last: gpu.Since}
+	why := plain.Cut(strings.Join(gpu.Reasons, " "), longestMessage/2) + " " + gpu.Action.Advice()
+	forHolders := ""
+	switch {
+	case gpu.State == model.Failed:
+		changed.reason, changed.message = api.ReasonFailed, fmt.Sprintf("%s on node %s has failed. %s", gpu.Name(), node, why)
+		forHolders = " This pod holds it, and a restart keeps the same GPU; only a new pod can get another."
+	case gpu.State >= model.Degraded:
+		changed.reason, changed.message = api.ReasonDegraded, fmt.Sprintf("%s on node %s is %s. %s", gpu.Name(), node, gpu.State, why)
+		forHolders = " This pod holds it, and can go on using it."
+	case gpu.State == model.Healthy && gpu.Was != model.Healthy:
+		changed.reason, changed.message = api.ReasonRecovered, fmt.Sprintf("%s on node %s was %s, and is healthy again.", gpu.Name(), node, gpu.Was)
+	default:
+		return nil
+	}
+	notices := []notice{changed}
+	changed.message += forHolders
+	for _, holder := range gpu.Holders {
+		isNews := changed.reason != api.ReasonRecovered || holder.Since.Before(gpu.Since)
+		if holder.UID != "" && isNews {
+			changed.on = podTarget(holder.ContainerRef)
+			notices = append(notices, changed)
+		}
+	}
+	return notices
+}
+
+func blindNotice(snapshot *model.Snapshot) notice {
+	return notice{
+		subject: fmt.Sprint(snapshot.BlindSince.UnixNano()), reason: api.ReasonBlind,
+		message: plain.Cut("gpuwitness is blind: "+snapshot.ExplainBlindness(), longestMessage),
+		count:   1, first: snapshot.BlindSince, last: snapshot.BlindSince,
+	}
+}

@@ -1,0 +1,97 @@
+package kube
+
+import (
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/gpuwitness/gpuwitness/internal/model"
+)
+
+func nodeOf(node *corev1.Node) model.Node {
+	// GPU Feature Discovery writes both labels.
+	return model.Node{MPS: node.Labels["nvidia.com/gpu.sharing-strategy"] == "mps" || node.Labels["nvidia.com/mps.capable"] == "true"}
+}
+
+func podOf(pod *corev1.Pod) model.Pod {
+	seen := model.Pod{
+		Namespace: pod.Namespace, Name: pod.Name, UID: string(pod.UID),
+		Owner:    ownerOf(pod),
+		Finished: pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed,
+		Granted:  hamiGrants(pod),
+	}
+	for _, status := range slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses, pod.Status.EphemeralContainerStatuses) {
+		seen.Containers = append(seen.Containers, model.Container{Name: status.Name, Runs: runsOf(status)})
+	}
+	return seen
+}
+
+func runsOf(status corev1.ContainerStatus) (runs []model.Run) {
+	for _, state := range [...]corev1.ContainerState{status.LastTerminationState, status.State} {
+		if ended := state.Terminated; ended != nil && !ended.FinishedAt.IsZero() {
+			runs = append(runs, model.Run{ContainerID: bareID(ended.ContainerID), Started: ended.StartedAt.Time, Finished: ended.FinishedAt.Time})
+		} else if state.Running != nil {
+			runs = append(runs, model.Run{ContainerID: bareID(status.ContainerID), Started: state.Running.StartedAt.Time})
+		}
+	}
+	return runs
+}
+
+// bareID drops the runtime's name from "containerd://1f2e…", as cgroups do.
+func bareID(containerID string) string {
+	return containerID[strings.LastIndexByte(containerID, '/')+1:]
+}
+
+func ownerOf(pod *corev1.Pod) model.Owner {
+	controller := metav1.GetControllerOfNoCopy(pod)
+	if controller == nil || controller.Kind == "Node" { // a static pod
+		return model.Owner{}
+	}
+	owner := model.Owner{APIVersion: controller.APIVersion, Kind: controller.Kind, Name: controller.Name, UID: string(controller.UID)}
+	if name, ok := strings.CutSuffix(owner.Name, "-"+pod.Labels["pod-template-hash"]); ok && owner.Kind == "ReplicaSet" {
+		owner.Deployment = name
+	}
+	return owner
+}
+
+// hamiGrants reads the GPUs that HAMi's scheduler gave each container:
+// "uuid,type,memory,cores", with ":" after each device and ";" after each container.
+func hamiGrants(pod *corev1.Pod) map[string][]string {
+	annotation := pod.Annotations["hami.io/vgpu-devices-allocated"]
+	if annotation == "" {
+		return nil
+	}
+	entries := strings.Split(strings.TrimSuffix(annotation, ";"), ";")
+	containers := pod.Spec.Containers
+	if len(entries) != len(containers) {
+		containers = slices.Concat(pod.Spec.InitContainers, containers)
+	}
+	if len(entries) != len(containers) {
+		// Some versions leave out the containers that have no GPU.
+		containers = slices.DeleteFunc(containers, func(c corev1.Container) bool { return !asksForGPU(c) })
+		entries = slices.DeleteFunc(entries, func(entry string) bool { return !strings.Contains(entry, "GPU-") })
+	}
+	if len(entries) != len(containers) {
+		return nil
+	}
+	grants := map[string][]string{}
+	for i, entry := range entries {
+		for device := range strings.SplitSeq(entry, ":") {
+			if end := strings.IndexAny(device, ",["); end > 0 {
+				grants[containers[i].Name] = append(grants[containers[i].Name], device[:end])
+			}
+		}
+	}
+	return grants
+}
+
+func asksForGPU(container corev1.Container) bool {
+	for name := range container.Resources.Limits {
+		if strings.HasPrefix(string(name), "nvidia.com/") && strings.Contains(string(name), "gpu") {
+			return true
+		}
+	}
+	return false
+}

@@ -1,0 +1,124 @@
+package kube
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/client-go/tools/cache"
+	"k8s.io/klog/v2"
+
+	"github.com/gpuwitness/gpuwitness/internal/model"
+)
+
+var errConnecting = errors.New("connecting")
+
+// Watch reports this node and its pods until ctx ends. It rides out the API
+// server's absence by itself, so that it need not list them again.
+func (c *Client) Watch(ctx context.Context, report func(model.Observation)) error {
+	ctx = klog.NewContext(ctx, klog.Logger{}) // failures are reported as the source's state
+	status := &watchStatus{report: report, pods: errConnecting, nodes: errConnecting}
+
+	pods := newStore(
+		func(pod *corev1.Pod) { report(podOf(pod)) },
+		func(uid string) { report(model.PodGone{UID: uid}) },
+	)
+	nodes := newStore(
+		func(node *corev1.Node) {
+			c.nodeUID.Store(new(string(node.UID)))
+			report(nodeOf(node))
+			status.set(&status.node, nil)
+		},
+		func(string) { status.set(&status.node, c.noSuchNode()) },
+	)
+	status.node = c.noSuchNode()
+
+	var wg sync.WaitGroup
+	follow := func(resource, field string, example runtime.Object, into cache.ReflectorStore, outcome *error) {
+		source := c.listWatch(resource, field, func(err error) {
+			if ctx.Err() == nil {
+				status.set(outcome, c.explain(resource, err))
+			}
+		})
+		reflector := cache.NewReflectorWithOptions(source, example, into, cache.ReflectorOptions{Name: resource})
+		wg.Go(func() { reflector.RunWithContext(ctx) })
+	}
+	follow("pods", "spec.nodeName", &corev1.Pod{}, pods, &status.pods)
+	follow("nodes", "metadata.name", &corev1.Node{}, nodes, &status.nodes)
+	wg.Wait()
+	return nil
+}
+
+// listWatch tells observe of every failure, and of every watch that opens.
+func (c *Client) listWatch(resource, field string, observe func(error)) cache.ListerWatcher {
+	plain := cache.NewFilteredListWatchFromClient(c.rest, resource, metav1.NamespaceAll, func(options *metav1.ListOptions) {
+		options.FieldSelector = field + "=" + c.node
+	})
+	return cache.ToListWatcherWithWatchListSemantics(&cache.ListWatch{
+		ListWithContextFunc: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
+			list, err := plain.ListWithContext(ctx, options)
+			if err != nil {
+				observe(err)
+			}
+			return list, err
+		},
+		WatchFuncWithContext: func(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
+			watcher, err := plain.WatchWithContext(ctx, options)
+			observe(err)
+			return watcher, err
+		},
+	}, listFirst{})
+}
+
+// listFirst turns off client-go's streamed lists, so that an open watch means
+// that the list before it is complete. One node's pods are few.
+type listFirst struct{}
+
+func (listFirst) IsWatchListSemanticsUnSupported() bool { return true }
+
+func (c *Client) explain(resource string, err error) error {
+	switch {
+	case err == nil:
+		return nil
+	case apierrors.IsForbidden(err), apierrors.IsUnauthorized(err):
+		return fmt.Errorf("the agent may not list and watch %s (%w): apply its ClusterRole and binding", resource, err)
+	default:
+		return fmt.Errorf("the API server at %s does not answer (%w): probes go on working, and Events wait", c.host, err)
+	}
+}
+
+func (c *Client) noSuchNode() error {
+	return fmt.Errorf("the cluster has no node %q: set --node-name to this node's name", c.node)
+}
+
+// A watchStatus makes one source's state of two watches.
+type watchStatus struct {
+	report func(model.Observation)
+
+	mu                sync.Mutex
+	pods, nodes, node error
+	reported          model.SourceStatus
+}
+
+func (s *watchStatus) set(field *error, err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	*field = err
+	status := model.SourceStatus{Source: model.Kubernetes, State: model.SourceOK}
+	if first := cmp.Or(s.pods, s.nodes, s.node); errors.Is(first, errConnecting) {
+		return
+	} else if first != nil {
+		status.State, status.Detail = model.SourceDown, first.Error()
+	}
+	if status != s.reported {
+		s.reported = status
+		s.report(status)
+	}
+}

@@ -1,0 +1,78 @@
+package server
+
+import (
+	"fmt"
+	"net/url"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/plain"
+)
+
+// A filter is the query of /incidents. What is empty matches all.
+type filter struct {
+	since               time.Time
+	gpu, namespace, pod string
+}
+
+func parseFilter(rawQuery string, now time.Time) (filter, error) {
+	var f filter
+	query, err := url.ParseQuery(rawQuery)
+	if err != nil {
+		return f, fmt.Errorf("the query %s is malformed: %w", quote(rawQuery), err)
+	}
+	for name, values := range query {
+		value := strings.TrimSpace(values[0])
+		if len(slices.Compact(values)) > 1 {
+			return f, fmt.Errorf("%s is given more than once: give one value", quote(name))
+		}
+		switch name {
+		case "since":
+			if f.since, err = parseSince(value, now); err != nil {
+				return f, err
+			}
+		case "gpu":
+			f.gpu = value
+		case "namespace":
+			f.namespace = value
+		case "pod":
+			f.pod = value
+		default:
+			return f, fmt.Errorf("%s is not a filter: use since, gpu, namespace or pod", quote(name))
+		}
+	}
+	return f, nil
+}
+
+func parseSince(text string, now time.Time) (time.Time, error) {
+	if text == "" {
+		return time.Time{}, nil
+	}
+	if ago, err := time.ParseDuration(strings.ToLower(text)); err == nil && ago >= 0 {
+		return now.Add(-ago), nil
+	}
+	if number, isDays := strings.CutSuffix(strings.ToLower(text), "d"); isDays {
+		if days, err := strconv.ParseUint(number, 10, 16); err == nil {
+			return now.AddDate(0, 0, -int(days)), nil
+		}
+	}
+	// A "+" that was typed into a URL arrives as a space.
+	if at, err := time.Parse(time.RFC3339, strings.ReplaceAll(strings.ToUpper(text), " ", "+")); err == nil {
+		return at, nil
+	}
+	return time.Time{}, fmt.Errorf("since=%s is neither a duration such as 90m or 3d, nor a time such as 2026-01-02T15:04:05Z", quote(text))
+}
+
+func quote(text string) string { return strconv.Quote(plain.Cut(text, 64)) }
+
+func (f filter) matches(incident *model.Incident) bool {
+	if incident.Last.Before(f.since) || f.gpu != "" && !incident.GPU.Matches(f.gpu) {
+		return false
+	}
+	return f.namespace == "" && f.pod == "" || slices.ContainsFunc(incident.Containers, func(c model.Involvement) bool {
+		return (f.namespace == "" || c.Namespace == f.namespace) && (f.pod == "" || c.Pod == f.pod)
+	})
+}

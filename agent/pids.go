@@ -1,0 +1,60 @@
+package agent
+
+import (
+	"sync"
+	"time"
+
+	"github.com/gpuwitness/gpuwitness/internal/clock"
+	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/podresources"
+)
+
+// pidMemory is long enough to spare /proc a flood of lines that name one
+// process, and far too short for its pid to be used again.
+const pidMemory = 50 * time.Millisecond
+
+// A pidCache looks up the pids in observations while their processes still exist.
+type pidCache struct {
+	procRoot string
+
+	mu      sync.Mutex
+	expires model.Uptime
+	found   map[int]*model.Process
+}
+
+func newPIDCache(procRoot string) *pidCache {
+	return &pidCache{procRoot: procRoot, found: map[int]*model.Process{}}
+}
+
+func (c *pidCache) resolve(observation model.Observation) model.Observation {
+	switch seen := observation.(type) {
+	case model.Fault:
+		if seen.PID != 0 && !seen.Historic {
+			seen.Process = c.lookUp(seen.PID)
+			return seen
+		}
+	case model.Inventory:
+		// Not through the cache: a long list must not hold up a fault.
+		for _, device := range seen.Devices {
+			for i, user := range device.Users {
+				device.Users[i].Process = podresources.LookUp(c.procRoot, user.PID)
+			}
+		}
+	}
+	return observation
+}
+
+func (c *pidCache) lookUp(pid int) *model.Process {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if now := clock.Uptime(); now >= c.expires {
+		clear(c.found)
+		c.expires = now + pidMemory
+	}
+	process, ok := c.found[pid]
+	if !ok {
+		process = podresources.LookUp(c.procRoot, pid)
+		c.found[pid] = process
+	}
+	return process
+}

@@ -1,0 +1,114 @@
+package agent
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/gpuwitness/gpuwitness/agent/internal/kube"
+	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/plain"
+	"github.com/gpuwitness/gpuwitness/nvml"
+	"github.com/gpuwitness/gpuwitness/podresources"
+)
+
+const (
+	starting   = "starting"
+	firstRetry = 100 * time.Millisecond
+	// A source that ran this long was well, and its next retry is a quick one.
+	steadyRun = time.Minute
+)
+
+// A source is a model.Source and how to look after it.
+type source struct {
+	model.Source // nil if it is off
+	name         model.SourceName
+	whyOff       string
+	longestRetry time.Duration
+}
+
+type sources struct {
+	all      []source
+	files    nvml.DriverFiles
+	kubelet  *podresources.Kubelet
+	procRoot string
+}
+
+func newSources(config Config, cluster *kube.Client) sources {
+	kubelet := podresources.NewKubelet(config.PodResourcesDir, config.DevicePluginsDir)
+	kmsg := source{name: model.KernelLog, whyOff: "--kmsg=off", longestRetry: 2 * time.Second}
+	if !isOff(config.Kmsg) {
+		kmsg.Source = &nvml.KernelLog{Path: config.Kmsg}
+	}
+	// Each try starts a process and wakes the driver.
+	library := source{name: model.NVML, whyOff: "--nvml-library=off", longestRetry: 10 * time.Second}
+	if !isOff(config.NVMLLibrary) {
+		library.Source = nvml.Library{Path: config.NVMLLibrary, DriverRoot: config.DriverRoot}
+	}
+	api := source{name: model.Kubernetes, whyOff: "--kube=off: no Events are written", longestRetry: 30 * time.Second}
+	if cluster != nil {
+		api.Source = cluster
+	} else if !isOff(config.Kube) {
+		api.whyOff = kube.ErrNoCluster.Error() + ": no Events are written"
+	}
+	return sources{
+		all: []source{
+			kmsg, library, api,
+			{name: model.DCGM},
+			{Source: kubelet, name: model.PodResources, longestRetry: 2 * time.Second},
+		},
+		files:    nvml.DriverFiles{ProcRoot: config.ProcRoot, SysRoot: config.SysRoot},
+		kubelet:  kubelet,
+		procRoot: config.ProcRoot,
+	}
+}
+
+func (s sources) initialStatuses() (statuses []model.SourceStatus) {
+	for _, src := range s.all {
+		status := model.SourceStatus{Source: src.name, State: model.SourceDown, Detail: starting}
+		if src.Source == nil {
+			status.State, status.Detail = model.SourceOff, src.whyOff
+		}
+		statuses = append(statuses, status)
+	}
+	return statuses
+}
+
+func (s sources) start(ctx context.Context, wg *sync.WaitGroup, l *loop) {
+	pids := newPIDCache(s.procRoot)
+	// This runs on the source's goroutine, and keeps I/O out of the loop.
+	report := func(observation model.Observation) {
+		l.enqueue(ctx, pids.resolve(observation))
+		switch observation.(type) {
+		case model.Fault, model.Pod, model.PodGone:
+			s.kubelet.Nudge() // who holds what matters now, or has just changed
+		}
+	}
+	for _, src := range s.all {
+		if src.Source != nil {
+			wg.Go(func() { src.supervise(ctx, report) })
+		}
+	}
+	wg.Go(func() { _ = s.files.Watch(ctx, report) }) // it never fails
+}
+
+func (s source) supervise(ctx context.Context, report func(model.Observation)) {
+	for delay := firstRetry; ; delay = min(2*delay, s.longestRetry) {
+		began := time.Now()
+		err := s.Watch(ctx, report)
+		if ctx.Err() != nil {
+			return
+		}
+		if err != nil {
+			report(model.SourceStatus{Source: s.name, State: model.SourceDown, Detail: plain.Line(err.Error())})
+		}
+		if time.Since(began) > steadyRun {
+			delay = firstRetry
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(delay):
+		}
+	}
+}

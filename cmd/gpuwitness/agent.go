@@ -1,0 +1,65 @@
+package main
+
+import (
+	"fmt"
+	"log/slog"
+	"os"
+	"os/signal"
+	"strings"
+	"syscall"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"github.com/gpuwitness/gpuwitness/agent"
+)
+
+func newAgentCommand() *cobra.Command {
+	config := agent.DefaultConfig()
+	cmd := &cobra.Command{
+		Use:   "agent",
+		Short: "Watch this node's GPUs, answer probes and write Events",
+		Long: "Watch this node's GPUs, answer probes and write Events.\n\n" +
+			"Each flag is also a variable of the environment: --fail-on is GPUWITNESS_FAIL_ON.",
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if err := applyEnvironment(cmd.Flags()); err != nil {
+				return err
+			}
+			config.Log = slog.New(slog.NewJSONHandler(cmd.ErrOrStderr(), nil))
+			ctx, stop := signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM)
+			defer stop()
+			return agent.Run(ctx, config)
+		},
+	}
+	flag := func(value *string, name, usage string) { cmd.Flags().StringVar(value, name, *value, usage) }
+	flag(&config.NodeName, "node-name", "this node's `name` in Kubernetes")
+	flag(&config.Listen, "listen", "the `address` to serve HTTP on")
+	flag(&config.Kube, "kube", "whether to use the API server: `auto`, on or off")
+	flag(&config.Kubeconfig, "kubeconfig", "a kubeconfig `file`, in place of the pod's service account")
+	flag(&config.PodResourcesDir, "pod-resources-dir", "the `directory` of the kubelet's podresources socket")
+	flag(&config.DevicePluginsDir, "device-plugins-dir", "the kubelet's device-plugins `directory`")
+	flag(&config.Kmsg, "kmsg", "the kernel log: the device, the `path` of a file or FIFO in its format, or off")
+	flag(&config.NVMLLibrary, "nvml-library", "the `path` of libnvidia-ml.so.1, or off (default: searched for)")
+	flag(&config.DriverRoot, "driver-root", "the only `directory` under which to search for the driver's libraries")
+	flag(&config.ProcRoot, "proc-root", "the `directory` of the host's /proc")
+	flag(&config.SysRoot, "sys-root", "the `directory` of the host's /sys")
+	flag(&config.StateDir, "state-dir", "the agent's own `directory`; one agent may use it at a time")
+	flag(&config.FailOn, "fail-on", "which faults fail a probe that does not say: `fatal`, any, hardware or none")
+	return cmd
+}
+
+// applyEnvironment fills in the flags that the command line left out.
+func applyEnvironment(flags *pflag.FlagSet) (err error) {
+	flags.VisitAll(func(flag *pflag.Flag) {
+		name := "GPUWITNESS_" + strings.ToUpper(strings.ReplaceAll(flag.Name, "-", "_"))
+		value := strings.TrimSpace(os.Getenv(name))
+		if flag.Changed || value == "" || err != nil {
+			return
+		}
+		if setErr := flag.Value.Set(value); setErr != nil {
+			err = fmt.Errorf("%s: %w", name, setErr)
+		}
+	})
+	return err
+}
