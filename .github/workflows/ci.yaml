@@ -1,0 +1,58 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  test:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-go@v5
+        with:
+          go-version-file: go.mod
+      - run: make test
+      - run: make demo
+      # The only build from the Dockerfile's default base images.
+      - run: make image
+
+  lint:
+    runs-on: ubuntu-24.04 # comes with shellcheck
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-go@v5
+        with:
+          go-version-file: go.mod
+      - run: go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.12.2
+      - run: make lint
+
+  # GitHub's hosted runners have cgroup v2 alone, and the test cluster needs
+  # cgroup v1. This job needs a runner of your own: Debian 12 booted with cgroup
+  # v1 or hybrid, running as root, with micromamba. Until one is registered with
+  # the label below, the job waits and then fails; it never passes unrun.
+  e2e:
+    # Never run a pull request's code as root on that machine.
+    if: github.event_name == 'push'
+    runs-on: [self-hosted, linux, cgroup-v1]
+    concurrency: e2e
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-go@v5
+        with:
+          go-version-file: go.mod
+          cache: false
+      - run: test/e2e/cluster.sh install
+      - run: make e2e
+      - if: failure()
+        uses: actions/upload-artifact@v4
+        with:
+          name: cluster-logs
+          path: /var/tmp/gpuwitness-e2e/log/*.log

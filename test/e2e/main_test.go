@@ -1,0 +1,154 @@
+//go:build e2e
+
+// Package e2e tests the shipped image and manifests on a real kubelet.
+//
+// The tests run on the node that cluster.sh starts, so localhost, pids and
+// paths mean here what they mean to the agent. Run them with `make e2e`.
+package e2e
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"strings"
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+)
+
+const (
+	nodeName = "gpu-node"
+
+	// patience is how long anything may take on a loaded machine.
+	patience   = 2 * time.Minute
+	pollPeriod = 500 * time.Millisecond
+)
+
+func TestMain(m *testing.M) {
+	// Anywhere else, the tests would act on somebody's own cluster and files.
+	if host, _ := os.Hostname(); host != nodeName || os.Getenv("E2E_STATE") == "" {
+		fmt.Fprintln(os.Stderr, "these tests run only on the test cluster's node: use `make e2e`")
+		os.Exit(1)
+	}
+	os.Exit(m.Run())
+}
+
+// hopelessError marks a failed check that waiting cannot cure.
+type hopelessError struct{ error }
+
+// waitFor polls until check passes, or fails the test with check's last error.
+func waitFor(t *testing.T, what string, check func() error) {
+	t.Helper()
+	deadline := time.Now().Add(patience)
+	for {
+		err := check()
+		if err == nil {
+			return
+		}
+		if errors.As(err, &hopelessError{}) || time.Now().After(deadline) {
+			t.Fatalf("waiting for %s: %v", what, err)
+		}
+		time.Sleep(pollPeriod)
+	}
+}
+
+// run returns a command's output. It does not use the test's context, which has
+// ended by the time that cleanups run.
+func run(stdin io.Reader, command ...string) (string, error) {
+	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	defer cancel()
+	var stderr bytes.Buffer
+	cmd := exec.CommandContext(ctx, command[0], command[1:]...)
+	cmd.Stdin, cmd.Stderr = stdin, &stderr
+	output, err := cmd.Output()
+	if err != nil {
+		return "", fmt.Errorf("%s: %w\n%s%s", strings.Join(command, " "), err, output, &stderr)
+	}
+	return string(output), nil
+}
+
+func mustRun(t *testing.T, command ...string) string {
+	t.Helper()
+	output, err := run(nil, command...)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return output
+}
+
+func kubectl(t *testing.T, args ...string) string {
+	t.Helper()
+	return mustRun(t, append([]string{"kubectl"}, args...)...)
+}
+
+func decode[T any](t *testing.T, text string) T {
+	t.Helper()
+	var value T
+	if err := json.Unmarshal([]byte(text), &value); err != nil {
+		t.Fatalf("%v in:\n%s", err, text)
+	}
+	return value
+}
+
+func listPods(t *testing.T, namespace string, flags ...string) []corev1.Pod {
+	t.Helper()
+	args := append([]string{"get", "pods", "-n", namespace, "-o", "json"}, flags...)
+	return decode[corev1.PodList](t, kubectl(t, args...)).Items
+}
+
+func waitForNoPods(t *testing.T, namespace string) {
+	t.Helper()
+	waitFor(t, "the pods of "+namespace+" to go", func() error {
+		if pods := listPods(t, namespace); len(pods) > 0 {
+			return fmt.Errorf("%s is still there", pods[0].Name)
+		}
+		return nil
+	})
+}
+
+// hostPID returns the pid that the driver would print for a container's first
+// process.
+func hostPID(t *testing.T, container corev1.ContainerStatus) int {
+	t.Helper()
+	tasks := mustRun(t, "ctr", "tasks", "list")
+	for line := range strings.Lines(tasks) {
+		var id string
+		var pid int
+		if _, err := fmt.Sscan(line, &id, &pid); err == nil && "containerd://"+id == container.ContainerID {
+			return pid
+		}
+	}
+	t.Fatalf("%s is not among containerd's tasks:\n%s", container.ContainerID, tasks)
+	return 0
+}
+
+// hasLine reports whether one line of text holds all the words.
+func hasLine(text string, words ...string) bool {
+	for line := range strings.Lines(text) {
+		found := true
+		for _, word := range words {
+			found = found && strings.Contains(line, word)
+		}
+		if found {
+			return true
+		}
+	}
+	return false
+}
+
+// wantDescribed waits until `kubectl describe` prints a line with all the words.
+func wantDescribed(t *testing.T, namespace, object string, words ...string) {
+	t.Helper()
+	waitFor(t, "kubectl describe "+object, func() error {
+		if !hasLine(kubectl(t, "describe", "-n", namespace, object), words...) {
+			return fmt.Errorf("no line has all of %q", words)
+		}
+		return nil
+	})
+}
