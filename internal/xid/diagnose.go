@@ -13,7 +13,7 @@ import (
 func (p Policy) Diagnose(fault model.Fault, driverVersion string) model.Diagnosis {
 	known := decode(fault, driverVersion)
 	if override, ok := p.overrides[fault.Signal]; ok {
-		known = override.apply(known)
+		known = override.apply(fault.Signal, known)
 	}
 	diagnosis := known.diagnosis(fault.Signal)
 	if fault.Kind == model.SXid {
@@ -27,7 +27,7 @@ func (p Policy) Diagnose(fault model.Fault, driverVersion string) model.Diagnosi
 func NeedsLine(signal model.Signal) bool {
 	code := signal.Code
 	return signal.Kind == model.Xid &&
-		(code == NVLinkError || code == RecoveryChanged || firstNVLink5 <= code && code <= lastNVLink5)
+		(code == NVLinkError || code == RecoveryChanged || isNVLink5(code))
 }
 
 // AfterException turns the diagnosis of an Xid 109 into that of one which
@@ -113,7 +113,7 @@ func decode(fault model.Fault, driverVersion string) entry {
 		return decodeResetFlags(known, fault.Detail)
 	case code == RecoveryChanged:
 		return decodeRecovery(known, fault.Detail)
-	case firstNVLink5 <= code && code <= lastNVLink5:
+	case isNVLink5(code):
 		return decodeNVLink5(known, fault, driverVersion)
 	}
 	return known
