@@ -59,6 +59,10 @@ type GPU struct {
 	Offered *bool       `json:"offered"`
 	Xids    map[int]int `json:"xids"`
 	Holders []Holder    `json:"holders"`
+
+	// Lost says that the driver gets no answer. The readings are then the last ones.
+	Lost   bool      `json:"lost,omitempty"`
+	ReadAt time.Time `json:"readAt,omitzero"`
 	Readings
 }
 

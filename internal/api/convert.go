@@ -50,10 +50,11 @@ func gpuOf(gpu model.GPU, audience Audience) GPU {
 		Index: orNil(gpu.Index), UUID: gpu.UUID, PCI: string(gpu.PCI),
 		Model: gpu.Model, Serial: gpu.Serial, VBIOS: gpu.VBIOS,
 		State: gpu.State.String(), Action: gpu.Action.String(),
-		Reasons:  append([]string{}, gpu.Reasons...),
-		Offered:  orNil(gpu.Offered),
-		Xids:     map[int]int{},
-		Holders:  []Holder{},
+		Reasons: append([]string{}, gpu.Reasons...),
+		Offered: orNil(gpu.Offered),
+		Xids:    map[int]int{},
+		Holders: []Holder{},
+		Lost:    gpu.Lost, ReadAt: timestamp(gpu.ReadAt),
 		Readings: readingsOf(gpu.Device, audience),
 	}
 	maps.Copy(answer.Xids, gpu.Xids)

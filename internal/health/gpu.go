@@ -97,7 +97,10 @@ func (t *Tracker) describeGPU(g *gpu) model.GPU {
 		described.State, described.Action, described.Reasons = model.Unseen, model.FixAccess, []string{why}
 	}
 	if !t.works(g.readBy) {
-		described.Readings, described.Users = model.Readings{}, nil // they would be stale
+		described.Users = nil // they would be stale
+	}
+	if g.answered.Known {
+		described.ReadAt = t.now.WallAt(g.answered.Value)
 	}
 	for _, held := range g.holders {
 		described.Holders = append(described.Holders, model.Holder{

@@ -43,7 +43,7 @@ func (t *Tracker) observeInventory(inventory model.Inventory) {
 		listed := slices.ContainsFunc(inventory.Devices, func(d model.Device) bool { return d.PCI == g.PCI })
 		g.observeSymptom("unlisted", inventory.Began, !listed && !g.placeholder, "The kernel knows this GPU, but NVML does not list it.")
 		if !listed {
-			g.Index, g.Readings, g.Users = model.Optional[int]{}, model.Readings{}, nil // the others have moved up
+			g.Index, g.Users = model.Optional[int]{}, nil // the others have moved up
 		}
 	}
 }
@@ -78,7 +78,7 @@ func (t *Tracker) observeDevice(g *gpu, device model.Device, inventory model.Inv
 	g.readBy, g.Lost = inventory.Source, device.Lost
 	if device.Lost {
 		t.observeLoss(g, inventory.Source)
-		g.Readings, g.Users = model.Readings{}, nil
+		g.Users = nil // its last readings stay, for the people who will replace it
 		return
 	}
 	g.answered = model.Some(inventory.Began)

@@ -35,6 +35,9 @@ func (s *Snapshot) ExplainBlindness() string {
 // A GPU is a device, its health and who holds it.
 type GPU struct {
 	Device
+	// ReadAt is when the readings were taken. They outlive the GPU's answers.
+	ReadAt time.Time
+
 	State   State
 	Action  Action
 	Reasons []string
