@@ -43,7 +43,7 @@ func newSources(config Config, cluster *kube.Client) sources {
 	// Each try starts a process and wakes the driver.
 	library := source{name: model.NVML, whyOff: "--nvml-library=off", longestRetry: 10 * time.Second}
 	if !isOff(config.NVMLLibrary) {
-		library.Source = nvml.Library{Path: config.NVMLLibrary, DriverRoot: config.DriverRoot}
+		library.Source = nvml.Library{Path: config.NVMLLibrary, DriverRoot: config.DriverRoot, SysRoot: config.SysRoot}
 	}
 	api := source{name: model.Kubernetes, whyOff: "--kube=off: no Events are written", longestRetry: 30 * time.Second}
 	if cluster != nil {

@@ -20,6 +20,8 @@ type Library struct {
 	// Path is the path of libnvidia-ml.so.1. If it is empty, the library is
 	// searched for under DriverRoot, or with none, wherever drivers are installed.
 	Path, DriverRoot string
+	// SysRoot is the node's /sys, which shows how wide each GPU's slot is.
+	SysRoot string
 
 	// Program is the child, by default gpuwitness-driver beside this executable.
 	Program string
@@ -36,7 +38,7 @@ func (l Library) Watch(ctx context.Context, report func(model.Observation)) erro
 	if err != nil {
 		return err
 	}
-	c, err := startChild(l.Program, "nvml", "--library", path, "--period", cmp.Or(l.Period, 2*time.Second).String())
+	c, err := startChild(l.Program, "nvml", "--library", path, "--sys-root", l.SysRoot, "--period", cmp.Or(l.Period, 2*time.Second).String())
 	if err != nil {
 		return err
 	}
@@ -76,10 +78,10 @@ func (r *relay) forwardXid(message wire.Message) {
 	r.report(model.Fault{
 		Signal:          model.Signal{Kind: model.Xid, Code: xid.Code},
 		Source:          model.NVML,
-		PCI:             model.PCI(xid.PCI),
+		PCI:             xid.PCI,
 		Window:          model.Window{After: xid.After, By: xid.By},
-		GPUInstance:     optional(xid.GPUInstance),
-		ComputeInstance: optional(xid.ComputeInstance),
+		GPUInstance:     xid.GPUInstance,
+		ComputeInstance: xid.ComputeInstance,
 	})
 }
 
@@ -94,19 +96,9 @@ func inventoryOf(sent *wire.Inventory) model.Inventory {
 	inventory := model.Inventory{Source: model.NVML, Began: sent.Began, DriverVersion: sent.DriverVersion}
 	for _, device := range sent.Devices {
 		// An index alone names no GPU: the numbering shifts when one drops out.
-		if device.PCI == "" {
-			continue
+		if device.PCI != "" {
+			inventory.Devices = append(inventory.Devices, device.Device)
 		}
-		inventory.Devices = append(inventory.Devices, model.Device{
-			PCI:    model.PCI(device.PCI),
-			UUID:   device.UUID,
-			Index:  model.Some(device.Index),
-			Minor:  optional(device.Minor),
-			Model:  device.Model,
-			Serial: device.Serial,
-			VBIOS:  device.VBIOS,
-			Lost:   device.Lost,
-		})
 	}
 	return inventory
 }
@@ -121,7 +113,7 @@ func stateOf(devices []wire.Device) (model.SourceState, string) {
 		case device.Unheard == "":
 			heard++
 		case !device.Lost || device.PCI == "":
-			unheard = append(unheard, strconv.Itoa(device.Index))
+			unheard = append(unheard, strconv.Itoa(device.Index.Value))
 			if !slices.Contains(reasons, device.Unheard) {
 				reasons = append(reasons, device.Unheard)
 			}
@@ -136,11 +128,4 @@ func stateOf(devices []wire.Device) (model.SourceState, string) {
 	default:
 		return model.SourceOK, fmt.Sprintf("only the kernel log shows the Xids of GPU %s (%s)", strings.Join(unheard, ", "), why)
 	}
-}
-
-func optional(value *int) model.Optional[int] {
-	if value == nil {
-		return model.Optional[int]{}
-	}
-	return model.Some(*value)
 }

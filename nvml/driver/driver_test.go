@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/google/go-cmp/cmp"
+	"github.com/google/go-cmp/cmp/cmpopts"
 	"github.com/prometheus/procfs"
 	"go.uber.org/goleak"
 
@@ -133,7 +134,7 @@ func devicesOf(node *simnode.Node) []model.Device {
 
 func wantDevices(t *testing.T, inventory model.Inventory, want []model.Device) {
 	t.Helper()
-	if diff := cmp.Diff(want, inventory.Devices); diff != "" {
+	if diff := cmp.Diff(want, inventory.Devices, cmpopts.IgnoreFields(model.Device{}, "Readings")); diff != "" {
 		t.Errorf("devices (-want +got):\n%s", diff)
 	}
 }
@@ -377,7 +378,7 @@ func TestACrashIsAnErrorAndTheNextChildWorks(t *testing.T) {
 	t.Parallel()
 	node := simnode.ForTest(t, simnode.Options{GPUs: 1})
 	w := watchNode(t, node)
-	must(t, node.Crash("nvmlDeviceGetName"))
+	must(t, node.Crash("nvmlDeviceGetPowerUsage"))
 	wantError(t, w.end(), "crashed", "SIGABRT")
 	must(t, node.Heal())
 	watchNode(t, node)
@@ -385,7 +386,7 @@ func TestACrashIsAnErrorAndTheNextChildWorks(t *testing.T) {
 
 func TestAHungChildIsKilled(t *testing.T) {
 	t.Parallel()
-	for _, function := range []string{simnode.InitCall, "nvmlDeviceGetName", simnode.WaitCall} {
+	for _, function := range []string{simnode.InitCall, "nvmlDeviceGetPowerUsage", simnode.WaitCall} {
 		t.Run(function, func(t *testing.T) {
 			node := simnode.ForTest(t, simnode.Options{GPUs: 2})
 			must(t, node.Hang(function))

@@ -29,14 +29,15 @@ var errNoEvents = errors.New("Xid events are not supported") //nolint:staticchec
 type listener struct {
 	lib  library
 	set  nvml.EventSet
-	pci  string
+	pci  model.PCI
 	send func(wire.Message)
 
 	returned atomic.Bool  // set after each wait, cleared by each inventory
+	heard    atomic.Bool  // set by each Xid, cleared by each inventory
 	result   atomic.Int32 // of the last wait
 }
 
-func listen(lib library, device nvml.Device, pci string, send func(wire.Message)) (*listener, error) {
+func listen(lib library, device nvml.Device, pci model.PCI, send func(wire.Message)) (*listener, error) {
 	for _, needed := range []function{fnEventSet, fnRegister, fnWait, fnFree} {
 		if !lib.has(needed) {
 			return nil, fmt.Errorf("the library has no %s", needed[0])
@@ -77,6 +78,7 @@ func (l *listener) run(emptyAt model.Uptime) {
 		case result != nvml.SUCCESS:
 			time.Sleep(waitTimeout)
 		case event.EventType&nvml.EventTypeXidCriticalError != 0:
+			l.heard.Store(true)
 			l.send(wire.Message{Xid: &wire.Xid{
 				PCI:             l.pci,
 				Code:            int(event.EventData),
@@ -99,9 +101,6 @@ func (l *listener) err() error {
 	return fmt.Errorf("cannot wait for events: %s", l.lib.describe(result))
 }
 
-func instanceID(id uint32) *int {
-	if id == math.MaxUint32 { // the event is about the whole GPU
-		return nil
-	}
-	return new(int(id))
+func instanceID(id uint32) model.Optional[int] {
+	return known(int(id), id != math.MaxUint32) // which means the whole GPU
 }

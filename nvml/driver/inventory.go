@@ -11,6 +11,7 @@ import (
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
 
 	"github.com/gpuwitness/gpuwitness/internal/clock"
+	"github.com/gpuwitness/gpuwitness/internal/model"
 	"github.com/gpuwitness/gpuwitness/nvml/internal/wire"
 )
 
@@ -19,12 +20,12 @@ var errRenumbered = errors.New("the node's GPUs have changed: NVML is being star
 
 // watchNVML sends an inventory every period, and Xids as they come. It returns
 // only when NVML is of no more use.
-func watchNVML(path string, period time.Duration, send func(wire.Message)) error {
+func watchNVML(path, sysRoot string, period time.Duration, send func(wire.Message)) error {
 	lib, err := openLibrary(path)
 	if err != nil {
 		return err
 	}
-	w := &watcher{lib: lib, send: send}
+	w := &watcher{lib: lib, sysRoot: sysRoot, send: send}
 	for {
 		inventory, err := w.read()
 		if err != nil {
@@ -36,31 +37,39 @@ func watchNVML(path string, period time.Duration, send func(wire.Message)) error
 }
 
 type watcher struct {
-	lib  library
-	send func(wire.Message)
-	gpus []gpu // by index
+	lib           library
+	sysRoot       string
+	send          func(wire.Message)
+	driverVersion string
+	gpus          []gpu // by index
 }
 
 // A gpu is what is remembered between readings, since a lost GPU says nothing.
 type gpu struct {
 	wire.Device
+	handle   nvml.Device
 	result   nvml.Return // of the last attempt to reach it
 	listener *listener   // nil until its events are registered
+	gauges
 }
 
 func (w *watcher) read() (*wire.Inventory, error) {
-	inventory := &wire.Inventory{Began: clock.Uptime()}
-	if version, result := call(w.lib, fnDriverVersion, w.lib.SystemGetDriverVersion); result == nvml.SUCCESS {
-		inventory.DriverVersion = version
+	if w.driverVersion == "" {
+		w.driverVersion, _ = call(w.lib, fnDriverVersion, w.lib.SystemGetDriverVersion)
 	}
+	inventory := &wire.Inventory{Began: clock.Uptime(), DriverVersion: w.driverVersion}
 	if err := w.count(); err != nil {
 		return nil, err
 	}
+	// Every GPU is listened to before any is read, which may take long.
 	for i := range w.gpus {
-		g := &w.gpus[i]
-		if err := w.refresh(g); err != nil {
+		if err := w.reach(&w.gpus[i]); err != nil {
 			return nil, err
 		}
+	}
+	for i := range w.gpus {
+		g := &w.gpus[i]
+		w.measure(g)
 		if g.listener != nil && !g.listener.returned.Swap(false) {
 			inventory.Stalled = true
 		}
@@ -83,8 +92,9 @@ func (w *watcher) count() error {
 	case count == 0:
 		return errors.New("NVML sees no GPU: check that nvidia-smi lists some on the node, and that the agent is privileged")
 	case w.gpus == nil:
-		for index := range count {
-			w.gpus = append(w.gpus, gpu{Device: wire.Device{Index: index}})
+		w.gpus = make([]gpu, count)
+		for index := range w.gpus {
+			w.gpus[index].Index = model.Some(index)
 		}
 	case count != len(w.gpus):
 		return errRenumbered
@@ -92,64 +102,69 @@ func (w *watcher) count() error {
 	return nil
 }
 
-// refresh reads one GPU again, and listens to it if that has yet to work.
-func (w *watcher) refresh(g *gpu) error {
-	before := g.Device
-	var handle nvml.Device
-	handle, g.result = call(w.lib, fnHandle, func() (nvml.Device, nvml.Return) { return w.lib.DeviceGetHandleByIndex(g.Index) })
-	if g.result == nvml.SUCCESS {
-		g.result = w.identify(handle, &g.Device)
-	}
-	if before.PCI != "" && before.PCI != g.PCI || before.UUID != "" && before.UUID != g.UUID {
+// reach finds one GPU again, and listens to it if that has yet to work.
+func (w *watcher) reach(g *gpu) error {
+	pci, uuid := g.PCI, g.UUID
+	g.result = w.identify(g)
+	if pci != "" && pci != g.PCI || uuid != "" && uuid != g.UUID {
 		return errRenumbered
 	}
-
 	if g.result != nvml.SUCCESS {
-		// An error of another kind is no evidence either way.
-		g.Lost = g.Lost || g.result == nvml.ERROR_GPU_IS_LOST
 		g.Unheard = w.lib.describe(g.result)
 		return nil
 	}
-	g.Lost, g.Unheard = false, ""
 	var err error
 	if g.listener == nil {
-		g.listener, err = listen(w.lib, handle, g.PCI, w.send)
+		g.listener, err = listen(w.lib, g.handle, g.PCI, w.send)
 	} else {
 		err = g.listener.err()
 	}
+	g.Unheard = ""
 	if err != nil {
 		g.Unheard = err.Error()
 	}
 	return nil
 }
 
-// identify updates what the GPU will say of itself, and keeps the rest. It fails
-// if the GPU is lost or gives no address.
-func (w *watcher) identify(handle nvml.Device, device *wire.Device) nvml.Return {
+// identify asks which GPU is at g's index. It fails if that gives no address.
+func (w *watcher) identify(g *gpu) nvml.Return {
+	handle, result := call(w.lib, fnHandle, with(w.lib.DeviceGetHandleByIndex, g.Index.Value))
+	if result != nvml.SUCCESS {
+		return result
+	}
 	pci, result := call(w.lib, fnPCI, handle.GetPciInfo)
 	if result != nvml.SUCCESS {
 		return result
 	}
-	device.PCI = fmt.Sprintf("%04x:%02x:%02x", pci.Domain, pci.Bus, pci.Device)
-
-	results := []nvml.Return{
-		read(w.lib, fnUUID, handle.GetUUID, func(uuid string) { device.UUID = uuid }),
-		read(w.lib, fnMinor, handle.GetMinorNumber, func(minor int) { device.Minor = &minor }),
-		read(w.lib, fnName, handle.GetName, func(name string) { device.Model = name }),
-		read(w.lib, fnSerial, handle.GetSerial, func(serial string) { device.Serial = serial }),
-		read(w.lib, fnVBIOS, handle.GetVbiosVersion, func(vbios string) { device.VBIOS = vbios }),
-	}
-	if slices.Contains(results, nvml.ERROR_GPU_IS_LOST) {
-		return nvml.ERROR_GPU_IS_LOST
+	g.handle, g.PCI = handle, addressOf(pci)
+	if uuid, result := call(w.lib, fnUUID, handle.GetUUID); result == nvml.SUCCESS {
+		g.UUID = uuid
 	}
 	return nvml.SUCCESS
 }
 
-// read makes one optional reading, and passes it to keep if there is one.
-func read[T any](lib library, f function, get func() (T, nvml.Return), keep func(T)) nvml.Return {
-	value, result := call(lib, f, get)
-	if result == nvml.SUCCESS {
-		keep(value)
+// measure replaces a GPU's readings.
+func (w *watcher) measure(g *gpu) {
+	r := &reader{lib: w.lib, gpu: g.handle}
+	r.note(g.result)
+	g.Readings, g.Users = model.Readings{}, nil
+	if g.result == nvml.SUCCESS {
+		// An Xid often comes with new counts, or a repair that is due.
+		if g.listener != nil && g.listener.heard.Swap(false) {
+			g.expire()
+		}
+		g.read(r, &g.Device.Device, w.sysRoot)
 	}
-	return result
+	// An error of another kind is no evidence either way.
+	g.Lost = r.lost || g.Lost && g.result != nvml.SUCCESS
+	switch {
+	case g.Lost:
+		g.Readings, g.Users, g.gauges = model.Readings{}, nil, gauges{}
+	case r.needsReset && g.Readings.Recovery.Value == model.RecoveryNone:
+		g.Readings.Recovery = model.Some(model.RecoveryReset)
+	}
+}
+
+func addressOf(pci nvml.PciInfo) model.PCI {
+	return model.PCI(fmt.Sprintf("%04x:%02x:%02x", pci.Domain, pci.Bus, pci.Device))
 }

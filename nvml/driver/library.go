@@ -30,7 +30,46 @@ var (
 	fnRegister      = function{"nvmlDeviceRegisterEvents"}
 	fnWait          = function{"nvmlEventSetWait_v2", "nvmlEventSetWait"}
 	fnFree          = function{"nvmlEventSetFree"}
+
+	fnFields          = function{"nvmlDeviceGetFieldValues"}
+	fnTemperature     = function{"nvmlDeviceGetTemperature"}
+	fnTemperatureV    = function{"nvmlDeviceGetTemperatureV"}
+	fnPower           = function{"nvmlDeviceGetPowerUsage"}
+	fnPowerLimit      = function{"nvmlDeviceGetEnforcedPowerLimit"}
+	fnMemory          = function{"nvmlDeviceGetMemoryInfo"}
+	fnMemoryV2        = function{"nvmlDeviceGetMemoryInfo_v2"}
+	fnClockEvents     = function{"nvmlDeviceGetCurrentClocksEventReasons"}
+	fnThrottle        = function{"nvmlDeviceGetCurrentClocksThrottleReasons"}
+	fnUtilization     = function{"nvmlDeviceGetUtilizationRates"}
+	fnPState          = function{"nvmlDeviceGetPerformanceState"}
+	fnGeneration      = function{"nvmlDeviceGetCurrPcieLinkGeneration"}
+	fnMaxGeneration   = function{"nvmlDeviceGetMaxPcieLinkGeneration"}
+	fnWidth           = function{"nvmlDeviceGetCurrPcieLinkWidth"}
+	fnMaxWidth        = function{"nvmlDeviceGetMaxPcieLinkWidth"}
+	fnReplays         = function{"nvmlDeviceGetPcieReplayCounter"}
+	fnECC             = function{"nvmlDeviceGetTotalEccErrors"}
+	fnSRAM            = function{"nvmlDeviceGetSramEccErrorStatus"}
+	fnRows            = function{"nvmlDeviceGetRemappedRows"}
+	fnPages           = function{"nvmlDeviceGetRetiredPages"}
+	fnPagesPending    = function{"nvmlDeviceGetRetiredPagesPendingStatus"}
+	fnFabric          = function{"nvmlDeviceGetGpuFabricInfo"}
+	fnFabricV         = function{"nvmlDeviceGetGpuFabricInfoV"}
+	fnLinkState       = function{"nvmlDeviceGetNvLinkState"}
+	fnLinkErrors      = function{"nvmlDeviceGetNvLinkErrorCounter"}
+	fnLinkRemote      = function{"nvmlDeviceGetNvLinkRemotePciInfo_v2", "nvmlDeviceGetNvLinkRemotePciInfo"}
+	fnMIGMode         = function{"nvmlDeviceGetMigMode"}
+	fnMIGSlots        = function{"nvmlDeviceGetMaxMigDeviceCount"}
+	fnMIGHandle       = function{"nvmlDeviceGetMigDeviceHandleByIndex"}
+	fnGPUInstanceID   = function{"nvmlDeviceGetGpuInstanceId"}
+	fnComputeID       = function{"nvmlDeviceGetComputeInstanceId"}
+	fnGPUInstance     = function{"nvmlDeviceGetGpuInstanceById"}
+	fnGPUInstanceInfo = function{"nvmlGpuInstanceGetInfo"}
+	fnComputeUsers    = threeVersions("nvmlDeviceGetComputeRunningProcesses")
+	fnGraphicsUsers   = threeVersions("nvmlDeviceGetGraphicsRunningProcesses")
+	fnMPSUsers        = threeVersions("nvmlDeviceGetMPSComputeRunningProcesses")
 )
+
+func threeVersions(symbol string) function { return function{symbol + "_v3", symbol + "_v2", symbol} }
 
 // A library is NVML, loaded. Symbols are bound lazily and calling one that is
 // missing ends the process, so every call is preceded by has or made by call.
@@ -72,6 +111,11 @@ func call[T any](lib library, f function, get func() (T, nvml.Return)) (T, nvml.
 		return nothing, nvml.ERROR_FUNCTION_NOT_FOUND
 	}
 	return get()
+}
+
+// with gives one of the binding's calls its argument.
+func with[A, T any](get func(A) (T, nvml.Return), argument A) func() (T, nvml.Return) {
+	return func() (T, nvml.Return) { return get(argument) }
 }
 
 // describe is Return.Error, which is itself a call into the library.

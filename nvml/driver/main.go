@@ -27,6 +27,7 @@ func Main(args []string) int {
 	flags := flag.NewFlagSet("nvml", flag.ContinueOnError)
 	flags.SetOutput(io.Discard)
 	library := flags.String("library", "libnvidia-ml.so.1", "")
+	sysRoot := flags.String("sys-root", "", "")
 	period := flags.Duration("period", 2*time.Second, "")
 	if len(args) == 0 || args[0] != "nvml" || flags.Parse(args[1:]) != nil || flags.NArg() > 0 || *period <= 0 {
 		fmt.Fprintln(os.Stderr, usage)
@@ -44,7 +45,7 @@ func Main(args []string) int {
 		status <- 0
 	}()
 	go func() {
-		err := watchNVML(*library, *period, out.send)
+		err := watchNVML(*library, *sysRoot, *period, out.send)
 		out.send(wire.Message{Failure: err.Error()})
 		status <- 1
 	}()

@@ -9,6 +9,6 @@ import (
 	"github.com/gpuwitness/gpuwitness/nvml/internal/wire"
 )
 
-func watchNVML(string, time.Duration, func(wire.Message)) error {
+func watchNVML(string, string, time.Duration, func(wire.Message)) error {
 	return errors.New("gpuwitness-driver was built without cgo and cannot load NVML: build it with CGO_ENABLED=1 and gcc")
 }

@@ -27,9 +27,9 @@ type GPU struct {
 // BusID returns the address as lspci prints it.
 func (g GPU) BusID() string { return g.PCI + ".0" }
 
-func newGPU(index, count int) GPU {
+func newGPU(index, count int, geForce bool) GPU {
 	buses := [...]int{0x19, 0x3b, 0x4c, 0x5d, 0x9b, 0xbb, 0xcb, 0xdb}
-	return GPU{
+	gpu := GPU{
 		Index:  index,
 		Minor:  (index + 1) % count,
 		UUID:   "GPU-" + uuidOf("gpu "+strconv.Itoa(index)),
@@ -38,6 +38,10 @@ func newGPU(index, count int) GPU {
 		Serial: strconv.Itoa(1650000012000 + 37*index),
 		VBIOS:  "96.00.99.00.01",
 	}
+	if geForce {
+		gpu.Model, gpu.Serial, gpu.VBIOS = "NVIDIA GeForce RTX 4090", "", "95.02.3C.40.1B"
+	}
+	return gpu
 }
 
 // uuidOf returns a UUID that looks random, and is the same for the same seed.

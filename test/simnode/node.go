@@ -22,6 +22,9 @@ const Name = "simnode"
 // Options says what kind of node to create. The zero value has eight GPUs.
 type Options struct {
 	GPUs int
+	// GeForce makes them consumer cards in place of H100s on NVSwitches. They have
+	// no serial number, ECC, MIG, NVLink or recovery action, and slow PCIe when idle.
+	GeForce bool
 	// LogFile makes the kernel log a regular file, which keeps what is written
 	// while no agent reads. By default it is a FIFO, which does not.
 	LogFile bool
@@ -47,11 +50,11 @@ func Create(dir string, options Options) (*Node, error) {
 	if entries, _ := os.ReadDir(dir); len(entries) > 0 {
 		return nil, fmt.Errorf("%s is not empty: remove it, or choose another directory", dir)
 	}
-	library, err := compileLibrary(options.WithoutSymbols)
+	library, err := nvmlStandIn.compile(options.WithoutSymbols)
 	if err != nil {
 		return nil, err
 	}
-	n, err := newNode(dir, count)
+	n, err := newNode(dir, count, options.GeForce)
 	if err != nil {
 		return nil, err
 	}
@@ -60,7 +63,7 @@ func Create(dir string, options Options) (*Node, error) {
 			return nil, err
 		}
 	}
-	err = errors.Join(replaceFile(n.Library(), library), n.createLog(options.LogFile), n.createProc(), n.createDriver())
+	err = errors.Join(replaceFile(n.Library(), library), n.createLog(options.LogFile), n.createProc(), n.createDriver(options.GeForce))
 	if err == nil && !options.NoDriverFiles {
 		err = n.createDriverFiles()
 	}
@@ -82,7 +85,7 @@ func Open(dir string) (*Node, error) {
 	if err != nil {
 		return nil, fmt.Errorf("the node in %s is damaged: %w", dir, err)
 	}
-	return newNode(dir, count)
+	return newNode(dir, count, driver["geforce"] == "true")
 }
 
 // ForTest creates a node with a running kubelet, and removes it after the test.
@@ -104,14 +107,14 @@ func ForTest(tb testing.TB, options Options) *Node {
 	return n
 }
 
-func newNode(dir string, count int) (*Node, error) {
+func newNode(dir string, count int, geForce bool) (*Node, error) {
 	dir, err := filepath.Abs(dir)
 	if err != nil {
 		return nil, err
 	}
 	n := &Node{Dir: dir}
 	for index := range count {
-		n.GPUs = append(n.GPUs, newGPU(index, count))
+		n.GPUs = append(n.GPUs, newGPU(index, count, geForce))
 	}
 	n.Kubelet = newKubelet(n)
 	return n, nil

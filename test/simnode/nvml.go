@@ -16,6 +16,7 @@ const (
 	NoPermission    Return = 4
 	DriverNotLoaded Return = 9
 	GPUIsLost       Return = 15
+	ResetRequired   Return = 16
 	VersionMismatch Return = 18
 	UnknownError    Return = 999
 )
@@ -29,13 +30,13 @@ const (
 
 const xidEvent = 0x8 // nvmlEventTypeXidCriticalError
 
-func (n *Node) createDriver() error {
+func (n *Node) createDriver(geForce bool) error {
 	errs := []error{
 		replaceFile(n.path("sim", eventQueue), nil),
 		replaceFile(n.path("sim", bellFile), make([]byte, 4)),
 	}
 	for _, gpu := range n.GPUs {
-		errs = append(errs, state{
+		s := state{
 			"uuid":   gpu.UUID,
 			"pci":    gpu.PCI,
 			"minor":  strconv.Itoa(gpu.Minor),
@@ -43,9 +44,17 @@ func (n *Node) createDriver() error {
 			"serial": gpu.Serial,
 			"vbios":  gpu.VBIOS,
 			"events": strconv.Itoa(xidEvent),
-		}.write(n.path("sim", gpuState(gpu.Index))))
+		}
+		maps.DeleteFunc(s, func(_, value string) bool { return value == "" })
+		if geForce {
+			s.setReadings(idleGeForce)
+		} else {
+			s.setReadings(idleH100)
+			s.connectLinks(gpu.Index)
+		}
+		errs = append(errs, s.write(n.path("sim", gpuState(gpu.Index))))
 	}
-	driver := state{"version": DriverVersion, "count": strconv.Itoa(len(n.GPUs))}
+	driver := state{"version": DriverVersion, "count": strconv.Itoa(len(n.GPUs)), "geforce": strconv.FormatBool(geForce)}
 	return errors.Join(append(errs, driver.write(n.path("sim", driverState)))...)
 }
 
@@ -72,12 +81,7 @@ func (n *Node) FailGPU(index int, function string, result Return) error {
 func (n *Node) LoseGPU(index int) error { return n.FailGPU(index, EveryCall, GPUIsLost) }
 
 // HealGPU undoes FailGPU and LoseGPU.
-func (n *Node) HealGPU(index int) error {
-	if _, err := n.gpu(index); err != nil {
-		return err
-	}
-	return n.tellLibrary(gpuState(index), removeOrders)
-}
+func (n *Node) HealGPU(index int) error { return n.changeGPU(index, removeOrders) }
 
 // DisableEvents makes a GPU one that supports no events.
 func (n *Node) DisableEvents(index int) error { return n.SetGPU(index, "events", "") }
@@ -89,6 +93,13 @@ func (n *Node) SetGPU(index int, key, value string) error {
 		return err
 	}
 	return n.set(gpuState(index), key, value)
+}
+
+func (n *Node) changeGPU(index int, change func(state)) error {
+	if _, err := n.gpu(index); err != nil {
+		return err
+	}
+	return n.tellLibrary(gpuState(index), change)
 }
 
 func (n *Node) set(name, key, value string) error {

@@ -51,6 +51,11 @@ func (s state) write(path string) error {
 	return replaceFile(path, text)
 }
 
+// partKey spells a key of one of a GPU's many links, MIG devices or users.
+func partKey(part string, index int, key string) string {
+	return fmt.Sprintf("%s.%d.%s", part, index, key)
+}
+
 // next advances the counter under key, and returns it.
 func (s state) next(key string) int {
 	last, _ := strconv.Atoi(s[key]) // a missing counter is at zero

@@ -77,9 +77,10 @@ func (n *Node) logXid(gpu GPU, xid Xid) error {
 	return n.update(kernelState, func(kernel state) error {
 		var messages []string
 		if kernel.next("xids."+gpuState(gpu.Index)) == 1 {
-			messages = append(messages,
-				fmt.Sprintf("NVRM: GPU at PCI:%s: %s", gpu.PCI, gpu.UUID),
-				"NVRM: GPU Board Serial Number: "+gpu.Serial)
+			messages = append(messages, fmt.Sprintf("NVRM: GPU at PCI:%s: %s", gpu.PCI, gpu.UUID))
+			if gpu.Serial != "" {
+				messages = append(messages, "NVRM: GPU Board Serial Number: "+gpu.Serial)
+			}
 		}
 		messages = append(messages, n.xidLine(gpu, xid))
 		if xid.Code == fallenOffBus {

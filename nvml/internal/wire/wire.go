@@ -1,8 +1,14 @@
 // Package wire holds what gpuwitness-driver tells the agent: one Message of
 // JSON on each line. Times are nanoseconds on the boot clock.
+//
+// Both ends are built together, so nothing here has to stay as it is.
 package wire
 
-import "time"
+import (
+	"time"
+
+	"github.com/gpuwitness/gpuwitness/internal/model"
+)
 
 // MaxLine is the most bytes that a line may have.
 const MaxLine = 1 << 20
@@ -28,24 +34,17 @@ type Inventory struct {
 // A Device is what is known of the GPU at one index. One that never answered
 // has no PCI address.
 type Device struct {
-	Index  int    `json:"index"`
-	PCI    string `json:"pci,omitempty"`
-	UUID   string `json:"uuid,omitempty"`
-	Minor  *int   `json:"minor,omitempty"`
-	Model  string `json:"model,omitempty"`
-	Serial string `json:"serial,omitempty"`
-	VBIOS  string `json:"vbios,omitempty"`
-	Lost   bool   `json:"lost,omitempty"`
+	model.Device
 	// Unheard says why this GPU's Xids would not arrive. It is empty if they would.
 	Unheard string `json:"unheard,omitempty"`
 }
 
 // An Xid is one event, which happened after After and by By.
 type Xid struct {
-	PCI             string        `json:"pci"`
-	Code            int           `json:"code"`
-	GPUInstance     *int          `json:"gi,omitempty"`
-	ComputeInstance *int          `json:"ci,omitempty"`
-	After           time.Duration `json:"after"`
-	By              time.Duration `json:"by"`
+	PCI             model.PCI           `json:"pci"`
+	Code            int                 `json:"code"`
+	GPUInstance     model.Optional[int] `json:"gi,omitzero"`
+	ComputeInstance model.Optional[int] `json:"ci,omitzero"`
+	After           time.Duration       `json:"after"`
+	By              time.Duration       `json:"by"`
 }

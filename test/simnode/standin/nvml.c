@@ -1,31 +1,14 @@
 // A stand-in for libnvidia-ml.so.1, compiled against the binding's own header.
-//
-// It keeps no state of its own. Every call reads the key=value files in ../sim,
-// relative to the library: "driver", and "gpuN" for each GPU. See state.go.
+// It keeps no state of its own: every call reads the node's files.
 
-#define _GNU_SOURCE
+#include "state.h"
+
 #define NVML_NO_UNVERSIONED_FUNC_DEFS
-#include <dlfcn.h>
-#include <fcntl.h>
-#include <limits.h>
-#include <linux/futex.h>
-#include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/mman.h>
-#include <sys/syscall.h>
-#include <time.h>
-#include <unistd.h>
-
 #include "nvml.h"
 
-enum { MAX_GPUS = 64, MAX_LINE = 256, MAX_PATH = PATH_MAX + 64 };
-
-static char state_dir[PATH_MAX + 16];
-static const uint32_t *bell; // counts changes; a futex that the writer wakes
 static int initialized;
-static char handles[MAX_GPUS]; // a device's handle is the address of its element
+// A handle is the address of an element: a GPU's first, or one for each MIG slot.
+static char handles[MAX_GPUS][1 + MAX_MIG];
 
 #define TRY(call) \
 	do { \
@@ -34,104 +17,42 @@ static char handles[MAX_GPUS]; // a device's handle is the address of its elemen
 			return result_; \
 	} while (0)
 
-// State files
-
-static FILE *open_state(const char *name) {
-	char path[MAX_PATH];
-	snprintf(path, sizeof path, "%s/%s", state_dir, name);
-	return fopen(path, "re");
-}
-
-__attribute__((constructor)) static void find_state(void) {
-	Dl_info self;
-	char path[PATH_MAX];
-	if (!dladdr(handles, &self) || !realpath(self.dli_fname, path))
-		return;
-	*strrchr(path, '/') = '\0';
-	snprintf(state_dir, sizeof state_dir, "%s/../sim", path);
-
-	FILE *file = open_state("bell");
-	if (!file)
-		return;
-	void *mapped = mmap(NULL, sizeof *bell, PROT_READ, MAP_SHARED, fileno(file), 0);
-	if (mapped != MAP_FAILED)
-		bell = mapped;
-	fclose(file);
-}
-
 // read_text answers NOT_SUPPORTED for a missing key, as a GPU does for a
 // reading that it does not have.
 static nvmlReturn_t read_text(const char *name, const char *key, char *value, size_t size) {
-	FILE *file = open_state(name);
-	if (!file)
-		return NVML_ERROR_UNKNOWN;
-	nvmlReturn_t result = NVML_ERROR_NOT_SUPPORTED;
-	size_t length = strlen(key);
-	char line[MAX_LINE];
-	while (fgets(line, sizeof line, file)) {
-		if (strncmp(line, key, length) != 0 || line[length] != '=')
-			continue;
-		line[strcspn(line, "\n")] = '\0';
-		size_t needed = snprintf(value, size, "%s", line + length + 1);
-		result = needed < size ? NVML_SUCCESS : NVML_ERROR_INSUFFICIENT_SIZE;
-		break;
-	}
-	fclose(file);
-	return result;
+	char text[MAX_LINE];
+	if (!find_text(name, key, text))
+		return NVML_ERROR_NOT_SUPPORTED;
+	return (size_t)snprintf(value, size, "%s", text) < size ? NVML_SUCCESS : NVML_ERROR_INSUFFICIENT_SIZE;
+}
+
+static nvmlReturn_t read_wide(const char *name, const char *key, unsigned long long *value) {
+	return find_number(name, key, value) ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
 }
 
 static nvmlReturn_t read_number(const char *name, const char *key, unsigned int *value) {
-	char text[MAX_LINE];
-	TRY(read_text(name, key, text, sizeof text));
-	*value = strtoul(text, NULL, 0);
+	unsigned long long wide;
+	TRY(read_wide(name, key, &wide));
+	*value = wide;
 	return NVML_SUCCESS;
-}
-
-static uint32_t bell_count(void) { return __atomic_load_n(bell, __ATOMIC_ACQUIRE); }
-
-// await_change returns once the bell has rung since it read seen, or at the
-// deadline, if there is one.
-static void await_change(uint32_t seen, const struct timespec *deadline) {
-	syscall(SYS_futex, bell, FUTEX_WAIT_BITSET, seen, deadline, NULL, FUTEX_BITSET_MATCH_ANY);
-}
-
-// Injected trouble
-
-// order returns the value of "what.function", or else of "what.*", or else 0.
-static unsigned int order(const char *name, const char *what, const char *function) {
-	char key[MAX_LINE];
-	unsigned int value = 0;
-	snprintf(key, sizeof key, "%s.%s", what, function);
-	if (read_number(name, key, &value) != NVML_SUCCESS) {
-		snprintf(key, sizeof key, "%s.*", what);
-		read_number(name, key, &value);
-	}
-	return value;
-}
-
-static nvmlReturn_t misbehave(const char *name, const char *function) {
-	for (uint32_t seen = bell_count(); order(name, "hang", function); seen = bell_count())
-		await_change(seen, NULL);
-	if (order(name, "crash", function)) {
-		fprintf(stderr, "simulated crash in %s\n", function);
-		abort();
-	}
-	return (nvmlReturn_t)order(name, "fail", function);
 }
 
 static nvmlReturn_t enter(const char *function) {
 	return initialized ? misbehave("driver", function) : NVML_ERROR_UNINITIALIZED;
 }
 
-static int index_of(nvmlDevice_t device) { return (char *)device.handle - handles; }
+static int index_of(nvmlDevice_t device) { return ((char *)device.handle - handles[0]) / (1 + MAX_MIG); }
 
-static nvmlDevice_t device_at(int index) { return (nvmlDevice_t){(void *)&handles[index]}; }
+// slot_of is -1 for a whole GPU.
+static int slot_of(nvmlDevice_t device) { return (char *)device.handle - handles[index_of(device)] - 1; }
 
-// gpu_file names a device's state file, until this thread calls it again.
-static const char *gpu_file(nvmlDevice_t device) {
-	static __thread char name[16];
-	snprintf(name, sizeof name, "gpu%d", index_of(device));
-	return name;
+static nvmlDevice_t device_at(int index) { return (nvmlDevice_t){(void *)handles[index]}; }
+
+static const char *gpu_file(nvmlDevice_t device) { return gpu_state(index_of(device)); }
+
+// own_key turns a key into that of the MIG device, if the handle is of one.
+static const char *own_key(nvmlDevice_t device, const char *key) {
+	return slot_of(device) < 0 ? key : part_key("mig", slot_of(device), key);
 }
 
 static nvmlReturn_t enter_device(const char *function, nvmlDevice_t device) {
@@ -165,6 +86,7 @@ const char *nvmlErrorString(nvmlReturn_t result) {
 	case NVML_ERROR_DRIVER_NOT_LOADED: return "Driver Not Loaded";
 	case NVML_ERROR_TIMEOUT: return "Timeout";
 	case NVML_ERROR_GPU_IS_LOST: return "GPU is lost";
+	case NVML_ERROR_RESET_REQUIRED: return "GPU requires reset";
 	case NVML_ERROR_LIB_RM_VERSION_MISMATCH: return "Driver/library version mismatch";
 	default: return "Unknown Error";
 	}
@@ -196,13 +118,19 @@ nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned int index, nvmlDevice_t *dev
 #define TEXT_READING(function, key) \
 	nvmlReturn_t function(nvmlDevice_t device, char *value, unsigned int length) { \
 		TRY(enter_device(__func__, device)); \
-		return read_text(gpu_file(device), key, value, length); \
+		return read_text(gpu_file(device), own_key(device, key), value, length); \
 	}
 
 #define NUMBER_READING(function, key) \
 	nvmlReturn_t function(nvmlDevice_t device, unsigned int *value) { \
 		TRY(enter_device(__func__, device)); \
-		return read_number(gpu_file(device), key, value); \
+		return read_number(gpu_file(device), own_key(device, key), value); \
+	}
+
+#define WIDE_READING(function, key) \
+	nvmlReturn_t function(nvmlDevice_t device, unsigned long long *value) { \
+		TRY(enter_device(__func__, device)); \
+		return read_wide(gpu_file(device), key, value); \
 	}
 
 TEXT_READING(nvmlDeviceGetUUID, "uuid")
@@ -211,10 +139,9 @@ TEXT_READING(nvmlDeviceGetSerial, "serial")
 TEXT_READING(nvmlDeviceGetVbiosVersion, "vbios")
 NUMBER_READING(nvmlDeviceGetMinorNumber, "minor")
 
-nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t device, nvmlPciInfo_t *pci) {
-	TRY(enter_device(__func__, device));
+static nvmlReturn_t read_pci(nvmlDevice_t device, const char *key, nvmlPciInfo_t *pci) {
 	char address[MAX_LINE];
-	TRY(read_text(gpu_file(device), "pci", address, sizeof address));
+	TRY(read_text(gpu_file(device), key, address, sizeof address));
 	*pci = (nvmlPciInfo_t){.pciDeviceId = 0x233010de, .pciSubSystemId = 0x16c110de};
 	if (sscanf(address, "%x:%x:%x", &pci->domain, &pci->bus, &pci->device) != 3)
 		return NVML_ERROR_UNKNOWN;
@@ -222,6 +149,238 @@ nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t device, nvmlPciInfo_t *pci) {
 	snprintf(pci->busIdLegacy, sizeof pci->busIdLegacy, "%04X:%02X:%02X.0", pci->domain, pci->bus, pci->device);
 	return NVML_SUCCESS;
 }
+
+nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t device, nvmlPciInfo_t *pci) {
+	TRY(enter_device(__func__, device));
+	return read_pci(device, "pci", pci);
+}
+
+// Readings
+
+NUMBER_READING(nvmlDeviceGetPowerUsage, "power")
+NUMBER_READING(nvmlDeviceGetEnforcedPowerLimit, "power.limit")
+NUMBER_READING(nvmlDeviceGetPerformanceState, "pstate")
+NUMBER_READING(nvmlDeviceGetCurrPcieLinkGeneration, "pcie.generation")
+NUMBER_READING(nvmlDeviceGetMaxPcieLinkGeneration, "pcie.generation.max")
+NUMBER_READING(nvmlDeviceGetCurrPcieLinkWidth, "pcie.width")
+NUMBER_READING(nvmlDeviceGetMaxPcieLinkWidth, "pcie.width.max")
+NUMBER_READING(nvmlDeviceGetPcieReplayCounter, "pcie.replays")
+NUMBER_READING(nvmlDeviceGetRetiredPagesPendingStatus, "pages.pending")
+WIDE_READING(nvmlDeviceGetCurrentClocksEventReasons, "throttle")
+WIDE_READING(nvmlDeviceGetCurrentClocksThrottleReasons, "throttle")
+
+nvmlReturn_t nvmlDeviceGetTemperature(nvmlDevice_t device, nvmlTemperatureSensors_t sensor, unsigned int *value) {
+	TRY(enter_device(__func__, device));
+	return sensor == NVML_TEMPERATURE_GPU ? read_number(gpu_file(device), "temperature", value) : NVML_ERROR_INVALID_ARGUMENT;
+}
+
+nvmlReturn_t nvmlDeviceGetTemperatureV(nvmlDevice_t device, nvmlTemperature_t *reading) {
+	TRY(enter_device(__func__, device));
+	if (reading->version != nvmlTemperature_v1)
+		return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
+	return read_number(gpu_file(device), "temperature", (unsigned int *)&reading->temperature);
+}
+
+nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t device, nvmlUtilization_t *rates) {
+	TRY(enter_device(__func__, device));
+	if (number_or_zero(gpu_file(device), "mig.count"))
+		return NVML_ERROR_NOT_SUPPORTED;
+	return read_number(gpu_file(device), "utilization", &rates->gpu);
+}
+
+nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory) {
+	TRY(enter_device(__func__, device));
+	TRY(read_wide(gpu_file(device), "memory.total", &memory->total));
+	return read_wide(gpu_file(device), "memory.used", &memory->used);
+}
+
+nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *memory) {
+	TRY(enter_device(__func__, device));
+	if (memory->version != nvmlMemory_v2)
+		return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
+	TRY(read_wide(gpu_file(device), "memory.total", &memory->total));
+	return read_wide(gpu_file(device), "memory.used", &memory->used);
+}
+
+nvmlReturn_t nvmlDeviceGetTotalEccErrors(nvmlDevice_t device, nvmlMemoryErrorType_t type, nvmlEccCounterType_t counter,
+					 unsigned long long *count) {
+	TRY(enter_device(__func__, device));
+	char key[MAX_LINE];
+	snprintf(key, sizeof key, "ecc.%s.%s", counter == NVML_VOLATILE_ECC ? "volatile" : "aggregate",
+		 type == NVML_MEMORY_ERROR_TYPE_CORRECTED ? "corrected" : "uncorrected");
+	return read_wide(gpu_file(device), key, count);
+}
+
+nvmlReturn_t nvmlDeviceGetSramEccErrorStatus(nvmlDevice_t device, nvmlEccSramErrorStatus_t *status) {
+	TRY(enter_device(__func__, device));
+	if (status->version != nvmlEccSramErrorStatus_v1)
+		return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
+	TRY(read_wide(gpu_file(device), "sram.corrected", &status->aggregateCor));
+	TRY(read_wide(gpu_file(device), "sram.parity", &status->aggregateUncParity));
+	TRY(read_wide(gpu_file(device), "sram.secded", &status->aggregateUncSecDed));
+	return read_number(gpu_file(device), "sram.exceeded", &status->bThresholdExceeded);
+}
+
+nvmlReturn_t nvmlDeviceGetRemappedRows(nvmlDevice_t device, unsigned int *correctable, unsigned int *uncorrectable,
+				       unsigned int *pending, unsigned int *failed) {
+	TRY(enter_device(__func__, device));
+	if (number_or_zero(gpu_file(device), "mig.count"))
+		return NVML_ERROR_NOT_SUPPORTED;
+	TRY(read_number(gpu_file(device), "rows.correctable", correctable));
+	TRY(read_number(gpu_file(device), "rows.uncorrectable", uncorrectable));
+	TRY(read_number(gpu_file(device), "rows.pending", pending));
+	return read_number(gpu_file(device), "rows.failed", failed);
+}
+
+nvmlReturn_t nvmlDeviceGetRetiredPages(nvmlDevice_t device, nvmlPageRetirementCause_t cause, unsigned int *count,
+				       unsigned long long *addresses) {
+	TRY(enter_device(__func__, device));
+	unsigned int room = *count;
+	TRY(read_number(gpu_file(device), cause == NVML_PAGE_RETIREMENT_CAUSE_DOUBLE_BIT_ECC_ERROR ? "pages.double" : "pages.single", count));
+	if (*count > room)
+		return NVML_ERROR_INSUFFICIENT_SIZE;
+	for (unsigned int page = 0; page < *count; page++)
+		addresses[page] = 0x4d2a0000 + 0x10000ULL * page;
+	return NVML_SUCCESS;
+}
+
+static nvmlReturn_t read_fabric(nvmlDevice_t device, nvmlGpuFabricState_t *state, nvmlReturn_t *status) {
+	*state = number_or_zero(gpu_file(device), "fabric.state");
+	*status = number_or_zero(gpu_file(device), "fabric.status");
+	return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetGpuFabricInfo(nvmlDevice_t device, nvmlGpuFabricInfo_t *info) {
+	TRY(enter_device(__func__, device));
+	return read_fabric(device, &info->state, &info->status);
+}
+
+nvmlReturn_t nvmlDeviceGetGpuFabricInfoV(nvmlDevice_t device, nvmlGpuFabricInfoV_t *versioned) {
+	TRY(enter_device(__func__, device));
+	nvmlGpuFabricInfo_v2_t *info = (nvmlGpuFabricInfo_v2_t *)versioned;
+	if (info->version != nvmlGpuFabricInfo_v2)
+		return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
+	return read_fabric(device, &info->state, &info->status);
+}
+
+// A narrow value leaves the rest of its union as it was, which is not zero.
+static nvmlReturn_t read_field(nvmlDevice_t device, nvmlFieldValue_t *field) {
+	const char *file = gpu_file(device);
+	memset(&field->value, 0xa5, sizeof field->value);
+	field->valueType = NVML_VALUE_TYPE_UNSIGNED_INT;
+	switch (field->fieldId) {
+	case NVML_FI_DEV_GET_GPU_RECOVERY_ACTION:
+		return read_number(file, "recovery", &field->value.uiVal);
+	case NVML_FI_DEV_NVLINK_REMOTE_NVLINK_ID:
+		return read_number(file, part_key("link", field->scopeId, "port"), &field->value.uiVal);
+	case NVML_FI_DEV_NVLINK_ERROR_DL_CRC:
+		field->valueType = NVML_VALUE_TYPE_UNSIGNED_LONG_LONG;
+		return read_wide(file, part_key("link", field->scopeId, "errors"), &field->value.ullVal);
+	default:
+		return NVML_ERROR_NOT_SUPPORTED;
+	}
+}
+
+nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t device, int count, nvmlFieldValue_t *fields) {
+	TRY(enter_device(__func__, device));
+	for (int i = 0; i < count; i++)
+		fields[i].nvmlReturn = read_field(device, &fields[i]);
+	return NVML_SUCCESS;
+}
+
+// NVLinks
+
+static nvmlReturn_t enter_link(const char *function, nvmlDevice_t device, unsigned int link) {
+	TRY(enter_device(function, device));
+	unsigned int count;
+	TRY(read_number(gpu_file(device), "link.count", &count));
+	return link < count ? NVML_SUCCESS : NVML_ERROR_INVALID_ARGUMENT;
+}
+
+nvmlReturn_t nvmlDeviceGetNvLinkState(nvmlDevice_t device, unsigned int link, nvmlEnableState_t *up) {
+	TRY(enter_link(__func__, device, link));
+	return read_number(gpu_file(device), part_key("link", link, "up"), up);
+}
+
+nvmlReturn_t nvmlDeviceGetNvLinkRemotePciInfo_v2(nvmlDevice_t device, unsigned int link, nvmlPciInfo_t *pci) {
+	TRY(enter_link(__func__, device, link));
+	return read_pci(device, part_key("link", link, "pci"), pci);
+}
+
+nvmlReturn_t nvmlDeviceGetNvLinkErrorCounter(nvmlDevice_t device, unsigned int link, nvmlNvLinkErrorCounter_t counter,
+					     unsigned long long *value) {
+	TRY(enter_link(__func__, device, link));
+	TRY(read_wide(gpu_file(device), part_key("link", link, "errors"), value));
+	if (counter != NVML_NVLINK_ERROR_DL_CRC_FLIT)
+		*value = 0;
+	return NVML_SUCCESS;
+}
+
+// MIG
+
+NUMBER_READING(nvmlDeviceGetMaxMigDeviceCount, "mig.slots")
+NUMBER_READING(nvmlDeviceGetGpuInstanceId, "gi")
+NUMBER_READING(nvmlDeviceGetComputeInstanceId, "ci")
+
+nvmlReturn_t nvmlDeviceGetMigMode(nvmlDevice_t device, unsigned int *current, unsigned int *pending) {
+	TRY(enter_device(__func__, device));
+	unsigned int count;
+	TRY(read_number(gpu_file(device), "mig.count", &count));
+	*current = *pending = count > 0;
+	return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetMigDeviceHandleByIndex(nvmlDevice_t device, unsigned int slot, nvmlDevice_t *mig) {
+	TRY(enter_device(__func__, device));
+	if (slot >= number_or_zero(gpu_file(device), "mig.count"))
+		return NVML_ERROR_NOT_FOUND;
+	mig->handle = (void *)&handles[index_of(device)][1 + slot];
+	return NVML_SUCCESS;
+}
+
+// A GPU instance goes by the handle of the first MIG device in it.
+nvmlReturn_t nvmlDeviceGetGpuInstanceById(nvmlDevice_t device, unsigned int id, nvmlGpuInstance_t *instance) {
+	TRY(enter_device(__func__, device));
+	for (unsigned int slot = 0; slot < number_or_zero(gpu_file(device), "mig.count"); slot++) {
+		if (number_or_zero(gpu_file(device), part_key("mig", slot, "gi")) == id) {
+			instance->handle = (void *)&handles[index_of(device)][1 + slot];
+			return NVML_SUCCESS;
+		}
+	}
+	return NVML_ERROR_NOT_FOUND;
+}
+
+nvmlReturn_t nvmlGpuInstanceGetInfo(nvmlGpuInstance_t instance, nvmlGpuInstanceInfo_t *info) {
+	nvmlDevice_t mig = {(void *)instance.handle};
+	TRY(enter_device(__func__, mig));
+	*info = (nvmlGpuInstanceInfo_t){.device = device_at(index_of(mig))};
+	TRY(read_number(gpu_file(mig), own_key(mig, "gi"), &info->id));
+	TRY(read_number(gpu_file(mig), own_key(mig, "profile.id"), &info->profileId));
+	return read_number(gpu_file(mig), own_key(mig, "start"), &info->placement.start);
+}
+
+// Processes
+
+#define PROCESS_LIST(function, kind, info_type) \
+	nvmlReturn_t function(nvmlDevice_t device, unsigned int *count, info_type *infos) { \
+		TRY(enter_device(__func__, device)); \
+		const char *file = gpu_file(device); \
+		unsigned int room = *count; \
+		*count = number_or_zero(file, kind ".count"); \
+		if (*count > room) \
+			return NVML_ERROR_INSUFFICIENT_SIZE; \
+		for (unsigned int i = 0; i < *count; i++) { \
+			memset(&infos[i], 0xff, sizeof infos[i]); /* not available */ \
+			infos[i].pid = number_or_zero(file, part_key(kind, i, "pid")); \
+			find_number(file, part_key(kind, i, "memory"), &infos[i].usedGpuMemory); \
+		} \
+		return NVML_SUCCESS; \
+	}
+
+PROCESS_LIST(nvmlDeviceGetComputeRunningProcesses_v3, "compute", nvmlProcessInfo_t)
+PROCESS_LIST(nvmlDeviceGetComputeRunningProcesses, "compute", nvmlProcessInfo_v1_t)
+PROCESS_LIST(nvmlDeviceGetGraphicsRunningProcesses_v3, "graphics", nvmlProcessInfo_t)
+PROCESS_LIST(nvmlDeviceGetMPSComputeRunningProcesses_v3, "mps", nvmlProcessInfo_t)
 
 // Events
 //

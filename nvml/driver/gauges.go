@@ -1,0 +1,146 @@
+//go:build cgo
+
+package driver
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/NVIDIA/go-nvml/pkg/nvml"
+
+	"github.com/gpuwitness/gpuwitness/internal/model"
+)
+
+// Any call may go to the GPU's firmware, beside somebody's latency-sensitive
+// job. So what changes slowly is read only once in so many inventories.
+const (
+	slowRounds      = 5
+	linkErrorRounds = 30
+)
+
+// gauges keeps the readings of one GPU that are not made for every inventory.
+type gauges struct {
+	described bool           // whether what never changes has been read
+	kept      model.Readings // that, and what changes slowly
+
+	slowDue, linkErrorsDue int // in how many inventories
+}
+
+// expire has everything that can change read for the next inventory.
+func (g *gauges) expire() { g.slowDue, g.linkErrorsDue = 0, 0 }
+
+func (g *gauges) read(r *reader, device *model.Device, sysRoot string) {
+	if !g.described {
+		g.describe(r, device, sysRoot)
+	}
+	g.slowDue--
+	g.linkErrorsDue--
+	slowRound := g.slowDue <= 0
+	if slowRound {
+		g.readSlow(r)
+	}
+	device.Instances = r.instances(device.Instances, slowRound)
+	device.Users = r.users()
+
+	readings := g.kept
+	readings.Recovery = as[model.Recovery](r.fields(nvml.FieldValue{FieldId: nvml.FI_DEV_GET_GPU_RECOVERY_ACTION})[0])
+	readings.TemperatureC = r.temperature()
+	readings.PowerMilliwatts = as[int](ask(r, fnPower, r.gpu.GetPowerUsage))
+	readings.MemoryUsedBytes, readings.MemoryTotalBytes = r.memory()
+	readings.Throttle = r.throttle()
+	r.readPCIe(&readings.PCIe, len(device.Users) > 0)
+	device.Readings = readings
+}
+
+func (g *gauges) describe(r *reader, device *model.Device, sysRoot string) {
+	device.Minor = cmp.Or(ask(r, fnMinor, r.gpu.GetMinorNumber), device.Minor)
+	device.Model = cmp.Or(ask(r, fnName, r.gpu.GetName).Value, device.Model)
+	device.Serial = cmp.Or(ask(r, fnSerial, r.gpu.GetSerial).Value, device.Serial)
+	device.VBIOS = cmp.Or(ask(r, fnVBIOS, r.gpu.GetVbiosVersion).Value, device.VBIOS)
+	g.kept.PCIe = r.pcieLimits(sysRoot, device.PCI)
+	g.described = !r.unsure
+}
+
+func (g *gauges) readSlow(r *reader) {
+	before := g.kept
+	g.kept.PowerLimitMilliW = as[int](ask(r, fnPowerLimit, r.gpu.GetEnforcedPowerLimit))
+	g.kept.PCIe.Replays = as[uint64](ask(r, fnReplays, r.gpu.GetPcieReplayCounter))
+	g.kept.ECC = r.ecc()
+	g.kept.Repairs = r.repairs()
+	g.kept.Fabric = r.fabric()
+	g.kept.NVLinks = r.links(before.NVLinks)
+	if g.linkErrorsDue <= 0 {
+		g.linkErrorsDue = linkErrorRounds
+		r.countErrors(g.kept.NVLinks)
+	}
+
+	// The agent believes a symptom that two inventories in a row show, so the
+	// second must not be a copy of the first.
+	sameState := func(a, b model.NVLink) bool { return a.Up == b.Up }
+	steady := before.Fabric == g.kept.Fabric && slices.EqualFunc(before.NVLinks, g.kept.NVLinks, sameState)
+	if steady && !r.needsReset {
+		g.slowDue = slowRounds
+	}
+}
+
+func (r *reader) temperature() model.Optional[int] {
+	if celsius, ok := try(r, fnTemperature, with(r.gpu.GetTemperature, nvml.TEMPERATURE_GPU)); ok {
+		return model.Some(int(celsius))
+	}
+	reading, ok := try(r, fnTemperatureV, r.gpu.GetTemperatureV().V1)
+	return known(int(reading.Temperature), ok)
+}
+
+func (r *reader) memory() (used, total model.Optional[uint64]) {
+	// The older call counts what the driver reserves as used.
+	if memory, ok := try(r, fnMemoryV2, r.gpu.GetMemoryInfo_v2); ok {
+		return model.Some(memory.Used), model.Some(memory.Total)
+	}
+	memory, ok := try(r, fnMemory, r.gpu.GetMemoryInfo)
+	return known(memory.Used, ok), known(memory.Total, ok)
+}
+
+func (r *reader) throttle() model.Optional[model.Throttle] {
+	if reasons, ok := try(r, fnClockEvents, r.gpu.GetCurrentClocksEventReasons); ok {
+		return model.Some(model.Throttle(reasons))
+	}
+	return as[model.Throttle](ask(r, fnThrottle, r.gpu.GetCurrentClocksThrottleReasons))
+}
+
+func (r *reader) ecc() model.ECC {
+	count := func(kind nvml.MemoryErrorType, counter nvml.EccCounterType) model.Optional[uint64] {
+		return ask(r, fnECC, func() (uint64, nvml.Return) { return r.gpu.GetTotalEccErrors(kind, counter) })
+	}
+	sram, ok := try(r, fnSRAM, r.gpu.GetSramEccErrorStatus)
+	return model.ECC{
+		VolatileCorrected:     count(nvml.MEMORY_ERROR_TYPE_CORRECTED, nvml.VOLATILE_ECC),
+		VolatileUncorrected:   count(nvml.MEMORY_ERROR_TYPE_UNCORRECTED, nvml.VOLATILE_ECC),
+		AggregateCorrected:    count(nvml.MEMORY_ERROR_TYPE_CORRECTED, nvml.AGGREGATE_ECC),
+		AggregateUncorrected:  count(nvml.MEMORY_ERROR_TYPE_UNCORRECTED, nvml.AGGREGATE_ECC),
+		SRAMCorrected:         known(sram.AggregateCor, ok),
+		SRAMUncorrected:       known(sram.AggregateUncParity+sram.AggregateUncSecDed, ok),
+		SRAMThresholdExceeded: known(sram.BThresholdExceeded != 0, ok),
+	}
+}
+
+func (r *reader) repairs() model.Repairs {
+	rows, ok := try(r, fnRows, func() (model.Repairs, nvml.Return) {
+		correctable, uncorrectable, pending, failed, result := r.gpu.GetRemappedRows()
+		return model.Repairs{
+			RowsCorrectable: model.Some(correctable), RowsUncorrectable: model.Some(uncorrectable),
+			Pending: model.Some(pending), Failed: model.Some(failed),
+		}, result
+	})
+	if ok {
+		return rows
+	}
+	pages := func(cause nvml.PageRetirementCause) model.Optional[int] {
+		addresses, ok := try(r, fnPages, with(r.gpu.GetRetiredPages, cause))
+		return known(len(addresses), ok)
+	}
+	return model.Repairs{
+		PagesSingleBit: pages(nvml.PAGE_RETIREMENT_CAUSE_MULTIPLE_SINGLE_BIT_ECC_ERRORS),
+		PagesDoubleBit: pages(nvml.PAGE_RETIREMENT_CAUSE_DOUBLE_BIT_ECC_ERROR),
+		Pending:        asFlag(ask(r, fnPagesPending, r.gpu.GetRetiredPagesPendingStatus)),
+	}
+}

@@ -1,0 +1,78 @@
+//go:build cgo
+
+package driver
+
+import (
+	"encoding/binary"
+
+	"github.com/NVIDIA/go-nvml/pkg/nvml"
+
+	"github.com/gpuwitness/gpuwitness/internal/model"
+)
+
+// A reader makes one round of calls about one GPU. A call that fails costs only
+// its own reading, but the way it fails can say something of the GPU.
+type reader struct {
+	lib library
+	gpu nvml.Device
+
+	last       nvml.Return
+	lost       bool
+	needsReset bool
+	// unsure says that a call failed for a reason that may pass.
+	unsure bool
+}
+
+func (r *reader) note(result nvml.Return) (ok bool) {
+	r.last = result
+	r.lost = r.lost || result == nvml.ERROR_GPU_IS_LOST
+	r.needsReset = r.needsReset || result == nvml.ERROR_RESET_REQUIRED
+	r.unsure = r.unsure || result != nvml.SUCCESS && !r.absent()
+	return result == nvml.SUCCESS
+}
+
+// absent reports whether the last call asked for something that is not there.
+func (r *reader) absent() bool {
+	return r.last == nvml.ERROR_NOT_SUPPORTED || r.last == nvml.ERROR_FUNCTION_NOT_FOUND || r.last == nvml.ERROR_NOT_FOUND
+}
+
+// try makes one call, unless the GPU has turned out to be lost.
+func try[T any](r *reader, f function, get func() (T, nvml.Return)) (value T, ok bool) {
+	if r.lost {
+		return value, false
+	}
+	value, result := call(r.lib, f, get)
+	return value, r.note(result)
+}
+
+// ask is try for a value that goes into the model.
+func ask[T comparable](r *reader, f function, get func() (T, nvml.Return)) model.Optional[T] {
+	return known(try(r, f, get))
+}
+
+// fields reads several numbers in one call. Each has a result of its own.
+func (r *reader) fields(fields ...nvml.FieldValue) []model.Optional[uint64] {
+	numbers := make([]model.Optional[uint64], len(fields))
+	if _, ok := try(r, fnFields, func() (struct{}, nvml.Return) { return struct{}{}, r.gpu.GetFieldValues(fields) }); !ok {
+		return numbers
+	}
+	for i, field := range fields {
+		if r.note(nvml.Return(field.NvmlReturn)) {
+			numbers[i] = numberIn(field)
+		}
+	}
+	return numbers
+}
+
+func numberIn(field nvml.FieldValue) model.Optional[uint64] {
+	switch nvml.ValueType(field.ValueType) {
+	case nvml.VALUE_TYPE_UNSIGNED_SHORT:
+		return model.Some(uint64(binary.NativeEndian.Uint16(field.Value[:])))
+	case nvml.VALUE_TYPE_UNSIGNED_INT, nvml.VALUE_TYPE_SIGNED_INT:
+		return model.Some(uint64(binary.NativeEndian.Uint32(field.Value[:])))
+	case nvml.VALUE_TYPE_UNSIGNED_LONG, nvml.VALUE_TYPE_UNSIGNED_LONG_LONG, nvml.VALUE_TYPE_SIGNED_LONG_LONG:
+		return model.Some(binary.NativeEndian.Uint64(field.Value[:]))
+	default:
+		return model.Optional[uint64]{}
+	}
+}
