@@ -130,7 +130,7 @@ func (t *Tracker) chargeProcess(c *charge) bool {
 	hit := c.strike
 	hit.window.After = max(hit.window.After, c.process.Started) // its run had begun by then
 	if _, own, ok := t.findRun(c.process.ContainerID); ok {
-		hit.window.After = min(hit.window.After, own.end.After) // and its successor had not
+		hit.window.After = min(hit.window.After, own.end.After-1) // and its successor had not
 	}
 
 	neighbours, isServer := t.mpsNeighbours(c, ref)

@@ -1,6 +1,7 @@
 package health
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
@@ -120,7 +121,9 @@ func (t *Tracker) place(fault model.Fault) verdict {
 	v := verdict{fault: fault, cause: t.config.Policy.Diagnose(fault, t.driverVersion)}
 	isLinkError := fault.Kind == model.SXid || fault.Signal == model.Signal{Kind: model.Xid, Code: xid.NVLinkError}
 	if isLinkError {
-		if peer := t.incidents.lossBefore(fault); peer != nil {
+		// An echo goes where the first report went, whatever has happened since.
+		peer := cmp.Or(t.incidents.awaiting(fault), t.incidents.lossBefore(fault))
+		if peer != nil && peer.GPU.PCI != fault.PCI {
 			v.cause, v.incident = xid.FromPeer(v.cause), peer
 			return v
 		}

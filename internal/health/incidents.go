@@ -99,6 +99,18 @@ func (list *incidents) trim() {
 	list.all = slices.Delete(list.all, drop, drop+1)
 }
 
+// awaiting returns the open incident in which another source has already made a report.
+func (list *incidents) awaiting(fault model.Fault) (first *incident) {
+	for _, candidate := range list.latest {
+		seen := candidate.reports[reportKey{fault.PCI, fault.Signal}]
+		if seen != nil && seen.bySource[fault.Source] < seen.highest && candidate.accepts(fault) &&
+			(first == nil || candidate.ID < first.ID) {
+			first = candidate
+		}
+	}
+	return first
+}
+
 // lossBefore returns the incident of another GPU that has just left the bus.
 func (list *incidents) lossBefore(fault model.Fault) (latest *incident) {
 	for pci, candidate := range list.latest {

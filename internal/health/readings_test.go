@@ -1,0 +1,103 @@
+package health
+
+import (
+	"testing"
+	"time"
+
+	"github.com/gpuwitness/gpuwitness/internal/model"
+)
+
+func (n *node) readFor(d time.Duration, readings model.Readings) {
+	n.devices[0].Readings = readings
+	for end := n.now.Boot + d; n.now.Boot < end; n.wait(2 * time.Second) {
+		n.read()
+	}
+}
+
+func TestReadingsSetTheGPUsStateAndRestartNothing(t *testing.T) {
+	slowLink := model.PCIeLink{Generation: model.Some(1), MaxGeneration: model.Some(5), Width: model.Some(16), MaxWidth: model.Some(16)}
+	busyLink := slowLink
+	busyLink.Busy = model.Some(true)
+	for name, test := range map[string]struct {
+		readings model.Readings
+		state    model.State
+		action   model.Action
+	}{
+		"nothing supported": {model.Readings{}, model.Healthy, model.NoAction},
+		"power cap":         {model.Readings{Throttle: model.Some(model.ThrottlePowerCap)}, model.Healthy, model.NoAction},
+		"idle link":         {model.Readings{PCIe: slowLink}, model.Healthy, model.NoAction},
+		"unused NVLink":     {model.Readings{NVLinks: []model.NVLink{{}}}, model.Healthy, model.NoAction},
+		"busy link":         {model.Readings{PCIe: busyLink}, model.Degraded, model.Inspect},
+		"heat":              {model.Readings{Throttle: model.Some(model.ThrottleHardwareThermal)}, model.Degraded, model.Inspect},
+		"power brake":       {model.Readings{Throttle: model.Some(model.ThrottlePowerBrake)}, model.Degraded, model.Inspect},
+		"fabric":            {model.Readings{Fabric: model.Some(model.FabricFailed)}, model.Degraded, model.Inspect},
+		"remap pending":     {model.Readings{Repairs: model.Repairs{Pending: model.Some(true)}}, model.Draining, model.ResetWhenIdle},
+		"reboot required":   {model.Readings{Recovery: model.Some(model.RecoveryReboot)}, model.Draining, model.RebootNode},
+		"remap failed":      {model.Readings{Repairs: model.Repairs{Failed: model.Some(true)}}, model.Failed, model.ReplaceGPU},
+		"SRAM threshold":    {model.Readings{ECC: model.ECC{SRAMThresholdExceeded: model.Some(true)}}, model.Failed, model.ReplaceGPU},
+	} {
+		t.Run(name, func(t *testing.T) {
+			n := newNode(t)
+			n.start("trainer", whole(0))
+			n.readFor(time.Minute, test.readings)
+			n.wantGPU(0, test.state, test.action)
+			n.wantFailed()
+		})
+	}
+}
+
+func TestStateDoesNotFlap(t *testing.T) {
+	n := newNode(t)
+	hot, cool := model.Readings{Throttle: model.Some(model.ThrottleSoftwareThermal)}, model.Readings{Throttle: model.Some[model.Throttle](0)}
+	n.readFor(2*time.Second, hot)
+	n.wantGPU(0, model.Healthy, model.NoAction)
+	for range 5 {
+		n.readFor(10*time.Second, hot)
+		n.readFor(30*time.Second, cool)
+		n.wantGPU(0, model.Degraded, model.Inspect)
+	}
+	n.readFor(time.Minute, cool)
+	n.wantGPU(0, model.Healthy, model.NoAction)
+}
+
+func TestNVLinkThatGoesDownDegrades(t *testing.T) {
+	n := newNode(t)
+	n.readFor(2*time.Second, model.Readings{NVLinks: []model.NVLink{{Index: 3, Up: true}}})
+	n.readFor(time.Minute, model.Readings{NVLinks: []model.NVLink{{Index: 3}}})
+	n.wantGPU(0, model.Degraded, model.Inspect)
+}
+
+func TestRecoveryNeedsEvidence(t *testing.T) {
+	n := newNode(t)
+	n.xid(0, 119, nil)
+	n.xid(1, 64, nil)
+	n.wait(30 * 24 * time.Hour)
+	n.read()
+	n.observe(model.DriverLoaded{At: n.now.Boot})
+	n.wantGPU(0, model.Failed, model.ResetGPU)
+
+	n.wait(time.Second)
+	n.read()
+	n.wantGPU(0, model.Healthy, model.NoAction)
+	n.wantGPU(1, model.Failed, model.ReplaceGPU)
+
+	n.devices[1].UUID = "GPU-new"
+	n.read()
+	n.wantGPU(1, model.Healthy, model.NoAction)
+}
+
+func TestFailedInitialisationEndsWhenTheGPUAnswers(t *testing.T) {
+	n := newNode(t)
+	n.log("NVRM: GPU 0000:10:00.0: RmInitAdapter failed! (0x22:0x40:762)")
+	n.wantGPU(0, model.Failed, model.RebootNode)
+	n.wait(time.Second)
+	n.read()
+	n.wantGPU(0, model.Healthy, model.NoAction)
+}
+
+func TestGPUThatNVMLStopsListingIsNotForgotten(t *testing.T) {
+	n := newNode(t)
+	n.devices = n.devices[:3]
+	n.readFor(time.Minute, model.Readings{})
+	n.wantGPU(3, model.Degraded, model.Inspect)
+}
