@@ -1,0 +1,49 @@
+package kube
+
+import (
+	"testing"
+
+	"github.com/google/go-cmp/cmp"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+)
+
+func TestOwnerIsTheWorkloadThatPeopleKnow(t *testing.T) {
+	for _, test := range []struct{ kind, name, hash, want string }{
+		{"ReplicaSet", "chat-7d9f", "7d9f", "Deployment/chat"},
+		{"ReplicaSet", "chat", "", "ReplicaSet/chat"},
+		{"StatefulSet", "web", "", "StatefulSet/web"},
+		{"Node", "n1", "", ""},
+	} {
+		pod := &corev1.Pod{ObjectMeta: metav1.ObjectMeta{
+			Labels:          map[string]string{"pod-template-hash": test.hash},
+			OwnerReferences: []metav1.OwnerReference{{Kind: "ConfigMap", Name: "x"}, {Kind: test.kind, Name: test.name, Controller: new(true)}},
+		}}
+		if got := podOf(pod).Owner.String(); got != test.want {
+			t.Errorf("got %q, want %q", got, test.want)
+		}
+	}
+}
+
+func TestHAMiAnnotationIsMatchedWithItsContainers(t *testing.T) {
+	spec := corev1.PodSpec{
+		InitContainers: []corev1.Container{{Name: "fetch"}},
+		Containers: []corev1.Container{
+			{Name: "proxy"},
+			{Name: "main", Resources: corev1.ResourceRequirements{Limits: corev1.ResourceList{"nvidia.com/gpu": {}}}},
+		},
+	}
+	const devices = "GPU-a,NVIDIA,3000,30:GPU-b[1-2],NVIDIA,3000,30:"
+	granted := map[string][]string{"main": {"GPU-a", "GPU-b"}}
+	for annotation, want := range map[string]map[string][]string{
+		";" + devices + ";":  granted,
+		";;" + devices + ";": granted,
+		devices + ";":        granted,
+		devices + ";" + devices + ";" + devices + ";" + devices: nil,
+	} {
+		pod := &corev1.Pod{Spec: spec, ObjectMeta: metav1.ObjectMeta{Annotations: map[string]string{"hami.io/vgpu-devices-allocated": annotation}}}
+		if diff := cmp.Diff(want, podOf(pod).Granted); diff != "" {
+			t.Errorf("%s: %s", annotation, diff)
+		}
+	}
+}

@@ -1,0 +1,71 @@
+package podresources
+
+import (
+	"testing"
+
+	api "k8s.io/kubelet/pkg/apis/podresources/v1"
+
+	"github.com/gpuwitness/gpuwitness/internal/model"
+)
+
+const uuid = "GPU-0a1b2c3d-1111-2222-3333-444455556666"
+
+func claimsOf(container *api.ContainerResources) []model.Claim {
+	return claimsIn([]*api.PodResources{{Containers: []*api.ContainerResources{container}}})
+}
+
+func TestEverySpellingOfAPluginsID(t *testing.T) {
+	some := model.Some[int]
+	for _, want := range []model.DeviceID{
+		{Resource: "nvidia.com/gpu", ID: uuid, UUID: uuid},
+		{Resource: "nvidia.com/gpu.shared", ID: uuid + "::3", UUID: uuid},
+		{Resource: "example.com/h100", ID: uuid, UUID: uuid},
+		{Resource: "nvidia.com/mig-1g.10gb", ID: "MIG-77::1", InstanceUUID: "MIG-77"},
+		{Resource: "nvidia.com/gpu", ID: "MIG-" + uuid + "/7/0", UUID: uuid, GPUInstance: some(7), ComputeInstance: some(0)},
+		{Resource: "nvidia.com/gpu", ID: "nvidia3", Minor: some(3)},
+		{Resource: "nvidia.com/gpu", ID: "nvidia0/vgpu2", Minor: some(0)},
+		{Resource: "nvidia.com/gpu", ID: "nvidia1/gi9/vgpu0", Minor: some(1), GPUInstance: some(9)},
+		{Resource: "nvidia.com/gpu", ID: uuid + "-4", Annotated: true},
+		{Resource: "nvidia.com/gpu", ID: "0"}, // an index is never guessed at
+	} {
+		entry := &api.ContainerDevices{ResourceName: want.Resource, DeviceIds: []string{want.ID}}
+		got := claimsOf(&api.ContainerResources{Devices: []*api.ContainerDevices{entry, entry}}) // on two NUMA nodes
+		if len(got) != 1 || got[0].Device != want {
+			t.Errorf("got %+v, want %+v", got, want)
+		}
+	}
+}
+
+func TestEverySpellingOfADRADevice(t *testing.T) {
+	some := model.Some[int]
+	for _, want := range []model.DeviceID{
+		{ID: "gpu-2", Minor: some(2)},
+		{ID: "gpu-1-mig-1g10gb-19-4", Minor: some(1), ProfileID: some(19), Start: some(4)},
+		{ID: "gpu-1-mig-19-4-1", Minor: some(1), ProfileID: some(19), Start: some(4)},
+		{ID: "gpu-vfio-0"},
+	} {
+		want.Resource = draDriver
+		for _, resource := range []*api.ClaimResource{
+			{DriverName: draDriver, DeviceName: want.ID},
+			{CdiDevices: []*api.CDIDevice{{Name: "k8s.gpu.nvidia.com/device=common"}, {Name: "k8s.gpu.nvidia.com/claim=" + uuid[4:] + "-" + want.ID}}},
+		} {
+			got := claimsOf(&api.ContainerResources{DynamicResources: []*api.DynamicResource{{ClaimResources: []*api.ClaimResource{resource}}}})
+			if len(got) != 1 || got[0].Device != want {
+				t.Errorf("got %+v, want %+v", got, want)
+			}
+		}
+	}
+}
+
+func TestOtherDevicesAreNotGPUs(t *testing.T) {
+	got := claimsOf(&api.ContainerResources{
+		Devices: []*api.ContainerDevices{
+			{ResourceName: "nvidia.com/hostdev", DeviceIds: []string{"0000:5e:00.2"}},
+			{ResourceName: "amd.com/gpu", DeviceIds: []string{"0000:19:00.0"}},
+		},
+		DynamicResources: []*api.DynamicResource{{ClaimResources: []*api.ClaimResource{{DriverName: "gpu.example.com", DeviceName: "gpu-0"}}}},
+	})
+	if len(got) != 0 {
+		t.Errorf("got %+v", got)
+	}
+}
