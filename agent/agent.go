@@ -14,12 +14,9 @@ import (
 
 	"github.com/gpuwitness/gpuwitness/agent/internal/kube"
 	"github.com/gpuwitness/gpuwitness/agent/internal/server"
-	"github.com/gpuwitness/gpuwitness/internal/health"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 	"github.com/gpuwitness/gpuwitness/internal/version"
 )
-
-const maxIncidents = 1000
 
 // Run watches the node until ctx ends. It returns early only for settings that
 // cannot work: a source that is missing or breaks is retried and shown as down.
@@ -28,9 +25,9 @@ func Run(ctx context.Context, config Config) error {
 	if err := config.validate(); err != nil {
 		return err
 	}
-	failOn, err := model.ParseFailOn(config.FailOn)
+	verdicts, err := config.health()
 	if err != nil {
-		return fmt.Errorf("--fail-on: %w", err)
+		return err
 	}
 	cluster, err := connect(config)
 	if err != nil {
@@ -53,7 +50,7 @@ func Run(ctx context.Context, config Config) error {
 	defer stop()
 
 	sources := newSources(config, cluster)
-	l := newLoop(health.Config{FailOn: failOn, MaxIncidents: maxIncidents}, sources.initialStatuses(), log)
+	l := newLoop(verdicts, sources.initialStatuses(), log)
 	wg.Go(func() { l.run(ctx) })
 	sources.start(ctx, &wg, l)
 	if cluster != nil {

@@ -7,7 +7,12 @@ import (
 	"strings"
 
 	"github.com/gpuwitness/gpuwitness/internal/api"
+	"github.com/gpuwitness/gpuwitness/internal/health"
+	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/xid"
 )
+
+const maxIncidents = 1000
 
 // Off, in place of a path or an address, turns a source off.
 const Off = "off"
@@ -32,6 +37,7 @@ type Config struct {
 	SysRoot  string
 	StateDir string
 
+	Policy string
 	FailOn string
 
 	// Log receives the agent's log. By default that is slog's.
@@ -56,6 +62,19 @@ func DefaultConfig() Config {
 }
 
 func isOff(setting string) bool { return strings.EqualFold(setting, Off) }
+
+// health reads the settings that decide verdicts.
+func (c Config) health() (health.Config, error) {
+	failOn, err := model.ParseFailOn(c.FailOn)
+	if err != nil {
+		return health.Config{}, fmt.Errorf("--fail-on: %w", err)
+	}
+	config := health.Config{FailOn: failOn, MaxIncidents: maxIncidents}
+	if c.Policy != "" {
+		config.Policy, err = xid.LoadPolicy(c.Policy)
+	}
+	return config, err
+}
 
 func (c Config) validate() error {
 	for _, required := range [...]struct{ flag, value, example string }{

@@ -45,6 +45,7 @@ func newAgentCommand() *cobra.Command {
 	flag(&config.ProcRoot, "proc-root", "the `directory` of the host's /proc")
 	flag(&config.SysRoot, "sys-root", "the `directory` of the host's /sys")
 	flag(&config.StateDir, "state-dir", "the agent's own `directory`; one agent may use it at a time")
+	flag(&config.Policy, "policy", "a YAML `file` that overrides the action of some codes")
 	flag(&config.FailOn, "fail-on", "which faults fail a probe that does not say: `fatal`, any, hardware or none")
 	return cmd
 }
