@@ -14,6 +14,8 @@ E2E_FLAGS      ?=
 # -trimpath is part of the build cache's key. In the environment it reaches
 # every go command, those that tests and linters run too, so they share a cache.
 export GOFLAGS := $(sort $(shell go env GOFLAGS 2>/dev/null) -trimpath)
+# go-nvml wraps NVML's deprecated calls too, and gcc would warn of each.
+export CGO_CFLAGS ?= -O2 -g -Wno-deprecated-declarations
 
 GO_BUILD := go build -ldflags '-X github.com/gpuwitness/gpuwitness/internal/version.Version=$(VERSION)' -o bin/
 SCRIPTS   = .ci/run $(shell find . -name '*.sh' -not -path './.git/*')
