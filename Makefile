@@ -29,8 +29,9 @@ build: ## Build the programs into bin/
 simnode: ## Build the simulated GPU node into bin/
 	CGO_ENABLED=0 $(GO_BUILD) ./test/simnode/cmd/simnode
 
+# -count=1, because the test cache cannot see the programs that tests build.
 test: ## Run the tests that need only Go and gcc
-	go test -race ./...
+	go test -race -count=1 ./...
 
 lint: ## Run go vet, golangci-lint and shellcheck
 	go vet -tags e2e,gpu ./...

@@ -1,0 +1,37 @@
+package blackbox
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/gpuwitness/gpuwitness/test/simnode"
+)
+
+var allSources = []string{"kmsg", "nvml", "kubernetes"}
+
+func TestEventsReachTheCulpritAndTheNodeThroughAnOutage(t *testing.T) {
+	n := newNode(t, simnode.Options{})
+	pid := n.addPod("chat", n.GPUs[2].UUID+"::0")
+	n.addPod("neighbour", n.GPUs[2].UUID+"::1")
+	cluster := n.startAPIServer(nil, runningPod("chat", nil), runningPod("neighbour", nil))
+	n.startReady(allSources, cluster.flags...)
+
+	cluster.setAway(true)
+	n.must(n.Raise(simnode.Xid{GPU: 2, Code: 31, PID: pid}))
+	n.awaitFailure("chat")
+	n.await("a write to fail", func() bool { return strings.Contains(n.logged(), "cannot write an Event") })
+	cluster.setAway(false)
+
+	for name, uid := range map[string]string{"chat": simnode.PodUID(namespace, "chat"), simnode.Name: "node-uid"} {
+		n.await("an Event on "+name, func() bool { return len(cluster.eventsOn(name, "GPUXidError")) == 1 })
+		event := cluster.eventsOn(name, "")[0]
+		wantContains(t, event.Message, "[gpu-health] [USER] Xid 31", "gpu_uuid="+n.GPUs[2].UUID)
+		if string(event.InvolvedObject.UID) != uid || event.ReportingInstance != simnode.Name || event.Type != "Warning" {
+			t.Errorf("got %+v", event)
+		}
+	}
+	if events := cluster.eventsOn("neighbour", ""); len(events) != 0 {
+		t.Errorf("the bystander got %+v", events)
+	}
+	n.want("fail", "live", "chat") // by the pod's status, with no age
+}
