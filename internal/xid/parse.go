@@ -31,10 +31,10 @@ func (p *Parser) Parse(message []byte) model.Observation {
 		return nil
 	}
 	line := strings.TrimRight(string(message), " \t\r\n")
-	text, isGPU := strings.CutPrefix(line, GPUPrefix)
-	if !isGPU {
+	if strings.HasPrefix(line, SwitchPrefix) {
 		return parseSXid(line)
 	}
+	text := strings.TrimPrefix(line, GPUPrefix)
 	if rest, ok := strings.CutPrefix(text, "Xid ("); ok {
 		return parseXid(line, rest)
 	}
@@ -64,25 +64,45 @@ func parseXid(line, text string) model.Observation {
 	return fault
 }
 
-// cutComm splits a thread's name from the driver's words. The name may itself
-// hold ", ", so the split is a best guess, and nothing is ever decoded from the
-// start of a fault's detail.
+// cutComm splits a thread's name from the driver's words, at the last ", " that a
+// name can reach. The name may itself hold one, so the split is a best guess,
+// and no verdict is ever decoded from the start of a fault's detail.
 func cutComm(text string) (comm, detail string) {
-	const longestComm = 15
-	for end := min(longestComm, len(text)); end >= 0; end-- {
-		for _, opening := range [...]string{", Ch ", ", channel ", ", Graphics "} {
-			if strings.HasPrefix(text[end:], opening) {
-				return text[:end], text[end+len(", "):]
-			}
-		}
+	reach := text[:min(commReach(text)+len(", "), len(text))]
+	end := strings.LastIndex(reach, ", ")
+	if end < 0 {
+		comm, detail, _ = strings.Cut(text, ", ")
+		return strings.TrimSuffix(comm, ","), detail
 	}
-	comm, detail, _ = strings.Cut(text, ", ")
+	// After a very short name, the first comma of "Ch 00000008, intr" is in reach too.
+	comm, detail = text[:end], text[end+len(", "):]
+	if name, channel, ok := strings.Cut(comm, ", Ch "); ok && len(channel) == len("00000008") && !startsWithChannel(detail) {
+		return name, text[len(name)+len(", "):]
+	}
 	return comm, detail
+}
+
+// commReach returns how much of text the longest name can fill. The kernel log
+// spells an unprintable byte of it in four.
+func commReach(text string) int {
+	const longestComm = 15
+	end := 0
+	for range longestComm {
+		if strings.HasPrefix(text[min(end, len(text)):], `\x`) {
+			end += len(`\x1b`) - 1
+		}
+		end++
+	}
+	return end
+}
+
+func startsWithChannel(detail string) bool {
+	return strings.HasPrefix(detail, "Ch ") || strings.HasPrefix(detail, "channel ")
 }
 
 // parseSXid reads "nvidia-nvswitch1: SXid (PCI:0000:06:00.0): 20034, Fatal, …".
 func parseSXid(line string) model.Observation {
-	_, text, _ := cutNumber(line[len(SwitchPrefix):])
+	_, text, _ := cutNumber(strings.TrimPrefix(line, SwitchPrefix))
 	text, ok := strings.CutPrefix(text, ": SXid (")
 	if !ok {
 		return nil
@@ -124,7 +144,7 @@ func newFault(kind model.FaultKind, pci model.PCI, line string) model.Fault {
 }
 
 const (
-	address   = `([[:xdigit:]]{4,8}:[[:xdigit:]]{2}:[[:xdigit:]]{2}(?:\.\d)?)`
+	address   = `([[:xdigit:]]{4,8}:[[:xdigit:]]{2}:[[:xdigit:]]{2}(?:\.[0-7])?)`
 	noAnswers = "fallen off the bus and is not responding"
 )
 

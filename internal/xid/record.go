@@ -2,6 +2,7 @@ package xid
 
 import (
 	"bytes"
+	"math"
 	"time"
 )
 
@@ -26,6 +27,9 @@ func ParseRecord(line []byte) (Record, bool) {
 	}
 	_, message, ok := bytes.Cut(line, []byte(";"))
 	const facilityShift = 3
+	if header[2] > uint64(math.MaxInt64/time.Microsecond) {
+		return Record{}, false
+	}
 	return Record{
 		FromKernel: header[0]>>facilityShift == 0,
 		Sequence:   header[1],

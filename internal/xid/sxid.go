@@ -1,8 +1,6 @@
 package xid
 
 import (
-	"maps"
-	"slices"
 	"strings"
 
 	"github.com/gpuwitness/gpuwitness/internal/model"
@@ -48,20 +46,19 @@ var switchCatalog = func() map[int]entry {
 	return entries
 }()
 
-// SwitchCodes returns the SXids in the catalog, in order.
-func SwitchCodes() []int { return slices.Sorted(maps.Keys(switchCatalog)) }
-
 func decodeSXid(fault model.Fault) entry {
 	known, listed := switchCatalog[fault.Code]
 	severity, _, _ := strings.Cut(fault.Detail, ",")
 	recovers := severity == "Non-fatal" || severity == "Correctable" || strings.HasPrefix(severity, "Severity 0 ")
+	isFatal := severity == "Fatal" || strings.HasPrefix(severity, "Severity 1 ")
+	// Many codes come in both severities, by whether the switch locked the port.
 	switch {
 	case recovers && (!listed || known.reach != model.ReachesNobody):
-		return switchNonFatal // some codes come in both severities
+		return switchNonFatal
+	case isFatal && (!listed || known == switchNonFatal):
+		return switchPortFatal
 	case listed:
 		return known
-	case severity == "Fatal":
-		return switchPortFatal
 	default:
 		return switchUnknown
 	}

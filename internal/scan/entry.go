@@ -1,0 +1,151 @@
+package scan
+
+import (
+	"bytes"
+	"encoding/json"
+	"regexp"
+	"strconv"
+	"time"
+
+	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/xid"
+)
+
+// An entry is a kernel message and its envelope.
+type entry struct {
+	envelope
+	message []byte
+}
+
+// longestEnvelope is more than any logger writes before a message.
+const longestEnvelope = 4 << 10
+
+// readEntry splits a line at the first of the prefixes that messages start with.
+// What looks like a later one is part of that message, and may be a thread's name.
+func readEntry(text []byte) (entry, bool) {
+	text = withoutDecoration(text)
+	if journal, ok := readJournalEntry(text); ok {
+		return journal, true
+	}
+	start := min(indexFrom(text, 0, []byte(xid.GPUPrefix)), indexFrom(text, 0, []byte(bootBanner)), indexSwitchPrefix(text))
+	if start == len(text) {
+		return entry{}, false
+	}
+	before, message := text[:start], text[start:]
+	if len(before) > longestEnvelope {
+		return entry{envelope{foreign: true}, message}, true
+	}
+	found := entry{readEnvelope(string(before)), message}
+	if bytes.Count(before, []byte(`"`))%2 == 1 { // a field of JSON or CSV
+		found.message, _, _ = bytes.Cut(message, []byte(`"`))
+	}
+	found.message = withoutLineEnd(found.message)
+	if found.repeats > 0 {
+		found.message = bytes.TrimSuffix(found.message, []byte("]"))
+	}
+	return found, true
+}
+
+// indexSwitchPrefix finds "nvidia-nvswitch3: ", and not a host that is named alike.
+func indexSwitchPrefix(text []byte) int {
+	at := indexFrom(text, 0, []byte(xid.SwitchPrefix))
+	for at < len(text) && !bytes.HasPrefix(bytes.TrimLeft(text[at+len(xid.SwitchPrefix):], "0123456789"), []byte(": ")) {
+		at = indexFrom(text, at+1, []byte(xid.SwitchPrefix))
+	}
+	return at
+}
+
+var colour = regexp.MustCompile(`\x1b\[[0-9;]*[mK]`)
+
+// withoutDecoration removes a terminal's colours and a web page's no-break spaces.
+func withoutDecoration(text []byte) []byte {
+	if bytes.IndexByte(text, '\x1b') >= 0 {
+		text = colour.ReplaceAll(text, nil)
+	}
+	if noBreakSpace := []byte("\u00a0"); bytes.Contains(text, noBreakSpace) {
+		text = bytes.ReplaceAll(text, noBreakSpace, []byte(" "))
+	}
+	return text
+}
+
+// withoutLineEnd removes a line end that a logger escaped, and the marks that
+// close a line in Markdown.
+func withoutLineEnd(message []byte) []byte {
+	message = bytes.TrimRight(message, " \t`")
+	for _, escape := range [...]string{"#012", "#015", `\x0a`, `\n`} {
+		message = bytes.TrimSuffix(message, []byte(escape))
+	}
+	return message
+}
+
+// A journalEntry is one line of journalctl -o json.
+type journalEntry struct {
+	Message   journalText `json:"MESSAGE"`
+	Transport string      `json:"_TRANSPORT"`
+	Facility  string      `json:"SYSLOG_FACILITY"`
+	Host      string      `json:"_HOSTNAME"`
+	Realtime  string      `json:"__REALTIME_TIMESTAMP"`
+	Monotonic string      `json:"__MONOTONIC_TIMESTAMP"`
+}
+
+// journalText is a string, or an array of bytes where the text is unprintable.
+type journalText []byte
+
+func (t *journalText) UnmarshalJSON(value []byte) error {
+	if bytes.HasPrefix(value, []byte("[")) {
+		return json.Unmarshal(value, (*[]byte)(t))
+	}
+	var text string
+	err := json.Unmarshal(value, &text)
+	*t = []byte(text)
+	return err
+}
+
+func readJournalEntry(text []byte) (entry, bool) {
+	text = bytes.TrimLeft(text, " \t\x1e") // json-seq starts each with a separator
+	if !bytes.HasPrefix(text, []byte("{")) {
+		return entry{}, false
+	}
+	var journal journalEntry
+	if json.Unmarshal(text, &journal) != nil || journal.Transport == "" && journal.Realtime == "" {
+		return entry{}, false
+	}
+	found := entry{envelope{host: journal.Host}, journal.Message}
+	// What a program writes to /dev/kmsg has the kernel's transport, and not its facility.
+	found.foreign = journal.Transport != "" && journal.Transport != "kernel" || journal.Facility != "" && journal.Facility != "0"
+	found.setUnixMicro(journal.Realtime)
+	if micros, err := strconv.ParseUint(journal.Monotonic, 10, 50); err == nil {
+		found.uptime = model.Some(time.Duration(micros) * time.Microsecond)
+	}
+	return found, true
+}
+
+// A relativeClock follows dmesg -H and dmesg --time-format delta, in which most
+// lines only say how long after the one before they came.
+type relativeClock struct {
+	minute stamp // the last that dmesg -H printed
+}
+
+// complete fills in a stamp from the lines that were skipped before it.
+func (c *relativeClock) complete(s stamp, skipped []byte) stamp {
+	if s.form == toTheMinute {
+		c.minute = s
+	}
+	if !s.sinceLast.Known || s.isKnown() {
+		return s
+	}
+	for text := range bytes.FieldsFuncSeq(skipped, func(r rune) bool { return r == '\n' || r == '\r' }) {
+		head, _, _ := bytes.Cut(withoutDecoration(text), []byte("]"))
+		var earlier stamp
+		if _, inside, ok := bytes.Cut(head, []byte("[")); ok && earlier.readBracket(string(inside)) {
+			s.sinceLast.Value = min(s.sinceLast.Value+earlier.sinceLast.Value, longestGap)
+		}
+		if earlier.form == toTheMinute {
+			c.minute = earlier
+		}
+	}
+	if c.minute.isKnown() {
+		return c.minute
+	}
+	return s
+}

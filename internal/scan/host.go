@@ -1,0 +1,144 @@
+package scan
+
+import (
+	"cmp"
+	"slices"
+	"time"
+
+	"github.com/gpuwitness/gpuwitness/internal/health"
+	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/xid"
+)
+
+const (
+	// quiet is the gap after which the tracker closes every incident.
+	quiet = time.Minute
+	// longestGap keeps sums of gaps from overflowing.
+	longestGap = time.Hour
+	// marksPerSnapshot bounds what the tracker and its host hold for faults that
+	// open no incident.
+	marksPerSnapshot = 256
+)
+
+// A host is one machine's part of a log.
+//
+// The tracker needs one clock that never runs backwards, which a log does not
+// have. So each stretch of faults gets a tracker of its own, on a clock that only
+// adds up the gaps between its lines.
+type host struct {
+	name    string
+	policy  xid.Policy
+	parser  xid.Parser
+	version string
+	named   map[model.PCI]string // the UUIDs that the driver announced
+
+	last    stamp
+	pending time.Duration // the gaps of the lines since the last observation
+	section int           // goes up where the log starts again
+
+	tracker *health.Tracker // nil between stretches
+	clock   model.Uptime
+	marks   []mark // of the faults since the last snapshot
+	opening []mark // of the stretch's incidents
+
+	incidents []incident
+}
+
+// A mark is where in the log a fault is.
+type mark struct {
+	stamp
+	line    int
+	ordinal int // among the log's faults
+	section int
+	clock   model.Uptime
+}
+
+// An incident is the tracker's, placed in the log.
+type incident struct {
+	*model.Incident
+	host  string
+	first mark
+}
+
+func (h *host) now() model.Moment {
+	return model.Moment{Boot: h.clock, Wall: time.Time{}.Add(h.clock)}
+}
+
+// advance moves on to a line's time. Lines without one belong to the line before.
+func (h *host) advance(to stamp) {
+	gap := h.pending
+	h.pending = 0
+	if to.isKnown() && h.last.isKnown() {
+		var isLater bool
+		if gap, isLater = to.gapAfter(h.last); !isLater || !to.hasFormOf(h.last) {
+			h.startSection()
+		}
+	}
+	if to.isKnown() {
+		h.last = to
+	}
+	if gap > quiet {
+		h.endStretch()
+	}
+	h.clock += max(min(gap, quiet), time.Nanosecond) // so that a reading names one fault
+}
+
+func (h *host) startSection() {
+	h.endStretch()
+	h.section++
+}
+
+func (h *host) observeFault(fault model.Fault, at mark) {
+	if h.tracker == nil {
+		h.startStretch()
+	}
+	at.clock, at.section = h.clock, h.section
+	h.marks = append(h.marks, at)
+	fault.Window = model.Window{After: h.clock, By: h.clock}
+	h.tracker.Observe(h.now(), fault)
+	if len(h.marks) == marksPerSnapshot {
+		h.snapshot()
+	}
+}
+
+func (h *host) observeAnnouncement(announced model.Announcement) {
+	if announced.UUID == "" {
+		return
+	}
+	if known := h.named[announced.PCI]; known != "" && known != announced.UUID {
+		h.endStretch() // what came before was another GPU's
+	}
+	h.named[announced.PCI] = announced.UUID
+}
+
+func (h *host) startStretch() {
+	h.clock = 0
+	h.tracker = health.NewTracker(health.Config{Policy: h.policy}, h.now())
+	h.tracker.Observe(h.now(), model.DriverLoaded{Version: h.version})
+}
+
+// snapshot returns the stretch's incidents, having found the line that opened each.
+func (h *host) snapshot() []*model.Incident {
+	incidents := h.tracker.Snapshot(h.now()).Incidents
+	for _, opened := range incidents[len(h.opening):] {
+		at := opened.First.Sub(time.Time{})
+		i, _ := slices.BinarySearchFunc(h.marks, at, func(m mark, at model.Uptime) int { return cmp.Compare(m.clock, at) })
+		h.opening = append(h.opening, h.marks[min(i, len(h.marks)-1)])
+	}
+	h.marks = h.marks[:0]
+	return incidents
+}
+
+func (h *host) endStretch() {
+	if h.tracker == nil {
+		return
+	}
+	for i, published := range h.snapshot() {
+		found := *published
+		if !found.GPU.Switch {
+			found.GPU.UUID = h.named[found.GPU.PCI]
+		}
+		h.incidents = append(h.incidents, incident{&found, h.name, h.opening[i]})
+	}
+	h.tracker, h.opening = nil, h.opening[:0]
+}

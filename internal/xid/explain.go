@@ -1,0 +1,89 @@
+package xid
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+
+	"github.com/gpuwitness/gpuwitness/internal/model"
+)
+
+// Signals returns the Xids and then the SXids that the catalog or the policy
+// knows, in order.
+func (p Policy) Signals() []model.Signal {
+	signals := slices.Collect(maps.Keys(p.overrides))
+	for code := range catalog {
+		signals = append(signals, model.Signal{Kind: model.Xid, Code: code})
+	}
+	for code := range switchCatalog {
+		signals = append(signals, model.Signal{Kind: model.SXid, Code: code})
+	}
+	slices.SortFunc(signals, func(a, b model.Signal) int {
+		return cmp.Or(cmp.Compare(b.Kind, a.Kind), cmp.Compare(a.Code, b.Code))
+	})
+	return slices.Compact(signals)
+}
+
+// Whom says who loses their work to a fault of this reach.
+func Whom(reach model.Reach) string {
+	return [...]string{
+		model.ReachesNobody:  "nobody",
+		model.ReachesCulprit: "the application that caused it",
+		model.ReachesProcess: "the one process that it hit",
+		model.ReachesHolders: "everything on the GPU",
+		model.ReachesFabric:  "everything on every GPU of the node",
+	}[reach]
+}
+
+// Notes say how a line's words, or the faults around it, change the catalog's
+// verdict on a code.
+func Notes(signal model.Signal) []string {
+	if signal.Kind == model.SXid {
+		return switchNotes(signal)
+	}
+	var notes []string
+	if note, ok := xidNotes[signal.Code]; ok {
+		notes = append(notes, note)
+	}
+	if isNVLink5(signal.Code) {
+		notes = append(notes, nvlink5Note)
+	}
+	return notes
+}
+
+const (
+	nvlink5Note = "The first two words in the line's brackets decide, read in the layout of the driver (it changed in 575): " +
+		"reset the GPU, restart the one application, or only watch. For words that NVIDIA does not list, the printed Fatal or Nonfatal decides."
+	peerNote   = "Within a minute after another GPU fell off the bus, it joins that GPU's incident and fails nobody else."
+	callerNote = "The pid in the line is whoever was calling the driver, often a monitoring tool, and is not the cause."
+)
+
+var xidNotes = map[int]string{
+	13:  "One fault prints many lines, most without a pid. Suspect the hardware if different applications fault on the same GPC and TPC.",
+	31:  "Suspect the hardware if applications that run well elsewhere keep faulting on one GPU.",
+	43:  "After an Xid 13 or 31, it is part of that fault.",
+	45:  `Ordinary kills print it too. If the line ends in "caused by previous Xid N", and N is no application fault, its process fails as a victim.`,
+	48:  "An Xid 63 after it means that a reset will repair the memory; an Xid 64 means that it will not.",
+	74:  `A line that says "non-fatal" fails nobody, and needs only watching. ` + peerNote,
+	79:  "NVLink errors on other GPUs and on NVSwitches in the next minute are its effects, and join its incident.",
+	94:  `If the line says "D-RST: Yes", the GPU is draining: reset it when idle. If it says "RST: Yes", the GPU is failed: reset it now.`,
+	109: "Within 30 seconds after an Xid 13, it is part of that application's fault, and the GPU stays healthy.",
+	119: callerNote,
+	120: callerNote,
+	154: "The number after \"to\" decides: 0 nothing, 1 reset, 2 reboot, 3 and 4 reset when idle, 5 inspect the IMEX domain. " +
+		"Healthy GPUs print it too, so it fails nobody: the GPU is draining, or failed if it has a fault of its own.",
+}
+
+func switchNotes(signal model.Signal) []string {
+	const linkNote = "A fatal port error reaches only the GPU on the link that the line names. If that GPU cannot be told, it fails nobody: inspect the switch."
+	switch known, listed := switchCatalog[signal.Code]; {
+	case !listed, known == switchNonFatal:
+		return []string{`If the line says "Fatal", it is a fatal port error.`, linkNote, peerNote}
+	case known == switchPortFatal:
+		return []string{`If the line says "Non-fatal", it fails nobody.`, linkNote, peerNote}
+	case known == switchFatal:
+		return []string{`If the line says "Non-fatal", it fails nobody.`, peerNote}
+	default:
+		return nil
+	}
+}
