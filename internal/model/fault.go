@@ -1,6 +1,9 @@
 package model
 
-import "fmt"
+import (
+	"fmt"
+	"time"
+)
 
 // FaultKind is the shape of a fault.
 type FaultKind string
@@ -32,15 +35,6 @@ func (s Signal) String() string {
 	}
 }
 
-// Optional is a value that may be missing, as most of a GPU's readings can be.
-type Optional[T comparable] struct {
-	Value T
-	Known bool
-}
-
-// Some returns an Optional that holds value.
-func Some[T comparable](value T) Optional[T] { return Optional[T]{Value: value, Known: true} }
-
 // A Fault is one report from one source.
 type Fault struct {
 	Signal
@@ -62,6 +56,7 @@ type Fault struct {
 	Process *Process // what PID turned out to be; nil if it was gone
 	Detail  string   // the driver's own words
 	Line    string
+	Record  LogRecord // of the last line that this stands for
 }
 
 // A Process is a running program and the container that its cgroup puts it in.
@@ -84,4 +79,22 @@ type Announcement struct {
 type DriverLoaded struct {
 	Version string
 	At      Uptime
+}
+
+// A LogRecord is a record's place in the kernel log.
+type LogRecord struct {
+	Sequence uint64
+	Stamp    time.Duration // on the log's own clock
+}
+
+// A LogPosition is how far the kernel log has been read, in this boot.
+type LogPosition struct {
+	Last  Optional[LogRecord]
+	Empty Uptime // when the log was last known to hold nothing newer
+	Lost  uint64 // records that the kernel overwrote unread
+
+	// A record with the stamp AnchorStamp was logged within Anchor, which relates
+	// the two clocks. Anchor is empty until a record has been read promptly.
+	AnchorStamp time.Duration
+	Anchor      Window
 }

@@ -114,6 +114,7 @@ type Holder struct {
 
 // An Incident groups one GPU's faults for people.
 type Incident struct {
+	Serial      uint64 // counts up on each node
 	ID          string
 	GPU         GPUName
 	First, Last time.Time

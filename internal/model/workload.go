@@ -42,6 +42,8 @@ type DeviceID struct {
 	// Annotated marks an ID that says nothing of the GPU granted: the pod's
 	// annotation does.
 	Annotated bool
+	// Replica marks one of several IDs under which the same silicon is shared.
+	Replica bool
 }
 
 // A Pod is what the API server says of a pod on this node.

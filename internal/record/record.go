@@ -1,0 +1,231 @@
+// Package record holds what the journal stores, as JSON.
+//
+// Every later release must read what these types wrote: a field may be added,
+// and none may be renamed or change its meaning. Durations are nanoseconds on
+// the boot clock, and mean something only within the boot that State names.
+package record
+
+import "time"
+
+// Changes is what has happened since the journal was last written. It is stored
+// whole or not at all, which keeps the log's cursor in step with its faults.
+type Changes struct {
+	State     State
+	Incidents []Incident
+}
+
+// State is all that is remembered of a node, but for its incidents.
+type State struct {
+	BootID string    `json:"bootID"`
+	Saved  Moment    `json:"saved"`
+	Steady Uptime    `json:"wallSteady"` // since when the wall clock had not stepped
+	Log    *Position `json:"log,omitempty"`
+
+	DriverVersion string   `json:"driverVersion,omitempty"`
+	GPUs          []GPU    `json:"gpus,omitempty"`
+	Holders       []Holder `json:"holders,omitempty"`
+	Pods          []Pod    `json:"pods,omitempty"`
+	MPS           bool     `json:"mps,omitempty"`
+	NewestRun     Uptime   `json:"newestRun,omitempty"`
+	NodeStrikes   []Strike `json:"nodeStrikes,omitempty"`
+	Charges       []Charge `json:"charges,omitempty"`
+	// LastIncident is the highest serial number given out.
+	LastIncident uint64 `json:"lastIncident,omitempty"`
+}
+
+// Uptime is a reading of the boot clock.
+type Uptime = time.Duration
+
+// A Moment is one instant on both clocks.
+type Moment struct {
+	Boot Uptime    `json:"boot"`
+	Wall time.Time `json:"wall"`
+}
+
+// A Window bounds when something happened.
+type Window struct {
+	After Uptime `json:"after"`
+	By    Uptime `json:"by"`
+}
+
+// A Position is how far the kernel log has been read.
+type Position struct {
+	Records  bool          `json:"records,omitempty"` // whether it had held any
+	Sequence uint64        `json:"sequence"`
+	Stamp    time.Duration `json:"stamp"`
+	Empty    Uptime        `json:"empty"`
+	Lost     uint64        `json:"lost,omitempty"`
+	// A record with the stamp AnchorStamp was logged within Anchor.
+	AnchorStamp time.Duration `json:"anchorStamp,omitempty"`
+	Anchor      Window        `json:"anchor,omitzero"`
+}
+
+// A GPU is a device's identity, health and history.
+type GPU struct {
+	PCI    string `json:"pci"`
+	UUID   string `json:"uuid,omitempty"`
+	Index  *int   `json:"index,omitempty"`
+	Minor  *int   `json:"minor,omitempty"`
+	Model  string `json:"model,omitempty"`
+	Serial string `json:"serial,omitempty"`
+	VBIOS  string `json:"vbios,omitempty"`
+
+	Lost        bool              `json:"lost,omitempty"`
+	Unconfirmed bool              `json:"unconfirmed,omitempty"` // not seen since the boot
+	Answered    *Uptime           `json:"answered,omitempty"`
+	ReadAt      time.Time         `json:"readAt,omitzero"`
+	Counters    map[string]uint64 `json:"counters,omitempty"`
+	Instances   []Instance        `json:"instances,omitempty"`
+	Links       []Link            `json:"links,omitempty"`
+	Users       []User            `json:"users,omitempty"`
+
+	State      string      `json:"state"`
+	Was        string      `json:"was"`
+	Since      time.Time   `json:"since,omitzero"`
+	Replaces   string      `json:"replaces,omitempty"`
+	Problems   []Problem   `json:"problems,omitempty"`
+	Conditions []Condition `json:"conditions,omitempty"`
+	Xids       map[int]int `json:"xids,omitempty"`
+	Strikes    []Strike    `json:"strikes,omitempty"`
+
+	Recoveries []time.Time          `json:"recoveries,omitempty"`
+	Faulted    map[string]time.Time `json:"faulted,omitempty"` // when each workload last did
+}
+
+// An Instance is a MIG device.
+type Instance struct {
+	UUID            string `json:"uuid"`
+	GPUInstance     int    `json:"gi"`
+	ComputeInstance int    `json:"ci"`
+	Profile         string `json:"profile,omitempty"`
+	ProfileID       *int   `json:"profileID,omitempty"`
+	Start           *int   `json:"start,omitempty"`
+}
+
+// A Link is an NVLink that has been up.
+type Link struct {
+	Index      int    `json:"index"`
+	RemotePCI  string `json:"pci,omitempty"`
+	RemotePort *int   `json:"port,omitempty"`
+}
+
+// A Process is a program and its container.
+type Process struct {
+	PID         int    `json:"pid"`
+	Started     Uptime `json:"started"`
+	PodUID      string `json:"podUID,omitempty"`
+	ContainerID string `json:"containerID,omitempty"`
+}
+
+// A User is a process that was seen on a GPU.
+type User struct {
+	Process
+	Seen      Uptime `json:"seen"`
+	MPSClient bool   `json:"mps,omitempty"`
+}
+
+// A Problem is a fault's lasting effect on a GPU.
+type Problem struct {
+	Cause          Diagnosis `json:"cause"`
+	Historic       bool      `json:"historic,omitempty"`
+	CuredIfAnswers *Uptime   `json:"curedIfAnswers,omitempty"`
+}
+
+// A Condition is trouble that showed in a GPU's readings or its record.
+type Condition struct {
+	Name     string `json:"name"`
+	State    string `json:"state"`
+	Action   string `json:"action"`
+	Reason   string `json:"reason"`
+	LastSeen Uptime `json:"lastSeen,omitempty"`
+}
+
+// A Strike fails the runs that had started by Window.After.
+type Strike struct {
+	Target   Container `json:"target,omitzero"` // empty for every holder
+	Role     string    `json:"role"`
+	Cause    Diagnosis `json:"cause"`
+	Window   Window    `json:"window"`
+	Incident uint64    `json:"incident"`
+	PCI      string    `json:"pci"`
+}
+
+// A Charge is a fault that is waiting to be laid on a container.
+type Charge struct {
+	Strike
+	GPUInstance     *int     `json:"gi,omitempty"`
+	ComputeInstance *int     `json:"ci,omitempty"`
+	Process         *Process `json:"process,omitempty"`
+	Comm            string   `json:"comm,omitempty"`
+	Certain         bool     `json:"certain,omitempty"`
+	Due             Uptime   `json:"due"`
+}
+
+// A Container names a container.
+type Container struct {
+	Namespace string `json:"namespace"`
+	Pod       string `json:"pod"`
+	UID       string `json:"uid,omitempty"`
+	Container string `json:"container"`
+}
+
+// An Owner is a pod's workload.
+type Owner struct {
+	APIVersion string `json:"apiVersion"`
+	Kind       string `json:"kind"`
+	Name       string `json:"name"`
+	UID        string `json:"uid"`
+	Deployment string `json:"deployment,omitempty"`
+}
+
+// A Holder is a container and the time for which it held its devices.
+type Holder struct {
+	Container Container `json:"container"`
+	Owner     Owner     `json:"owner,omitzero"`
+	Devices   []Device  `json:"devices"`
+	Since     Moment    `json:"since"`
+	Left      *Uptime   `json:"left,omitempty"`
+}
+
+// A Device is the kubelet's ID for a device, and what it says.
+type Device struct {
+	Resource        string `json:"resource"`
+	ID              string `json:"id"`
+	UUID            string `json:"uuid,omitempty"`
+	Minor           *int   `json:"minor,omitempty"`
+	InstanceUUID    string `json:"instanceUUID,omitempty"`
+	GPUInstance     *int   `json:"gi,omitempty"`
+	ComputeInstance *int   `json:"ci,omitempty"`
+	ProfileID       *int   `json:"profileID,omitempty"`
+	Start           *int   `json:"start,omitempty"`
+	Annotated       bool   `json:"annotated,omitempty"`
+	Replica         bool   `json:"replica,omitempty"`
+}
+
+// A Pod is one that holds a GPU or was hit on one.
+type Pod struct {
+	Namespace string              `json:"namespace"`
+	Name      string              `json:"name"`
+	UID       string              `json:"uid"`
+	Owner     Owner               `json:"owner,omitzero"`
+	Finished  bool                `json:"finished,omitempty"`
+	FirstSeen Uptime              `json:"firstSeen"`
+	Runs      map[string][]Run    `json:"runs,omitempty"` // by container
+	Granted   map[string][]string `json:"granted,omitempty"`
+}
+
+// A Run is one start of a container, by its pod's status and on the boot clock.
+type Run struct {
+	ContainerID string    `json:"containerID"`
+	Started     time.Time `json:"started"`
+	Finished    time.Time `json:"finished,omitzero"`
+	Start       Window    `json:"start"`
+	End         Window    `json:"end"`
+}
+
+// A Report is what was last written to one Event.
+type Report struct {
+	Digest string    `json:"digest"` // of its message
+	Count  int       `json:"count"`
+	At     time.Time `json:"at"`
+}
