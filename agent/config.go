@@ -10,6 +10,7 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/health"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 	"github.com/gpuwitness/gpuwitness/internal/xid"
+	"github.com/gpuwitness/gpuwitness/nvml"
 )
 
 const maxIncidents = 1000
@@ -32,6 +33,8 @@ type Config struct {
 	Kmsg        string
 	NVMLLibrary string
 	DriverRoot  string
+	DCGM        string // HOST:PORT, or "off"
+	DCGMLibrary string
 
 	ProcRoot string
 	SysRoot  string
@@ -54,6 +57,7 @@ func DefaultConfig() Config {
 		PodResourcesDir:  "/var/lib/kubelet/pod-resources",
 		DevicePluginsDir: "/var/lib/kubelet/device-plugins",
 		Kmsg:             "/dev/kmsg",
+		DCGM:             Off,
 		ProcRoot:         "/proc",
 		SysRoot:          "/sys",
 		StateDir:         "/var/lib/gpuwitness",
@@ -86,6 +90,9 @@ func (c Config) validate() error {
 		if required.value == "" {
 			return fmt.Errorf("--%s is empty: give %s", required.flag, required.example)
 		}
+	}
+	if !isOff(c.DCGM) && !nvml.IsEngineAddress(c.DCGM) {
+		return fmt.Errorf("--dcgm: %q is not HOST:PORT: give the address of this node's host engine, such as localhost:5555, or off", c.DCGM)
 	}
 	switch strings.ToLower(c.Kube) {
 	case "auto", "on", Off:

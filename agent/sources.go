@@ -45,6 +45,10 @@ func newSources(config Config, cluster *kube.Client) sources {
 	if !isOff(config.NVMLLibrary) {
 		library.Source = nvml.Library{Path: config.NVMLLibrary, DriverRoot: config.DriverRoot, SysRoot: config.SysRoot}
 	}
+	engine := source{name: model.DCGM, whyOff: "--dcgm=off", longestRetry: 10 * time.Second}
+	if !isOff(config.DCGM) {
+		engine.Source = &nvml.DCGM{Engine: config.DCGM, Path: config.DCGMLibrary}
+	}
 	api := source{name: model.Kubernetes, whyOff: "--kube=off: no Events are written", longestRetry: 30 * time.Second}
 	if cluster != nil {
 		api.Source = cluster
@@ -53,8 +57,7 @@ func newSources(config Config, cluster *kube.Client) sources {
 	}
 	return sources{
 		all: []source{
-			kmsg, library, api,
-			{name: model.DCGM},
+			kmsg, library, engine, api,
 			{Source: kubelet, name: model.PodResources, longestRetry: 2 * time.Second},
 		},
 		files:    nvml.DriverFiles{ProcRoot: config.ProcRoot, SysRoot: config.SysRoot},

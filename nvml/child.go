@@ -5,6 +5,7 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -24,6 +25,8 @@ const (
 	exitPatience = 2 * time.Second
 	maxDetail    = 600
 )
+
+var errHung = errors.New("the child has hung")
 
 // A child is a running gpuwitness-driver.
 type child struct {
@@ -120,7 +123,7 @@ func (c *child) follow(ctx context.Context, silence time.Duration, handle func(w
 			}
 		}
 	}
-	return fmt.Errorf("a call to the driver has hung for %s, so %s was killed: a GPU is probably stuck; look for Xids in the kernel log, and reset it or reboot", silence, childName)
+	return errHung
 }
 
 // stop kills the child and waits until it is reaped, or ctx has been over for a

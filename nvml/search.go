@@ -14,6 +14,7 @@ import (
 
 const (
 	libraryName = "libnvidia-ml.so.1"
+	dcgmName    = "libdcgm.so.4"
 	// hostRoot is where the manifest mounts the node's root.
 	hostRoot = "/host"
 	// operatorRoot is where the GPU Operator shows its driver container's root.
@@ -34,7 +35,11 @@ func libraryDirs() []string {
 func findLibrary(path, driverRoot string) (string, error) {
 	switch {
 	case path != "":
-		return checkLibrary(path, cmp.Or(driverRoot, hostRoot))
+		path, err := checkLibrary(path, cmp.Or(driverRoot, hostRoot))
+		if err != nil {
+			return "", fmt.Errorf("--nvml-library: %w: give the path of %s, or leave it out to search", err, libraryName)
+		}
+		return path, nil
 	case driverRoot != "":
 		if _, err := os.Stat(driverRoot); err != nil {
 			return "", fmt.Errorf("--driver-root: %w: give the directory that the driver is installed under, or leave it out to search", err)
@@ -52,20 +57,45 @@ func checkLibrary(path, root string) (string, error) {
 	if inside, found := strings.CutPrefix(path, filepath.Clean(root)+"/"); found {
 		path, err = resolveIn(root, inside)
 	}
-	if err == nil {
-		err = checkRegular(path)
-	}
 	if err != nil {
-		return "", fmt.Errorf("--nvml-library: %w: give the path of %s, or leave it out to search", err, libraryName)
+		return "", err
+	}
+	return path, checkRegular(path)
+}
+
+func searchLibrary(roots ...string) (string, error) {
+	path, err := search(libraryName, roots)
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		return "", fmt.Errorf("%s not found under %s (in %s): install the NVIDIA driver, or set --driver-root or --nvml-library",
+			libraryName, strings.Join(roots, ", "), strings.Join(libraryDirs(), ", "))
+	case err != nil:
+		return "", fmt.Errorf("cannot search for %s (%w): run the agent as root, or set --nvml-library", libraryName, err)
+	default:
+		return path, nil
+	}
+}
+
+// findDCGM returns the library to load, given --dcgm-library.
+func findDCGM(path string) (string, error) {
+	if path == "" {
+		found, _ := search(dcgmName, []string{"/", hostRoot})
+		return cmp.Or(found, dcgmName), nil // the loader has places of its own to look
+	}
+	path, err := checkLibrary(path, hostRoot)
+	if err != nil {
+		return "", fmt.Errorf("--dcgm-library: %w: give the path of %s, or leave it out to search", err, dcgmName)
 	}
 	return path, nil
 }
 
-func searchLibrary(roots ...string) (string, error) {
+// search returns the first library of this name. Failing that, its error is the
+// first refusal of permission, or else fs.ErrNotExist.
+func search(name string, roots []string) (string, error) {
 	var denied error
 	for _, root := range roots {
 		for _, dir := range libraryDirs() {
-			path, err := resolveIn(root, filepath.Join(dir, libraryName))
+			path, err := resolveIn(root, filepath.Join(dir, name))
 			if err == nil && checkRegular(path) == nil {
 				return filepath.Abs(path)
 			}
@@ -74,11 +104,7 @@ func searchLibrary(roots ...string) (string, error) {
 			}
 		}
 	}
-	if denied != nil {
-		return "", fmt.Errorf("cannot search for %s (%w): run the agent as root, or set --nvml-library", libraryName, denied)
-	}
-	return "", fmt.Errorf("%s not found under %s (in %s): install the NVIDIA driver, or set --driver-root or --nvml-library",
-		libraryName, strings.Join(roots, ", "), strings.Join(libraryDirs(), ", "))
+	return "", cmp.Or(denied, fs.ErrNotExist)
 }
 
 func checkRegular(path string) error {

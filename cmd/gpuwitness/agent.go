@@ -42,6 +42,8 @@ func newAgentCommand() *cobra.Command {
 	flag(&config.Kmsg, "kmsg", "the kernel log: the device, the `path` of a file or FIFO in its format, or off")
 	flag(&config.NVMLLibrary, "nvml-library", "the `path` of libnvidia-ml.so.1, or off (default: searched for)")
 	flag(&config.DriverRoot, "driver-root", "the only `directory` under which to search for the driver's libraries")
+	flag(&config.DCGM, "dcgm", "the `HOST:PORT` of this node's DCGM host engine, or off")
+	flag(&config.DCGMLibrary, "dcgm-library", "the `path` of libdcgm.so.4 (default: searched for)")
 	flag(&config.ProcRoot, "proc-root", "the `directory` of the host's /proc")
 	flag(&config.SysRoot, "sys-root", "the `directory` of the host's /sys")
 	flag(&config.StateDir, "state-dir", "the agent's own `directory`; one agent may use it at a time")

@@ -29,6 +29,8 @@ import (
 // patience bounds waits that end at once unless something is broken.
 const patience = time.Minute
 
+const period = 50 * time.Millisecond
+
 // TestMain lets the test binary be its own gpuwitness-driver.
 func TestMain(m *testing.M) {
 	if len(os.Args) > 1 && !strings.HasPrefix(os.Args[1], "-") {
@@ -51,7 +53,7 @@ func self(t *testing.T) string {
 	return path
 }
 
-// A watch is one call of Library.Watch, through the real binding.
+// A watch is one call of a source's Watch, through the real binding.
 type watch struct {
 	t       *testing.T
 	reports chan model.Observation // closed when Watch has returned err
@@ -61,12 +63,17 @@ type watch struct {
 
 func startWatch(t *testing.T, library nvml.Library) *watch {
 	t.Helper()
-	library.Program, library.Period = self(t), 50*time.Millisecond
+	library.Program, library.Period = self(t), period
+	return start(t, library)
+}
+
+func start(t *testing.T, source model.Source) *watch {
+	t.Helper()
 	ctx, cancel := context.WithTimeout(t.Context(), patience)
 	w := &watch{t: t, reports: make(chan model.Observation, 10000), cancel: cancel}
 	go func() {
 		defer close(w.reports)
-		w.err = library.Watch(ctx, func(o model.Observation) { w.reports <- o })
+		w.err = source.Watch(ctx, func(o model.Observation) { w.reports <- o })
 	}()
 	t.Cleanup(func() {
 		cancel()
@@ -440,7 +447,7 @@ func TestAHungChildExitsWhenItsInputCloses(t *testing.T) {
 
 func TestWrongArgumentsGetTheUsage(t *testing.T) {
 	t.Parallel()
-	for _, args := range [][]string{{"smi"}, {"nvml", "--period=0"}, {"nvml", "--nope"}, {"nvml", "extra"}} {
+	for _, args := range [][]string{{"smi"}, {"nvml", "--period=0"}, {"nvml", "--nope"}, {"nvml", "extra"}, {"dcgm"}, {"dcgm", "--sys-root=/"}} {
 		output, err := exec.CommandContext(t.Context(), self(t), args...).CombinedOutput()
 		if err == nil || !strings.HasPrefix(string(output), "usage: gpuwitness-driver nvml") {
 			t.Errorf("%q gave %q, %v", args, output, err)

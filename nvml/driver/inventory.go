@@ -18,21 +18,20 @@ import (
 // errRenumbered ends the child, because what it remembers goes by index.
 var errRenumbered = errors.New("the node's GPUs have changed: NVML is being started again to read them")
 
-// watchNVML sends an inventory every period, and Xids as they come. It returns
-// only when NVML is of no more use.
-func watchNVML(path, sysRoot string, period time.Duration, send func(wire.Message)) error {
-	lib, err := openLibrary(path)
+// watchNVML sends an inventory every period, and Xids as they come.
+func watchNVML(opts options, send func(wire.Message)) error {
+	lib, err := openLibrary(opts.library)
 	if err != nil {
 		return err
 	}
-	w := &watcher{lib: lib, sysRoot: sysRoot, send: send}
+	w := &watcher{lib: lib, sysRoot: opts.sysRoot, send: send}
 	for {
 		inventory, err := w.read()
 		if err != nil {
 			return err
 		}
 		send(wire.Message{Inventory: inventory})
-		time.Sleep(period)
+		time.Sleep(opts.period)
 	}
 }
 

@@ -19,17 +19,44 @@ import (
 	"github.com/gpuwitness/gpuwitness/nvml/internal/wire"
 )
 
-const usage = "usage: gpuwitness-driver nvml [--library PATH] [--period DURATION] (gpuwitness agent starts it; there is no need to run it yourself)"
+const usage = "usage: gpuwitness-driver nvml [--sys-root DIR] | dcgm --engine HOST:PORT, with [--library PATH] [--period DURATION] " +
+	"(gpuwitness agent starts it; there is no need to run it yourself)"
+
+type options struct {
+	library string
+	period  time.Duration
+	sysRoot string // for NVML
+	address string // for DCGM
+}
+
+// A mode sends what one library says. It returns only when that is of no more use.
+type mode func(options, func(wire.Message)) error
+
+func parse(args []string) (watch mode, opts options, ok bool) {
+	flags := flag.NewFlagSet("gpuwitness-driver", flag.ContinueOnError)
+	flags.SetOutput(io.Discard)
+	flags.DurationVar(&opts.period, "period", 2*time.Second, "")
+	switch {
+	case len(args) > 0 && args[0] == "nvml":
+		watch = watchNVML
+		flags.StringVar(&opts.library, "library", "libnvidia-ml.so.1", "")
+		flags.StringVar(&opts.sysRoot, "sys-root", "/sys", "")
+	case len(args) > 0 && args[0] == "dcgm":
+		watch = watchDCGM
+		flags.StringVar(&opts.library, "library", "libdcgm.so.4", "")
+		flags.StringVar(&opts.address, "engine", "", "")
+	default:
+		return nil, opts, false
+	}
+	ok = flags.Parse(args[1:]) == nil && flags.NArg() == 0 && opts.period > 0 && (args[0] != "dcgm" || opts.address != "")
+	return watch, opts, ok
+}
 
 // Main runs the program and returns its exit status. The caller must exit then,
 // since only that ends the calls that are still in the library.
 func Main(args []string) int {
-	flags := flag.NewFlagSet("nvml", flag.ContinueOnError)
-	flags.SetOutput(io.Discard)
-	library := flags.String("library", "libnvidia-ml.so.1", "")
-	sysRoot := flags.String("sys-root", "", "")
-	period := flags.Duration("period", 2*time.Second, "")
-	if len(args) == 0 || args[0] != "nvml" || flags.Parse(args[1:]) != nil || flags.NArg() > 0 || *period <= 0 {
+	watch, opts, ok := parse(args)
+	if !ok {
 		fmt.Fprintln(os.Stderr, usage)
 		return 2
 	}
@@ -45,7 +72,7 @@ func Main(args []string) int {
 		status <- 0
 	}()
 	go func() {
-		err := watchNVML(*library, *sysRoot, *period, out.send)
+		err := watch(opts, out.send)
 		out.send(wire.Message{Failure: err.Error()})
 		status <- 1
 	}()

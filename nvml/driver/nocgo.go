@@ -4,11 +4,12 @@ package driver
 
 import (
 	"errors"
-	"time"
 
 	"github.com/gpuwitness/gpuwitness/nvml/internal/wire"
 )
 
-func watchNVML(string, string, time.Duration, func(wire.Message)) error {
-	return errors.New("gpuwitness-driver was built without cgo and cannot load NVML: build it with CGO_ENABLED=1 and gcc")
-}
+var errNoCgo = errors.New("gpuwitness-driver was built without cgo and cannot load NVIDIA's libraries: build it with CGO_ENABLED=1 and gcc")
+
+func watchNVML(options, func(wire.Message)) error { return errNoCgo }
+
+func watchDCGM(options, func(wire.Message)) error { return errNoCgo }

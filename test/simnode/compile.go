@@ -20,6 +20,8 @@ var (
 	stateHeader string
 	//go:embed standin/nvml.c
 	nvmlSource string
+	//go:embed standin/dcgm.c
+	dcgmSource string
 )
 
 // A standIn is a C library that takes the place of one of NVIDIA's.
@@ -28,7 +30,10 @@ type standIn struct {
 	headerDir      func() (string, error)
 }
 
-var nvmlStandIn = standIn{"libnvidia-ml.so.1", nvmlSource, headersOf("github.com/NVIDIA/go-nvml/pkg/nvml")}
+var (
+	nvmlStandIn = standIn{"libnvidia-ml.so.1", nvmlSource, headersOf("github.com/NVIDIA/go-nvml/pkg/nvml")}
+	dcgmStandIn = standIn{"libdcgm.so.4", dcgmSource, headersOf("github.com/NVIDIA/go-dcgm/pkg/dcgm")}
+)
 
 // compile returns the library, from the user's cache if it was compiled before.
 func (s standIn) compile(withoutSymbols []string) ([]byte, error) {

@@ -32,6 +32,10 @@ type Options struct {
 	NoDriverFiles bool
 	// WithoutSymbols lists functions to leave out of the NVML library.
 	WithoutSymbols []string
+	// DCGM adds DCGM's library and a running host engine. See DCGMFlags.
+	DCGM bool
+	// WithoutDCGMSymbols lists functions to leave out of that library.
+	WithoutDCGMSymbols []string
 }
 
 // A Node is a simulated node. Its methods are safe for concurrent use.
@@ -66,6 +70,9 @@ func Create(dir string, options Options) (*Node, error) {
 	err = errors.Join(replaceFile(n.Library(), library), n.createLog(options.LogFile), n.createProc(), n.createDriver(options.GeForce))
 	if err == nil && !options.NoDriverFiles {
 		err = n.createDriverFiles()
+	}
+	if err == nil && options.DCGM {
+		err = n.createDCGM(options.WithoutDCGMSymbols)
 	}
 	if err != nil {
 		return nil, err

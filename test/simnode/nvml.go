@@ -39,6 +39,8 @@ func (n *Node) createDriver(geForce bool) error {
 		s := state{
 			"uuid":   gpu.UUID,
 			"pci":    gpu.PCI,
+			"bus.id": "0000" + strings.ToUpper(gpu.BusID()),
+			"index":  strconv.Itoa(gpu.Index),
 			"minor":  strconv.Itoa(gpu.Minor),
 			"model":  gpu.Model,
 			"serial": gpu.Serial,

@@ -40,6 +40,7 @@ func (n *Node) SetMIG(index int, devices ...MIGDevice) error {
 		for slot, device := range devices {
 			s[partKey("mig", slot, "uuid")] = device.UUID
 			s[partKey("mig", slot, "model")] = s["model"] + " MIG " + device.Profile
+			s[partKey("mig", slot, "profile")] = device.Profile
 			s[partKey("mig", slot, "gi")] = fmt.Sprint(device.GPUInstance)
 			s[partKey("mig", slot, "ci")] = fmt.Sprint(device.ComputeInstance)
 			s[partKey("mig", slot, "profile.id")] = strconv.Itoa(device.ProfileID)

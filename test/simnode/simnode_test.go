@@ -213,7 +213,7 @@ func TestMistakesAreRefused(t *testing.T) {
 		"simnode init":      absent,
 		"shorter directory": deep.Kubelet.Start(),
 		"from 0 to 7":       node.Raise(simnode.Xid{GPU: 8, Code: 31}),
-		"log, nvml or both": node.Raise(simnode.Xid{Code: 31, Via: "dcgm"}),
+		"log, nvml, both, dcgm or all": node.Raise(simnode.Xid{Code: 31, Via: "smoke"}),
 	} {
 		if err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("error = %v, want %q", err, want)

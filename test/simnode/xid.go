@@ -3,8 +3,9 @@ package simnode
 import (
 	"cmp"
 	"fmt"
-	"math"
+	"slices"
 	"strings"
+	"time"
 )
 
 // Via says where an Xid shows.
@@ -12,9 +13,11 @@ type Via string
 
 // The zero Via means ViaBoth.
 const (
-	ViaBoth Via = "both"
+	ViaBoth Via = "both" // the log and NVML
 	ViaLog  Via = "log"
 	ViaNVML Via = "nvml"
+	ViaDCGM Via = "dcgm"
+	ViaAll  Via = "all"
 )
 
 // An Xid is a fault to raise.
@@ -42,18 +45,23 @@ func (n *Node) Raise(xid Xid) error {
 		return err
 	}
 	via := cmp.Or(xid.Via, ViaBoth)
-	if via != ViaBoth && via != ViaLog && via != ViaNVML {
-		return fmt.Errorf("an Xid goes via log, nvml or both, not %q", via)
+	if !slices.Contains([]Via{ViaBoth, ViaLog, ViaNVML, ViaDCGM, ViaAll}, via) {
+		return fmt.Errorf("an Xid goes via log, nvml, both, dcgm or all, not %q", via)
 	}
 	if xid.Code < 1 || xid.PID < 0 {
 		return fmt.Errorf("an Xid needs a code from 1 up and no negative pid, not code %d and pid %d", xid.Code, xid.PID)
 	}
-	if via != ViaNVML {
+	if via == ViaDCGM || via == ViaAll {
+		if err := n.StoreSample(Sample{GPU: xid.GPU, MIG: xid.MIG, Value: int64(xid.Code), Stamp: time.Now()}); err != nil {
+			return err
+		}
+	}
+	if via != ViaNVML && via != ViaDCGM {
 		if err := n.logXid(gpu, xid); err != nil {
 			return err
 		}
 	}
-	if via != ViaLog {
+	if via != ViaLog && via != ViaDCGM {
 		if err := n.queueXid(xid); err != nil {
 			return err
 		}
@@ -65,7 +73,7 @@ func (n *Node) Raise(xid Xid) error {
 }
 
 func (n *Node) queueXid(xid Xid) error {
-	instance := cmp.Or(xid.MIG, &Instance{math.MaxUint32, math.MaxUint32})
+	instance := cmp.Or(xid.MIG, &Instance{NoInstance, NoInstance})
 	event := fmt.Sprintln(xid.GPU, xidEvent, xid.Code, instance.GPUInstance, instance.ComputeInstance)
 	if err := appendFile(n.path("sim", eventQueue), event); err != nil {
 		return err

@@ -11,12 +11,13 @@ import (
 )
 
 // MaxLine is the most bytes that a line may have.
-const MaxLine = 1 << 20
+const MaxLine = 16 << 20
 
 // A Message has one of its fields set.
 type Message struct {
 	Inventory *Inventory `json:"inventory,omitempty"`
 	Xid       *Xid       `json:"xid,omitempty"`
+	Samples   *Samples   `json:"samples,omitempty"`
 	// Failure is the child's last word: the cause and the cure.
 	Failure string `json:"failure,omitempty"`
 }
@@ -29,6 +30,8 @@ type Inventory struct {
 	// Stalled says that a wait for events has not returned since the last
 	// inventory, so that this one is no sign of health.
 	Stalled bool `json:"stalled,omitempty"`
+	// Lacking names what a source that works cannot give, and why.
+	Lacking string `json:"lacking,omitempty"`
 }
 
 // A Device is what is known of the GPU at one index. One that never answered
@@ -47,4 +50,34 @@ type Xid struct {
 	ComputeInstance model.Optional[int] `json:"ci,omitzero"`
 	After           time.Duration       `json:"after"`
 	By              time.Duration       `json:"by"`
+}
+
+// How far back the child looks among the Xids that DCGM holds.
+const (
+	// Overlap is how far a reading reaches into the time of the one before, since
+	// DCGM stamps a sample first and stores it later.
+	Overlap = 10 * time.Second
+	// Horizon is how far back a sweep reaches.
+	Horizon = time.Hour
+)
+
+// Samples is one reading of the Xids that DCGM holds. Readings overlap.
+type Samples struct {
+	Began time.Duration `json:"began"`
+	Ended time.Duration `json:"ended"`
+	// Booted is the wall clock less the boot clock. It changes when the former steps.
+	Booted time.Duration `json:"booted"`
+	// Swept lists the GPUs that were read back to the Horizon. A child's first
+	// reading is such a sweep.
+	Swept []model.PCI `json:"swept,omitempty"`
+	Xids  []Sample    `json:"xids,omitempty"`
+}
+
+// A Sample is an Xid as DCGM stores it.
+type Sample struct {
+	PCI             model.PCI           `json:"pci"`
+	Code            int                 `json:"code"`
+	GPUInstance     model.Optional[int] `json:"gi,omitzero"`
+	ComputeInstance model.Optional[int] `json:"ci,omitzero"`
+	Stamp           time.Duration       `json:"stamp"` // since 1970, on the wall clock
 }

@@ -64,6 +64,7 @@ func initCommand(dir *string) *cobra.Command {
 	command := &cobra.Command{Use: "init", Short: "Create a node (needs go and gcc)"}
 	gpus := command.Flags().Int("gpus", 8, "how many GPUs")
 	log := command.Flags().String("log", "fifo", "the kernel log: file, or fifo, which keeps nothing while no agent reads")
+	dcgm := command.Flags().Bool("dcgm", false, "add lib/libdcgm.so.4, for an agent with --dcgm="+simnode.EngineAddress)
 	command.RunE = func(*cobra.Command, []string) error {
 		if *log != "file" && *log != "fifo" {
 			return fmt.Errorf("--log is file or fifo, not %q", *log)
@@ -71,7 +72,7 @@ func initCommand(dir *string) *cobra.Command {
 		if *gpus < 1 {
 			return fmt.Errorf("--gpus is at least 1, not %d", *gpus)
 		}
-		_, err := simnode.Create(*dir, simnode.Options{GPUs: *gpus, LogFile: *log == "file"})
+		_, err := simnode.Create(*dir, simnode.Options{GPUs: *gpus, LogFile: *log == "file", DCGM: *dcgm})
 		return err
 	}
 	return command
@@ -108,7 +109,7 @@ func xidCommand(dir *string) *cobra.Command {
 	name := command.Flags().String("gpu", "", "the GPU's index or UUID")
 	code := command.Flags().Int("code", 0, "the Xid; 79 also loses the GPU")
 	pid := command.Flags().Int("pid", 0, "the process that the log line names")
-	via := command.Flags().String("via", "both", "where it shows: log, nvml or both")
+	via := command.Flags().String("via", "both", "where it shows: log, nvml, both of those, dcgm or all")
 	require(command, "gpu", "code")
 	command.RunE = onNode(dir, func(_ *cobra.Command, node *simnode.Node) error {
 		gpu, err := node.FindGPU(*name)

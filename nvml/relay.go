@@ -1,0 +1,127 @@
+package nvml
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/nvml/internal/wire"
+)
+
+const (
+	defaultPeriod  = 2 * time.Second
+	defaultSilence = 30 * time.Second
+)
+
+// A relay turns a child's messages into observations.
+type relay struct {
+	source  model.SourceName
+	report  func(model.Observation)
+	samples *sampleLog         // for DCGM
+	status  model.SourceStatus // as last reported
+}
+
+// run relays until the child fails or ctx ends, and then stops the child.
+func (r *relay) run(ctx context.Context, c *child, silence time.Duration) error {
+	silence = cmp.Or(silence, defaultSilence)
+	err := c.follow(ctx, silence, r.forward)
+	if errors.Is(err, errHung) {
+		err = r.explainHang(silence)
+	}
+	if ctx.Err() == nil {
+		// A child that is stuck in the driver may take minutes to die.
+		r.setStatus(model.SourceDown, err.Error())
+	}
+	c.stop(ctx, r.forwardXid)
+	return err
+}
+
+func (r *relay) explainHang(silence time.Duration) error {
+	if r.source == model.DCGM {
+		return fmt.Errorf("a call to DCGM's host engine has hung for %s, so %s was killed: look for Xids in the kernel log, and restart the engine once nvidia-smi answers", silence, childName)
+	}
+	return fmt.Errorf("a call to the driver has hung for %s, so %s was killed: a GPU is probably stuck; look for Xids in the kernel log, and reset it or reboot", silence, childName)
+}
+
+func (r *relay) forward(message wire.Message) error {
+	if message.Failure != "" {
+		return errors.New(oneLine(message.Failure))
+	}
+	if message.Inventory != nil {
+		r.report(r.inventoryOf(message.Inventory))
+		r.setStatus(r.stateOf(message.Inventory))
+	}
+	r.forwardXid(message)
+	return nil
+}
+
+func (r *relay) forwardXid(message wire.Message) {
+	if message.Samples != nil && r.samples != nil {
+		for _, fault := range r.samples.add(*message.Samples) {
+			r.report(fault)
+		}
+	}
+	xid := message.Xid
+	if xid == nil {
+		return
+	}
+	r.report(model.Fault{
+		Signal:          model.Signal{Kind: model.Xid, Code: xid.Code},
+		Source:          r.source,
+		PCI:             xid.PCI,
+		Window:          model.Window{After: xid.After, By: xid.By},
+		GPUInstance:     xid.GPUInstance,
+		ComputeInstance: xid.ComputeInstance,
+	})
+}
+
+func (r *relay) setStatus(state model.SourceState, detail string) {
+	if status := (model.SourceStatus{Source: r.source, State: state, Detail: detail}); status != r.status {
+		r.status = status
+		r.report(status)
+	}
+}
+
+func (r *relay) inventoryOf(sent *wire.Inventory) model.Inventory {
+	inventory := model.Inventory{Source: r.source, Began: sent.Began, DriverVersion: sent.DriverVersion}
+	for _, device := range sent.Devices {
+		// An index alone names no GPU: the numbering shifts when one drops out.
+		if device.PCI != "" {
+			inventory.Devices = append(inventory.Devices, device.Device)
+		}
+	}
+	return inventory
+}
+
+// stateOf says whether Xids would arrive, and for which GPUs they would not. A
+// GPU that is reported as lost is that GPU's trouble, and not the source's.
+func (r *relay) stateOf(inventory *wire.Inventory) (model.SourceState, string) {
+	var unheard, reasons []string
+	heard := 0
+	for _, device := range inventory.Devices {
+		switch {
+		case device.Unheard == "":
+			heard++
+		case !device.Lost || device.PCI == "":
+			unheard = append(unheard, strconv.Itoa(device.Index.Value))
+			if !slices.Contains(reasons, device.Unheard) {
+				reasons = append(reasons, device.Unheard)
+			}
+		}
+	}
+	why := oneLine(strings.Join(reasons, "; "))
+	switch {
+	case len(unheard) == 0:
+		return model.SourceOK, oneLine(inventory.Lacking)
+	case heard == 0:
+		return model.SourceDown, fmt.Sprintf("%s lists the GPUs but reports no Xids (%s): keep --kmsg readable, since only the kernel log shows them", strings.ToUpper(string(r.source)), why)
+	default:
+		return model.SourceOK, fmt.Sprintf("only the kernel log shows the Xids of GPU %s (%s)", strings.Join(unheard, ", "), why)
+	}
+}
