@@ -81,6 +81,10 @@ func TestOnlyTheNodeIsToldWhoHoldsEachGPU(t *testing.T) {
 		t.Errorf("want node %s with 2 holders, got %+v", nodeName, fromNode)
 	}
 
+	if table := kubectl(t, "exec", "-n", agentNamespace, agentDaemonSet, "--", "gpuwitness", "gpus"); !strings.Contains(table, asker.pod) {
+		t.Errorf("in the agent's pod, gpuwitness gpus leaves out %s:\n%s", asker.pod, table)
+	}
+
 	n.raise(other.gpu(), 31, other.pid())
 	other.wantRestart()
 

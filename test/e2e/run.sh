@@ -23,4 +23,4 @@ CGO_ENABLED=0 go test -tags e2e -c -o "$work/e2e.test" .
 ./cluster.sh up
 trap './cluster.sh down; rm -rf "$work"' EXIT
 ./cluster.sh load "$work"/*.tar
-./cluster.sh exec "$work/e2e.test" -test.v -test.timeout=15m "$@"
+TMPDIR=$work ./cluster.sh exec "$work/e2e.test" -test.v -test.timeout=15m "$@"
