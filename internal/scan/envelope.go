@@ -41,7 +41,7 @@ func readEnvelope(text string) envelope {
 	case r.inKernel || len(r.words) == 0:
 	case r.bracketed, r.form == toTheSecond:
 		r.foreign = true // syslog would have said "kernel:"
-	case len(r.words) == 1 && !strings.ContainsAny(r.words[0], `",;=|`):
+	case len(r.words) == 1 && isHostName(r.words[0]):
 		r.host = r.words[0]
 	}
 	if r.host == "" && (r.timed || r.inKernel) {
@@ -49,6 +49,9 @@ func readEnvelope(text string) envelope {
 	}
 	return r.envelope
 }
+
+// isHostName rules out the debris of JSON, CSV and the like.
+func isHostName(word string) bool { return !strings.ContainsAny(word, `",;=|`) }
 
 // cutPart reads the part that text starts with, and returns the rest.
 func (r *envelopeReader) cutPart(text string) (rest string) {
@@ -77,6 +80,9 @@ func (r *envelopeReader) cutBracket(text string) (rest string, ok bool) {
 	}
 	inside, rest, ok := strings.Cut(text[1:], "]")
 	if ok && r.readBracket(inside) {
+		if len(r.words) == 1 && isHostName(r.words[0]) { // netconsole's lines have no tag
+			r.host = r.words[0]
+		}
 		r.timed, r.words = true, nil
 		r.bracketed = r.uptime.Known || r.form == withYear
 	}

@@ -54,6 +54,7 @@ var formats = []struct{ name, line, host, when string }{
 	{"syslog, RFC 3339", "2026-03-09T17:37:45.283302+00:00 gpu-7 kernel: " + contained, "gpu-7", "2026-03-09 17:37:45 +00:00"},
 	{"syslog, RFC 5424", "<4>1 2026-03-09T17:37:45.283Z gpu-7 kernel - - - [ 1843.250000] " + contained, "gpu-7", "2026-03-09 17:37:45 +00:00"},
 	{"syslog, repeated", "Mar  9 17:37:45 gpu-7 kernel: message repeated 1 times: [ " + contained + "]", "gpu-7", "Mar 9 17:37:45"},
+	{"netconsole", "Mar  9 17:37:45 10.0.0.7 [ 1843.250000] " + contained, "10.0.0.7", "Mar 9 17:37:45"},
 	{"BusyBox", "Mar  9 17:37:45 gpu-7 kern.warn kernel: " + contained, "gpu-7", "Mar 9 17:37:45"},
 	{"a host named like a switch", "Mar  9 17:37:45 nvidia-nvswitch1 kernel: " + contained, "nvidia-nvswitch1", "Mar 9 17:37:45"},
 	{"Talos", "10.0.0.7: kern: warning: [2026-03-09T17:37:45.283302Z]: " + contained, "10.0.0.7", "2026-03-09 17:37:45 +00:00"},
