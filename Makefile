@@ -20,7 +20,7 @@ export CGO_CFLAGS ?= -O2 -g -Wno-deprecated-declarations
 GO_BUILD := go build -ldflags '-X github.com/gpuwitness/gpuwitness/internal/version.Version=$(VERSION)' -o bin/
 SCRIPTS   = .ci/run $(shell find . -name '*.sh' -not -path './.git/*')
 
-.PHONY: build simnode test lint demo demo-up image e2e clean help
+.PHONY: build simnode test test-gpu fuzz docs lint demo demo-up image e2e clean help
 
 build: ## Build the programs into bin/
 	CGO_ENABLED=0 $(GO_BUILD) $(addprefix ./cmd/,$(STATIC_PROGRAMS))
@@ -32,6 +32,15 @@ simnode: ## Build the simulated GPU node into bin/
 # -count=1, because the test cache cannot see the programs that tests build.
 test: ## Run the tests that need only Go and gcc
 	go test -race -count=1 ./...
+
+test-gpu: build ## Raise real Xids on an idle GPU; skips where there is none
+	go test -tags gpu -count=1 -v ./test/gpu
+
+fuzz: ## Fuzz the log parser for ten minutes
+	go test ./internal/scan -run '^$$' -fuzz FuzzLog -fuzztime 10m -fuzzminimizetime 1s
+
+docs: ## Generate docs/xids.md from the catalog
+	go test ./internal/xid -run TestTheReferenceIsUpToDate -update
 
 lint: ## Run go vet, golangci-lint and shellcheck
 	go vet -tags e2e,gpu ./...
