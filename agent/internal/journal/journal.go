@@ -1,0 +1,274 @@
+// Package journal keeps a node's state and incidents in one bbolt file.
+//
+// No state of the disk or the file stops the agent: what cannot be read is set
+// aside, and what cannot be written waits in memory. docs/journal.md describes
+// the format.
+package journal
+
+import (
+	"errors"
+	"fmt"
+	"iter"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/gpuwitness/gpuwitness/internal/record"
+)
+
+const (
+	fileName     = "journal.db"
+	maxFileBytes = 64 << 20
+	// incidentsAtOpen is how many incidents Open returns.
+	incidentsAtOpen = 1000
+	// incidentsPerRead is how many one read transaction copies out.
+	incidentsPerRead = 64
+)
+
+var errClosed = errors.New("the journal is closed")
+
+// Contents is what a journal held when it was opened.
+type Contents struct {
+	State     *record.State            // nil if none was ever committed
+	Incidents []record.Incident        // the newest 1000, oldest first
+	Reports   map[string]record.Report // by Event key; never nil
+}
+
+// A Journal is safe for concurrent use.
+type Journal struct {
+	disk   disk
+	status atomic.Pointer[status]
+
+	// mu guards what follows, and every transaction: a panic inside bbolt can
+	// leave its own locks held, so nobody may be waiting on those.
+	mu      sync.Mutex
+	store   *store // nil while there is no usable file
+	backlog backlog
+	// known is the ledger of the file that this process's serial numbers go on
+	// from. It is zero, as in a new file, if there was none.
+	known    ledger
+	rejected *rejection // of a file that has yet to be set aside
+	setAside string     // says what became of the last file that was
+	closed   bool
+}
+
+// Open opens the journal in dir, or starts one. It always returns a Journal
+// that can be used; Status says whether that has a file behind it.
+func Open(dir string) (*Journal, Contents) {
+	return open(disk{path: filepath.Join(dir, fileName), limit: maxFileBytes, openFile: os.OpenFile, rename: os.Rename})
+}
+
+func open(disk disk) (*Journal, Contents) {
+	j := &Journal{disk: disk}
+	contents, err := j.load()
+	if err != nil {
+		contents = Contents{Reports: map[string]record.Report{}}
+		j.discardIfRejected(err)
+	}
+	if err == nil || j.rejected != nil || errors.Is(err, errNoFile) {
+		err = j.makeWritable()
+	}
+	j.publish(err)
+	return j, contents
+}
+
+// load reads the file that is there, even if it cannot be written.
+func (j *Journal) load() (Contents, error) {
+	store, err := j.disk.open(os.O_RDWR)
+	if err != nil && !isRejection(err) {
+		store, err = j.disk.open(os.O_RDONLY)
+	}
+	if err != nil {
+		return Contents{}, err
+	}
+	contents, err := store.contents()
+	if err != nil {
+		_ = store.close()
+		return Contents{}, err
+	}
+	j.store, j.known = store, store.ledger
+	return contents, nil
+}
+
+// Commit stores changes whole or not at all, and drops what is no longer kept.
+// What it fails to store waits in memory for the next call.
+func (j *Journal) Commit(changes record.Changes) error {
+	return j.write(func() error { return j.backlog.addChanges(changes) })
+}
+
+// SetReports records what was written to Events, and forgets others, by key.
+// It fails and recovers as Commit does.
+func (j *Journal) SetReports(written map[string]record.Report, forgotten []string) error {
+	return j.write(func() error { return j.backlog.addReports(written, forgotten) })
+}
+
+func (j *Journal) write(addToBacklog func() error) error {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if j.closed {
+		return errClosed
+	}
+	return errors.Join(addToBacklog(), j.flush())
+}
+
+// flush writes the backlog.
+func (j *Journal) flush() error {
+	err := j.tryFlush()
+	if j.discardIfRejected(err) {
+		err = j.tryFlush()
+	}
+	j.publish(err)
+	if err != nil {
+		j.backlog.trim(j.disk.limit / backlogShare)
+		return fmt.Errorf("write the journal: %w", err)
+	}
+	j.backlog, j.known = backlog{}, j.store.ledger
+	return nil
+}
+
+func (j *Journal) tryFlush() error {
+	if err := j.makeWritable(); err != nil {
+		return err
+	}
+	return j.store.write(&j.backlog)
+}
+
+// makeWritable leaves j with a store that can be written, or says why not.
+func (j *Journal) makeWritable() error {
+	if j.store != nil && j.store.isAt(j.disk.path) {
+		if !j.store.readOnly() {
+			return nil
+		}
+		// History stays readable for as long as nothing better can be had.
+		if err := j.disk.checkWritable(); err != nil {
+			return err
+		}
+	}
+	_ = j.closeStore()
+	if j.rejected == nil {
+		if err := j.reopen(); !j.discardIfRejected(err) {
+			return err
+		}
+	}
+	if err := j.setRejectedAside(); err != nil {
+		return err
+	}
+	return j.reopen()
+}
+
+// reopen opens or creates the file once the agent is running. Incidents that the
+// agent has not read bear serial numbers that it has been giving out again, so a
+// file that holds any is of no more use.
+func (j *Journal) reopen() error {
+	store, err := j.disk.openOrCreate()
+	if err != nil {
+		return err
+	}
+	if store.ledger != j.known && store.ledger != (ledger{}) {
+		_ = store.close()
+		return superseded()
+	}
+	j.store = store
+	return nil
+}
+
+// discardIfRejected stops using the file if err says that it is unusable.
+func (j *Journal) discardIfRejected(err error) bool {
+	rejected, ok := errors.AsType[*rejection](err)
+	if ok {
+		j.rejected = rejected
+		_ = j.closeStore()
+	}
+	return ok
+}
+
+func (j *Journal) setRejectedAside() error {
+	path, err := j.disk.setAside(j.rejected.label)
+	switch {
+	case err == nil:
+		j.setAside = describeSetAside(j.rejected, path)
+	case !errors.Is(err, os.ErrNotExist): // else someone has moved it for us
+		return err
+	}
+	j.rejected = nil
+	return nil
+}
+
+func (j *Journal) closeStore() error {
+	store := j.store
+	if store == nil {
+		return nil
+	}
+	j.store = nil
+	return store.close()
+}
+
+// Incidents yields the incidents with a serial number below before, newest
+// first, those that wait in memory included. An error ends the sequence. No lock
+// is held while the consumer runs.
+func (j *Journal) Incidents(before uint64) iter.Seq2[record.Incident, error] {
+	return func(yield func(record.Incident, error) bool) {
+		for next := before; ; {
+			batch, err := j.readBatch(next)
+			if err != nil {
+				yield(record.Incident{}, fmt.Errorf("read the journal: %w", err))
+				return
+			}
+			serials := slices.Sorted(maps.Keys(batch))
+			slices.Reverse(serials)
+			for _, next = range serials[:min(len(serials), incidentsPerRead)] {
+				incident, err := decode[record.Incident](batch[next])
+				if !yield(incident, err) || err != nil {
+					return
+				}
+			}
+			if len(serials) < incidentsPerRead {
+				return
+			}
+		}
+	}
+}
+
+// readBatch returns, by serial number, the JSON of at least the incidentsPerRead
+// newest incidents below before, if there are so many.
+func (j *Journal) readBatch(before uint64) (map[uint64][]byte, error) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if j.closed {
+		return nil, errClosed
+	}
+	batch := map[uint64][]byte{}
+	if j.store != nil {
+		if err := j.store.copyIncidents(batch, before); err != nil {
+			if j.discardIfRejected(err) {
+				j.publish(j.makeWritable())
+			}
+			return nil, err
+		}
+	}
+	for serial, waiting := range j.backlog.incidents {
+		if serial < before {
+			batch[serial] = waiting.json
+		}
+	}
+	return batch, nil
+}
+
+// Close tries once more to write what waits in memory, and closes the file. It
+// may be called again.
+func (j *Journal) Close() error {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if j.closed {
+		return nil
+	}
+	j.closed = true
+	var err error
+	if !j.backlog.isEmpty() {
+		err = j.flush()
+	}
+	return errors.Join(err, j.closeStore())
+}
