@@ -37,7 +37,7 @@ test-gpu: build ## Raise real Xids on an idle GPU; skips where there is none
 	go test -tags gpu -count=1 -v ./test/gpu
 
 fuzz: ## Fuzz the log parser for ten minutes
-	go test ./internal/scan -run '^$$' -fuzz FuzzLog -fuzztime 10m -fuzzminimizetime 1s
+	go test ./internal/scan -run '^$$' -fuzz FuzzLog -fuzztime 10m -fuzzminimizetime 20x
 
 docs: ## Generate docs/xids.md from the catalog
 	go test ./internal/xid -run TestTheReferenceIsUpToDate -update

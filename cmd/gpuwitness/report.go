@@ -185,15 +185,15 @@ func (m *markdown) table(rows [][2]string) {
 
 // codeBlock picks a fence that no line can close.
 func (m *markdown) codeBlock(lines []string) {
-	var text string
-	for _, line := range lines {
-		text += plain.Line(line) + "\n"
-	}
 	fence := "```"
-	for strings.Contains(text, fence) {
+	for slices.ContainsFunc(lines, func(line string) bool { return strings.Contains(line, fence) }) {
 		fence += "`"
 	}
-	m.paragraph("%stext\n%s%s", fence, text, fence)
+	fmt.Fprintln(m, fence+"text")
+	for _, line := range lines {
+		printLine(m, line)
+	}
+	m.paragraph("%s", fence)
 }
 
 var markup = strings.NewReplacer(

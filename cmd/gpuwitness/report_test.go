@@ -48,11 +48,11 @@ func TestAReportHoldsOneGPUsIncidentsByAnyOfItsNames(t *testing.T) {
 			if err := json.Unmarshal([]byte(mustExecute(t, "", "report", "--agent", agent, "-o", "json", name)), &report); err != nil {
 				t.Fatal(err)
 			}
-			got := report.GPU.UUID
+			parts := []string{report.GPU.UUID}
 			for _, incident := range report.Incidents {
-				got += ", " + incident.Cause
+				parts = append(parts, incident.Cause)
 			}
-			if got != want {
+			if got := strings.Join(parts, ", "); got != want {
 				t.Errorf("%s: got %s, want %s", name, got, want)
 			}
 		}

@@ -110,7 +110,7 @@ func readJournalEntry(text []byte) (entry, bool) {
 	if json.Unmarshal(text, &journal) != nil || journal.Transport == "" && journal.Realtime == "" {
 		return entry{}, false
 	}
-	found := entry{envelope{host: journal.Host}, journal.Message}
+	found := entry{envelope{host: journal.Host}, bytes.TrimSpace(withoutDecoration(journal.Message))}
 	// What a program writes to /dev/kmsg has the kernel's transport, and not its facility.
 	found.foreign = journal.Transport != "" && journal.Transport != "kernel" || journal.Facility != "" && journal.Facility != "0"
 	found.setUnixMicro(journal.Realtime)

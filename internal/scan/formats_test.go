@@ -204,6 +204,7 @@ func TestAFileThatIsNoTextSaysHowToReadIt(t *testing.T) {
 	for file, want := range map[string]string{
 		"\xfd7zXZ\x00\x00":             "xzcat",
 		"\x28\xb5\x2f\xfd":             "zstdcat",
+		`[{"MESSAGE": "a"}]`:           "jq -c",
 		"BZh91AY":                      "bzcat",
 		"PK\x03\x04":                   "unzip",
 		"\x1f\x8b\x08":                 "cut short",

@@ -22,6 +22,7 @@ var unreadable = [...]struct{ magic, advice string }{
 	{"PK\x03\x04", "it is a zip archive: use `unzip -p FILE | gpuwitness scan -`"},
 	{"7z\xbc\xaf\x27\x1c", "it is a 7z archive: use `7z x -so FILE | gpuwitness scan -`"},
 	{"LPKSHHRH", "it is a binary journal: use `journalctl --file FILE | gpuwitness scan -`"},
+	{`[{"`, "it is a JSON array: use `jq -c '.[]' FILE | gpuwitness scan -`"},
 	{"\xff\xfe\x00\x00", "it is UTF-32: save it as UTF-8"},
 	{"\x00\x00\xfe\xff", "it is UTF-32: save it as UTF-8"},
 }

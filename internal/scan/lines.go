@@ -47,7 +47,7 @@ type finder struct {
 // findLines visits the lines that hold a clue, in order. A line ends at LF, CR or
 // NUL: a crash leaves a run of NULs in a log, and the next boot writes after it.
 func findLines(text io.Reader, visit func(line)) error {
-	f := finder{visit: visit, buffer: make([]byte, 0, lookBack+blockSize)}
+	f := finder{visit: visit}
 	for {
 		err := f.fill(text)
 		if f.newline == nil {
@@ -75,8 +75,10 @@ func findLines(text io.Reader, visit func(line)) error {
 
 // fill is not io.ReadFull, which would hide a gzip stream's early end in its own.
 func (f *finder) fill(text io.Reader) error {
-	for len(f.buffer) < cap(f.buffer) {
-		n, err := text.Read(f.buffer[len(f.buffer):cap(f.buffer)])
+	const full = lookBack + blockSize
+	for len(f.buffer) < full {
+		f.buffer = slices.Grow(f.buffer, bytes.MinRead) // a short log needs no whole block
+		n, err := text.Read(f.buffer[len(f.buffer):min(cap(f.buffer), full)])
 		f.buffer = f.buffer[:len(f.buffer)+n]
 		if err != nil {
 			return err

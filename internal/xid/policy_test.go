@@ -82,6 +82,14 @@ func TestAnEmptyPolicyOverridesNothing(t *testing.T) {
 	}
 }
 
+func TestANameMayBeInAnyLanguage(t *testing.T) {
+	for _, name := range []string{"d\u00e9faut", "de\u0301faut", "\u6545\u969c 7"} {
+		if got := mustLoad(t, "xids: {13: {action: none, name: "+name+"}}").overrides[xidOf(13)].name; got != name {
+			t.Errorf("%q is read as %q", name, got)
+		}
+	}
+}
+
 func TestAMistakeInAPolicyIsNamedWithItsLine(t *testing.T) {
 	for text, want := range map[string]string{
 		"\nxid:\n  13: none":                          `2: unknown key "xid": only xids and sxids`,

@@ -171,7 +171,7 @@ func actionNames(kind model.FaultKind) string {
 }
 
 // A name goes into Events, where other programs read "key=value" and brackets.
-var plainName = regexp.MustCompile(`^[\pL\pN][\pL\pN ,.'/+_-]*$`)
+var plainName = regexp.MustCompile(`^[\pL\pN][\pL\pM\pN ,.'/+_-]*$`)
 
 func nameOf(value *yaml.Node) (string, error) {
 	name := strings.TrimSpace(value.Value)
