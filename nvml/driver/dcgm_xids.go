@@ -26,13 +26,13 @@ func (s *session) sendSamples(sweep bool) error {
 			reading.Swept = append(reading.Swept, s.places[g].PCI)
 		}
 	}
+	// GetValuesSince stops at the present, and some Xids are stamped by a clock
+	// that may be hours ahead. Each GPU's latest shows those.
+	latest, _ := dcgm.EntitiesGetLatestValues(s.watchedGPUs(), xidFields, cached)
 	values, _, err := dcgm.GetValuesSince(s.xidGroup, s.xidField, s.lastPollAt(now).Add(-reach))
 	if err != nil {
 		return s.failed("give its Xids", err)
 	}
-	// That call stops at the present, and some Xids are stamped by a clock that
-	// may be hours ahead. Each GPU's latest shows those.
-	latest, _ := dcgm.EntitiesGetLatestValues(s.watchedGPUs(), xidFields, cached)
 	ended := bothClocks()
 	reading.Ended, reading.Booted = ended.Boot, time.Duration(ended.Wall.UnixNano())-ended.Boot
 	s.lastPoll = now

@@ -32,7 +32,7 @@ type listener struct {
 	pci  model.PCI
 	send func(wire.Message)
 
-	returned atomic.Bool  // set after each wait, cleared by each inventory
+	returned atomic.Int64 // when the last wait did, on the boot clock
 	heard    atomic.Bool  // set by each Xid, cleared by each inventory
 	result   atomic.Int32 // of the last wait
 }
@@ -57,7 +57,7 @@ func listen(lib library, device nvml.Device, pci model.PCI, send func(wire.Messa
 		return nil, fmt.Errorf("cannot register for events: %s", lib.describe(result))
 	}
 	l := &listener{lib: lib, set: set, pci: pci, send: send}
-	l.returned.Store(true)
+	l.returned.Store(int64(registering))
 	go l.run(registering)
 	return l, nil
 }
@@ -71,7 +71,7 @@ func (l *listener) run(emptyAt model.Uptime) {
 		event, result := l.set.Wait(uint32(timeout.Milliseconds()))
 		timeout = waitTimeout
 		l.result.Store(int32(result))
-		l.returned.Store(true)
+		l.returned.Store(int64(clock.Uptime()))
 		switch {
 		case result == nvml.ERROR_TIMEOUT:
 			emptyAt = began
@@ -90,6 +90,11 @@ func (l *listener) run(emptyAt model.Uptime) {
 			timeout = 0 // or a steady run of events would never show an empty queue
 		}
 	}
+}
+
+// stalled reports whether a wait has lasted well past its timeout.
+func (l *listener) stalled() bool {
+	return clock.Uptime()-model.Uptime(l.returned.Load()) > 4*waitTimeout
 }
 
 // err says why the last wait failed, if it did.

@@ -69,7 +69,7 @@ func (w *watcher) read() (*wire.Inventory, error) {
 	for i := range w.gpus {
 		g := &w.gpus[i]
 		w.measure(g)
-		if g.listener != nil && !g.listener.returned.Swap(false) {
+		if g.listener != nil && g.listener.stalled() {
 			inventory.Stalled = true
 		}
 		inventory.Devices = append(inventory.Devices, g.Device)
@@ -108,9 +108,14 @@ func (w *watcher) reach(g *gpu) error {
 	if pci != "" && pci != g.PCI || uuid != "" && uuid != g.UUID {
 		return errRenumbered
 	}
+	g.Unheard = w.keepListening(g)
+	return nil
+}
+
+// keepListening returns why a GPU's Xids would not arrive, if they would not.
+func (w *watcher) keepListening(g *gpu) string {
 	if g.result != nvml.SUCCESS {
-		g.Unheard = w.lib.describe(g.result)
-		return nil
+		return w.lib.describe(g.result)
 	}
 	var err error
 	if g.listener == nil {
@@ -118,11 +123,10 @@ func (w *watcher) reach(g *gpu) error {
 	} else {
 		err = g.listener.err()
 	}
-	g.Unheard = ""
 	if err != nil {
-		g.Unheard = err.Error()
+		return err.Error()
 	}
-	return nil
+	return ""
 }
 
 // identify asks which GPU is at g's index. It fails if that gives no address.

@@ -27,8 +27,8 @@ type Inventory struct {
 	Began         time.Duration `json:"began"`
 	DriverVersion string        `json:"driverVersion,omitempty"`
 	Devices       []Device      `json:"devices"`
-	// Stalled says that a wait for events has not returned since the last
-	// inventory, so that this one is no sign of health.
+	// Stalled says that a wait for events is overdue, so that this inventory is no
+	// sign of health.
 	Stalled bool `json:"stalled,omitempty"`
 	// Lacking names what a source that works cannot give, and why.
 	Lacking string `json:"lacking,omitempty"`
