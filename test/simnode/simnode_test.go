@@ -208,11 +208,11 @@ func TestMistakesAreRefused(t *testing.T) {
 	deep, err := simnode.Create(filepath.Join(t.TempDir(), strings.Repeat("x", 100)), simnode.Options{})
 	must(t, err)
 	for want, err := range map[string]error{
-		"not empty":         reused,
-		"nvmlNope":          unknownSymbol,
-		"simnode init":      absent,
-		"shorter directory": deep.Kubelet.Start(),
-		"from 0 to 7":       node.Raise(simnode.Xid{GPU: 8, Code: 31}),
+		"not empty":                    reused,
+		"nvmlNope":                     unknownSymbol,
+		"simnode init":                 absent,
+		"shorter directory":            deep.Kubelet.Start(),
+		"from 0 to 7":                  node.Raise(simnode.Xid{GPU: 8, Code: 31}),
 		"log, nvml, both, dcgm or all": node.Raise(simnode.Xid{Code: 31, Via: "smoke"}),
 	} {
 		if err == nil || !strings.Contains(err.Error(), want) {
