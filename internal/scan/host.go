@@ -15,8 +15,7 @@ const (
 	quiet = time.Minute
 	// longestGap keeps sums of gaps from overflowing.
 	longestGap = time.Hour
-	// marksPerSnapshot bounds what the tracker and its host hold for faults that
-	// open no incident.
+	// marksPerSnapshot bounds what is held for faults that open no incident.
 	marksPerSnapshot = 256
 )
 
@@ -95,8 +94,9 @@ func (h *host) observeFault(fault model.Fault, at mark) {
 	at.clock, at.section = h.clock, h.section
 	h.marks = append(h.marks, at)
 	fault.Window = model.Window{After: h.clock, By: h.clock}
+	fault.Historic = true // or the tracker would search for a container to charge
 	h.tracker.Observe(h.now(), fault)
-	if len(h.marks) == marksPerSnapshot {
+	if len(h.marks) >= max(marksPerSnapshot, len(h.opening)) { // a snapshot lists every incident
 		h.snapshot()
 	}
 }

@@ -185,7 +185,7 @@ func (i incident) describe() Incident {
 	hash := fnv.New64a()
 	fmt.Fprint(hash, i.GPU.PCI, described.When, i.first.ordinal)
 	described.ID = fmt.Sprintf("%016x", hash.Sum64())[4:]
-	described.Unassigned = "" // a log does not say which containers there were
+	described.Historic = false // the word is for what came before an agent
 	described.First, described.Last = time.Time{}, time.Time{}
 	if i.first.form >= withYear {
 		described.First, described.Last = i.first.date, i.first.date.Add(described.Lasted)

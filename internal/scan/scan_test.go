@@ -83,6 +83,22 @@ func TestAMinuteOfQuietEndsAnIncident(t *testing.T) {
 	}
 }
 
+func TestAFaultIsJudgedByWhatCameBefore(t *testing.T) {
+	const (
+		exception = "[10.000000] NVRM: Xid (PCI:0000:3b:00): 13, Graphics Exception: ESR 0x404000=0x1\n"
+		stuck     = "NVRM: Xid (PCI:0000:3b:00): 109, pid=77, name=python, Ch 00000008, errorString CTX SWITCH TIMEOUT\n"
+	)
+	for log, want := range map[string]string{
+		exception + "[15.000000] " + stuck: "Xid 13 healthy restart-application 77\n",
+		exception + "[55.000000] " + stuck: "Xid 109 failed reset-gpu 0\n",
+	} {
+		_, result := faultsIn(t, []byte(log))
+		if i := result.Incidents[0]; fmt.Sprintln(i.Cause.Signal, i.State, i.Action, i.PID) != want || i.Note() != "" {
+			t.Errorf("got %+v, want %s", i, want)
+		}
+	}
+}
+
 func TestANewBootStartsNewIncidents(t *testing.T) {
 	for name, log := range map[string]string{
 		"uptime runs backwards": "[22.500000] " + timeout + "[22.100000] " + timeout,

@@ -52,7 +52,7 @@ func Notes(signal model.Signal) []string {
 }
 
 const (
-	nvlink5Note = "The first two words in the line's brackets decide, read in the layout of the driver (it changed in 575): " +
+	nvlink5Note = "That verdict is for the bare code. In a log line, the first two words in brackets decide, read in the layout of the driver (it changed in 575): " +
 		"reset the GPU, restart the one application, or only watch. For words that NVIDIA does not list, the printed Fatal or Nonfatal decides."
 	peerNote   = "Within a minute after another GPU fell off the bus, it joins that GPU's incident and fails nobody else."
 	callerNote = "The pid in the line is whoever was calling the driver, often a monitoring tool, and is not the cause."
