@@ -6,6 +6,7 @@ import (
 	"hash/fnv"
 	"io"
 	"os"
+	"slices"
 )
 
 // This file reads bbolt's pages without bbolt, which trusts them. One wrong byte
@@ -97,7 +98,7 @@ func lastCommit(head []byte) (last commit, err error) {
 
 // walkPages checks that a file's pages form sorted trees and a list of free
 // pages, with no page in two places. It returns the buckets, and shows visit
-// each of their values; that of a nested bucket is nil.
+// each of their values, which it may not keep; that of a nested bucket is nil.
 func walkPages(file *os.File, visit func(in bucket, key, value []byte)) (found []bucket, err error) {
 	w, last, err := newWalker(file)
 	if err != nil {
@@ -126,6 +127,7 @@ func walkPages(file *os.File, visit func(in bucket, key, value []byte)) (found [
 type walker struct {
 	file    *os.File
 	claimed []bool // by page
+	spare   page   // done with, and free to be read into
 }
 
 func newWalker(file *os.File) (*walker, commit, error) {
@@ -182,7 +184,9 @@ func (w *walker) read(id uint64) (page, error) {
 			return nil, err
 		}
 	}
-	whole := make(page, (1+header.overflow())*pageSize)
+	size := int(1+header.overflow()) * pageSize
+	whole := slices.Grow(w.spare[:0], size)[:size]
+	w.spare = nil
 	if _, err := w.file.ReadAt(whole, int64(id)*pageSize); err != nil {
 		return nil, unreadable(err)
 	}
@@ -205,7 +209,7 @@ func (w *walker) walkTree(root uint64, inline page, visit func(element) error) (
 		if bytes.Compare(previous, e.key) >= 0 {
 			return damaged("keys are out of order")
 		}
-		previous = e.key
+		previous = append(previous[:0], e.key...)
 		return visit(e)
 	})
 }
@@ -240,7 +244,9 @@ func (w *walker) walkChild(branch element, visit func(element) error) error {
 	if first, ok := child.element(0); !ok || child.count() == 0 || !bytes.Equal(first.key, branch.key) {
 		return badPage(child.id())
 	}
-	return w.walkPage(child, visit)
+	err = w.walkPage(child, visit)
+	w.spare = child
+	return err
 }
 
 // claimFreePages finds a page that is listed as free while it is in use, and so

@@ -45,6 +45,6 @@ func (a *audit) visit(in bucket, key, value []byte) {
 	case string(key) == formatKey:
 		a.format, _ = strconv.Atoi(string(payload)) // 0 is no format
 	case string(key) == ledgerKey:
-		a.stored = payload
+		a.stored = bytes.Clone(payload)
 	}
 }
