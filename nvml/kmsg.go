@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -18,6 +19,8 @@ const (
 	// logHeartbeat is how often an idle log is checked to be empty. The last such
 	// check is all that dates a fault from below, if the agent is frozen.
 	logHeartbeat = 250 * time.Millisecond
+	// promptly is how soon a record must be read for that to date it.
+	promptly = time.Second
 	// longestRecord is eight times what the kernel writes. Longer lines are cut.
 	longestRecord = 64 << 10
 )
@@ -25,38 +28,54 @@ const (
 // KernelLog is the source that follows /dev/kmsg, or a file or FIFO of records
 // in its format. It remembers its place from one Watch to the next.
 type KernelLog struct {
-	Path string
+	path string
+	at   model.LogPosition // its Empty is zero until the history has been read
 
-	opened bool         // what the first open finds is history
-	empty  model.Uptime // when the log was last known to hold nothing new
-	last   model.Optional[position]
-	lost   uint64
+	mu       sync.Mutex
+	reported model.LogPosition // all before it has been reported
 }
 
-// A position is a record's place in the log.
-type position struct {
-	sequence uint64
-	stamp    time.Duration
+// NewKernelLog returns a source that goes on from a position in this boot's log.
+// From the zero position, what the log holds already is history.
+func NewKernelLog(path string, from model.LogPosition) *KernelLog {
+	return &KernelLog{path: path, at: from, reported: from}
+}
+
+// Position returns a place in the log before which every fault has been reported.
+func (k *KernelLog) Position() model.LogPosition {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	return k.reported
+}
+
+func (k *KernelLog) publishPosition() {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.reported = k.at
 }
 
 // Watch reports the log's faults until it breaks or ctx ends.
 func (k *KernelLog) Watch(ctx context.Context, report func(model.Observation)) error {
 	began := clock.Uptime()
-	file, err := openLog(k.Path)
+	file, err := openLog(k.path)
 	if err != nil {
 		return err
 	}
 	defer file.close()
 
 	r := &logReader{KernelLog: k, file: file, report: report, buffer: make([]byte, 0, longestRecord)}
-	if !k.opened {
-		k.opened, k.empty, r.history = true, began, file.backlog
+	if r.empty = k.at.Empty; r.empty == 0 {
+		r.empty, r.history = began, file.backlog
 	}
 	for ctx.Err() == nil {
 		caughtUp, err := r.read()
 		if err != nil {
-			return fmt.Errorf("read the kernel log %s: %w", k.Path, err)
+			return fmt.Errorf("read the kernel log %s: %w", k.path, err)
 		}
+		if r.history == 0 {
+			k.at.Empty = r.empty
+		}
+		k.publishPosition()
 		if !caughtUp {
 			continue
 		}
@@ -75,12 +94,14 @@ type logReader struct {
 	report func(model.Observation)
 	parser xid.Parser
 
-	buffer   []byte // starts with the part of a line that is still to be finished
-	overlong bool   // the rest of the current line is to be dropped
-	history  int64  // bytes still to come that were there before the agent
+	buffer   []byte       // starts with the part of a line that is still to be finished
+	overlong bool         // the rest of the current line is to be dropped
+	empty    model.Uptime // when the log last held nothing new
+	history  int64        // bytes still to come that were there before the agent
 
 	fault        model.Optional[model.Fault] // held back, in case its line repeats
 	faultMessage []byte
+	faultStamp   time.Duration
 
 	sawRecord, sawOther bool
 	status              model.SourceStatus
@@ -140,12 +161,19 @@ func (r *logReader) handleLine(line []byte, window model.Window) {
 		return
 	}
 	historic := r.history > 0
-	if r.fault.Known && !historic && !r.fault.Value.Historic && bytes.Equal(record.Message, r.faultMessage) {
-		r.fault.Value.Repeats++
-		return
-	}
-	if historic {
+	var likely model.Window
+	switch {
+	case historic:
 		window = model.Window{By: min(record.Stamp, window.By)} // good enough to show, never to judge by
+	case window.By-window.After <= promptly:
+		r.at.AnchorStamp, r.at.Anchor = record.Stamp, window
+	default:
+		likely = r.estimate(record.Stamp, window)
+	}
+	if held := &r.fault.Value; r.fault.Known && held.Historic == historic && bytes.Equal(record.Message, r.faultMessage) &&
+		(record.Stamp-r.faultStamp).Abs() <= promptly {
+		held.Repeats, held.Record = held.Repeats+1, r.at.Last.Value
+		return
 	}
 	seen := r.parser.Parse(record.Message)
 	if seen == nil {
@@ -154,7 +182,8 @@ func (r *logReader) handleLine(line []byte, window model.Window) {
 	r.flush()
 	switch seen := seen.(type) {
 	case model.Fault:
-		seen.Window, seen.Historic = window, historic
+		seen.Window, seen.Likely, seen.Historic, seen.Record = window, likely, historic, r.at.Last.Value
+		r.faultStamp = record.Stamp
 		r.fault, r.faultMessage = model.Some(seen), append(r.faultMessage[:0], record.Message...)
 	case model.DriverLoaded:
 		seen.At = window.By
@@ -164,16 +193,28 @@ func (r *logReader) handleLine(line []byte, window model.Window) {
 	}
 }
 
+// estimate dates a record that was read late by its own stamp, or returns the
+// empty window if the log's clock is plainly off.
+func (r *logReader) estimate(stamp time.Duration, window model.Window) model.Window {
+	// With no anchor, the two clocks are taken to have agreed since the boot.
+	elapsed := stamp - r.at.AnchorStamp
+	likely := model.Window{After: max(r.at.Anchor.After+elapsed, window.After), By: min(r.at.Anchor.By+elapsed, window.By)}
+	if likely.After > likely.By {
+		return model.Window{}
+	}
+	return likely
+}
+
 // advanceTo moves past a record, and reports false if it was read before.
 func (r *logReader) advanceTo(record xid.Record) bool {
-	last := r.last.Value
-	if r.last.Known && record.Sequence <= last.sequence && record.Stamp <= last.stamp {
+	last := r.at.Last.Value
+	if r.at.Last.Known && record.Sequence <= last.Sequence && record.Stamp <= last.Stamp {
 		return false
 	}
-	if r.last.Known && record.Sequence > last.sequence+1 {
-		r.lost += record.Sequence - last.sequence - 1
+	if r.at.Last.Known && record.Sequence > last.Sequence+1 {
+		r.at.Lost += record.Sequence - last.Sequence - 1
 	}
-	r.last = model.Some(position{record.Sequence, record.Stamp})
+	r.at.Last = model.Some(model.LogRecord{Sequence: record.Sequence, Stamp: max(record.Stamp, last.Stamp)})
 	return true
 }
 
@@ -189,9 +230,9 @@ func (r *logReader) reportStatus() {
 	switch {
 	case r.sawOther && !r.sawRecord:
 		status.State = model.SourceDown
-		status.Detail = r.Path + ` does not hold /dev/kmsg records ("4,17,5021,-;text"): point --kmsg at /dev/kmsg, or read other logs with "gpuwitness scan"`
-	case r.lost > 0:
-		status.Detail = fmt.Sprintf("the kernel overwrote %d records before they were read, and any faults in them are lost; raise log_buf_len", r.lost)
+		status.Detail = r.path + ` does not hold /dev/kmsg records ("4,17,5021,-;text"): point --kmsg at /dev/kmsg, or read other logs with "gpuwitness scan"`
+	case r.at.Lost > 0:
+		status.Detail = fmt.Sprintf("the kernel overwrote %d records before they were read, and any faults in them are lost; raise log_buf_len", r.at.Lost)
 	}
 	if status != r.status {
 		r.status = status

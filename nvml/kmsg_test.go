@@ -22,18 +22,19 @@ type followedLog struct {
 	path   string
 	seen   chan model.Observation
 	failed chan error
+	from   model.LogPosition
 }
 
 func newFollowedLog(t *testing.T) *followedLog {
 	t.Helper()
 	t.Parallel()
-	return &followedLog{t, filepath.Join(t.TempDir(), "kmsg"), make(chan model.Observation, 1000), make(chan error, 1)}
+	return &followedLog{t, filepath.Join(t.TempDir(), "kmsg"), make(chan model.Observation, 1000), make(chan error, 1), model.LogPosition{}}
 }
 
 func (l *followedLog) follow() {
 	ctx, stop := context.WithCancel(context.Background())
 	var wg sync.WaitGroup
-	source := &KernelLog{Path: l.path}
+	source := NewKernelLog(l.path, l.from)
 	wg.Go(func() {
 		for ctx.Err() == nil {
 			if err := source.Watch(ctx, func(o model.Observation) { l.seen <- o }); err != nil {
@@ -192,9 +193,32 @@ func TestLogInAnotherFormatIsNotTakenForAQuietOne(t *testing.T) {
 
 func TestWrongLogPathSaysWhatToChange(t *testing.T) {
 	for _, path := range []string{t.TempDir(), os.DevNull, filepath.Join(t.TempDir(), "missing")} {
-		err := (&KernelLog{Path: path}).Watch(t.Context(), func(model.Observation) {})
+		err := NewKernelLog(path, model.LogPosition{}).Watch(t.Context(), func(model.Observation) {})
 		if err == nil || !strings.Contains(err.Error(), path) || !strings.Contains(err.Error(), "--kmsg") {
 			t.Errorf("%s: got %v", path, err)
 		}
+	}
+}
+
+func TestResumedLogReportsWhatWasMissed(t *testing.T) {
+	l := newFollowedLog(t)
+	// The log's clock is an hour ahead, and the agent has been away for a while.
+	const drift = time.Hour
+	left := clock.Uptime() - 4*time.Second
+	l.from = model.LogPosition{
+		Last: model.Some(model.LogRecord{Sequence: 1, Stamp: left + drift}), Empty: left,
+		AnchorStamp: left + drift, Anchor: model.Window{After: left, By: left},
+	}
+	for sequence, stamp := range []time.Duration{1: left + drift, 2: left + drift + 2*time.Second, 3: left + 2*drift} {
+		l.write(fmt.Sprintf("4,%d,%d,-;NVRM: Xid (PCI:0000:3b:00): %d, Ch 08\n", sequence, stamp.Microseconds(), 30+sequence))
+	}
+	l.follow()
+
+	dated, undated := l.wantFault(32, false), l.wantFault(33, false)
+	if dated.Window.After != left || (dated.Likely.By-left-2*time.Second).Abs() > time.Microsecond {
+		t.Errorf("away since %v, a fault 2 s later has the window %+v and is likely in %+v", left, dated.Window, dated.Likely)
+	}
+	if undated.Window.After != left || undated.Likely != (model.Window{}) {
+		t.Errorf("after the log's clock jumped, a fault is likely in %+v", undated.Likely)
 	}
 }

@@ -49,7 +49,8 @@ var (
 // parsePluginID goes by the ID's shape, since the resource can have any name.
 func parsePluginID(resource, text string) (id model.DeviceID, isGPU bool) {
 	id = model.DeviceID{Resource: resource, ID: text}
-	name, _, _ := strings.Cut(text, "::") // a replica, for time-slicing or MPS
+	name, _, isReplica := strings.Cut(text, "::") // for time-slicing or MPS
+	id.Replica = isReplica || strings.Contains(name, "/vgpu") || hamiID.MatchString(name)
 	if match := oldMIGID.FindStringSubmatch(name); match != nil {
 		id.UUID, id.GPUInstance, id.ComputeInstance = match[1], number(match[2]), number(match[3])
 		return id, true

@@ -18,14 +18,14 @@ func TestEverySpellingOfAPluginsID(t *testing.T) {
 	some := model.Some[int]
 	for _, want := range []model.DeviceID{
 		{Resource: "nvidia.com/gpu", ID: uuid, UUID: uuid},
-		{Resource: "nvidia.com/gpu.shared", ID: uuid + "::3", UUID: uuid},
+		{Resource: "nvidia.com/gpu.shared", ID: uuid + "::3", UUID: uuid, Replica: true},
 		{Resource: "example.com/h100", ID: uuid, UUID: uuid},
-		{Resource: "nvidia.com/mig-1g.10gb", ID: "MIG-77::1", InstanceUUID: "MIG-77"},
+		{Resource: "nvidia.com/mig-1g.10gb", ID: "MIG-77::1", InstanceUUID: "MIG-77", Replica: true},
 		{Resource: "nvidia.com/gpu", ID: "MIG-" + uuid + "/7/0", UUID: uuid, GPUInstance: some(7), ComputeInstance: some(0)},
 		{Resource: "nvidia.com/gpu", ID: "nvidia3", Minor: some(3)},
-		{Resource: "nvidia.com/gpu", ID: "nvidia0/vgpu2", Minor: some(0)},
-		{Resource: "nvidia.com/gpu", ID: "nvidia1/gi9/vgpu0", Minor: some(1), GPUInstance: some(9)},
-		{Resource: "nvidia.com/gpu", ID: uuid + "-4", Annotated: true},
+		{Resource: "nvidia.com/gpu", ID: "nvidia0/vgpu2", Minor: some(0), Replica: true},
+		{Resource: "nvidia.com/gpu", ID: "nvidia1/gi9/vgpu0", Minor: some(1), GPUInstance: some(9), Replica: true},
+		{Resource: "nvidia.com/gpu", ID: uuid + "-4", Annotated: true, Replica: true},
 		{Resource: "nvidia.com/gpu", ID: "0"}, // an index is never guessed at
 	} {
 		entry := &api.ContainerDevices{ResourceName: want.Resource, DeviceIds: []string{want.ID}}

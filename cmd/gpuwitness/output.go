@@ -13,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gpuwitness/gpuwitness/internal/api"
+	"github.com/gpuwitness/gpuwitness/internal/model"
 	"github.com/gpuwitness/gpuwitness/internal/plain"
 )
 
@@ -89,8 +90,8 @@ func printLine(out io.Writer, words ...string) {
 
 // containerName shows that a name was withheld, for a caller outside the node.
 func containerName(c api.Container) string {
-	if c.Pod == "" {
+	if c == (api.Container{}) {
 		return "(hidden)"
 	}
-	return c.Namespace + "/" + c.Pod + "/" + c.Container
+	return model.ContainerRef{Namespace: c.Namespace, Pod: c.Pod, UID: c.UID, Container: c.Container}.String()
 }

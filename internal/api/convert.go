@@ -47,11 +47,11 @@ func GPUsOf(node string, snapshot *model.Snapshot, audience Audience) GPUs {
 
 func gpuOf(gpu model.GPU, audience Audience) GPU {
 	answer := GPU{
-		Index: orNil(gpu.Index), UUID: gpu.UUID, PCI: string(gpu.PCI),
+		Index: gpu.Index.Pointer(), UUID: gpu.UUID, PCI: string(gpu.PCI),
 		Model: gpu.Model, Serial: gpu.Serial, VBIOS: gpu.VBIOS,
 		State: gpu.State.String(), Action: gpu.Action.String(),
 		Reasons: append([]string{}, gpu.Reasons...),
-		Offered: orNil(gpu.Offered),
+		Offered: gpu.Offered.Pointer(),
 		Xids:    map[int]int{},
 		Holders: []Holder{},
 		Lost:    gpu.Lost, ReadAt: timestamp(gpu.ReadAt),
@@ -66,7 +66,7 @@ func gpuOf(gpu model.GPU, audience Audience) GPU {
 			Container:   containerOf(holder.ContainerRef, holder.Owner, audience),
 			Since:       timestamp(holder.Since),
 			Devices:     holder.Devices,
-			MemoryBytes: orNil(holder.MemoryBytes),
+			MemoryBytes: holder.MemoryBytes.Pointer(),
 		})
 	}
 	return answer
@@ -76,7 +76,7 @@ func gpuOf(gpu model.GPU, audience Audience) GPU {
 func IncidentOf(incident *model.Incident, audience Audience) Incident {
 	answer := Incident{
 		ID: incident.ID, FirstSeen: timestamp(incident.First), LastSeen: timestamp(incident.Last),
-		GPU: incident.GPU.ID(), GPUIndex: orNil(incident.GPU.Index), PCI: string(incident.GPU.PCI), Switch: incident.GPU.Switch,
+		GPU: incident.GPU.ID(), GPUIndex: incident.GPU.Index.Pointer(), PCI: string(incident.GPU.PCI), Switch: incident.GPU.Switch,
 		Historic: incident.Historic,
 		Codes:    []int{}, Count: incident.Count(),
 		Cause: incident.Cause.Title(), Meaning: incident.Cause.Meaning, Reach: incident.Cause.Reach.String(),
@@ -109,10 +109,3 @@ func containerOf(ref model.ContainerRef, owner model.Owner, audience Audience) C
 }
 
 func timestamp(t time.Time) time.Time { return t.UTC().Truncate(time.Millisecond) }
-
-func orNil[T comparable](optional model.Optional[T]) *T {
-	if !optional.Known {
-		return nil
-	}
-	return &optional.Value
-}

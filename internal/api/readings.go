@@ -86,24 +86,24 @@ type Process struct {
 func readingsOf(device model.Device, audience Audience) Readings {
 	r := device.Readings
 	readings := Readings{
-		TemperatureCelsius: orNil(r.TemperatureC),
+		TemperatureCelsius: r.TemperatureC.Pointer(),
 		Power:              Power{watts(r.PowerMilliwatts), watts(r.PowerLimitMilliW)},
-		Memory:             Memory{orNil(r.MemoryUsedBytes), orNil(r.MemoryTotalBytes)},
+		Memory:             Memory{r.MemoryUsedBytes.Pointer(), r.MemoryTotalBytes.Pointer()},
 		ECC: ECC{
-			orNil(r.ECC.VolatileCorrected), orNil(r.ECC.VolatileUncorrected),
-			orNil(r.ECC.AggregateCorrected), orNil(r.ECC.AggregateUncorrected),
-			orNil(r.ECC.SRAMCorrected), orNil(r.ECC.SRAMUncorrected), orNil(r.ECC.SRAMThresholdExceeded),
+			r.ECC.VolatileCorrected.Pointer(), r.ECC.VolatileUncorrected.Pointer(),
+			r.ECC.AggregateCorrected.Pointer(), r.ECC.AggregateUncorrected.Pointer(),
+			r.ECC.SRAMCorrected.Pointer(), r.ECC.SRAMUncorrected.Pointer(), r.ECC.SRAMThresholdExceeded.Pointer(),
 		},
 		Remaps: Remaps{
-			orNil(r.Repairs.RowsCorrectable), orNil(r.Repairs.RowsUncorrectable),
-			orNil(r.Repairs.PagesSingleBit), orNil(r.Repairs.PagesDoubleBit),
-			orNil(r.Repairs.Pending), orNil(r.Repairs.Failed),
+			r.Repairs.RowsCorrectable.Pointer(), r.Repairs.RowsUncorrectable.Pointer(),
+			r.Repairs.PagesSingleBit.Pointer(), r.Repairs.PagesDoubleBit.Pointer(),
+			r.Repairs.Pending.Pointer(), r.Repairs.Failed.Pointer(),
 		},
 		RecoveryAction: recoveryName(r.Recovery),
 		Throttling:     throttleNames(r.Throttle),
 		PCIe: PCIe{
-			orNil(r.PCIe.Generation), orNil(r.PCIe.MaxGeneration),
-			orNil(r.PCIe.Width), orNil(r.PCIe.MaxWidth), orNil(r.PCIe.Replays),
+			r.PCIe.Generation.Pointer(), r.PCIe.MaxGeneration.Pointer(),
+			r.PCIe.Width.Pointer(), r.PCIe.MaxWidth.Pointer(), r.PCIe.Replays.Pointer(),
 		},
 		NVLinks: sumUpLinks(r.NVLinks),
 		Fabric:  string(r.Fabric.Value),
@@ -119,7 +119,7 @@ func readingsOf(device model.Device, audience Audience) Readings {
 
 func processesOf(users []model.User) (processes []Process) {
 	for _, user := range users {
-		process := Process{PID: user.PID, MemoryBytes: orNil(user.MemoryBytes), MPS: user.MPSClient}
+		process := Process{PID: user.PID, MemoryBytes: user.MemoryBytes.Pointer(), MPS: user.MPSClient}
 		if user.Process != nil {
 			process.PodUID = user.Process.PodUID
 		}
@@ -130,7 +130,7 @@ func processesOf(users []model.User) (processes []Process) {
 
 func watts(milliwatts model.Optional[int]) *int {
 	milliwatts.Value = (milliwatts.Value + 500) / 1000
-	return orNil(milliwatts)
+	return milliwatts.Pointer()
 }
 
 func recoveryName(recovery model.Optional[model.Recovery]) string {
@@ -182,6 +182,6 @@ func sumUpLinks(links []model.NVLink) (sum NVLinks) {
 			errors = model.Some(errors.Value + link.Errors.Value)
 		}
 	}
-	sum.Errors = orNil(errors)
+	sum.Errors = errors.Pointer()
 	return sum
 }

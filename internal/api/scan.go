@@ -37,9 +37,9 @@ func FaultOf(fault model.Fault) Fault {
 	const longestName = 64
 	isNumbered := fault.Kind == model.Xid || fault.Kind == model.SXid
 	return Fault{
-		Kind: string(fault.Kind), Code: orNil(model.Optional[int]{Value: fault.Code, Known: isNumbered}),
+		Kind: string(fault.Kind), Code: model.Optional[int]{Value: fault.Code, Known: isNumbered}.Pointer(),
 		PCI: string(fault.PCI), PID: fault.PID, Process: plain.Cut(plain.Line(fault.Comm), longestName),
-		GPUInstance: orNil(fault.GPUInstance), ComputeInstance: orNil(fault.ComputeInstance),
+		GPUInstance: fault.GPUInstance.Pointer(), ComputeInstance: fault.ComputeInstance.Pointer(),
 	}
 }
 

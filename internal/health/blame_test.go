@@ -200,6 +200,8 @@ func TestFaultOfTheMPSServerHitsItsClients(t *testing.T) {
 	n := newNode(t)
 	n.observe(model.Node{MPS: true})
 	a, b, daemon := n.start("a", whole(0, 0)), n.start("b", whole(0, 1)), n.start("daemon")
+	daemon.Owner.Kind = "DaemonSet"
+	n.observe(daemon.Pod)
 	fault := n.fault(xidLine(0, 31, &daemon.process), &daemon.process)
 	fault.Comm = "nvidia-cuda-mps"
 	n.observe(fault)
@@ -279,4 +281,48 @@ func TestNewPodDoesNotInheritItsNamesakesGPU(t *testing.T) {
 
 	n.xid(0, 48, nil)
 	n.want(model.Unknown, n.query(replacement, model.Liveness))
+}
+
+func TestTenantCannotPassForTheMPSServer(t *testing.T) {
+	for _, comm := range []string{"python3", "nvidia-cuda-mps"} {
+		t.Run(comm, func(t *testing.T) {
+			n := newNode(t)
+			n.observe(model.Node{MPS: true})
+			a := n.start("a", whole(0, 0))
+			other := n.start("other", whole(1, 0))
+			fault := n.fault(xidLine(0, 31, &other.process), &other.process)
+			fault.Comm = comm
+			n.observe(fault)
+			n.want(model.OK, n.query(a, model.Liveness))
+		})
+	}
+}
+
+func TestTwoMIGInstancesCanFaultTogether(t *testing.T) {
+	n := newNode(t)
+	n.devices[0].Instances = []model.Instance{{UUID: "MIG-a", GPUInstance: 5}, {UUID: "MIG-b", GPUInstance: 6}}
+	n.read()
+	a := n.start("a", model.DeviceID{ID: "MIG-a", InstanceUUID: "MIG-a"})
+	b := n.start("b", model.DeviceID{ID: "MIG-b", InstanceUUID: "MIG-b"})
+	for _, gi := range []int{5, 6} {
+		n.xid(0, 94, nil)
+		event := n.event(0, 94)
+		event.GPUInstance = model.Some(gi)
+		n.observe(event)
+		n.wait(500 * time.Millisecond)
+	}
+	n.wait(time.Minute)
+	n.wantFailed(a, b)
+}
+
+func TestRepeatedTimeoutsStayWithTheirException(t *testing.T) {
+	n := newNode(t)
+	a := n.start("a", whole(0, 0))
+	n.start("b", whole(0, 1))
+	n.xid(0, 13, &a.process)
+	for range 9 {
+		n.wait(4 * time.Second)
+		n.xid(0, 109, &a.process, "Ch 00000008, errorString CTX SWITCH TIMEOUT, Info 0x4c001")
+	}
+	n.wantFailed(a)
 }

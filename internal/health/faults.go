@@ -22,6 +22,11 @@ type deferredFault struct {
 }
 
 func (t *Tracker) observeFault(fault model.Fault) {
+	if fault.Source == model.KernelLog {
+		t.advanceLog(fault.Record)
+	} else if t.isReplay(fault) {
+		return
+	}
 	if fault.Source != model.KernelLog && xid.NeedsLine(fault.Signal) && t.works(model.KernelLog) {
 		t.deferred = append(t.deferred, deferredFault{fault, t.now.Boot + lineWait})
 		return
@@ -42,63 +47,95 @@ type verdict struct {
 	cause    model.Diagnosis
 	incident *incident
 	gpus     []*gpu
+	bounds   model.Window // certain, where the fault's own window is only likely
+}
+
+func (v verdict) strike(g *gpu, role model.Role) strike {
+	return strike{role: role, cause: v.cause, after: v.bounds.After, window: v.fault.Window, incident: v.incident, gpu: g}
 }
 
 // record counts a fault, and acts on what is new in it.
 func (t *Tracker) record(fault model.Fault) {
 	t.grantDevices()
+	bounds := fault.Window
+	fault.Window = cmp.Or(fault.Likely, fault.Window)
 	v := t.place(fault)
+	v.bounds = bounds
 	added, leader := v.incident.count(fault)
 	if fault.Kind == model.Xid && added > 0 {
 		t.gpuAt(fault.PCI).xids[fault.Code] += added
+	}
+	if xid.Continues(fault) && v.incident.CountOf(fault.Signal) > added {
+		return
 	}
 
 	// A report that another source has already made is an echo. If that source
 	// has died since, its count proves nothing about this report.
 	isEcho := added == 0 && t.works(leader)
 	switch {
-	case isEcho && fault.Source != model.KernelLog:
-		t.narrowCharges(v)
-	case xid.Continues(fault) && v.incident.CountOf(fault.Signal) > added:
+	case !isEcho, fault.Source == model.KernelLog && xid.NeedsLine(fault.Signal):
+		t.act(v, firstReport)
+	case fault.Source == model.KernelLog:
+		t.act(v, echo) // it may have a pid and words that the first report lacked
 	default:
-		t.act(v, isEcho && !xid.NeedsLine(fault.Signal))
+		t.narrowCharges(v)
 	}
 }
 
-func (t *Tracker) act(v verdict, isEcho bool) {
-	v.incident.explain(v.cause, v.fault)
+// novelty says whether a report is the first of its fault.
+type novelty bool
+
+const firstReport, echo novelty = true, false
+
+func (t *Tracker) act(v verdict, report novelty) {
+	if len(v.gpus) == 1 && !v.fault.Historic {
+		v.cause = v.gpus[0].escalate(v.cause, t.now.Wall)
+	}
+	t.incidents.explain(v.incident, v.cause, v.fault, t.now.Boot)
 	for _, g := range v.gpus {
-		isNews := !v.fault.Historic && !g.alreadyKnownLost(v.fault.Signal)
+		if xid.EndsRecovery(v.cause) {
+			g.problems.wereReset(v.fault.Window.By)
+		}
+		mayHit := !v.fault.Historic && !g.alreadyKnownLost(v.fault.Signal)
 		g.problems.add(v.cause, v.fault)
-		if isNews && !isEcho {
+		if mayHit && report == firstReport {
 			t.strikeHolders(g, v)
 		}
-		if isNews {
-			t.seekProcess(g, v, isEcho)
+		if mayHit {
+			t.seekProcess(g, v, report)
 		}
 	}
 }
 
 // strikeHolders deals with all of a fault that needs no pid.
 func (t *Tracker) strikeHolders(g *gpu, v verdict) {
-	hit := strike{role: model.Bystander, cause: v.cause, window: v.fault.Window, incident: v.incident, gpu: g}
+	hit := v.strike(g, model.Bystander)
 	if v.cause.Reach >= model.ReachesHolders {
 		hit.role = model.Victim
-		for _, running := range g.Users {
-			if running.Process == nil {
-				continue
-			}
-			if ref, where := t.locate(*running.Process, g); where == inContainer && !g.isHeldBy(ref) {
-				g.strikes.add(hit.on(ref, model.Victim))
-			}
-		}
+		t.strikeOtherUsers(g, hit)
 	}
-	g.strikes.add(hit)
+	t.land(hit)
 	t.nodeStrikes.add(hit)
 }
 
+// strikeOtherUsers reaches the pods that were using a GPU without holding it.
+func (t *Tracker) strikeOtherUsers(g *gpu, hit strike) {
+	if !t.works(g.readBy) || hit.after-g.answered.Value > justBefore {
+		return // the list is stale
+	}
+	hit.after = min(hit.after, g.answered.Value)
+	for _, running := range g.Users {
+		if running.Process == nil {
+			continue
+		}
+		if ref, where := t.locate(*running.Process, g); where == inContainer && !g.isHeldBy(ref) {
+			t.land(hit.on(ref, model.Victim))
+		}
+	}
+}
+
 // observeLoss acts on the driver's word that a GPU is lost, which no line counts.
-func (t *Tracker) observeLoss(g *gpu, source model.SourceName) {
+func (t *Tracker) observeLoss(g *gpu, source model.SourceName, wasLost bool) {
 	lost := model.Fault{
 		Signal: model.Signal{Kind: model.OffBus},
 		Source: source,
@@ -108,12 +145,14 @@ func (t *Tracker) observeLoss(g *gpu, source model.SourceName) {
 		Historic: !g.answered.Known,
 	}
 	cause := t.config.Policy.Diagnose(lost, t.driverVersion)
-	if g.failed() {
+	switch {
+	case wasLost && g.problems.has(lost.Signal):
+	case g.alreadyKnownLost(lost.Signal), lost.Historic && g.problems.has(fellOffBus):
 		g.problems.add(cause, lost)
-		return
+	default:
+		t.grantDevices()
+		t.act(verdict{lost, cause, t.incidents.on(g, lost, t.now), []*gpu{g}, lost.Window}, firstReport)
 	}
-	t.grantDevices()
-	t.act(verdict{lost, cause, t.incidents.on(g, lost, t.now), []*gpu{g}}, false)
 }
 
 // place diagnoses a fault in the light of what came before it, and finds its incident.
@@ -125,6 +164,9 @@ func (t *Tracker) place(fault model.Fault) verdict {
 		peer := cmp.Or(t.incidents.awaiting(fault), t.incidents.lossBefore(fault))
 		if peer != nil && peer.GPU.PCI != fault.PCI {
 			v.cause, v.incident = xid.FromPeer(v.cause), peer
+			if fault.Kind == model.Xid {
+				v.gpus = []*gpu{t.gpuAt(fault.PCI)} // harmless, but new on this GPU
+			}
 			return v
 		}
 	}
@@ -150,6 +192,7 @@ func (t *Tracker) inContext(v verdict) model.Diagnosis {
 	case xid.ContextSwitchTimeout:
 		exception, ok := v.incident.lastException.Value, v.incident.lastException.Known
 		if ok && v.fault.Window.After-exception <= exceptionEcho {
+			v.incident.lastException = model.Some(v.fault.Window.By) // it repeats while that kernel stays
 			return xid.AfterException(cause)
 		}
 	case xid.RecoveryChanged:

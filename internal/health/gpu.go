@@ -17,7 +17,11 @@ type gpu struct {
 	placeholder bool
 	// answered is when NVML or DCGM last began a reading that the GPU answered.
 	answered model.Optional[model.Uptime]
+	readAt   time.Time
 	readBy   model.SourceName
+	// unconfirmed marks a GPU of an earlier boot that has not been seen in this one.
+	unconfirmed bool
+	inFiles     bool // the driver's files show its UUID
 
 	problems   problems
 	conditions map[string]*condition
@@ -32,6 +36,10 @@ type gpu struct {
 
 	health, was model.State
 	since       time.Time
+	replaces    string
+
+	recoveries []time.Time          // of failures that a reset ended
+	faulted    map[string]time.Time // when each workload's own code last did
 }
 
 func newGPU(device model.Device) *gpu {
@@ -41,6 +49,7 @@ func newGPU(device model.Device) *gpu {
 		linksSeen:  map[int]model.NVLink{},
 		xids:       map[int]int{},
 		users:      map[int]user{},
+		faulted:    map[string]time.Time{},
 	}
 }
 
@@ -86,21 +95,22 @@ func (g *gpu) position() int {
 }
 
 func (t *Tracker) describeGPU(g *gpu) model.GPU {
-	described := model.GPU{Device: g.Device, Offered: g.offered, Xids: maps.Clone(g.xids)}
+	described := model.GPU{Device: g.Device, ReadAt: g.readAt, Offered: g.offered, Xids: maps.Clone(g.xids)}
 	described.State, described.Action, described.Reasons = g.assess()
 	if described.State != g.health {
 		g.was, g.health, g.since = g.health, described.State, t.now.Wall
+		t.unsaved = true
+		if g.health != model.Healthy {
+			g.replaces = ""
+		}
 	}
-	described.Since, described.Was = g.since, g.was
+	described.Since, described.Was, described.Replaces = g.since, g.was, g.replaces
 
 	if why := t.whyUnseen(g); why != "" && described.State == model.Healthy {
 		described.State, described.Action, described.Reasons = model.Unseen, model.FixAccess, []string{why}
 	}
 	if !t.works(g.readBy) {
 		described.Users = nil // they would be stale
-	}
-	if g.answered.Known {
-		described.ReadAt = t.now.WallAt(g.answered.Value)
 	}
 	for _, held := range g.holders {
 		described.Holders = append(described.Holders, model.Holder{
@@ -119,6 +129,8 @@ func (t *Tracker) whyUnseen(g *gpu) string {
 	switch {
 	case !t.seesFaults():
 		return "No source of Xids works."
+	case g.unconfirmed:
+		return "It has not been seen since the node rebooted."
 	case g.placeholder && t.findGPU(func(other *gpu) bool { return other.UUID == "" }) != nil:
 		return "Its PCI address is unknown, so it may be one of the GPUs listed without a UUID."
 	default:

@@ -23,20 +23,26 @@ type holder struct {
 
 func (t *Tracker) observeAllocations(allocations model.Allocations) {
 	listed := t.holdersIn(allocations)
+	kept := 0
 	for _, before := range t.holders {
 		i := slices.IndexFunc(listed, func(h *holder) bool { return sameContainer(h.ref, before.ref) })
 		switch {
 		case i >= 0:
-			before.ref.UID = cmp.Or(listed[i].ref.UID, before.ref.UID)
-			before.devices = listed[i].devices
+			uid := cmp.Or(listed[i].ref.UID, before.ref.UID)
+			if uid == before.ref.UID && slices.Equal(before.devices, listed[i].devices) {
+				kept++
+			}
+			before.ref.UID, before.devices = uid, listed[i].devices
 			listed[i] = before
 		case t.mustStillHold(before, listed):
 			listed = append(listed, before)
+			kept++
 		default:
 			before.left = t.now.Boot
 		}
 	}
-	t.holders = listed
+	t.unsaved = t.unsaved || kept != len(listed) || kept != len(t.holders)
+	t.holders, t.lastAsked = listed, allocations.Asked
 	if allocations.Offered != nil {
 		t.offeredIDs = allocations.Offered
 	}
@@ -82,15 +88,30 @@ func (t *Tracker) mustStillHold(unlisted *holder, listed []*holder) bool {
 	if known == nil || known.Finished {
 		return false
 	}
-	return !slices.ContainsFunc(listed, func(other *holder) bool {
-		return !samePod(other.ref, unlisted.ref) &&
-			slices.ContainsFunc(other.devices, func(id model.DeviceID) bool { return slices.Contains(unlisted.devices, id) })
+	return !slices.ContainsFunc(listed, unlisted.competesWith)
+}
+
+// competesWith reports whether two pods hold the same ID, which they cannot at one time.
+func (h *holder) competesWith(other *holder) bool {
+	return !samePod(h.ref, other.ref) &&
+		slices.ContainsFunc(other.devices, func(id model.DeviceID) bool { return slices.Contains(h.devices, id) })
+}
+
+// wasReplaced reports whether a holder's successor was already running at a
+// time. Of a holder that left while the agent was away, nothing else tells when.
+func (t *Tracker) wasReplaced(h *holder, at model.Uptime) bool {
+	return h.left != never && slices.ContainsFunc(t.holders, func(other *holder) bool {
+		runs, _ := t.runsOf(other.ref)
+		return len(runs) > 0 && runs[0].start.By <= at && h.competesWith(other)
 	})
 }
 
 // wasRunning reports whether a holder had a run at the time of a fault. It names
 // containers in incidents; a probe's verdict goes by the asking run's own start.
 func (t *Tracker) wasRunning(h *holder, fault model.Window) bool {
+	if t.wasReplaced(h, fault.After) {
+		return false
+	}
 	heldThen := h.since.Boot <= fault.After+lookLag
 	runs, listed := t.runsOf(h.ref)
 	if !listed {

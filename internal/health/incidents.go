@@ -2,59 +2,26 @@ package health
 
 import (
 	"cmp"
-	"fmt"
-	"hash/fnv"
 	"slices"
-	"time"
 
 	"github.com/gpuwitness/gpuwitness/internal/model"
-	"github.com/gpuwitness/gpuwitness/internal/plain"
-	"github.com/gpuwitness/gpuwitness/internal/xid"
-)
-
-const (
-	incidentQuiet   = time.Minute
-	incidentLongest = time.Hour
-	incidentLines   = 20
-	// linesPerSignal leaves room for a fault that comes late in a flood.
-	linesPerSignal = 5
-	longestLine    = 512
 )
 
 // incidents holds the node's incidents, oldest first.
 type incidents struct {
 	all      []*incident
 	limit    int
-	opened   int
+	bootID   string
+	opened   uint64
 	latest   map[model.PCI]*incident // by the address of the GPU or switch
 	bySwitch map[model.PCI]*incident // where each switch's last error went
+
+	unlogged []*incident // whose root cause has yet to be news
+	evicted  []*incident // dropped before they were saved
 }
 
-func newIncidents(limit int) incidents {
-	return incidents{limit: limit, latest: map[model.PCI]*incident{}, bySwitch: map[model.PCI]*incident{}}
-}
-
-type incident struct {
-	model.Incident
-	gpu           *gpu // nil for a switch, or a fault without an address
-	first, last   model.Uptime
-	lastException model.Optional[model.Uptime] // Xid 13
-	lastLoss      model.Optional[model.Uptime] // Xid 79, or its twin
-	reports       map[reportKey]*reports
-	published     *model.Incident // nil after a change
-}
-
-type reportKey struct {
-	pci    model.PCI
-	signal model.Signal
-}
-
-// reports is how often each source made one report. The highest count stands.
-type reports struct {
-	bySource map[model.SourceName]int
-	highest  int
-	leader   model.SourceName
-	lines    int
+func newIncidents(limit int, bootID string) incidents {
+	return incidents{limit: limit, bootID: bootID, latest: map[model.PCI]*incident{}, bySwitch: map[model.PCI]*incident{}}
 }
 
 // on returns the open incident of g, or with none that of the fault's address.
@@ -68,10 +35,12 @@ func (list *incidents) on(g *gpu, fault model.Fault, now model.Moment) *incident
 		return previous
 	}
 	at := fault.Window.By
-	opened := &incident{gpu: g, first: at, last: at, reports: map[reportKey]*reports{}}
+	opened := &incident{gpu: g, bootID: list.bootID, first: at, last: at, reports: map[reportKey]*reports{}}
 	opened.GPU, opened.Historic = name, fault.Historic
 	opened.First, opened.Last = now.WallAt(at), now.WallAt(at)
-	opened.ID = list.newID(opened)
+	list.opened++
+	opened.Serial = list.opened
+	opened.ID = opened.newID()
 	if previous.isActive(fault) && previous.gpu == g {
 		opened.inheritLags(previous)
 	}
@@ -79,13 +48,6 @@ func (list *incidents) on(g *gpu, fault model.Fault, now model.Moment) *incident
 	list.all = append(list.all, opened)
 	list.trim()
 	return opened
-}
-
-func (list *incidents) newID(opened *incident) string {
-	list.opened++
-	hash := fnv.New64a()
-	fmt.Fprint(hash, opened.GPU.PCI, opened.First.UnixNano(), list.opened)
-	return fmt.Sprintf("%016x", hash.Sum64())[4:]
 }
 
 // trim drops the oldest incident that left no GPU worse off, if there is one in
@@ -96,6 +58,9 @@ func (list *incidents) trim() {
 	}
 	noise := slices.IndexFunc(list.all[:len(list.all)/2], func(i *incident) bool { return i.State == model.Healthy })
 	drop := max(noise, 0)
+	if dropped := list.all[drop]; (dropped.unsaved || dropped.published == nil) && len(list.evicted) < list.limit {
+		list.evicted = append(list.evicted, dropped)
+	}
 	list.all = slices.Delete(list.all, drop, drop+1)
 }
 
@@ -128,125 +93,29 @@ func (list *incidents) lossBefore(fault model.Fault) (latest *incident) {
 func (list *incidents) describe() []*model.Incident {
 	described := make([]*model.Incident, len(list.all))
 	for n, i := range list.all {
-		if i.gpu != nil && i.gpu.Name() != i.GPU {
-			i.GPU, i.published = i.gpu.Name(), nil
-		}
-		if i.published == nil {
-			frozen := i.Incident
-			frozen.Tallies = slices.Clone(i.Tallies)
-			frozen.Containers = slices.Clone(i.Containers)
-			frozen.Lines = slices.Clone(i.Lines)
-			i.published = &frozen
-		}
-		described[n] = i.published
+		described[n] = i.freeze()
 	}
 	return described
 }
 
-func (i *incident) isActive(fault model.Fault) bool {
-	return i != nil && i.Historic == fault.Historic && fault.Window.By-i.last <= incidentQuiet
+// explain gives an incident a fault, and makes news of a new root cause.
+func (list *incidents) explain(i *incident, cause model.Diagnosis, fault model.Fault, now model.Uptime) {
+	wasNews := i.Cause.Signal != i.logged
+	i.explain(cause, fault)
+	if !wasNews && i.Cause.Signal != i.logged {
+		i.newsDue, list.unlogged = now+newsDelay, append(list.unlogged, i)
+	}
 }
 
-func (i *incident) accepts(fault model.Fault) bool {
-	return i.isActive(fault) && fault.Window.By-i.first <= incidentLongest
-}
-
-// inheritLags carries over how far each source was behind when an incident grew
-// too old, so that an echo which crosses the line is still not counted twice.
-func (i *incident) inheritLags(previous *incident) {
-	for key, before := range previous.reports {
-		lags := &reports{bySource: map[model.SourceName]int{}, leader: before.leader}
-		for _, source := range [...]model.SourceName{model.KernelLog, model.NVML, model.DCGM} {
-			lags.bySource[source] = before.bySource[source] - before.highest
+// takeNews returns the incidents whose root cause and culprit are settled.
+func (t *Tracker) takeNews() (news []*model.Incident) {
+	t.incidents.unlogged = slices.DeleteFunc(t.incidents.unlogged, func(i *incident) bool {
+		if t.now.Boot < i.newsDue || slices.ContainsFunc(t.charges, func(c *charge) bool { return c.incident == i && c.due <= i.newsDue+pidWait }) {
+			return false
 		}
-		i.reports[key] = lags
-	}
-}
-
-// count adds a report. It returns how many faults that makes new, and the source
-// with the highest count.
-func (i *incident) count(fault model.Fault) (added int, leader model.SourceName) {
-	key := reportKey{fault.PCI, fault.Signal}
-	seen := i.reports[key]
-	if seen == nil {
-		seen = &reports{bySource: map[model.SourceName]int{}}
-		i.reports[key] = seen
-	}
-	seen.bySource[fault.Source] += 1 + fault.Repeats
-	if added = max(seen.bySource[fault.Source]-seen.highest, 0); added > 0 {
-		seen.highest += added
-		seen.leader = fault.Source
-		i.tally(fault.Signal, added)
-	}
-	if fault.Line != "" && seen.lines < linesPerSignal && len(i.Lines) < incidentLines {
-		seen.lines++
-		i.Lines = append(i.Lines, plain.Cut(plain.Line(fault.Line), longestLine))
-	}
-	i.last = max(i.last, fault.Window.By)
-	i.Last = i.First.Add(i.last - i.first)
-	i.published = nil
-	return added, seen.leader
-}
-
-func (i *incident) tally(signal model.Signal, added int) {
-	n := slices.IndexFunc(i.Tallies, func(tally model.Tally) bool { return tally.Signal == signal })
-	if n < 0 {
-		n, i.Tallies = len(i.Tallies), append(i.Tallies, model.Tally{Signal: signal})
-	}
-	i.Tallies[n].Count += added
-}
-
-// explain weighs a fault as the incident's root cause.
-func (i *incident) explain(cause model.Diagnosis, fault model.Fault) {
-	switch {
-	case cause.Kind == model.OffBus, cause.Signal == fellOffBus:
-		i.lastLoss = model.Some(fault.Window.By)
-	case cause.Signal == model.Signal{Kind: model.Xid, Code: xid.EngineException}:
-		i.lastException = model.Some(fault.Window.By)
-	}
-	isFuller := cause.Signal == i.Cause.Signal && cause.Weight == i.Cause.Weight && cause.Action > i.Cause.Action
-	if i.Cause.Kind == "" || cause.Weight > i.Cause.Weight || isFuller {
-		i.Cause, i.PID, i.Comm = cause, 0, ""
-	}
-	namesProcess := cause.Reach == model.ReachesCulprit || cause.Reach == model.ReachesProcess
-	if namesProcess && cause.Reach == i.Cause.Reach && i.PID == 0 {
-		i.PID, i.Comm = fault.PID, plain.Cut(plain.Line(fault.Comm), 64)
-	}
-	i.State, i.Action = max(i.State, cause.State), max(i.Action, cause.Action)
-	i.published = nil
-}
-
-// involve gives a container the role that a strike implies, unless a graver
-// fault has given it another.
-func (i *incident) involve(ref model.ContainerRef, owner model.Owner, s strike) {
-	part := model.Involvement{ContainerRef: ref, Owner: owner, Role: s.role, Cause: s.cause}
-	n := slices.IndexFunc(i.Containers, func(known model.Involvement) bool { return sameContainer(known.ContainerRef, ref) })
-	if n < 0 {
-		i.Containers, i.published = append(i.Containers, part), nil
-		return
-	}
-	known := i.Containers[n]
-	part.UID, part.Owner = cmp.Or(part.UID, known.UID), cmp.Or(part.Owner, known.Owner)
-	if !outranks(s.role, s.cause, known.Role, known.Cause) {
-		part.Role, part.Cause = known.Role, known.Cause
-	}
-	if part != known {
-		i.Containers[n], i.published = part, nil
-	}
-}
-
-// outranks reports whether one fault explains a run's fate better than another:
-// harm before none, then the weightier cause, then the greater role.
-func outranks(role model.Role, cause model.Diagnosis, otherRole model.Role, other model.Diagnosis) bool {
-	return cmp.Or(
-		cmp.Compare(min(role, model.Victim), min(otherRole, model.Victim)),
-		cmp.Compare(cause.Weight, other.Weight),
-		cmp.Compare(role, otherRole),
-	) > 0
-}
-
-func (i *incident) leaveUnassigned(why string) {
-	if i.Unassigned == "" {
-		i.Unassigned, i.published = why, nil
-	}
+		i.logged, i.unsaved = i.Cause.Signal, true
+		news = append(news, i.freeze())
+		return true
+	})
+	return news
 }

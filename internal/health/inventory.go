@@ -14,7 +14,7 @@ func (t *Tracker) observeAnnouncement(announced model.Announcement) {
 func (t *Tracker) observeDriverLoad(loaded model.DriverLoaded) {
 	t.driverVersion = loaded.Version
 	for _, g := range t.gpus {
-		g.problems.driverLoaded(loaded.At)
+		g.problems.wereReset(loaded.At)
 	}
 }
 
@@ -22,7 +22,7 @@ func (t *Tracker) observeInventory(inventory model.Inventory) {
 	t.driverVersion = cmp.Or(inventory.DriverVersion, t.driverVersion)
 	if inventory.Source == model.DriverFiles {
 		for _, device := range inventory.Devices {
-			t.identify(device)
+			t.identify(device).inFiles = device.UUID != ""
 		}
 		return
 	}
@@ -36,28 +36,16 @@ func (t *Tracker) observeInventory(inventory model.Inventory) {
 			t.observeDevice(g, device, inventory)
 		}
 	}
-	if inventory.Source != model.NVML {
-		return
-	}
-	for _, g := range t.gpus {
-		listed := slices.ContainsFunc(inventory.Devices, func(d model.Device) bool { return d.PCI == g.PCI })
-		g.observeSymptom("unlisted", inventory.Began, !listed && !g.placeholder, "The kernel knows this GPU, but NVML does not list it.")
-		if !listed {
-			g.Index, g.Users = model.Optional[int]{}, nil // the others have moved up
-		}
+	if inventory.Source == model.NVML || !t.works(model.NVML) {
+		t.checkListed(inventory.Began, func(g *gpu) bool {
+			return slices.ContainsFunc(inventory.Devices, func(d model.Device) bool { return d.PCI == g.PCI })
+		})
 	}
 }
 
 // identify returns the GPU that a description is of, having added what it tells.
 func (t *Tracker) identify(device model.Device) *gpu {
-	g := t.findGPU(func(g *gpu) bool { return !g.placeholder && g.PCI == device.PCI })
-	if g != nil && g.UUID != "" && device.UUID != "" && g.UUID != device.UUID {
-		t.removeGPUs(func(other *gpu) bool { return other == g })
-		g = nil // another GPU took its place, and starts clean
-	}
-	if g == nil {
-		g = t.addGPU(model.Device{PCI: device.PCI})
-	}
+	g := t.seat(device)
 	uuid, minor := g.UUID, g.Minor
 	g.UUID = cmp.Or(device.UUID, g.UUID)
 	g.Index = cmp.Or(device.Index, g.Index)
@@ -65,7 +53,38 @@ func (t *Tracker) identify(device model.Device) *gpu {
 	g.Model = cmp.Or(device.Model, g.Model)
 	g.Serial = cmp.Or(device.Serial, g.Serial)
 	g.VBIOS = cmp.Or(device.VBIOS, g.VBIOS)
-	t.grantsStale = t.grantsStale || g.UUID != uuid || g.Minor != minor
+	if g.UUID != uuid || g.Minor != minor {
+		t.grantsStale, t.unsaved = true, true
+	}
+	return g
+}
+
+// seat returns the GPU at a device's address, having made sure that it is that
+// device. What is remembered follows the UUID: addresses change with a reboot.
+func (t *Tracker) seat(device model.Device) *gpu {
+	seated := t.findGPU(func(g *gpu) bool { return !g.placeholder && g.PCI == device.PCI })
+	if seated != nil && (device.UUID == "" || seated.UUID == device.UUID) {
+		return seated
+	}
+	g := t.findGPU(func(g *gpu) bool { return g.unconfirmed && g.UUID != "" && g.UUID == device.UUID })
+	switch {
+	case g == nil && seated != nil && seated.UUID == "":
+		return seated
+	case g == nil:
+		g = t.addGPU(model.Device{})
+		if seated != nil {
+			g.health, g.replaces = seated.health, seated.UUID
+		}
+	case seated != nil && seated.UUID == "": // a fault named the address first
+		g.problems = append(g.problems, seated.problems...)
+		g.xids = seated.xids
+	}
+	if seated != nil && seated.unconfirmed {
+		seated.PCI = "" // it may turn up elsewhere
+	} else {
+		t.removeGPUs(func(other *gpu) bool { return other == seated })
+	}
+	g.PCI, t.unsaved = device.PCI, true
 	return g
 }
 
@@ -75,14 +94,20 @@ func (t *Tracker) removeGPUs(matches func(*gpu) bool) {
 }
 
 func (t *Tracker) observeDevice(g *gpu, device model.Device, inventory model.Inventory) {
-	g.readBy, g.Lost = inventory.Source, device.Lost
+	wasLost := g.Lost
+	g.readBy, g.Lost, g.unconfirmed = inventory.Source, device.Lost, false
 	if device.Lost {
-		t.observeLoss(g, inventory.Source)
+		t.observeLoss(g, inventory.Source, wasLost)
 		g.Users = nil // its last readings stay, for the people who will replace it
 		return
 	}
-	g.answered = model.Some(inventory.Began)
-	g.problems.answered(inventory.Began)
+	g.answered, g.readAt = model.Some(inventory.Began), t.now.WallAt(inventory.Began)
+	if g.Readings.Recovery.Value != model.RecoveryNone && device.Readings.Recovery == model.Some(model.RecoveryNone) {
+		g.problems.wereReset(inventory.Began - 1)
+	}
+	t.cure(g, inventory.Began)
+	// One reading that fails must not hide the change to none.
+	device.Readings.Recovery = cmp.Or(device.Readings.Recovery, g.Readings.Recovery)
 	g.observeReadings(inventory.Began, device.Readings)
 	if !slices.Equal(g.Instances, device.Instances) {
 		g.Instances, t.grantsStale = device.Instances, true

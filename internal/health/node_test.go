@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/record"
 	"github.com/gpuwitness/gpuwitness/internal/xid"
 )
 
@@ -27,6 +28,10 @@ type node struct {
 	devices []model.Device
 	pods    []*testPod
 	nextID  int
+
+	bootID  string
+	journal map[uint64]record.Incident
+	news    []*model.Incident
 }
 
 // A testPod has one container, "main".
@@ -39,7 +44,7 @@ type testPod struct {
 func newNode(t tb) *node { return newNodeWith(t, Config{}, true) }
 
 func newNodeWith(t tb, config Config, hasAPI bool) *node {
-	n := &node{t: t, hasAPI: hasAPI, now: model.Moment{Boot: time.Hour, Wall: time.Date(2026, 3, 1, 12, 0, 0, 0, time.UTC)}}
+	n := &node{t: t, hasAPI: hasAPI, journal: map[uint64]record.Incident{}, now: model.Moment{Boot: time.Hour, Wall: time.Date(2026, 3, 1, 12, 0, 0, 0, time.UTC)}}
 	n.tracker = NewTracker(config, n.now)
 	for i := range 4 {
 		n.devices = append(n.devices, model.Device{PCI: pci(i), UUID: uuid(i), Index: model.Some(i), Minor: model.Some(3 - i)})
@@ -59,7 +64,7 @@ func uuid(gpu int) string   { return fmt.Sprint("GPU-", gpu) }
 
 // whole names a GPU, or with a number, one replica of it.
 func whole(gpu int, replica ...int) model.DeviceID {
-	return model.DeviceID{ID: fmt.Sprint(uuid(gpu), replica), UUID: uuid(gpu)}
+	return model.DeviceID{ID: fmt.Sprint(uuid(gpu), replica), UUID: uuid(gpu), Replica: len(replica) > 0}
 }
 
 func (n *node) observe(observation model.Observation) {
@@ -67,7 +72,11 @@ func (n *node) observe(observation model.Observation) {
 	n.snapshot()
 }
 
-func (n *node) snapshot() *Snapshot { return n.tracker.Snapshot(n.now) }
+func (n *node) snapshot() *Snapshot {
+	snapshot := n.tracker.Snapshot(n.now)
+	n.news = append(n.news, snapshot.News...)
+	return snapshot
+}
 
 func (n *node) set(source model.SourceName, state model.SourceState) {
 	n.observe(model.SourceStatus{Source: source, State: state})

@@ -18,6 +18,7 @@ type workloads struct {
 	mpsNode bool
 
 	holders     []*holder
+	lastAsked   model.Uptime // when the kubelet was, for its last answer
 	offeredIDs  []model.DeviceID
 	unresolved  []model.Claim
 	grantsStale bool // the holders must be matched with the GPUs again
@@ -69,6 +70,14 @@ func (t *Tracker) forgetPod(uid string) {
 		delete(t.pods, uid)
 		delete(t.byName, podName{gone.Namespace, gone.Name})
 		t.grantsStale = true
+	}
+}
+
+func (t *Tracker) keepOnlyPods(uids []string) {
+	for uid := range t.pods {
+		if !slices.Contains(uids, uid) {
+			t.forgetPod(uid)
+		}
 	}
 }
 

@@ -20,6 +20,9 @@ type problem struct {
 	curedIfAnswers model.Optional[model.Uptime]
 }
 
+// isCurrent reports whether the agent saw the fault happen, and no reset since.
+func (p problem) isCurrent() bool { return !p.historic && !p.curedIfAnswers.Known }
+
 // problems holds the worst problem of each signal.
 type problems []problem
 
@@ -34,29 +37,13 @@ func (p *problems) add(cause model.Diagnosis, fault model.Fault) {
 	case cause.State == model.Healthy:
 	case i < 0:
 		*p = append(*p, added)
-	case (*p)[i].historic || (*p)[i].curedIfAnswers.Known || cause.State > (*p)[i].cause.State,
-		cause.State == (*p)[i].cause.State && cause.Action > (*p)[i].cause.Action:
+	case !(*p)[i].isCurrent(), cmp.Or(cmp.Compare(cause.State, (*p)[i].cause.State), cmp.Compare(cause.Action, (*p)[i].cause.Action)) > 0:
 		(*p)[i] = added
 	}
 }
 
 func (p problems) has(signal model.Signal) bool {
 	return slices.ContainsFunc(p, func(known problem) bool { return known.cause.Signal == signal })
-}
-
-// driverLoaded notes a reload, which resets every GPU. That mends no silicon.
-func (p problems) driverLoaded(at model.Uptime) {
-	for i := range p {
-		if p[i].cause.Action != model.ReplaceGPU {
-			p[i].curedIfAnswers = model.Some(at)
-		}
-	}
-}
-
-func (p *problems) answered(at model.Uptime) {
-	*p = slices.DeleteFunc(*p, func(known problem) bool {
-		return known.curedIfAnswers.Known && at > known.curedIfAnswers.Value
-	})
 }
 
 // A finding is one reason for a GPU's state.
@@ -73,7 +60,8 @@ func (g *gpu) assess() (state model.State, action model.Action, reasons []string
 		isTwin := known.cause.Kind == model.OffBus && slices.ContainsFunc(g.problems, func(other problem) bool {
 			return other.cause.Signal == fellOffBus && g.findingOf(other).state >= g.findingOf(known).state
 		})
-		if !isTwin {
+		wasMended := known.historic && known.curedIfAnswers.Known && known.cause.Kind != model.InitFailed
+		if !isTwin && !wasMended {
 			findings = append(findings, g.findingOf(known))
 		}
 	}
@@ -107,13 +95,11 @@ func (g *gpu) needsRecovery() bool {
 	return g.Lost || recovery == model.Some(model.RecoveryReset) || recovery == model.Some(model.RecoveryReboot)
 }
 
-func (g *gpu) failed() bool {
-	state, _, _ := g.assess()
-	return state == model.Failed
-}
-
-// alreadyKnownLost reports whether a fault only finds a failed GPU to be gone.
-// That is no new fault, and must not restart the next run too.
+// alreadyKnownLost reports whether a fault only finds a GPU to be gone whose
+// holders were struck before. That is no new fault, and must not restart the
+// next run too.
 func (g *gpu) alreadyKnownLost(signal model.Signal) bool {
-	return (signal.Kind == model.OffBus || signal == fellOffBus && g.problems.has(fellOffBus)) && g.failed()
+	return (signal.Kind == model.OffBus || signal == fellOffBus) && slices.ContainsFunc(g.problems, func(known problem) bool {
+		return known.cause.Reach >= model.ReachesHolders && known.isCurrent()
+	})
 }

@@ -18,6 +18,16 @@ const (
 	quietToClear    = time.Minute
 )
 
+// The conditions that outlast a reboot.
+const (
+	repairFailed = "repair-failed"
+	sramWornOut  = "sram"
+	suspected    = "suspect"
+	missing      = "missing"
+)
+
+const unlisted = "unlisted"
+
 // A condition is trouble that shows in a GPU's readings.
 type condition struct {
 	finding
@@ -56,10 +66,10 @@ func (g *gpu) observeReadings(at model.Uptime, readings model.Readings) {
 // flap, so it counts at once.
 func (g *gpu) observeVerdicts(readings model.Readings) {
 	if readings.Repairs.Failed.Value {
-		g.setCondition("repair-failed", finding{model.Failed, model.ReplaceGPU, "Bad GPU memory could not be taken out of use (row remapping failed)."})
+		g.setCondition(repairFailed, finding{model.Failed, model.ReplaceGPU, "Bad GPU memory could not be taken out of use (row remapping failed)."})
 	}
 	if readings.ECC.SRAMThresholdExceeded.Value {
-		g.setCondition("sram", finding{model.Failed, model.ReplaceGPU, "Uncorrectable SRAM errors have passed NVIDIA's threshold for replacement."})
+		g.setCondition(sramWornOut, finding{model.Failed, model.ReplaceGPU, "Uncorrectable SRAM errors have passed NVIDIA's threshold for replacement."})
 	}
 	if pending := readings.Repairs.Pending; pending.Value {
 		g.setCondition("repair-pending", finding{model.Draining, model.ResetWhenIdle, "Bad GPU memory is marked, and goes out of use at the next reset."})

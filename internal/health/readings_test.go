@@ -67,34 +67,6 @@ func TestNVLinkThatGoesDownDegrades(t *testing.T) {
 	n.wantGPU(0, model.Degraded, model.Inspect)
 }
 
-func TestRecoveryNeedsEvidence(t *testing.T) {
-	n := newNode(t)
-	n.xid(0, 119, nil)
-	n.xid(1, 64, nil)
-	n.wait(30 * 24 * time.Hour)
-	n.read()
-	n.observe(model.DriverLoaded{At: n.now.Boot})
-	n.wantGPU(0, model.Failed, model.ResetGPU)
-
-	n.wait(time.Second)
-	n.read()
-	n.wantGPU(0, model.Healthy, model.NoAction)
-	n.wantGPU(1, model.Failed, model.ReplaceGPU)
-
-	n.devices[1].UUID = "GPU-new"
-	n.read()
-	n.wantGPU(1, model.Healthy, model.NoAction)
-}
-
-func TestFailedInitialisationEndsWhenTheGPUAnswers(t *testing.T) {
-	n := newNode(t)
-	n.log("NVRM: GPU 0000:10:00.0: RmInitAdapter failed! (0x22:0x40:762)")
-	n.wantGPU(0, model.Failed, model.RebootNode)
-	n.wait(time.Second)
-	n.read()
-	n.wantGPU(0, model.Healthy, model.NoAction)
-}
-
 func TestGPUThatNVMLStopsListingIsNotForgotten(t *testing.T) {
 	n := newNode(t)
 	n.devices = n.devices[:3]

@@ -16,7 +16,7 @@ const (
 	strayStrikeMemory = time.Hour
 )
 
-// A strike is a fault's effect on the runs that had started by window.After.
+// A strike is a fault's effect on the runs that had started by a time.
 //
 // It names a time and no run. A container's devices never change, so a run that
 // holds the GPU and began before the fault was there for it, even if the agent
@@ -26,7 +26,8 @@ type strike struct {
 	target   model.ContainerRef
 	role     model.Role
 	cause    model.Diagnosis
-	window   model.Window
+	after    model.Uptime // that time
+	window   model.Window // when the fault most likely came
 	incident *incident
 	gpu      *gpu
 }
@@ -40,44 +41,67 @@ func (s strike) isAimed() bool { return s.target != model.ContainerRef{} }
 
 type strikes []strike
 
-func (list *strikes) add(added strike) {
-	var peers []int
+// add returns the strike that had to make room, if any.
+func (list *strikes) add(added strike) (dropped strike) {
+	isOlder := func(a, b strike) int {
+		return cmp.Or(cmp.Compare(a.after, b.after), cmp.Compare(a.window.By, b.window.By))
+	}
+	peers, oldest := 0, 0
 	for i, known := range *list {
 		if known.target != added.target || known.role != added.role {
 			continue
 		}
 		if known.cause.Signal == added.cause.Signal {
-			if added.window.After >= known.window.After {
-				(*list)[i] = added
-			}
-			return
+			peers, oldest = strikesPerRole, i
+			break
 		}
-		peers = append(peers, i)
+		if peers++; peers == 1 || isOlder(known, (*list)[oldest]) < 0 {
+			oldest = i
+		}
 	}
-	if len(peers) >= strikesPerRole {
-		oldest := slices.MinFunc(peers, func(a, b int) int { return cmp.Compare((*list)[a].window.After, (*list)[b].window.After) })
-		*list = slices.Delete(*list, oldest, oldest+1)
+	switch {
+	case peers < strikesPerRole:
+		*list = append(*list, added)
+	case isOlder(added, (*list)[oldest]) < 0:
+		dropped = added
+	default:
+		dropped, (*list)[oldest] = (*list)[oldest], added
 	}
-	*list = append(*list, added)
+	return dropped
+}
+
+// land puts a strike on its GPU.
+func (t *Tracker) land(s strike) {
+	// A backlog holds many incidents, and each is owed its roles.
+	if dropped := s.gpu.strikes.add(s); dropped.incident != nil && (dropped.incident != s.incident || dropped.cause.Signal != s.cause.Signal) {
+		t.assignRolesOf(dropped, s.gpu.everyHolder())
+	}
+	if s.role == model.Culprit {
+		t.noteCulprit(s)
+	}
 }
 
 // assignRoles names the containers that each strike reached in its incident.
 // Holders and their runs may become known after the fault, so it is done anew.
 func (t *Tracker) assignRoles() {
 	for _, g := range t.gpus {
+		holders := g.everyHolder()
+		for _, s := range g.strikes {
+			t.assignRolesOf(s, holders)
+		}
 		g.strikes = slices.DeleteFunc(g.strikes, func(s strike) bool {
 			return s.isAimed() && t.now.Boot-s.window.By > strayStrikeMemory && t.pods[s.target.UID] == nil && !g.isHeldBy(s.target)
 		})
-		holders := g.everyHolder()
-		for _, s := range g.strikes {
-			if s.isAimed() {
-				s.incident.involve(s.target, t.ownerOf(s.target), s)
-			}
-			for _, held := range holders {
-				if s.isAimed() && sameContainer(s.target, held.ref) || !s.isAimed() && t.wasRunning(held.holder, s.window) {
-					s.incident.involve(held.ref, held.owner, s)
-				}
-			}
+	}
+}
+
+func (t *Tracker) assignRolesOf(s strike, holders []grant) {
+	if s.isAimed() {
+		s.incident.involve(s.target, t.ownerOf(s.target), s)
+	}
+	for _, held := range holders {
+		if s.isAimed() && sameContainer(s.target, held.ref) || !s.isAimed() && t.wasRunning(held.holder, s.window) {
+			s.incident.involve(held.ref, held.owner, s)
 		}
 	}
 }

@@ -40,7 +40,7 @@ type blow struct {
 	gpu   model.GPUName
 }
 
-func (s strike) blow() blow { return blow{s.role, s.cause, s.window.After, s.gpu.Name()} }
+func (s strike) blow() blow { return blow{s.role, s.cause, s.after, s.gpu.Name()} }
 
 func (t *Tracker) describeSubjects() []*subject {
 	var subjects []*subject
@@ -59,7 +59,7 @@ func (t *Tracker) describeSubjects() []*subject {
 		for _, s := range g.strikes {
 			isForHolder := slices.ContainsFunc(g.holders, func(held grant) bool { return sameContainer(held.ref, s.target) })
 			if s.isAimed() && !isForHolder && s.target.UID != "" {
-				stray := add(s.target, s.window.After)
+				stray := add(s.target, s.after)
 				stray.blows = append(stray.blows, s.blow())
 			}
 		}

@@ -17,6 +17,8 @@ type Config struct {
 	Policy xid.Policy
 	// FailOn is the default of probes that name none.
 	FailOn model.FailOn
+	// BootID tells this boot from the others in the journal.
+	BootID string
 	// MaxIncidents bounds the incidents that are kept. Zero keeps all.
 	MaxIncidents int
 }
@@ -25,6 +27,7 @@ type Config struct {
 // publishes through Snapshot may go to any.
 type Tracker struct {
 	config Config
+	began  model.Uptime
 	now    model.Moment
 	// wallSteady is since when the wall clock is known not to have stepped.
 	wallSteady model.Uptime
@@ -35,6 +38,12 @@ type Tracker struct {
 	driverVersion string
 	gpus          []*gpu
 	enumerated    bool // NVML or DCGM has listed the GPUs
+	remembered    int  // how many the journal knew
+
+	log model.Optional[model.LogPosition]
+	// resumed is when the journal was last written, if that was in this boot.
+	resumed model.Optional[model.Uptime]
+	unsaved bool
 
 	workloads
 	incidents incidents
@@ -48,20 +57,32 @@ type Tracker struct {
 func NewTracker(config Config, now model.Moment) *Tracker {
 	return &Tracker{
 		config:     config,
+		began:      now.Boot,
 		now:        now,
 		wallSteady: now.Boot,
 		sources:    map[model.SourceName]model.SourceStatus{},
 		workloads:  newWorkloads(),
-		incidents:  newIncidents(config.MaxIncidents),
+		incidents:  newIncidents(config.MaxIncidents, config.BootID),
 	}
 }
 
 // Observe takes in one observation.
 func (t *Tracker) Observe(now model.Moment, observation model.Observation) {
 	t.advance(now)
+	switch observation.(type) {
+	case model.LogPosition, model.Inventory, model.Allocations: // routine; they say when they change anything
+	default:
+		t.unsaved = true
+	}
 	switch seen := observation.(type) {
 	case model.SourceStatus:
-		t.sources[seen.Source] = seen
+		t.observeStatus(seen)
+	case model.LogPosition:
+		t.observePosition(seen)
+	case model.Clear:
+		t.clear(seen.GPU)
+	case model.PodList:
+		t.keepOnlyPods(seen.UIDs)
 	case model.Fault:
 		t.observeFault(seen)
 	case model.Announcement:
@@ -84,6 +105,7 @@ func (t *Tracker) Observe(now model.Moment, observation model.Observation) {
 // Snapshot draws the conclusions that are due, and returns all that is known.
 func (t *Tracker) Snapshot(now model.Moment) *Snapshot {
 	t.advance(now)
+	t.confirmByFiles()
 	t.grantDevices()
 	t.releaseDeferred()
 	t.decideCharges()
@@ -96,6 +118,7 @@ func (t *Tracker) Snapshot(now model.Moment) *Snapshot {
 	snapshot.GPUs = t.describeGPUs()
 	snapshot.Unresolved = t.unresolved
 	snapshot.Incidents = t.incidents.describe()
+	snapshot.News = t.takeNews()
 	snapshot.subjects = t.describeSubjects()
 	snapshot.wholeNode = t.describeWholeNode()
 	return snapshot
@@ -114,7 +137,19 @@ func (t *Tracker) NextDue() (due model.Uptime, ok bool) {
 	for _, waiting := range t.charges {
 		consider(waiting.due)
 	}
+	for _, waiting := range t.incidents.unlogged {
+		if waiting.newsDue > t.now.Boot { // if not, it waits for a charge
+			consider(waiting.newsDue)
+		}
+	}
 	return due, ok
+}
+
+func (t *Tracker) observeStatus(status model.SourceStatus) {
+	t.sources[status.Source] = status
+	if status.Source == model.Kubernetes && status.State == model.SourceOff {
+		t.keepOnlyPods(nil) // nothing would ever say that they are gone
+	}
 }
 
 func (t *Tracker) advance(now model.Moment) {
@@ -141,7 +176,7 @@ func (t *Tracker) blindness() (why string, since time.Time) {
 		why = "the kubelet does not say who holds which GPU, so faults may not reach new pods"
 	default:
 		t.blindSince = time.Time{}
-		return "", time.Time{}
+		return "", t.blindSince
 	}
 	if t.blindSince.IsZero() {
 		t.blindSince = t.now.Wall

@@ -23,22 +23,18 @@ func (g *gpu) forgetUsers(now model.Uptime) {
 	maps.DeleteFunc(g.users, func(_ int, known user) bool { return now-known.seen > userMemory })
 }
 
-// processOf returns the process that a fault names, or nil if its pid is of no use.
-func (g *gpu) processOf(fault model.Fault) *model.Process {
-	if process := fault.Process; process != nil && predates(*process, fault.Window) {
-		known, wasKnown := g.users[fault.PID]
-		if !wasKnown {
+// userNamedBy returns the process that a fault names, if its pid is of any use.
+func (g *gpu) userNamedBy(fault model.Fault) (user, bool) {
+	known, wasSeen := g.users[fault.PID]
+	if live := fault.Process; live != nil && predates(*live, fault.Window) {
+		if !wasSeen {
 			g.forgetUsers(fault.Window.By)
 		}
-		known.Process, known.seen = *process, fault.Window.By
+		known.Process, known.seen = *live, fault.Window.By
 		g.users[fault.PID] = known
-		return process
+		return known, true
 	}
-	known, ok := g.users[fault.PID]
-	if ok && fault.Window.After-known.seen <= userMemory && predates(known.Process, fault.Window) {
-		return &known.Process
-	}
-	return nil
+	return known, wasSeen && fault.Window.After-known.seen <= userMemory && predates(known.Process, fault.Window)
 }
 
 // predates reports whether a process can be the one that a fault meant, and not
@@ -81,9 +77,15 @@ func (t *Tracker) locate(process model.Process, g *gpu) (model.ContainerRef, pla
 }
 
 func (p *pod) hasContainerIDs() bool {
-	return p != nil && slices.ContainsFunc(p.Containers, func(container model.Container) bool {
-		return slices.ContainsFunc(container.Runs, func(r model.Run) bool { return r.ContainerID != "" })
-	})
+	if p == nil {
+		return false
+	}
+	for _, runs := range p.runs {
+		if slices.ContainsFunc(runs, func(r run) bool { return r.ContainerID != "" }) {
+			return true
+		}
+	}
+	return false
 }
 
 // mayBelongTo reports whether nothing speaks against a process being a holder's.

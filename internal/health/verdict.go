@@ -51,7 +51,8 @@ func (s *Snapshot) subjectsOf(query model.Query) (subjects []*subject, whyNone s
 		return nil, "the request does not say who is asking: give uid, or namespace and pod, or scope=node"
 	}
 	for _, candidate := range s.subjects {
-		if samePod(candidate.ref, who) && (who.Container == "" || who.Container == candidate.ref.Container) {
+		isWholePod := who.Container == "" || candidate.ref.Container == ""
+		if samePod(candidate.ref, who) && (isWholePod || who.Container == candidate.ref.Container) {
 			subjects = append(subjects, candidate)
 		}
 	}

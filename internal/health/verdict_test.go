@@ -230,3 +230,71 @@ func TestSnapshotNeverChanges(t *testing.T) {
 		t.Errorf("an old snapshot became %+v", before.Incidents[0])
 	}
 }
+
+func TestHistoryDoesNotHideALiveLoss(t *testing.T) {
+	for _, code := range []int{48, 79} {
+		t.Run(xidLine(0, code, nil), func(t *testing.T) {
+			n := newNode(t)
+			old := n.fault(xidLine(0, code, nil), nil)
+			old.Historic = true
+			n.observe(old)
+			trainer := n.start("trainer", whole(0))
+			n.read()
+			n.wantGPU(0, model.Degraded, model.Inspect)
+			n.wait(2 * time.Second)
+			n.devices[0].Lost = true
+			n.read()
+			if code == 79 {
+				n.xid(0, 79, nil, "GPU has fallen off the bus.")
+			}
+			n.wantFailed(trainer)
+		})
+	}
+}
+
+func TestLossHitsTheHoldersOfAGPUThatHadFailedNobody(t *testing.T) {
+	n := newNode(t)
+	trainer := n.start("trainer", whole(0))
+	n.devices[0].Readings.Repairs.Failed = model.Some(true)
+	n.read()
+	n.wantFailed()
+	n.wait(time.Hour)
+	n.read()
+	n.devices[0].Lost = true
+	n.read()
+	n.log("NVRM: GPU 0000:10:00.0: GPU has fallen off the bus.")
+	n.wantFailed(trainer)
+}
+
+func TestLossAfterAReloadIsANewFault(t *testing.T) {
+	n := newNode(t)
+	n.set(model.NVML, model.SourceOff)
+	n.xid(0, 79, nil)
+	n.wait(time.Hour)
+	n.observe(model.DriverLoaded{Version: "570.1", At: n.now.Boot})
+	trainer := n.start("trainer", whole(0))
+	n.xid(0, 79, nil)
+	n.wantFailed(trainer)
+}
+
+func TestLineAfterNVMLFoundTheLossIsNoNewFault(t *testing.T) {
+	n := newNode(t)
+	trainer := n.start("trainer", whole(0))
+	n.read()
+	n.devices[0].Lost = true
+	n.read()
+	n.wantFailed(trainer)
+	n.wait(5 * time.Second)
+	n.restart(trainer)
+	n.wait(5 * time.Second)
+	n.xid(0, 79, nil, "GPU has fallen off the bus.")
+	n.wantFailed()
+}
+
+func TestFailOnAnyCountsAPeersLinkError(t *testing.T) {
+	n := newNodeWith(t, Config{FailOn: model.FailOnAny}, true)
+	peer := n.start("peer", whole(1))
+	n.xid(0, 79, nil)
+	n.xid(1, 74, nil, "NVLink: fatal error detected on link 1")
+	n.wantFailed(peer)
+}

@@ -8,6 +8,11 @@ type Inventory struct {
 	Devices       []Device
 }
 
+// Clear is an operator's word that the GPU with this ID is well again, or gone for good.
+type Clear struct {
+	GPU string
+}
+
 // A Device is a GPU as a source describes it. What the source cannot say is
 // left empty.
 type Device struct {

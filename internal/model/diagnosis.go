@@ -1,5 +1,7 @@
 package model
 
+import "fmt"
+
 // A Diagnosis is what a fault means, whoever it happens to.
 type Diagnosis struct {
 	Signal
@@ -14,7 +16,7 @@ type Diagnosis struct {
 }
 
 // Title is the fault's code and name: "Xid 31 (GPU memory page fault)".
-func (d Diagnosis) Title() string { return d.Signal.String() + " (" + d.Name + ")" }
+func (d Diagnosis) Title() string { return fmt.Sprintf("%s (%s)", d.Signal, d.Name) }
 
 // Reach says whom a fault costs their work.
 type Reach int
@@ -103,7 +105,7 @@ func (r Role) Explain(cause Diagnosis) string {
 	case r == Culprit:
 		return "The fault came from this container's own code."
 	case r == Bystander:
-		return "It did not harm this container, but the probe is set to fail on any Xid."
+		return "This container is not known to be harmed, but its probe is set to fail on any Xid."
 	case cause.Reach == ReachesCulprit:
 		return "This container is not at fault: it shares an MPS server with the one that is."
 	case cause.State == Failed:

@@ -41,6 +41,9 @@ type Fault struct {
 	Source SourceName
 	PCI    PCI // the GPU's, or for an SXid the switch's
 	Window Window
+	// Likely narrows a wide Window by the log's own clock, if that can be done.
+	// It is good enough to name who was there, and never to fail a run.
+	Likely Window
 
 	// Repeats counts the identical reports that a reader folded into this one.
 	Repeats int

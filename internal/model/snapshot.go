@@ -15,6 +15,8 @@ type Snapshot struct {
 	GPUs          []GPU
 	Unresolved    []Claim     // devices whose GPU cannot be told
 	Incidents     []*Incident // oldest first
+	// News holds the incidents whose verdict was reached since the last snapshot.
+	News []*Incident
 
 	// Blindness says why faults would go unnoticed or unassigned, if they would.
 	Blindness  string
@@ -45,6 +47,8 @@ type GPU struct {
 	// Losing sight of a GPU is no change in its health.
 	Since time.Time
 	Was   State
+	// Replaces is the UUID of the GPU that was in this slot, if Was is that one's.
+	Replaces string
 
 	Offered Optional[bool]
 	Xids    map[int]int // since boot

@@ -19,6 +19,9 @@ func (SourceStatus) observation() {}
 func (Fault) observation()        {}
 func (Announcement) observation() {}
 func (DriverLoaded) observation() {}
+func (LogPosition) observation()  {}
+func (Clear) observation()        {}
+func (PodList) observation()      {}
 func (Inventory) observation()    {}
 func (Allocations) observation()  {}
 func (Pod) observation()          {}
@@ -39,6 +42,8 @@ const (
 	// DriverFiles is what the kernel module shows under /proc and /sys. It
 	// names the GPUs when no library can, and has no status of its own.
 	DriverFiles SourceName = "driver-files"
+	// Journal reports nothing but its own status.
+	Journal SourceName = "journal"
 )
 
 // SourceState says whether a source works.

@@ -8,7 +8,12 @@ type ContainerRef struct {
 	Namespace, Pod, UID, Container string
 }
 
-func (c ContainerRef) String() string { return c.Namespace + "/" + c.Pod + "/" + c.Container }
+func (c ContainerRef) String() string {
+	if c.Pod == "" {
+		return "pod " + c.UID
+	}
+	return c.Namespace + "/" + c.Pod + "/" + c.Container
+}
 
 // Allocations is the kubelet's answer to who holds which device.
 type Allocations struct {
@@ -59,6 +64,11 @@ type Pod struct {
 // PodGone says that a pod was deleted.
 type PodGone struct {
 	UID string
+}
+
+// PodList names every pod of the node. Any other was deleted unseen.
+type PodList struct {
+	UIDs []string
 }
 
 // An Owner is the workload that a pod belongs to. It is empty for a bare pod.

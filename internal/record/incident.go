@@ -46,9 +46,11 @@ type Progress struct {
 // Reports is how often the sources made one report.
 type Reports struct {
 	Signal
-	PCI     string `json:"pci,omitempty"`
-	Highest int    `json:"highest"`
-	Lines   int    `json:"lines,omitempty"`
+	PCI      string         `json:"pci,omitempty"`
+	BySource map[string]int `json:"bySource"`
+	Leader   string         `json:"leader"`
+	Highest  int            `json:"highest"`
+	Lines    int            `json:"lines,omitempty"`
 }
 
 // A Signal is what a fault says.

@@ -140,12 +140,13 @@ type Condition struct {
 	LastSeen Uptime `json:"lastSeen,omitempty"`
 }
 
-// A Strike fails the runs that had started by Window.After.
+// A Strike fails the runs that had started by After.
 type Strike struct {
 	Target   Container `json:"target,omitzero"` // empty for every holder
 	Role     string    `json:"role"`
 	Cause    Diagnosis `json:"cause"`
-	Window   Window    `json:"window"`
+	After    Uptime    `json:"after"`
+	Window   Window    `json:"window"` // when it most likely happened
 	Incident uint64    `json:"incident"`
 	PCI      string    `json:"pci"`
 }
@@ -156,6 +157,7 @@ type Charge struct {
 	GPUInstance     *int     `json:"gi,omitempty"`
 	ComputeInstance *int     `json:"ci,omitempty"`
 	Process         *Process `json:"process,omitempty"`
+	Doubt           *Process `json:"doubt,omitempty"`
 	Comm            string   `json:"comm,omitempty"`
 	Certain         bool     `json:"certain,omitempty"`
 	Due             Uptime   `json:"due"`

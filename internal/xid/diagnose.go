@@ -179,6 +179,12 @@ func decodeRecovery(known entry, detail string) entry {
 	return recovery
 }
 
+// EndsRecovery reports whether a diagnosis is the driver's word that a GPU
+// needs no recovery any more.
+func EndsRecovery(d model.Diagnosis) bool {
+	return d.Kind == model.Xid && d.Code == RecoveryChanged && d.Meaning == recoveryEntry(model.RecoveryNone).meaning
+}
+
 // DiagnoseRecovery says what the driver's recovery action means, as NVML reads it.
 func DiagnoseRecovery(recovery model.Recovery) model.Diagnosis {
 	return recoveryEntry(recovery).diagnosis(model.Signal{Kind: model.Xid, Code: RecoveryChanged})

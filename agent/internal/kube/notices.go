@@ -63,7 +63,7 @@ func incidentNotices(node string, incident *model.Incident) []notice {
 		add(target{}, "", incident.Cause, text.forNode())
 	}
 	for _, hit := range incident.Containers {
-		if hit.Role == model.Bystander || hit.UID == "" || faultReasons[hit.Cause.Kind] == "" {
+		if hit.Role == model.Bystander || hit.UID == "" || hit.Pod == "" || faultReasons[hit.Cause.Kind] == "" {
 			continue
 		}
 		about := hit.UID + hit.Container
@@ -87,7 +87,7 @@ func stateNotices(node string, gpu model.GPU) []notice {
 		forHolders = " This pod holds it, and a restart keeps the same GPU; only a new pod can get another."
 	case gpu.State >= model.Degraded:
 		changed.reason, changed.message = api.ReasonDegraded, fmt.Sprintf("%s on node %s is %s. %s", gpu.Name(), node, gpu.State, why)
-		forHolders = " This pod holds it, and can go on using it."
+		forHolders = " This pod holds it, and is not restarted for this."
 	case gpu.State == model.Healthy && gpu.Was != model.Healthy:
 		changed.reason, changed.message = api.ReasonRecovered, fmt.Sprintf("%s on node %s was %s, and is healthy again.", gpu.Name(), node, gpu.Was)
 	default:

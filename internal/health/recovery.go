@@ -1,0 +1,146 @@
+package health
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/gpuwitness/gpuwitness/internal/model"
+)
+
+const (
+	// A GPU that fails again after this many recoveries, within this time, is worn out.
+	recoveriesToReplace = 2
+	recoveryMemory      = 30 * 24 * time.Hour
+
+	// A GPU on which this many workloads fault, within this time, is suspect.
+	workloadsToSuspect = 3
+	workloadMemory     = 24 * time.Hour
+	mostWorkloads      = 64
+
+	// libraryWait is how long after the start NVML or DCGM may still speak up.
+	libraryWait = 30 * time.Second
+)
+
+// wereReset notes a reset, a driver reload or a reboot. That mends no silicon,
+// and ends nothing until the GPU answers.
+func (p problems) wereReset(at model.Uptime) {
+	for i := range p {
+		if p[i].cause.Action != model.ReplaceGPU {
+			p[i].curedIfAnswers = model.Some(at)
+		}
+	}
+}
+
+// cure ends the problems that were waiting for the GPU to answer.
+func (t *Tracker) cure(g *gpu, answered model.Uptime) {
+	hadFailed := false
+	g.problems = slices.DeleteFunc(g.problems, func(known problem) bool {
+		isCured := known.curedIfAnswers.Known && answered > known.curedIfAnswers.Value
+		hadFailed = hadFailed || isCured && !known.historic && known.cause.Reach == model.ReachesHolders
+		t.unsaved = t.unsaved || isCured
+		return isCured
+	})
+	if hadFailed {
+		g.recoveries = append(g.recoveries[max(len(g.recoveries)-recoveriesToReplace+1, 0):], t.now.Wall)
+	}
+}
+
+// escalate asks for a new GPU when failures return after resets.
+func (g *gpu) escalate(cause model.Diagnosis, now time.Time) model.Diagnosis {
+	if cause.Reach == model.ReachesHolders && len(g.recoveries) >= recoveriesToReplace && now.Sub(g.recoveries[0]) <= recoveryMemory {
+		cause.Action = model.ReplaceGPU
+		cause.Meaning += fmt.Sprintf(" It has failed again after %d resets.", len(g.recoveries))
+	}
+	return cause
+}
+
+// noteCulprit suspects a GPU that application faults follow, whatever runs on
+// it. A workload that faults on other GPUs too has a bug of its own.
+func (t *Tracker) noteCulprit(s strike) {
+	g := s.gpu
+	maps.DeleteFunc(g.faulted, func(_ string, at time.Time) bool { return t.now.Wall.Sub(at) > workloadMemory })
+	if len(g.faulted) < mostWorkloads {
+		g.faulted[s.target.Namespace+"/"+cmp.Or(t.ownerOf(s.target).String(), s.target.Pod)] = t.now.Wall
+	}
+	onlyHere, elsewhere := maps.Clone(g.faulted), 0
+	for _, other := range t.gpus {
+		for workload, at := range other.faulted {
+			if other != g && t.now.Wall.Sub(at) <= workloadMemory {
+				delete(onlyHere, workload)
+				elsewhere++
+			}
+		}
+	}
+	if len(onlyHere) >= workloadsToSuspect && len(onlyHere) > elsewhere {
+		g.setCondition(suspected, finding{
+			model.Degraded, model.Inspect,
+			fmt.Sprintf("The GPU is suspect: %d different workloads had application faults on it within a day, and on no other GPU here.", len(onlyHere)),
+		})
+	}
+}
+
+// clear takes an operator's word. What the readings still show comes back.
+func (t *Tracker) clear(id string) {
+	t.removeGPUs(func(g *gpu) bool {
+		return g.Name().ID() == id && (g.conditions[missing] != nil || g.conditions[unlisted] != nil)
+	})
+	if g := t.findGPU(func(g *gpu) bool { return g.Name().ID() == id }); g != nil {
+		g.problems, g.recoveries = nil, nil
+		clear(g.conditions)
+		clear(g.faulted)
+		maps.DeleteFunc(g.linksSeen, func(index int, _ model.NVLink) bool {
+			return slices.ContainsFunc(g.Readings.NVLinks, func(link model.NVLink) bool { return link.Index == index && !link.Up })
+		})
+	}
+}
+
+// checkListed reports the GPUs that the node had and no longer has.
+func (t *Tracker) checkListed(at model.Uptime, isListed func(*gpu) bool) {
+	listed := 0
+	for _, g := range t.gpus {
+		if isListed(g) {
+			listed++
+		}
+	}
+	// With as many as before, those that are gone were swapped for others.
+	isSwapped := func(g *gpu) bool { return g.unconfirmed && !isListed(g) && listed >= t.remembered }
+	if slices.ContainsFunc(t.gpus, isSwapped) {
+		t.removeGPUs(isSwapped)
+		t.unsaved = true
+	}
+	for _, g := range t.gpus {
+		isGone := !g.placeholder && !isListed(g)
+		g.observeSymptom(unlisted, at, isGone && !g.unconfirmed, "The kernel knows this GPU, but the driver's library does not list it.")
+		if !isGone {
+			delete(g.conditions, missing)
+			continue
+		}
+		g.Index, g.Users = model.Optional[int]{}, nil // the others have moved up
+		if g.unconfirmed {
+			g.setCondition(missing, finding{
+				model.Failed, model.Inspect,
+				"The GPU is missing since the node rebooted. If it was removed on purpose, run `gpuwitness clear` on it.",
+			})
+		}
+	}
+}
+
+// confirmByFiles lets the driver's files stand in for the GPUs' answers after a
+// reboot, on a node where no library gives any.
+func (t *Tracker) confirmByFiles() {
+	noneWill := t.sources[model.NVML].State == model.SourceOff && t.sources[model.DCGM].State == model.SourceOff
+	if t.enumerated || !noneWill && t.now.Boot-t.began < libraryWait ||
+		t.findGPU(func(g *gpu) bool { return g.unconfirmed }) == nil || t.findGPU(func(g *gpu) bool { return g.inFiles }) == nil {
+		return
+	}
+	for _, g := range t.gpus {
+		if g.unconfirmed && g.inFiles {
+			g.unconfirmed, t.unsaved = false, true
+			t.cure(g, t.now.Boot)
+		}
+	}
+	t.checkListed(t.now.Boot, func(g *gpu) bool { return !g.unconfirmed && !g.placeholder })
+}

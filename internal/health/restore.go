@@ -1,0 +1,154 @@
+package health
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+
+	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/record"
+)
+
+// Restore gives a new Tracker what an earlier one saved, and returns where to go
+// on in the kernel log. After a reboot only the GPUs and the incidents carry over.
+func (t *Tracker) Restore(state record.State, incidents []record.Incident) model.LogPosition {
+	isSameBoot := state.BootID == t.config.BootID && state.Saved.Boot <= t.now.Boot
+	t.driverVersion, t.remembered, t.incidents.opened = state.DriverVersion, len(state.GPUs), state.LastIncident
+	for _, saved := range state.GPUs {
+		t.restoreGPU(saved, isSameBoot)
+	}
+	for _, saved := range incidents {
+		t.restoreIncident(saved, isSameBoot && saved.Progress.BootID == state.BootID)
+	}
+	t.unsaved = true
+	if !isSameBoot {
+		return model.LogPosition{}
+	}
+
+	now := t.now
+	t.now, t.wallSteady = model.Moment(state.Saved), state.Steady
+	t.advance(now) // which notices a step of the wall clock in between
+	t.resumed, t.mpsNode, t.newestRun = model.Some(state.Saved.Boot), state.MPS, state.NewestRun
+	for _, saved := range state.Pods {
+		t.restorePod(saved)
+	}
+	t.restoreHolders(state.Holders)
+	for i, saved := range state.GPUs {
+		t.gpus[i].strikes = record.Each(saved.Strikes, t.restoreStrike)
+	}
+	t.nodeStrikes = record.Each(state.NodeStrikes, t.restoreStrike)
+	t.charges = record.Each(state.Charges, t.restoreCharge)
+	if state.Log != nil {
+		t.log = model.Some(state.Log.Model())
+	}
+	return t.log.Value
+}
+
+func (t *Tracker) restoreGPU(saved record.GPU, isSameBoot bool) {
+	g := t.addGPU(saved.Device())
+	g.readAt, g.recoveries, g.replaces = saved.ReadAt, saved.Recoveries, saved.Replaces
+	g.health, g.was, g.since = record.ParseState(saved.State), record.ParseState(saved.Was), saved.Since
+	maps.Copy(g.faulted, saved.Faulted)
+	g.problems = record.Each(saved.Problems, func(p record.Problem) problem {
+		return problem{p.Cause.Model(), p.Historic, model.OptionalOf(p.CuredIfAnswers)}
+	})
+	for _, c := range saved.Conditions {
+		if isSameBoot || slices.Contains([]string{repairFailed, sramWornOut, suspected, missing}, c.Name) {
+			g.setCondition(c.Name, finding{record.ParseState(c.State), record.ParseAction(c.Action), c.Reason})
+			g.conditions[c.Name].lastSeen = c.LastSeen
+		}
+	}
+	if !isSameBoot {
+		g.unconfirmed, g.Lost, g.Minor, g.Instances = true, false, model.Optional[int]{}, nil
+		g.Readings.Recovery = model.Optional[model.Recovery]{}
+		g.problems.wereReset(0)
+		return
+	}
+	g.unconfirmed, g.answered = saved.Unconfirmed, model.OptionalOf(saved.Answered)
+	maps.Copy(g.xids, saved.Xids)
+	for _, link := range saved.Links {
+		g.linksSeen[link.Index] = model.NVLink{Index: link.Index, Up: true, RemotePCI: model.PCI(link.RemotePCI), RemotePort: model.OptionalOf(link.RemotePort)}
+	}
+	for _, known := range saved.Users {
+		g.users[known.PID] = user{model.Process(known.Process), known.Seen, known.MPSClient}
+	}
+}
+
+func (t *Tracker) restoreIncident(saved record.Incident, mayGoOn bool) {
+	progress := saved.Progress
+	i := &incident{Incident: *saved.Model(), bootID: progress.BootID, reports: map[reportKey]*reports{}}
+	i.freeze()
+	i.unsaved = false
+	t.incidents.all = append(t.incidents.all, i)
+	t.incidents.opened = max(t.incidents.opened, saved.Serial)
+	if progress.Logged != nil {
+		i.logged = progress.Logged.Model()
+	}
+	if i.logged != i.Cause.Signal {
+		t.incidents.unlogged = append(t.incidents.unlogged, i)
+	}
+	if !mayGoOn {
+		return
+	}
+	i.gpu = t.findGPU(func(g *gpu) bool { return g.PCI == i.GPU.PCI && g.UUID == cmp.Or(i.GPU.UUID, g.UUID) })
+	i.first, i.last = progress.Span.After, progress.Span.By
+	i.lastException, i.lastLoss = model.OptionalOf(progress.LastException), model.OptionalOf(progress.LastLoss)
+	for _, seen := range progress.Reports {
+		restored := &reports{bySource: map[model.SourceName]int{}, highest: seen.Highest, leader: model.SourceName(seen.Leader), lines: seen.Lines}
+		for source, count := range seen.BySource {
+			restored.bySource[model.SourceName(source)] = count
+		}
+		i.reports[reportKey{model.PCI(seen.PCI), seen.Model()}] = restored
+	}
+	t.incidents.latest[i.GPU.PCI] = i
+}
+
+func (t *Tracker) restorePod(saved record.Pod) {
+	restored := &pod{firstSeen: saved.FirstSeen, runs: map[string][]run{}, Pod: model.Pod{
+		Namespace: saved.Namespace, Name: saved.Name, UID: saved.UID, Owner: model.Owner(saved.Owner), Finished: saved.Finished, Granted: saved.Granted,
+	}}
+	for container, runs := range saved.Runs {
+		restored.runs[container] = record.Each(runs, func(r record.Run) run {
+			return run{model.Run{ContainerID: r.ContainerID, Started: r.Started, Finished: r.Finished}, model.Window(r.Start), model.Window(r.End)}
+		})
+	}
+	t.pods[saved.UID], t.byName[podName{saved.Namespace, saved.Name}] = restored, restored
+}
+
+// restoreHolders grants devices to the former holders too, and then lets those go.
+func (t *Tracker) restoreHolders(saved []record.Holder) {
+	t.holders = record.Each(saved, func(h record.Holder) *holder {
+		return &holder{
+			ref: model.ContainerRef(h.Container), owner: model.Owner(h.Owner), devices: record.Each(h.Devices, record.Device.Model),
+			since: model.Moment(h.Since), left: cmp.Or(model.OptionalOf(h.Left).Value, never),
+		}
+	})
+	t.grantsStale = true
+	t.grantDevices()
+	t.holders = slices.DeleteFunc(t.holders, func(h *holder) bool { return h.left != never })
+	t.grantsStale = true
+}
+
+// restoreStrike makes do without an incident or a GPU that has been dropped:
+// the verdict needs neither.
+func (t *Tracker) restoreStrike(saved record.Strike) strike {
+	restored := strike{
+		target: model.ContainerRef(saved.Target), role: record.ParseRole(saved.Role), cause: saved.Cause.Model(),
+		after: saved.After, window: model.Window(saved.Window),
+		incident: &incident{Incident: model.Incident{Serial: saved.Incident}},
+		gpu:      cmp.Or(t.findGPU(func(g *gpu) bool { return string(g.PCI) == saved.PCI }), newGPU(model.Device{PCI: model.PCI(saved.PCI)})),
+	}
+	if n := slices.IndexFunc(t.incidents.all, func(i *incident) bool { return i.Serial == saved.Incident }); n >= 0 {
+		restored.incident = t.incidents.all[n]
+	}
+	return restored
+}
+
+func (t *Tracker) restoreCharge(saved record.Charge) *charge {
+	return &charge{
+		strike:   t.restoreStrike(saved.Strike),
+		instance: instance{model.OptionalOf(saved.GPUInstance), model.OptionalOf(saved.ComputeInstance)},
+		process:  (*model.Process)(saved.Process), doubt: (*model.Process)(saved.Doubt), comm: saved.Comm, certain: saved.Certain,
+		due: max(saved.Due, t.now.Boot+callerWait), // the line that it waits for may be in the backlog
+	}
+}

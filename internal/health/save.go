@@ -1,0 +1,174 @@
+package health
+
+import (
+	"maps"
+	"slices"
+
+	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/record"
+)
+
+// observePosition takes the reader's word for how far it has reported. Faults
+// that were queued since may already have moved the cursor further.
+func (t *Tracker) observePosition(position model.LogPosition) {
+	if position == (model.LogPosition{}) {
+		return
+	}
+	last := t.log.Value.Last
+	t.unsaved = t.unsaved || t.log.Value.Empty == 0 && position.Empty != 0
+	t.log = model.Some(position)
+	if last.Known {
+		t.advanceLog(last.Value)
+	}
+}
+
+func (t *Tracker) advanceLog(to model.LogRecord) {
+	if last := t.log.Value.Last; !last.Known || to.Sequence > last.Value.Sequence {
+		t.log.Value.Last, t.log.Known = model.Some(to), true
+	}
+}
+
+// isReplay reports whether a library's history repeats what the journal holds,
+// or what the kernel log is about to tell.
+func (t *Tracker) isReplay(fault model.Fault) bool {
+	return fault.Historic && t.resumed.Known &&
+		(fault.Window.By <= t.resumed.Value || t.log.Known && t.sources[model.KernelLog].State != model.SourceOff)
+}
+
+// Unsaved reports whether anything that matters has changed since the last Save.
+func (t *Tracker) Unsaved() bool {
+	return t.unsaved || slices.ContainsFunc(t.incidents.all, func(i *incident) bool { return i.unsaved })
+}
+
+// Save returns what the journal needs to restore the last Snapshot.
+func (t *Tracker) Save() record.Changes {
+	changes := record.Changes{State: t.saveState()}
+	for _, i := range slices.Concat(t.incidents.evicted, t.incidents.all) {
+		if i.freeze(); i.unsaved {
+			changes.Incidents = append(changes.Incidents, i.save())
+			i.unsaved = false
+		}
+	}
+	t.incidents.evicted, t.unsaved = nil, false
+	return changes
+}
+
+func (t *Tracker) saveState() record.State {
+	state := record.State{
+		BootID: t.config.BootID, Saved: record.Moment(t.now), Steady: t.wallSteady,
+		DriverVersion: t.driverVersion, MPS: t.mpsNode, NewestRun: t.newestRun, LastIncident: t.incidents.opened,
+		NodeStrikes: record.Each(t.nodeStrikes, strike.save),
+		Charges:     record.Each(t.charges, (*charge).save),
+	}
+	if t.log.Known {
+		state.Log = new(record.PositionOf(t.log.Value))
+	}
+	holders := slices.Clone(t.holders)
+	uids := map[string]bool{}
+	for _, g := range t.gpus {
+		if g.placeholder {
+			continue
+		}
+		state.GPUs = append(state.GPUs, g.save())
+		for _, held := range g.former {
+			if !slices.Contains(holders, held.holder) {
+				holders = append(holders, held.holder)
+			}
+		}
+		for _, s := range g.strikes {
+			uids[s.target.UID] = true
+		}
+	}
+	for _, h := range holders {
+		state.Holders = append(state.Holders, h.save())
+		uids[h.ref.UID] = true
+	}
+	for _, uid := range slices.Sorted(maps.Keys(uids)) {
+		if known := t.pods[uid]; known != nil {
+			state.Pods = append(state.Pods, known.save())
+		}
+	}
+	return state
+}
+
+func (g *gpu) save() record.GPU {
+	saved := record.GPUOf(g.Device)
+	saved.Unconfirmed, saved.Answered, saved.ReadAt = g.unconfirmed, g.answered.Pointer(), g.readAt
+	saved.State, saved.Was, saved.Since, saved.Replaces = g.health.String(), g.was.String(), g.since, g.replaces
+	saved.Xids, saved.Faulted, saved.Recoveries = maps.Clone(g.xids), maps.Clone(g.faulted), slices.Clone(g.recoveries)
+	saved.Strikes = record.Each(g.strikes, strike.save)
+	saved.Problems = record.Each(g.problems, func(p problem) record.Problem {
+		return record.Problem{Cause: record.DiagnosisOf(p.cause), Historic: p.historic, CuredIfAnswers: p.curedIfAnswers.Pointer()}
+	})
+	for _, name := range slices.Sorted(maps.Keys(g.conditions)) {
+		if c := g.conditions[name]; c.active {
+			saved.Conditions = append(saved.Conditions,
+				record.Condition{Name: name, State: c.state.String(), Action: c.action.String(), Reason: c.reason, LastSeen: c.lastSeen})
+		}
+	}
+	for _, index := range slices.Sorted(maps.Keys(g.linksSeen)) {
+		link := g.linksSeen[index]
+		saved.Links = append(saved.Links, record.Link{Index: index, RemotePCI: string(link.RemotePCI), RemotePort: link.RemotePort.Pointer()})
+	}
+	for _, pid := range slices.Sorted(maps.Keys(g.users)) {
+		known := g.users[pid]
+		saved.Users = append(saved.Users, record.User{Process: record.Process(known.Process), Seen: known.seen, MPSClient: known.mpsClient})
+	}
+	return saved
+}
+
+func (s strike) save() record.Strike {
+	return record.Strike{
+		Target: record.Container(s.target), Role: s.role.String(), Cause: record.DiagnosisOf(s.cause),
+		After: s.after, Window: record.Window(s.window), Incident: s.incident.Serial, PCI: string(s.gpu.PCI),
+	}
+}
+
+func (c *charge) save() record.Charge {
+	return record.Charge{
+		Strike: c.strike.save(), GPUInstance: c.instance.gpuInstance.Pointer(), ComputeInstance: c.instance.computeInstance.Pointer(),
+		Process: (*record.Process)(c.process), Doubt: (*record.Process)(c.doubt), Comm: c.comm, Certain: c.certain, Due: c.due,
+	}
+}
+
+func (h *holder) save() record.Holder {
+	return record.Holder{
+		Container: record.Container(h.ref), Owner: record.Owner(h.owner), Devices: record.Each(h.devices, record.DeviceOf),
+		Since: record.Moment(h.since), Left: model.Optional[model.Uptime]{Value: h.left, Known: h.left != never}.Pointer(),
+	}
+}
+
+func (p *pod) save() record.Pod {
+	saved := record.Pod{
+		Namespace: p.Namespace, Name: p.Name, UID: p.UID, Owner: record.Owner(p.Owner), Finished: p.Finished,
+		FirstSeen: p.firstSeen, Runs: map[string][]record.Run{}, Granted: p.Granted,
+	}
+	for container, runs := range p.runs {
+		saved.Runs[container] = record.Each(runs, func(r run) record.Run {
+			return record.Run{ContainerID: r.ContainerID, Started: r.Started, Finished: r.Finished, Start: record.Window(r.start), End: record.Window(r.end)}
+		})
+	}
+	return saved
+}
+
+func (i *incident) save() record.Incident {
+	saved := record.IncidentOf(&i.Incident)
+	saved.Progress = record.Progress{
+		BootID: i.bootID, Span: record.Window{After: i.first, By: i.last},
+		LastException: i.lastException.Pointer(), LastLoss: i.lastLoss.Pointer(),
+	}
+	if i.logged.Kind != "" {
+		saved.Progress.Logged = new(record.SignalOf(i.logged))
+	}
+	for key, seen := range i.reports {
+		bySource := map[string]int{}
+		for source, count := range seen.bySource {
+			bySource[string(source)] = count
+		}
+		saved.Progress.Reports = append(saved.Progress.Reports, record.Reports{
+			Signal: record.SignalOf(key.signal), PCI: string(key.pci),
+			BySource: bySource, Leader: string(seen.leader), Highest: seen.highest, Lines: seen.lines,
+		})
+	}
+	return saved
+}
