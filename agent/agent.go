@@ -12,8 +12,11 @@ import (
 	"strings"
 	"sync"
 
+	"github.com/gpuwitness/gpuwitness/agent/internal/journal"
 	"github.com/gpuwitness/gpuwitness/agent/internal/kube"
 	"github.com/gpuwitness/gpuwitness/agent/internal/server"
+	"github.com/gpuwitness/gpuwitness/internal/clock"
+	"github.com/gpuwitness/gpuwitness/internal/health"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 	"github.com/gpuwitness/gpuwitness/internal/version"
 )
@@ -33,7 +36,7 @@ func Run(ctx context.Context, config Config) error {
 	if err != nil {
 		return err
 	}
-	unlock, err := lockStateDir(config.StateDir, log)
+	unlock, err := lockStateDir(config.StateDir)
 	if err != nil {
 		return err
 	}
@@ -49,13 +52,19 @@ func Run(ctx context.Context, config Config) error {
 	defer wg.Wait()
 	defer stop()
 
-	sources := newSources(config, cluster)
-	l := newLoop(verdicts, sources.initialStatuses(), log)
+	j, saved := journal.Open(config.StateDir)
+	tracker := health.NewTracker(verdicts, clock.Now())
+	var position model.LogPosition
+	if saved.State != nil {
+		position = tracker.Restore(*saved.State, saved.Incidents)
+	}
+	k, sources := startKeeper(j), newSources(config, cluster, position)
+	l := newLoop(tracker, k, sources, log)
 	wg.Go(func() { l.run(ctx) })
 	sources.start(ctx, &wg, l)
 	if cluster != nil {
-		latest := func() *model.Snapshot { return &l.Snapshot().Snapshot }
-		wg.Go(func() { kube.NewReporter(cluster, log).Run(ctx, latest, l.published) })
+		reporter := kube.NewReporter(cluster, saved.Reports, k, log)
+		wg.Go(func() { reporter.Run(ctx, l.saved.latest, l.saved.changed) })
 	}
 	return serve(ctx, server.New(config.NodeName, l), listener)
 }

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
+	"path/filepath"
 	"strings"
 
 	"github.com/gpuwitness/gpuwitness/internal/api"
@@ -15,7 +16,7 @@ import (
 
 const maxIncidents = 1000
 
-// Off, in place of a path or an address, turns a source off.
+// Off turns a source off, in place of its path or address.
 const Off = "off"
 
 // Config holds the agent's settings. Each field is the flag of the same name.
@@ -73,11 +74,21 @@ func (c Config) health() (health.Config, error) {
 	if err != nil {
 		return health.Config{}, fmt.Errorf("--fail-on: %w", err)
 	}
-	config := health.Config{FailOn: failOn, MaxIncidents: maxIncidents}
+	config := health.Config{FailOn: failOn, BootID: bootID(c.ProcRoot), MaxIncidents: maxIncidents}
 	if c.Policy != "" {
 		config.Policy, err = xid.LoadPolicy(c.Policy)
 	}
 	return config, err
+}
+
+// bootID falls back on the agent's own /proc: every container shares the boot.
+func bootID(procRoot string) string {
+	for _, root := range [...]string{procRoot, "/proc"} {
+		if id, err := os.ReadFile(filepath.Join(root, "sys/kernel/random/boot_id")); err == nil {
+			return strings.TrimSpace(string(id))
+		}
+	}
+	return ""
 }
 
 func (c Config) validate() error {

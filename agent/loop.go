@@ -2,6 +2,7 @@ package agent
 
 import (
 	"context"
+	"iter"
 	"log/slog"
 	"sync/atomic"
 	"time"
@@ -11,44 +12,89 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
-// queueLength bounds what waits for the loop, and so what one turn takes in. A
-// full queue makes the sources wait; nothing is dropped.
-const queueLength = 1024
+const (
+	// queueLength bounds what waits for the loop, and so what one turn takes in.
+	// A full queue makes the sources wait; nothing is dropped.
+	queueLength = 1024
+	// savePeriod is how often the journal is written when only readings change.
+	savePeriod = 30 * time.Second
+	// slowDisk is how long Events, and the end of the agent, wait for the journal.
+	slowDisk = 5 * time.Second
+)
 
 // A loop owns the node's state. Everything else sees only its snapshots.
 type loop struct {
-	tracker *health.Tracker
-	changes *changeLog
+	tracker  *health.Tracker
+	keeper   *keeper
+	changes  *changeLog
+	position func() model.LogPosition
 
-	queue     chan model.Observation
-	pings     chan struct{}
-	published chan struct{}
-	snapshot  atomic.Pointer[health.Snapshot]
+	queue    chan model.Observation
+	requests chan request
+
+	// Probes get each snapshot at once. Events get it when the journal has it, so
+	// that no crash can leave an Event whose incident is then opened a second time.
+	current, saved feed
+	saving         *health.Snapshot // with the keeper, since saveBegan
+	saveBegan      model.Uptime
 }
 
-func newLoop(config health.Config, statuses []model.SourceStatus, log *slog.Logger) *loop {
-	now := clock.Now()
-	l := &loop{
-		tracker:   health.NewTracker(config, now),
-		changes:   newChangeLog(log),
-		queue:     make(chan model.Observation, queueLength),
-		pings:     make(chan struct{}),
-		published: make(chan struct{}, 1),
+// A request is an observation, or none, whose sender waits for its effect.
+type request struct {
+	observation model.Observation
+	done        chan struct{}
+}
+
+// A feed holds the latest snapshot, and wakes one reader when there is a newer.
+type feed struct {
+	atomic.Pointer[health.Snapshot]
+	changed chan struct{}
+}
+
+func (f *feed) publish(snapshot *health.Snapshot) {
+	f.Store(snapshot)
+	select {
+	case f.changed <- struct{}{}:
+	default: // the reader has yet to see the last one, and will find this instead
 	}
-	for _, status := range statuses {
-		l.tracker.Observe(now, status)
+}
+
+func (f *feed) latest() *model.Snapshot { return &f.Load().Snapshot }
+
+func newLoop(tracker *health.Tracker, k *keeper, s sources, log *slog.Logger) *loop {
+	l := &loop{
+		tracker: tracker, keeper: k, changes: newChangeLog(log), position: s.logPosition,
+		queue: make(chan model.Observation, queueLength), requests: make(chan request),
+	}
+	l.current.changed, l.saved.changed = make(chan struct{}, 1), make(chan struct{}, 1)
+	l.saved.Store(&health.Snapshot{})
+	for _, status := range append(s.initialStatuses(), k.status()) {
+		tracker.Observe(clock.Now(), status)
 	}
 	l.publish()
 	return l
 }
 
 // Snapshot returns the latest snapshot.
-func (l *loop) Snapshot() *health.Snapshot { return l.snapshot.Load() }
+func (l *loop) Snapshot() *health.Snapshot { return l.current.Load() }
+
+// Archived returns the journal's incidents, if memory is too full to hold them all.
+func (l *loop) Archived() iter.Seq[*model.Incident] {
+	if len(l.Snapshot().Incidents) < maxIncidents {
+		return nil
+	}
+	return l.keeper.incidents()
+}
 
 // Responds reports whether the loop turns before ctx ends.
-func (l *loop) Responds(ctx context.Context) bool {
+func (l *loop) Responds(ctx context.Context) bool { return l.apply(ctx, nil) }
+
+// apply returns once Snapshot shows an observation's effect, or false if ctx ends first.
+func (l *loop) apply(ctx context.Context, observation model.Observation) bool {
+	r := request{observation, make(chan struct{})}
 	select {
-	case l.pings <- struct{}{}:
+	case l.requests <- r:
+		<-r.done
 		return true
 	case <-ctx.Done():
 		return false
@@ -63,41 +109,90 @@ func (l *loop) enqueue(ctx context.Context, observation model.Observation) {
 }
 
 func (l *loop) run(ctx context.Context) {
+	defer l.saveForTheLastTime()
 	for {
-		var due <-chan time.Time
-		if at, ok := l.tracker.NextDue(); ok {
-			due = time.After(at - clock.Uptime())
-		}
 		select {
 		case <-ctx.Done():
 			return
-		case <-l.pings:
+		case r := <-l.requests:
+			if r.observation != nil {
+				l.tracker.Observe(clock.Now(), r.observation)
+				l.publish()
+			}
+			close(r.done)
 			continue
-		case <-due:
+		case <-time.After(l.untilDue()):
+		case <-l.keeper.written:
+			l.finishSave()
 		case first := <-l.queue:
-			l.drain(first)
+			l.drain(ctx, first)
 		}
 		l.publish()
 	}
 }
 
+func (l *loop) untilDue() time.Duration {
+	if at, ok := l.tracker.NextDue(); ok {
+		return min(at-clock.Uptime(), slowDisk)
+	}
+	return slowDisk
+}
+
 // drain takes in all that is waiting, so that a storm costs one snapshot for
 // many lines.
-func (l *loop) drain(first model.Observation) {
+func (l *loop) drain(ctx context.Context, first model.Observation) {
+	// In this order, every fault before the position is among those waiting.
+	position := l.position()
 	waiting := len(l.queue)
-	now := clock.Now() // later than all of them
+	if ctx.Err() != nil {
+		return // sources have begun to drop what they read, and the cursor must not pass that
+	}
+	now := clock.Now()
 	l.tracker.Observe(now, first)
 	for range waiting {
 		l.tracker.Observe(now, <-l.queue)
 	}
+	l.tracker.Observe(now, position)
 }
 
 func (l *loop) publish() {
-	snapshot := l.tracker.Snapshot(clock.Now())
-	l.snapshot.Store(snapshot)
-	select {
-	case l.published <- struct{}{}:
-	default: // the reader has yet to see the last one, and will find this instead
+	now := clock.Now()
+	isStuck := l.saving != nil && now.Boot-l.saveBegan > slowDisk
+	if isStuck {
+		l.tracker.Observe(now, model.SourceStatus{
+			Source: model.Journal, State: model.SourceDown,
+			Detail: "the disk under --state-dir has stopped answering, so the agent is working from memory: check that disk",
+		})
+	}
+	snapshot := l.tracker.Snapshot(now)
+	l.current.publish(snapshot)
+	switch {
+	case isStuck:
+		l.saving = snapshot
+		l.saved.publish(snapshot)
+	case l.saving == nil && (l.tracker.Unsaved() || now.Boot-l.saveBegan >= savePeriod):
+		l.saving, l.saveBegan = snapshot, now.Boot
+		l.keeper.changes <- l.tracker.Save()
 	}
 	l.changes.record(&snapshot.Snapshot)
+}
+
+func (l *loop) finishSave() {
+	l.saved.publish(l.saving)
+	l.saving = nil
+	l.tracker.Observe(clock.Now(), l.keeper.status())
+}
+
+func (l *loop) saveForTheLastTime() {
+	giveUp := time.After(slowDisk)
+	select {
+	case l.keeper.changes <- l.tracker.Save():
+	case <-giveUp:
+		return
+	}
+	close(l.keeper.changes)
+	select {
+	case <-l.keeper.stopped:
+	case <-giveUp:
+	}
 }

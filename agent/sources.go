@@ -16,7 +16,8 @@ const (
 	starting   = "starting"
 	firstRetry = 100 * time.Millisecond
 	// A source that ran this long was well, and its next retry is a quick one.
-	steadyRun = time.Minute
+	steadyRun   = time.Minute
+	catchUpWait = 500 * time.Millisecond
 )
 
 // A source is a model.Source and how to look after it.
@@ -28,17 +29,19 @@ type source struct {
 }
 
 type sources struct {
-	all      []source
-	files    nvml.DriverFiles
-	kubelet  *podresources.Kubelet
-	procRoot string
+	all         []source
+	files       nvml.DriverFiles
+	kubelet     *podresources.Kubelet
+	procRoot    string
+	logPosition func() model.LogPosition
 }
 
-func newSources(config Config, cluster *kube.Client) sources {
+func newSources(config Config, cluster *kube.Client, position model.LogPosition) sources {
 	kubelet := podresources.NewKubelet(config.PodResourcesDir, config.DevicePluginsDir)
 	kmsg := source{name: model.KernelLog, whyOff: "--kmsg=off", longestRetry: 2 * time.Second}
+	kernelLog := nvml.NewKernelLog(config.Kmsg, position)
 	if !isOff(config.Kmsg) {
-		kmsg.Source = &nvml.KernelLog{Path: config.Kmsg}
+		kmsg.Source = kernelLog
 	}
 	// Each try starts a process and wakes the driver.
 	library := source{name: model.NVML, whyOff: "--nvml-library=off", longestRetry: 10 * time.Second}
@@ -60,9 +63,10 @@ func newSources(config Config, cluster *kube.Client) sources {
 			kmsg, library, engine, api,
 			{Source: kubelet, name: model.PodResources, longestRetry: 2 * time.Second},
 		},
-		files:    nvml.DriverFiles{ProcRoot: config.ProcRoot, SysRoot: config.SysRoot},
-		kubelet:  kubelet,
-		procRoot: config.ProcRoot,
+		files:       nvml.DriverFiles{ProcRoot: config.ProcRoot, SysRoot: config.SysRoot},
+		kubelet:     kubelet,
+		logPosition: kernelLog.Position,
+		procRoot:    config.ProcRoot,
 	}
 }
 
@@ -89,10 +93,28 @@ func (s sources) start(ctx context.Context, wg *sync.WaitGroup, l *loop) {
 	}
 	for _, src := range s.all {
 		if src.Source != nil {
-			wg.Go(func() { src.supervise(ctx, report) })
+			wg.Go(func() {
+				if src.name == model.KernelLog && s.logPosition().Empty != 0 {
+					awaitWorkloads(ctx, l)
+				}
+				src.supervise(ctx, report)
+			})
 		}
 	}
 	wg.Go(func() { _ = s.files.Watch(ctx, report) }) // it never fails
+}
+
+// awaitWorkloads gives the kubelet and the API server a moment to say what
+// changed while the agent was away, before the faults of that time are read.
+func awaitWorkloads(ctx context.Context, l *loop) {
+	ctx, cancel := context.WithTimeout(ctx, catchUpWait)
+	defer cancel()
+	for ctx.Err() == nil {
+		if sources := l.Snapshot().Sources; sources[model.PodResources].Detail != starting && sources[model.Kubernetes].Detail != starting {
+			return
+		}
+		time.Sleep(5 * time.Millisecond)
+	}
 }
 
 func (s source) supervise(ctx context.Context, report func(model.Observation)) {

@@ -3,7 +3,6 @@ package agent
 import (
 	"errors"
 	"fmt"
-	"log/slog"
 	"os"
 
 	"golang.org/x/sys/unix"
@@ -11,7 +10,7 @@ import (
 
 // lockStateDir keeps a second agent off the node, where it would report every
 // fault again. A directory that cannot be had costs only that guard.
-func lockStateDir(dir string, log *slog.Logger) (unlock func(), err error) {
+func lockStateDir(dir string) (unlock func(), err error) {
 	err = os.MkdirAll(dir, 0o700)
 	if errors.Is(err, unix.ENOTDIR) {
 		return nil, fmt.Errorf("--state-dir %s is not a directory: name one", dir)
@@ -21,8 +20,7 @@ func lockStateDir(dir string, log *slog.Logger) (unlock func(), err error) {
 		locked, err = os.Open(dir)
 	}
 	if err != nil {
-		log.Warn("the state directory is unusable: make it writable, or change --state-dir", "error", err)
-		return func() {}, nil
+		return func() {}, nil //nolint:nilerr // the journal reports it, and the agent works from memory
 	}
 	if err := unix.Flock(int(locked.Fd()), unix.LOCK_EX|unix.LOCK_NB); errors.Is(err, unix.EWOULDBLOCK) {
 		_ = locked.Close()

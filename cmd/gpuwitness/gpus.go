@@ -81,6 +81,7 @@ func printSources(out io.Writer, answer api.GPUs) {
 		{"dcgm", answer.Sources.DCGM},
 		{"podresources", answer.Sources.PodResources},
 		{"kubernetes", answer.Sources.Kubernetes},
+		{"journal", answer.Journal},
 	}
 	var states []string
 	for _, source := range sources {

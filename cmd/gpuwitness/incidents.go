@@ -21,6 +21,7 @@ func newIncidentsCommand() *cobra.Command {
 		"gpu":       cmd.Flags().String("gpu", "", "only those of a `GPU`: its UUID, index or PCI address"),
 		"namespace": cmd.Flags().StringP("namespace", "n", "", "only those that involve this `namespace`"),
 		"pod":       cmd.Flags().String("pod", "", "only those that involve this `pod`"),
+		"limit":     cmd.Flags().String("limit", "", "at most this `number` of them (default 1000)"),
 	}
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		client, err := connect()
@@ -39,6 +40,9 @@ func newIncidentsCommand() *cobra.Command {
 		}
 		if output.isJSON {
 			return printJSON(cmd.OutOrStdout(), answer)
+		}
+		if answer.Truncated {
+			defer printLine(cmd.ErrOrStderr(), "There are older incidents too: raise --limit, or add filters.")
 		}
 		return printIncidents(cmd.OutOrStdout(), answer.Incidents)
 	}

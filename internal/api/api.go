@@ -12,6 +12,7 @@ const (
 	ReasonDegraded  = "GPUDegraded"
 	ReasonRecovered = "GPURecovered"
 	ReasonBlind     = "GPUMonitoringBlind"
+	ReasonJournal   = "GPUJournalProblem"
 )
 
 // GPUs is the answer of /gpus.
@@ -19,6 +20,7 @@ type GPUs struct {
 	Node          string       `json:"node"`
 	DriverVersion string       `json:"driverVersion,omitempty"`
 	Sources       Sources      `json:"sources"`
+	Journal       Source       `json:"journal"`
 	DevicePlugin  DevicePlugin `json:"devicePlugin"`
 	GPUs          []GPU        `json:"gpus"`
 	Unresolved    []Unresolved `json:"unresolved,omitempty"`
@@ -93,6 +95,8 @@ type Unresolved struct {
 // Incidents is the answer of /incidents, newest first.
 type Incidents struct {
 	Incidents []Incident `json:"incidents"`
+	// Truncated says that older ones match too, beyond the limit.
+	Truncated bool `json:"truncated,omitempty"`
 }
 
 // An Incident is one GPU's faults, close together in time.

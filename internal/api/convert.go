@@ -29,6 +29,7 @@ func GPUsOf(node string, snapshot *model.Snapshot, audience Audience) GPUs {
 			source(model.KernelLog), source(model.NVML), source(model.DCGM),
 			source(model.PodResources), source(model.Kubernetes),
 		},
+		Journal:      source(model.Journal),
 		DevicePlugin: DevicePlugin{"unknown"},
 		GPUs:         []GPU{},
 	}

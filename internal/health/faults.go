@@ -24,6 +24,7 @@ type deferredFault struct {
 func (t *Tracker) observeFault(fault model.Fault) {
 	if fault.Source == model.KernelLog {
 		t.advanceLog(fault.Record)
+		t.inHistory = fault.Historic && !t.works(model.KernelLog)
 	} else if t.isReplay(fault) {
 		return
 	}

@@ -96,7 +96,7 @@ func (g *gpu) position() int {
 
 func (t *Tracker) describeGPU(g *gpu) model.GPU {
 	described := model.GPU{Device: g.Device, ReadAt: g.readAt, Offered: g.offered, Xids: maps.Clone(g.xids)}
-	described.State, described.Action, described.Reasons = g.assess()
+	described.State, described.Action, described.Reasons = g.assess(!t.inHistory)
 	if described.State != g.health {
 		g.was, g.health, g.since = g.health, described.State, t.now.Wall
 		t.unsaved = true

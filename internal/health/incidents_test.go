@@ -166,7 +166,7 @@ func TestOneLostGPUThatUpsetsItsPeersIsOneFailedGPU(t *testing.T) {
 
 	n.wantFailed(pods[0])
 	n.wantGPU(1, model.Healthy, model.NoAction)
-	n.wantIncidents("Xid 79 x5 rank0:victim")
+	n.wantIncidents("Xid 79 x5 rank0:victim rank1:bystander")
 	if count := n.gpu(1).Xids[74]; count != 1 {
 		t.Errorf("the peer counts %d of Xid 74", count)
 	}

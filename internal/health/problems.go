@@ -54,14 +54,14 @@ type finding struct {
 }
 
 // assess weighs the GPU's problems and conditions. The worst reason comes first.
-func (g *gpu) assess() (state model.State, action model.Action, reasons []string) {
+func (g *gpu) assess(withHistory bool) (state model.State, action model.Action, reasons []string) {
 	var findings []finding
 	for _, known := range g.problems {
 		isTwin := known.cause.Kind == model.OffBus && slices.ContainsFunc(g.problems, func(other problem) bool {
 			return other.cause.Signal == fellOffBus && g.findingOf(other).state >= g.findingOf(known).state
 		})
 		wasMended := known.historic && known.curedIfAnswers.Known && known.cause.Kind != model.InitFailed
-		if !isTwin && !wasMended {
+		if !isTwin && !wasMended && (withHistory || !known.historic) {
 			findings = append(findings, g.findingOf(known))
 		}
 	}

@@ -51,10 +51,12 @@ func TestRecoveryActionChangingToNoneIsEvidence(t *testing.T) {
 
 func TestMendedHistoryIsNoNews(t *testing.T) {
 	n := newNode(t)
+	n.set(model.KernelLog, model.SourceDown) // until it has read the history
 	old := n.fault(xidLine(0, 48, nil), nil)
 	old.Historic = true
 	n.observe(old)
 	n.observe(model.DriverLoaded{Version: "570.1", At: time.Minute})
+	n.set(model.KernelLog, model.SourceOK)
 	n.read()
 	if g := n.gpu(0); g.Was != model.Healthy {
 		t.Fatalf("%s, was %s", g.State, g.Was)

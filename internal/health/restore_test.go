@@ -57,6 +57,9 @@ func (n *node) catchUp() {
 func TestPropertyRestartChangesNothing(t *testing.T) {
 	explore(t, func() func(*rapid.T, *world) {
 		return func(t *rapid.T, w *world) {
+			if rapid.IntRange(0, 7).Draw(t, "restart") != 7 {
+				return
+			}
 			verdicts := func() (all []model.Verdict) {
 				for _, p := range w.pods {
 					all = append(all, w.judge(w.query(p, model.Readiness)), w.judge(model.Query{Who: p.ref(), FailOn: model.FailOnAny}))

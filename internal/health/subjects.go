@@ -86,7 +86,7 @@ func (t *Tracker) addGrant(holder *subject, g *gpu) {
 }
 
 func (g *gpu) failure() string {
-	_, action, reasons := g.assess()
+	_, action, reasons := g.assess(true)
 	return fmt.Sprintf("%s has failed. %s %s", g.Name(), reasons[0], action.Advice())
 }
 

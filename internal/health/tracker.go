@@ -43,7 +43,9 @@ type Tracker struct {
 	log model.Optional[model.LogPosition]
 	// resumed is when the journal was last written, if that was in this boot.
 	resumed model.Optional[model.Uptime]
-	unsaved bool
+	// inHistory holds while old lines are read, of which later ones may undo the effect.
+	inHistory bool
+	unsaved   bool
 
 	workloads
 	incidents incidents
@@ -70,7 +72,7 @@ func NewTracker(config Config, now model.Moment) *Tracker {
 func (t *Tracker) Observe(now model.Moment, observation model.Observation) {
 	t.advance(now)
 	switch observation.(type) {
-	case model.LogPosition, model.Inventory, model.Allocations: // routine; they say when they change anything
+	case model.SourceStatus, model.LogPosition, model.Inventory, model.Allocations: // routine; they say when they change anything
 	default:
 		t.unsaved = true
 	}
@@ -146,7 +148,9 @@ func (t *Tracker) NextDue() (due model.Uptime, ok bool) {
 }
 
 func (t *Tracker) observeStatus(status model.SourceStatus) {
+	t.unsaved = t.unsaved || status != t.sources[status.Source]
 	t.sources[status.Source] = status
+	t.inHistory = t.inHistory && status.Source != model.KernelLog
 	if status.Source == model.Kubernetes && status.State == model.SourceOff {
 		t.keepOnlyPods(nil) // nothing would ever say that they are gone
 	}

@@ -22,8 +22,9 @@ func goList(t *testing.T, pkg, field string) []string {
 func TestImportsPointInwards(t *testing.T) {
 	for pkg, allowed := range map[string][]string{
 		"internal/model":  nil,
+		"internal/record": {"internal/model"},
 		"internal/xid":    {"internal/model", "internal/plain", "internal/textfile"},
-		"internal/health": {"internal/model", "internal/plain", "internal/xid"},
+		"internal/health": {"internal/model", "internal/plain", "internal/record", "internal/xid"},
 		"internal/api":    {"internal/model", "internal/plain"},
 		"podresources":    {"internal/model", "internal/clock"},
 	} {

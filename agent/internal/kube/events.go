@@ -2,9 +2,7 @@ package kube
 
 import (
 	"context"
-	"crypto/sha256"
 	"encoding/json"
-	"fmt"
 	"strings"
 	"time"
 
@@ -64,9 +62,8 @@ func (c *Client) eventOf(n notice) *corev1.Event {
 	}
 	const longestPrefix, mostCount = 200, 1<<31 - 1
 	prefix := strings.TrimRight(object.Name[:min(len(object.Name), longestPrefix)], "-.")
-	digest := sha256.Sum256(fmt.Append(nil, c.node, "\n", n.subject, "\n", n.reason, "\n", on.uid))
 	return &corev1.Event{
-		ObjectMeta:     metav1.ObjectMeta{Namespace: namespace, Name: fmt.Sprintf("%s.gpuwitness-%x", prefix, digest[:8])},
+		ObjectMeta:     metav1.ObjectMeta{Namespace: namespace, Name: prefix + ".gpuwitness-" + digest(c.node+n.key())},
 		InvolvedObject: object,
 		Type:           n.eventType(),
 		Reason:         n.reason,

@@ -1,6 +1,8 @@
 package kube
 
 import (
+	"crypto/sha256"
+	"encoding/hex"
 	"fmt"
 	"strings"
 	"time"
@@ -27,6 +29,8 @@ type notice struct {
 	message     string
 	count       int
 	first, last time.Time
+	// standing marks what is still true, and so is written again before it expires.
+	standing bool
 }
 
 // A target is the object that an Event goes on. The empty target is the node.
@@ -36,6 +40,14 @@ type target struct {
 
 func podTarget(ref model.ContainerRef) target {
 	return target{"v1", "Pod", ref.Namespace, ref.Pod, ref.UID}
+}
+
+// key names the notice's Event, here and in the journal.
+func (n notice) key() string { return digest(n.subject + "\n" + n.reason + "\n" + n.on.uid) }
+
+func digest(text string) string {
+	sum := sha256.Sum256([]byte(text))
+	return hex.EncodeToString(sum[:8])
 }
 
 func (n notice) eventType() string {
@@ -88,11 +100,14 @@ func stateNotices(node string, gpu model.GPU) []notice {
 	case gpu.State >= model.Degraded:
 		changed.reason, changed.message = api.ReasonDegraded, fmt.Sprintf("%s on node %s is %s. %s", gpu.Name(), node, gpu.State, why)
 		forHolders = " This pod holds it, and is not restarted for this."
+	case gpu.State == model.Healthy && gpu.Was != model.Healthy && gpu.Replaces != "":
+		changed.reason, changed.message = api.ReasonRecovered, fmt.Sprintf("%s on node %s has taken the place of %s, which was %s.", gpu.Name(), node, gpu.Replaces, gpu.Was)
 	case gpu.State == model.Healthy && gpu.Was != model.Healthy:
 		changed.reason, changed.message = api.ReasonRecovered, fmt.Sprintf("%s on node %s was %s, and is healthy again.", gpu.Name(), node, gpu.Was)
 	default:
 		return nil
 	}
+	changed.standing = gpu.State == model.Failed
 	notices := []notice{changed}
 	changed.message += forHolders
 	for _, holder := range gpu.Holders {
@@ -109,6 +124,13 @@ func blindNotice(snapshot *model.Snapshot) notice {
 	return notice{
 		subject: fmt.Sprint(snapshot.BlindSince.UnixNano()), reason: api.ReasonBlind,
 		message: plain.Cut("gpuwitness is blind: "+snapshot.ExplainBlindness(), longestMessage),
-		count:   1, first: snapshot.BlindSince, last: snapshot.BlindSince,
+		count:   1, first: snapshot.BlindSince, last: snapshot.BlindSince, standing: true,
+	}
+}
+
+func journalNotice(status model.SourceStatus, now time.Time) notice {
+	return notice{
+		subject: status.Detail, reason: api.ReasonJournal, message: plain.Cut(status.Detail, longestMessage),
+		count: 1, first: now, last: now, standing: status.State == model.SourceDown,
 	}
 }

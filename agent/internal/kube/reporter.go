@@ -3,28 +3,42 @@ package kube
 import (
 	"context"
 	"log/slog"
-	"maps"
+	"slices"
 	"time"
 
 	"golang.org/x/time/rate"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/util/wait"
 
 	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/record"
 )
 
 const (
 	// An Event's count is raised at most this often. New words go out sooner,
 	// since they mean a new verdict.
-	countPeriod   = time.Minute
-	rewordPeriod  = time.Second
-	longestRetry  = 30 * time.Second
+	countPeriod  = time.Minute
+	rewordPeriod = time.Second
+	// standingPeriod is how often a standing Event is renewed. The usual TTL is an hour.
+	standingPeriod = 5 * time.Minute
+	// reportMemory is how long a write is remembered once its notice is gone.
+	reportMemory = time.Hour
+
+	longestRetry  = 16 * time.Second
+	longestHold   = 5 * time.Minute
 	writeBurst    = 30
-	writesASecond = 2
+	writesASecond = 5
 	// blindGrace lets a restart of the kubelet or of the agent pass in silence.
 	blindGrace = 30 * time.Second
 	// passPause keeps a flood of snapshots from being worded one by one.
 	passPause = 20 * time.Millisecond
 )
+
+// A Ledger keeps what was written, for the next start of the agent. It must not block.
+type Ledger interface {
+	Remember(key string, report record.Report)
+	Forget(key string)
+}
 
 // A Reporter makes the cluster's Events match the latest snapshot. An Event has
 // a name that follows from its subject, and an absolute count, so writing it
@@ -32,43 +46,53 @@ const (
 type Reporter struct {
 	node    string
 	write   func(ctx context.Context, n notice, exists bool) error
+	ledger  Ledger
 	log     *slog.Logger
 	limiter *rate.Limiter
+	heldTo  time.Time // the API server asked for no writes before this
+	failing bool
 
-	worded   map[*model.Incident][]notice
-	progress map[noticeKey]*progress
+	worded   map[*model.Incident][]wanted
+	progress map[string]*progress
 }
 
-type noticeKey struct {
-	subject, reason string
-	on              target
+// A wanted is a notice with its digests, which are worked out once.
+type wanted struct {
+	notice
+	key, digest string
+}
+
+func want(notices ...notice) []wanted {
+	return record.Each(notices, func(n notice) wanted { return wanted{n, n.key(), digest(n.message)} })
 }
 
 type progress struct {
-	sent      notice
-	sentAt    time.Time
+	sent      record.Report
 	failures  int
 	notBefore time.Time
-	wanted    bool
+	wantedAt  time.Time
 }
 
-// NewReporter returns a Reporter for the client's node.
-func NewReporter(client *Client, log *slog.Logger) *Reporter {
-	return &Reporter{
-		node: client.node, write: client.writeEvent, log: log,
+// NewReporter returns a Reporter that does not repeat the reports already made.
+func NewReporter(client *Client, made map[string]record.Report, ledger Ledger, log *slog.Logger) *Reporter {
+	r := &Reporter{
+		node: client.node, write: client.writeEvent, ledger: ledger, log: log,
 		limiter:  rate.NewLimiter(writesASecond, writeBurst),
-		progress: map[noticeKey]*progress{},
+		progress: map[string]*progress{},
 	}
+	now := time.Now()
+	for key, report := range made {
+		report.At = now.Add(-max(now.Sub(report.At), 0)) // onto the clock that does not step
+		r.progress[key] = &progress{sent: report, wantedAt: now}
+	}
+	return r
 }
 
 // Run reconciles after each change, and whenever something that had to wait is
 // due, until ctx ends.
-func (r *Reporter) Run(ctx context.Context, latest func() *model.Snapshot, changed <-chan struct{}) {
+func (r *Reporter) Run(ctx context.Context, snapshot func() *model.Snapshot, changed <-chan struct{}) {
 	for ctx.Err() == nil {
-		var due <-chan time.Time
-		if at := r.reconcile(ctx, latest()); !at.IsZero() {
-			due = time.After(time.Until(at))
-		}
+		due := time.After(time.Until(r.reconcile(ctx, snapshot())))
 		select {
 		case <-ctx.Done():
 		case <-time.After(passPause):
@@ -81,99 +105,112 @@ func (r *Reporter) Run(ctx context.Context, latest func() *model.Snapshot, chang
 	}
 }
 
-// reconcile writes what is due, and returns when more will be, if ever.
+// reconcile writes what is due, and returns when to look again.
 func (r *Reporter) reconcile(ctx context.Context, snapshot *model.Snapshot) (next time.Time) {
-	waitUntil := func(at time.Time) {
-		if next.IsZero() || at.Before(next) {
+	now := time.Now()
+	next = now.Add(standingPeriod)
+	lookAgainAt := func(at time.Time) {
+		if at.Before(next) {
 			next = at
 		}
 	}
-	notices := r.notices(snapshot)
-	if snapshot.Blindness != "" {
-		if due := snapshot.BlindSince.Add(blindGrace); time.Now().Before(due) {
-			waitUntil(due)
-		} else {
-			notices = append(notices, blindNotice(snapshot))
-		}
+	notices := r.notices(snapshot, now)
+	if due := snapshot.BlindSince.Add(blindGrace); snapshot.Blindness != "" && now.Before(due) {
+		lookAgainAt(due)
+	} else if snapshot.Blindness != "" {
+		notices = append(notices, want(blindNotice(snapshot))...)
 	}
 
-	for _, n := range notices {
-		p := r.progressOf(n)
-		due, isNeeded := p.due(n)
-		switch {
-		case !isNeeded:
-		case time.Now().Before(due):
-			waitUntil(due)
-		case !r.limiter.Allow():
-			waitUntil(time.Now().Add(wait.Jitter(time.Second/writesASecond, 1)))
-		case !r.send(ctx, n, p):
-			waitUntil(p.notBefore)
+	for _, w := range notices {
+		p := r.progressOf(w.key, now)
+		if due, isNeeded := p.due(w); isNeeded && !now.Before(due) && !now.Before(r.heldTo) {
+			r.send(ctx, w, p)
+		}
+		if due, isNeeded := p.due(w); isNeeded {
+			lookAgainAt(latest(due, r.heldTo))
 		}
 	}
-	maps.DeleteFunc(r.progress, func(_ noticeKey, p *progress) bool {
-		wanted := p.wanted
-		p.wanted = false
-		return !wanted && time.Since(p.sentAt) > time.Hour
-	})
+	for key, p := range r.progress {
+		if now.Sub(p.wantedAt) > reportMemory {
+			delete(r.progress, key)
+			r.ledger.Forget(key)
+		}
+	}
 	return next
 }
 
-// notices puts the newest incident first, where a backlog cannot hold it up.
-func (r *Reporter) notices(snapshot *model.Snapshot) (notices []notice) {
-	worded := make(map[*model.Incident][]notice, len(snapshot.Incidents))
-	for i := len(snapshot.Incidents) - 1; i >= 0; i-- {
-		incident := snapshot.Incidents[i]
+// notices puts the GPUs' states and the newest incident first, where a backlog
+// cannot hold them up.
+func (r *Reporter) notices(snapshot *model.Snapshot, now time.Time) (notices []wanted) {
+	for _, gpu := range snapshot.GPUs {
+		notices = append(notices, want(stateNotices(r.node, gpu)...)...)
+	}
+	if journal := snapshot.Sources[model.Journal]; journal.Detail != "" {
+		notices = append(notices, want(journalNotice(journal, now))...)
+	}
+	worded := make(map[*model.Incident][]wanted, len(snapshot.Incidents))
+	for _, incident := range slices.Backward(snapshot.Incidents) {
 		told, ok := r.worded[incident]
 		if !ok {
-			told = incidentNotices(r.node, incident)
+			told = want(incidentNotices(r.node, incident)...)
 		}
 		worded[incident] = told
 		notices = append(notices, told...)
 	}
 	r.worded = worded
-	var states []notice
-	for _, gpu := range snapshot.GPUs {
-		states = append(states, stateNotices(r.node, gpu)...)
-	}
-	return append(states, notices...)
+	return notices
 }
 
-func (r *Reporter) progressOf(n notice) *progress {
-	key := noticeKey{n.subject, n.reason, n.on}
+func (r *Reporter) progressOf(key string, now time.Time) *progress {
 	if r.progress[key] == nil {
 		r.progress[key] = &progress{}
 	}
-	r.progress[key].wanted = true
+	r.progress[key].wantedAt = now
 	return r.progress[key]
 }
 
 // due returns the earliest time for a write, and whether one is needed.
-func (p *progress) due(n notice) (at time.Time, isNeeded bool) {
+func (p *progress) due(w wanted) (at time.Time, isNeeded bool) {
 	switch {
-	case p.sent.message != n.message:
-		at = p.sentAt.Add(rewordPeriod)
-	case p.sent.count != n.count:
-		at = p.sentAt.Add(countPeriod)
+	case p.sent.Digest != w.digest:
+		at = p.sent.At.Add(rewordPeriod)
+	case w.standing:
+		at = p.sent.At.Add(standingPeriod)
+	case p.sent.Count < w.count:
+		at = p.sent.At.Add(countPeriod)
 	default:
 		return at, false
 	}
-	if p.notBefore.After(at) {
-		at = p.notBefore
-	}
-	return at, true
+	return latest(at, p.notBefore), true
 }
 
-// send reports false if the write is to be tried again.
-func (r *Reporter) send(ctx context.Context, n notice, p *progress) bool {
-	err := r.write(ctx, n, !p.sentAt.IsZero())
-	if err != nil && p.failures == 0 && ctx.Err() == nil {
-		r.log.Warn("cannot write an Event", "reason", n.reason, "kind", n.on.kind, "name", n.on.name, "retry", !isHopeless(err), "error", err)
+func (r *Reporter) send(ctx context.Context, w wanted, p *progress) {
+	if !r.limiter.Allow() {
+		r.heldTo = time.Now().Add(wait.Jitter(time.Second/writesASecond, 1))
+		return
 	}
-	if err != nil && !isHopeless(err) {
+	if w.standing && p.sent.Count > 0 {
+		w.count, w.last = p.sent.Count+1, time.Now()
+	}
+	err := r.write(ctx, w.notice, p.sent.Count > 0)
+	if err != nil && !r.failing && ctx.Err() == nil {
+		r.log.Warn("cannot write an Event", "reason", w.reason, "kind", w.on.kind, "name", w.on.name, "retry", !isHopeless(err), "error", err)
+	}
+	if r.failing = err != nil && !isHopeless(err); r.failing {
 		p.notBefore = time.Now().Add(wait.Jitter(min(time.Second<<min(p.failures, 5), longestRetry)/2, 1))
 		p.failures++
-		return false
+		if seconds, ok := apierrors.SuggestsClientDelay(err); ok {
+			r.heldTo = time.Now().Add(wait.Jitter(min(time.Duration(seconds)*time.Second, longestHold), 0.2))
+		}
+		return
 	}
-	p.sent, p.sentAt, p.failures = n, time.Now(), 0
-	return true
+	p.sent, p.failures = record.Report{Digest: w.digest, Count: w.count, At: time.Now()}, 0
+	r.ledger.Remember(w.key, p.sent)
+}
+
+func latest(a, b time.Time) time.Time {
+	if a.After(b) {
+		return a
+	}
+	return b
 }

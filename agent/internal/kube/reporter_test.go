@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"maps"
 	"sync"
 	"testing"
 	"testing/synctest"
@@ -14,6 +15,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/schema"
 
 	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/record"
 )
 
 // A cluster runs a Reporter on synctest's clock, and keeps what it writes.
@@ -24,15 +26,34 @@ type cluster struct {
 	snapshot *model.Snapshot
 	refuse   func(notice) error
 	attempts int
-	events   map[noticeKey]notice
+	reports  map[string]record.Report
+	events   map[string]notice
 }
 
 func newCluster(ctx context.Context) *cluster {
-	c := &cluster{changed: make(chan struct{}, 1), snapshot: &model.Snapshot{}, events: map[noticeKey]notice{}}
-	reporter := NewReporter(&Client{node: "n1"}, slog.New(slog.DiscardHandler))
+	c := &cluster{changed: make(chan struct{}, 1), snapshot: &model.Snapshot{}, events: map[string]notice{}, reports: map[string]record.Report{}}
+	c.startReporter(ctx)
+	return c
+}
+
+func (c *cluster) startReporter(ctx context.Context) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	reporter := NewReporter(&Client{node: "n1"}, maps.Clone(c.reports), c, slog.New(slog.DiscardHandler))
 	reporter.write = c.write
 	go reporter.Run(ctx, c.latest, c.changed)
-	return c
+}
+
+func (c *cluster) Remember(key string, report record.Report) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.reports[key] = report
+}
+
+func (c *cluster) Forget(key string) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	delete(c.reports, key)
 }
 
 func (c *cluster) latest() *model.Snapshot {
@@ -50,7 +71,7 @@ func (c *cluster) write(_ context.Context, n notice, _ bool) error {
 			return err
 		}
 	}
-	c.events[noticeKey{n.subject, n.reason, n.on}] = n
+	c.events[n.key()] = n
 	return nil
 }
 
@@ -130,6 +151,46 @@ func TestBlindnessIsToldOnlyIfItLasts(t *testing.T) {
 		_, events := c.show(model.Snapshot{Blindness: "no source", BlindSince: time.Now()}, nil, time.Minute)
 		if len(events) != 1 || events[0].reason != "GPUMonitoringBlind" || events[0].message != "gpuwitness is blind: no source" {
 			t.Errorf("got %+v", events)
+		}
+	})
+}
+
+func TestRestartWritesNothingAgain(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		first, stop := context.WithCancel(t.Context())
+		c := newCluster(first)
+		snapshot := showing(incidentOf(xidOf(31), model.Culprit))
+		snapshot.GPUs = []model.GPU{{Was: model.Failed, Since: time.Now()}}
+		before, _ := c.show(snapshot, nil, 24*time.Hour)
+		stop()
+
+		c.show(model.Snapshot{}, nil, time.Second) // as while the sources start
+		c.startReporter(t.Context())
+		if after, _ := c.show(snapshot, nil, time.Hour); before != 3 || after != before {
+			t.Errorf("%d writes before the restart, and %d in all", before, after)
+		}
+	})
+}
+
+func TestFailedGPUOutlastsTheEventTTL(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c := newCluster(t.Context())
+		_, events := c.show(model.Snapshot{GPUs: []model.GPU{{State: model.Failed, Since: time.Now()}}}, nil, 3*time.Hour)
+		if len(events) != 1 || time.Since(events[0].last) > standingPeriod || events[0].count < 2 {
+			t.Errorf("got %+v", events)
+		}
+	})
+}
+
+func TestThrottledReporterWaitsAsItIsTold(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c := newCluster(t.Context())
+		snapshot := showing(incidentOf(xidOf(31), model.Culprit), incidentOf(xidOf(13), model.Culprit))
+		if attempts, _ := c.show(snapshot, func(notice) error { return apierrors.NewTooManyRequests("busy", 20) }, 19*time.Second); attempts != 1 {
+			t.Errorf("%d attempts within Retry-After", attempts)
+		}
+		if _, events := c.show(snapshot, nil, time.Minute); len(events) != 4 {
+			t.Errorf("%d of 4 Events arrived", len(events))
 		}
 	})
 }

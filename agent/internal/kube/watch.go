@@ -26,19 +26,24 @@ func (c *Client) Watch(ctx context.Context, report func(model.Observation)) erro
 	ctx = klog.NewContext(ctx, klog.Logger{}) // failures are reported as the source's state
 	status := &watchStatus{report: report, pods: errConnecting, nodes: errConnecting}
 
-	pods := newStore(
-		func(pod *corev1.Pod) { report(podOf(pod)) },
-		func(uid string) { report(model.PodGone{UID: uid}) },
-	)
-	nodes := newStore(
-		func(node *corev1.Node) {
+	pods := store[*corev1.Pod]{
+		changed: func(pod *corev1.Pod) { report(podOf(pod)) },
+		gone:    func(uid string) { report(model.PodGone{UID: uid}) },
+		listed:  func(uids []string) { report(model.PodList{UIDs: uids}) },
+	}
+	nodes := store[*corev1.Node]{
+		changed: func(node *corev1.Node) {
 			c.nodeUID.Store(new(string(node.UID)))
 			report(nodeOf(node))
 			status.set(&status.node, nil)
 		},
-		func(string) { status.set(&status.node, c.noSuchNode()) },
-	)
-	status.node = c.noSuchNode()
+		gone: func(string) { status.set(&status.node, c.noSuchNode()) },
+		listed: func(uids []string) {
+			if len(uids) == 0 {
+				status.set(&status.node, c.noSuchNode())
+			}
+		},
+	}
 
 	var wg sync.WaitGroup
 	follow := func(resource, field string, example runtime.Object, into cache.ReflectorStore, outcome *error) {

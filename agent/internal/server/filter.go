@@ -1,6 +1,7 @@
 package server
 
 import (
+	"cmp"
 	"fmt"
 	"net/url"
 	"slices"
@@ -16,10 +17,13 @@ import (
 type filter struct {
 	since               time.Time
 	gpu, namespace, pod string
+	limit               int
 }
 
+const defaultLimit, highestLimit = 1000, 10_000
+
 func parseFilter(rawQuery string, now time.Time) (filter, error) {
-	var f filter
+	f := filter{limit: defaultLimit}
 	query, err := url.ParseQuery(rawQuery)
 	if err != nil {
 		return f, fmt.Errorf("the query %s is malformed: %w", quote(rawQuery), err)
@@ -34,6 +38,10 @@ func parseFilter(rawQuery string, now time.Time) (filter, error) {
 			if f.since, err = parseSince(value, now); err != nil {
 				return f, err
 			}
+		case "limit":
+			if f.limit, err = strconv.Atoi(cmp.Or(value, strconv.Itoa(defaultLimit))); err != nil || f.limit < 1 || f.limit > highestLimit {
+				return f, fmt.Errorf("limit=%s is not a whole number from 1 to %d", quote(value), highestLimit)
+			}
 		case "gpu":
 			f.gpu = value
 		case "namespace":
@@ -41,7 +49,7 @@ func parseFilter(rawQuery string, now time.Time) (filter, error) {
 		case "pod":
 			f.pod = value
 		default:
-			return f, fmt.Errorf("%s is not a filter: use since, gpu, namespace or pod", quote(name))
+			return f, fmt.Errorf("%s is not a filter: use since, gpu, namespace, pod or limit", quote(name))
 		}
 	}
 	return f, nil

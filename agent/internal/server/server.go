@@ -6,11 +6,14 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"iter"
 	"net"
 	"net/http"
 	"net/netip"
 	"slices"
 	"time"
+
+	"golang.org/x/time/rate"
 
 	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/clock"
@@ -22,6 +25,9 @@ import (
 // An Agent is what the routes report on.
 type Agent interface {
 	Snapshot() *health.Snapshot
+	// Archived yields the journal's incidents, newest first. It is nil if the
+	// snapshot has them all.
+	Archived() iter.Seq[*model.Incident]
 	// Responds reports whether the loop that makes snapshots is still turning.
 	Responds(ctx context.Context) bool
 }
@@ -29,11 +35,13 @@ type Agent interface {
 type routes struct {
 	node  string
 	agent Agent
+	// archiveReads keeps callers from spending the node's CPU on the journal.
+	archiveReads *rate.Limiter
 }
 
 // New returns the agent's HTTP server.
 func New(node string, agent Agent) *http.Server {
-	r := routes{node, agent}
+	r := routes{node, agent, rate.NewLimiter(1, 10)}
 	mux := http.NewServeMux()
 	mux.Handle("GET /probe/live", probe.Handler(model.Liveness, r.judge))
 	mux.Handle("GET /probe/ready", probe.Handler(model.Readiness, r.judge))
@@ -80,26 +88,6 @@ func (r routes) readyz(w http.ResponseWriter, _ *http.Request) {
 
 func (r routes) gpus(w http.ResponseWriter, request *http.Request) {
 	writeJSON(w, api.GPUsOf(r.node, &r.agent.Snapshot().Snapshot, audienceOf(request)))
-}
-
-func (r routes) incidents(w http.ResponseWriter, request *http.Request) {
-	audience := audienceOf(request)
-	wanted, err := parseFilter(request.URL.RawQuery, time.Now())
-	if err != nil {
-		http.Error(w, err.Error(), http.StatusBadRequest)
-		return
-	}
-	if audience != api.OnNode && (wanted.namespace != "" || wanted.pod != "") {
-		http.Error(w, "namespace and pod would reveal pod names: only callers on the node may filter by them", http.StatusForbidden)
-		return
-	}
-	answer := api.Incidents{Incidents: []api.Incident{}}
-	for _, incident := range slices.Backward(r.agent.Snapshot().Incidents) {
-		if wanted.matches(incident) {
-			answer.Incidents = append(answer.Incidents, api.IncidentOf(incident, audience))
-		}
-	}
-	writeJSON(w, answer)
 }
 
 func writeJSON[Answer api.GPUs | api.Incidents](w http.ResponseWriter, answer Answer) {

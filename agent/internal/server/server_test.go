@@ -2,12 +2,17 @@ package server
 
 import (
 	"context"
+	"encoding/json"
+	"fmt"
+	"iter"
 	"net/http"
 	"net/http/httptest"
+	"slices"
 	"strings"
 	"testing"
 	"time"
 
+	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/health"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
@@ -16,6 +21,12 @@ import (
 type stuckAgent struct{}
 
 func (stuckAgent) Responds(context.Context) bool { return false }
+
+// Archived has the incident of the snapshot, and two older ones on another GPU.
+func (stuckAgent) Archived() iter.Seq[*model.Incident] {
+	other := model.GPUName{UUID: "GPU-old"}
+	return slices.Values([]*model.Incident{{Serial: 3, ID: "stale copy"}, {Serial: 2, ID: "second", GPU: other}, {Serial: 1, ID: "first", GPU: other}})
+}
 
 func (stuckAgent) Snapshot() *health.Snapshot {
 	ref := model.ContainerRef{Namespace: "secret-ns", Pod: "secret-pod", UID: "secret-uid", Container: "secret-name"}
@@ -28,7 +39,7 @@ func (stuckAgent) Snapshot() *health.Snapshot {
 		GPUs:       []model.GPU{{Device: device, Holders: []model.Holder{{ContainerRef: ref, Owner: owner}}}},
 		Unresolved: []model.Claim{{Container: ref}},
 		Incidents: []*model.Incident{{
-			GPU: device.Name(), Last: time.Now().Add(-time.Hour), Comm: "secret-process", Lines: []string{"secret line"},
+			Serial: 3, ID: "third", GPU: device.Name(), Last: time.Now().Add(-time.Hour), Comm: "secret-process", Lines: []string{"secret line"},
 			Containers: []model.Involvement{{ContainerRef: ref, Owner: owner}},
 		}},
 	}}
@@ -71,6 +82,22 @@ func TestIncidentFilters(t *testing.T) {
 		response := get(t, loopback, "/incidents?"+query)
 		if response.Code != http.StatusOK || strings.Contains(response.Body.String(), "GPU-2f") != matches {
 			t.Errorf("%s: %d %s", query, response.Code, response.Body)
+		}
+	}
+}
+
+func TestIncidentsReachIntoTheJournal(t *testing.T) {
+	for query, want := range map[string]string{"": "third second first false", "limit=2": "third second true", "gpu=GPU-old&limit=1": "second true"} {
+		var answer api.Incidents
+		if err := json.Unmarshal(get(t, loopback, "/incidents?"+query).Body.Bytes(), &answer); err != nil {
+			t.Fatal(err)
+		}
+		got := ""
+		for _, incident := range answer.Incidents {
+			got += incident.ID + " "
+		}
+		if got += fmt.Sprint(answer.Truncated); got != want {
+			t.Errorf("%q: got %s, want %s", query, got, want)
 		}
 	}
 }
