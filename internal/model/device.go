@@ -27,6 +27,9 @@ type Device struct {
 	// Lost is the driver's word that the GPU no longer answers. The device then
 	// carries what was last known of its identity, and no readings.
 	Lost bool
+	// Unresponsive marks a GPU that gave no reading, and an error other than "lost".
+	// That is no answer, and no evidence of anything else.
+	Unresponsive bool
 
 	Instances []Instance
 	Users     []User
