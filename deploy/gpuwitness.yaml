@@ -78,10 +78,9 @@ spec:
   updateStrategy:
     type: RollingUpdate
     rollingUpdate:
-      # An agent that cannot see its GPUs is unready, and unready pods use up
-      # this allowance: with less, a few sick nodes would stall every upgrade.
-      # The exec probe passes while the agent is away.
-      maxUnavailable: 100%
+      # Not all at once: a plain httpGet probe fails while the agent is away.
+      # Not one at a time: blind agents are unready, and use up this allowance.
+      maxUnavailable: 10%
   template:
     metadata:
       labels:

@@ -35,7 +35,7 @@ func newAgentCommand() *cobra.Command {
 	flag := func(value *string, name, usage string) { cmd.Flags().StringVar(value, name, *value, usage) }
 	flag(&config.NodeName, "node-name", "this node's `name` in Kubernetes")
 	flag(&config.Listen, "listen", "the `address` to serve HTTP on")
-	flag(&config.Kube, "kube", "whether to use the API server: `auto`, on or off")
+	flag(&config.Kube, "kube", "`whether` to use the API server: auto, on or off")
 	flag(&config.Kubeconfig, "kubeconfig", "a kubeconfig `file`, in place of the pod's service account")
 	flag(&config.PodResourcesDir, "pod-resources-dir", "the `directory` of the kubelet's podresources socket")
 	flag(&config.DevicePluginsDir, "device-plugins-dir", "the kubelet's device-plugins `directory`")
@@ -48,7 +48,7 @@ func newAgentCommand() *cobra.Command {
 	flag(&config.SysRoot, "sys-root", "the `directory` of the host's /sys")
 	flag(&config.StateDir, "state-dir", "the agent's own `directory`; one agent may use it at a time")
 	flag(&config.Policy, "policy", "a YAML `file` that overrides the action of some codes")
-	flag(&config.FailOn, "fail-on", "which faults fail a probe that does not say: `fatal`, any, hardware or none")
+	flag(&config.FailOn, "fail-on", "`which` faults fail a probe that does not say: fatal, any, hardware or none")
 	return cmd
 }
 

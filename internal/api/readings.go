@@ -134,7 +134,7 @@ func watts(milliwatts model.Optional[int]) *int {
 }
 
 func recoveryName(recovery model.Optional[model.Recovery]) string {
-	names := [...]string{"none", "reset", "reboot", "drain-p2p", "drain-and-reset", "recover-imex-domain"}
+	names := [...]string{"none", "reset", "reboot", "drain-p2p", "drain-and-reset", "recover-imex-domain", "bus-reset", "system-reboot"}
 	switch {
 	case !recovery.Known:
 		return ""

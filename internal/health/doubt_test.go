@@ -165,3 +165,26 @@ func TestReplicaIsNotChargedWhileTheKubeletIsUnheard(t *testing.T) {
 		t.Fatal(got)
 	}
 }
+
+func TestMIGDeviceThatCannotBePlacedIsHitOnlyWithItsWholeGPU(t *testing.T) {
+	n := newNode(t)
+	pod := n.start("pod", model.DeviceID{ID: "gpu-3-mig-19-4-1", Minor: model.Some(3), ProfileID: model.Some(19), Start: model.Some(4)})
+	n.log("NVRM: Xid (PCI:0000:10:00 GPU-I:05): 31, Ch 00000008")
+	n.wait(time.Minute)
+	n.wantFailed()
+	n.xid(0, 79, nil)
+	n.wantFailed(pod)
+}
+
+func TestDCGMsBacklogIsNotCountedAgain(t *testing.T) {
+	for _, historic := range []bool{true, false} {
+		n := newNode(t)
+		n.xid(0, 31, nil)
+		late := n.event(0, 31)
+		late.Source, late.Historic = model.DCGM, historic
+		n.wait(2 * time.Minute)
+		n.xid(0, 45, nil)
+		n.observe(late)
+		n.wantIncidents("Xid 31 x1", "Xid 45 x1")
+	}
+}

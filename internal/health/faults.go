@@ -35,6 +35,19 @@ func (t *Tracker) observeFault(fault model.Fault) {
 	t.record(fault)
 }
 
+// isReplay reports whether a library's backlog repeats what the kernel log, NVML
+// or the journal has told, too late to be matched with it.
+func (t *Tracker) isReplay(fault model.Fault) bool {
+	switch {
+	case !fault.Historic:
+		return t.works(model.KernelLog) && t.now.Boot-fault.Window.By > incidentQuiet
+	case t.log.Known && t.sources[model.KernelLog].State != model.SourceOff:
+		return true
+	default:
+		return t.resumed.Known && fault.Window.By <= t.resumed.Value || t.works(model.NVML) && fault.Window.By > t.began
+	}
+}
+
 func (t *Tracker) releaseDeferred() {
 	for len(t.deferred) > 0 && t.deferred[0].due <= t.now.Boot {
 		t.record(t.deferred[0].Fault)
@@ -66,7 +79,7 @@ func (t *Tracker) record(fault model.Fault) {
 	if fault.Kind == model.Xid && added > 0 {
 		t.gpuAt(fault.PCI).xids[fault.Code] += added
 	}
-	if xid.Continues(fault) && v.incident.CountOf(fault.Signal) > added {
+	if xid.Continues(fault) && v.incident.TallyOf(fault.Signal).Count > added {
 		return
 	}
 
@@ -208,7 +221,7 @@ func (t *Tracker) inContext(v verdict) model.Diagnosis {
 // placeSwitchFault lets an NVSwitch's fault reach only the GPUs that it harms.
 func (t *Tracker) placeSwitchFault(v verdict) verdict {
 	fault := v.fault
-	if begun := t.incidents.bySwitch[fault.PCI]; xid.Continues(fault) && begun.accepts(fault) && begun.CountOf(fault.Signal) > 0 {
+	if begun := t.incidents.bySwitch[fault.PCI]; xid.Continues(fault) && begun.accepts(fault) && begun.TallyOf(fault.Signal).Count > 0 {
 		v.incident = begun
 		return v
 	}

@@ -16,6 +16,8 @@ type grant struct {
 	*holder
 	ids       []string
 	instances []instance // none for a whole GPU or a replica of one
+	// unplaced marks a MIG device that is known to be on this GPU, but not where.
+	unplaced bool
 }
 
 // An instance is a MIG device. A part that is unknown matches any.
@@ -29,7 +31,7 @@ func (i instance) overlaps(other instance) bool {
 }
 
 func (g grant) covers(where instance) bool {
-	return len(g.instances) == 0 || slices.ContainsFunc(g.instances, where.overlaps)
+	return len(g.instances) == 0 || g.unplaced || slices.ContainsFunc(g.instances, where.overlaps)
 }
 
 // grantDevices matches the kubelet's device IDs with the GPUs, if either changed.
@@ -51,7 +53,7 @@ func (t *Tracker) grantDevices() {
 		}
 		for _, id := range t.grantedIDs(h) {
 			if g, where := t.resolve(id); g != nil {
-				g.grant(h, id.ID, where)
+				g.grant(h, id, where)
 			} else {
 				t.unresolved = append(t.unresolved, model.Claim{Container: h.ref, Device: id})
 			}
@@ -119,12 +121,13 @@ func (t *Tracker) resolve(id model.DeviceID) (*gpu, instance) {
 	return g, instance{id.GPUInstance, id.ComputeInstance}
 }
 
-func (g *gpu) grant(h *holder, id string, where instance) {
+func (g *gpu) grant(h *holder, id model.DeviceID, where instance) {
 	if len(g.holders) == 0 || g.holders[len(g.holders)-1].holder != h {
 		g.holders = append(g.holders, grant{holder: h})
 	}
 	held := &g.holders[len(g.holders)-1]
-	held.ids = append(held.ids, id)
+	held.ids = append(held.ids, id.ID)
+	held.unplaced = held.unplaced || id.Start.Known && where == instance{}
 	if where != (instance{}) {
 		held.instances = append(held.instances, where)
 	}

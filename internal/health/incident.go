@@ -111,7 +111,7 @@ func (i *incident) count(fault model.Fault) (added int, leader model.SourceName)
 	if added = max(seen.bySource[fault.Source]-seen.highest, 0); added > 0 {
 		seen.highest += added
 		seen.leader = fault.Source
-		i.tally(fault.Signal, added)
+		i.tally(fault.Signal, added, i.First.Add(fault.Window.By-i.first))
 	}
 	if fault.Line != "" && seen.lines < linesPerSignal && len(i.Lines) < incidentLines {
 		seen.lines++
@@ -123,12 +123,13 @@ func (i *incident) count(fault model.Fault) (added int, leader model.SourceName)
 	return added, seen.leader
 }
 
-func (i *incident) tally(signal model.Signal, added int) {
+func (i *incident) tally(signal model.Signal, added int, at time.Time) {
 	n := slices.IndexFunc(i.Tallies, func(tally model.Tally) bool { return tally.Signal == signal })
 	if n < 0 {
-		n, i.Tallies = len(i.Tallies), append(i.Tallies, model.Tally{Signal: signal})
+		n, i.Tallies = len(i.Tallies), append(i.Tallies, model.Tally{Signal: signal, First: at})
 	}
 	i.Tallies[n].Count += added
+	i.Tallies[n].Last = at
 }
 
 // explain weighs a fault as the incident's root cause.

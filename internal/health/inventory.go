@@ -28,15 +28,18 @@ func (t *Tracker) observeInventory(inventory model.Inventory) {
 	}
 	t.grantsStale = t.grantsStale || !t.enumerated
 	t.enumerated = true
+	// Where both libraries answer, NVML's readings are the fuller ones.
+	isFullest := inventory.Source == model.NVML || t.findGPU(func(g *gpu) bool {
+		return g.readBy == model.NVML && inventory.Began-g.answered.Value < libraryWait
+	}) == nil
 	for _, device := range inventory.Devices {
 		g := t.identify(device)
 		g.observeAlerts(inventory, device.Readings.Alerts)
-		// Where both libraries work, NVML's readings are the fuller ones.
-		if inventory.Source == model.NVML || !t.works(model.NVML) {
+		if isFullest {
 			t.observeDevice(g, device, inventory)
 		}
 	}
-	if inventory.Source == model.NVML || !t.works(model.NVML) {
+	if isFullest {
 		t.checkListed(inventory.Began, func(g *gpu) bool {
 			return slices.ContainsFunc(inventory.Devices, func(d model.Device) bool { return d.PCI == g.PCI })
 		})
@@ -99,6 +102,9 @@ func (t *Tracker) observeDevice(g *gpu, device model.Device, inventory model.Inv
 	if device.Lost {
 		t.observeLoss(g, inventory.Source, wasLost)
 		g.Users = nil // its last readings stay, for the people who will replace it
+		return
+	}
+	if device.Unresponsive {
 		return
 	}
 	g.answered, g.readAt = model.Some(inventory.Began), t.now.WallAt(inventory.Began)

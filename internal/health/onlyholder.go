@@ -10,10 +10,10 @@ import (
 // chargeOnlyHolder lays a fault whose container is unknown on the one that can
 // have caused it. It reports false if there is not exactly one.
 func (t *Tracker) chargeOnlyHolder(c *charge) bool {
-	var suspects []*holder
+	var suspects []grant
 	for _, held := range c.gpu.everyHolder() {
 		if held.covers(c.instance) && t.wasAround(held.holder, c.window) {
-			suspects = append(suspects, held.holder)
+			suspects = append(suspects, held)
 		}
 	}
 	spare := func(because string) bool {
@@ -25,16 +25,16 @@ func (t *Tracker) chargeOnlyHolder(c *charge) bool {
 		return false
 	}
 	switch {
-	case slices.ContainsFunc(suspects, func(h *holder) bool { return t.endedJustBefore(h, c.window) }):
+	case slices.ContainsFunc(suspects, func(held grant) bool { return t.endedJustBefore(held.holder, c.window) }):
 		return spare("a run had just ended on this GPU")
-	case len(suspects) == 1 && t.hadOtherUser(c, suspects[0]):
+	case len(suspects) == 1 && t.hadOtherUser(c, suspects[0].holder):
 		return spare("a process from outside its holder was using this GPU")
 	}
 	t.nodeStrikes.add(c.strike) // whoever it was, a pod that owns the node owns it
 	switch {
 	case len(suspects) == 0:
 		return spare("none was running on this GPU")
-	case len(suspects) > 1, suspects[0].hasReplica() && t.mayHaveMissedHolders(c):
+	case len(suspects) > 1, suspects[0].unplaced, suspects[0].hasReplica() && t.mayHaveMissedHolders(c):
 		return spare("this GPU is shared")
 	}
 	t.land(c.on(suspects[0].ref, c.role))

@@ -91,8 +91,7 @@ func (g *gpu) findingOf(known problem) finding {
 
 // needsRecovery reports whether the driver says now that the GPU is unusable.
 func (g *gpu) needsRecovery() bool {
-	recovery := g.Readings.Recovery
-	return g.Lost || recovery == model.Some(model.RecoveryReset) || recovery == model.Some(model.RecoveryReboot)
+	return g.Lost || xid.DiagnoseRecovery(g.Readings.Recovery.Value).Action >= model.ResetGPU
 }
 
 // alreadyKnownLost reports whether a fault only finds a GPU to be gone whose

@@ -51,6 +51,8 @@ func (g *gpu) observeReadings(at model.Uptime, readings model.Readings) {
 		g.observeSymptom("pcie", at, below(link.Width, link.MaxWidth) || below(link.Generation, link.MaxGeneration),
 			fmt.Sprintf("Under load, PCIe runs at Gen%d x%d instead of Gen%d x%d.",
 				link.Generation.Value, link.Width.Value, link.MaxGeneration.Value, link.MaxWidth.Value))
+	} else if slow := g.conditions["pcie"]; slow != nil && !slow.active {
+		delete(g.conditions, "pcie") // the readings were not in a row
 	}
 	if len(readings.NVLinks) > 0 {
 		down := g.linksGoneDown(readings.NVLinks)

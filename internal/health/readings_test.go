@@ -73,3 +73,29 @@ func TestGPUThatNVMLStopsListingIsNotForgotten(t *testing.T) {
 	n.readFor(time.Minute, model.Readings{})
 	n.wantGPU(3, model.Degraded, model.Inspect)
 }
+
+func TestSlowLinkMustShowTwiceInARow(t *testing.T) {
+	n := newNode(t)
+	idle := model.Readings{PCIe: model.PCIeLink{Width: model.Some(8), MaxWidth: model.Some(16)}}
+	busy := idle
+	busy.PCIe.Busy = model.Some(true)
+	for range 3 {
+		n.readFor(2*time.Second, busy)
+		n.readFor(time.Minute, idle)
+	}
+	n.wantGPU(0, model.Healthy, model.NoAction)
+}
+
+func TestDCGMsReadingsGiveWayToNVMLs(t *testing.T) {
+	n := newNode(t)
+	n.readFor(2*time.Second, model.Readings{TemperatureC: model.Some(60)})
+	n.set(model.NVML, model.SourceDown)
+	for _, want := range []int{60, 70} {
+		device := model.Device{PCI: pci(0), UUID: uuid(0), Readings: model.Readings{TemperatureC: model.Some(70)}}
+		n.observe(model.Inventory{Source: model.DCGM, Began: n.now.Boot, Devices: []model.Device{device}})
+		if got := n.gpu(0).Readings.TemperatureC.Value; got != want {
+			t.Errorf("got %d, want %d", got, want)
+		}
+		n.wait(time.Minute)
+	}
+}

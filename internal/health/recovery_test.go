@@ -174,3 +174,12 @@ func TestFaultsThatFollowOneGPUMakeItSuspect(t *testing.T) {
 	n.wantGPU(0, model.Degraded, model.Inspect)
 	n.wantGPU(1, model.Healthy, model.NoAction)
 }
+
+func TestGPUThatOnlyGivesErrorsHasNotAnswered(t *testing.T) {
+	n := newNode(t)
+	n.xid(0, 119, nil)
+	n.reboot()
+	n.devices[0].Unresponsive = true
+	n.readFor(time.Minute, model.Readings{})
+	n.wantGPU(0, model.Failed, model.ResetGPU)
+}

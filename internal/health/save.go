@@ -28,13 +28,6 @@ func (t *Tracker) advanceLog(to model.LogRecord) {
 	}
 }
 
-// isReplay reports whether a library's history repeats what the journal holds,
-// or what the kernel log is about to tell.
-func (t *Tracker) isReplay(fault model.Fault) bool {
-	return fault.Historic && t.resumed.Known &&
-		(fault.Window.By <= t.resumed.Value || t.log.Known && t.sources[model.KernelLog].State != model.SourceOff)
-}
-
 // Unsaved reports whether anything that matters has changed since the last Save.
 func (t *Tracker) Unsaved() bool {
 	return t.unsaved || slices.ContainsFunc(t.incidents.all, func(i *incident) bool { return i.unsaved })

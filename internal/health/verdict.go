@@ -107,7 +107,7 @@ func (b blow) explain(wholeNode bool) string {
 	}
 	sentences = append(sentences, b.cause.Action.Advice())
 	if b.gpu.Index.Known && b.gpu.UUID != "" {
-		sentences = append(sentences, "("+b.gpu.UUID+")")
+		sentences = append(sentences, fmt.Sprintf("%s is %s.", b.gpu.Short(), b.gpu.UUID))
 	}
 	return strings.Join(sentences, " ")
 }

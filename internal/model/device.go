@@ -103,6 +103,8 @@ const (
 	RecoveryDrainP2P
 	RecoveryDrainAndReset
 	RecoveryIMEXDomain
+	RecoveryBusReset
+	RecoverySystemReboot
 )
 
 // Throttle is NVML's bit set of reasons for lowered clocks.

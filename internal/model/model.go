@@ -1,8 +1,8 @@
 // Package model holds the words that the rest of gpuwitness thinks in: faults,
 // GPUs, holders, incidents, and the snapshot that ties them together.
 //
-// It imports nothing else of ours. Its types are neither sent nor stored, so
-// they are free to change.
+// It imports nothing else of ours. Its types are not stored, and are sent only
+// between programs of one build, so they are free to change.
 package model
 
 import "time"

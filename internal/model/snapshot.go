@@ -158,20 +158,21 @@ func (i *Incident) Note() string {
 	}
 }
 
-// CountOf returns how often the incident holds one signal.
-func (i *Incident) CountOf(signal Signal) int {
+// TallyOf returns the incident's tally of one signal, which is empty if it has none.
+func (i *Incident) TallyOf(signal Signal) Tally {
 	for _, tally := range i.Tallies {
 		if tally.Signal == signal {
-			return tally.Count
+			return tally
 		}
 	}
-	return 0
+	return Tally{}
 }
 
 // A Tally is the highest count of one signal that any one source saw.
 type Tally struct {
 	Signal
-	Count int
+	Count       int
+	First, Last time.Time
 }
 
 // An Involvement is a container's part in an incident, and the fault that gave

@@ -62,7 +62,9 @@ type Signal struct {
 // A Tally counts one signal.
 type Tally struct {
 	Signal
-	Count int `json:"count"`
+	Count int       `json:"count"`
+	First time.Time `json:"first,omitzero"`
+	Last  time.Time `json:"last,omitzero"`
 }
 
 // A Diagnosis is what a fault was taken to mean when it happened.
@@ -98,7 +100,9 @@ func IncidentOf(from *model.Incident) Incident {
 		First: from.First, Last: from.Last, Historic: from.Historic,
 		Cause: DiagnosisOf(from.Cause), State: from.State.String(), Action: from.Action.String(),
 		PID: from.PID, Comm: from.Comm, Unassigned: from.Unassigned, Lines: slices.Clone(from.Lines),
-		Tallies: Each(from.Tallies, func(tally model.Tally) Tally { return Tally{SignalOf(tally.Signal), tally.Count} }),
+		Tallies: Each(from.Tallies, func(tally model.Tally) Tally {
+			return Tally{SignalOf(tally.Signal), tally.Count, tally.First, tally.Last}
+		}),
 		Containers: Each(from.Containers, func(part model.Involvement) Involvement {
 			stored := Involvement{Container: Container(part.ContainerRef), Owner: Owner(part.Owner), Role: part.Role.String()}
 			if part.Cause != from.Cause {
@@ -117,7 +121,9 @@ func (i Incident) Model() *model.Incident {
 		First: i.First, Last: i.Last, Historic: i.Historic,
 		Cause: i.Cause.Model(), State: ParseState(i.State), Action: ParseAction(i.Action),
 		PID: i.PID, Comm: i.Comm, Unassigned: i.Unassigned, Lines: i.Lines,
-		Tallies: Each(i.Tallies, func(tally Tally) model.Tally { return model.Tally{Signal: tally.Model(), Count: tally.Count} }),
+		Tallies: Each(i.Tallies, func(tally Tally) model.Tally {
+			return model.Tally{Signal: tally.Model(), Count: tally.Count, First: tally.First, Last: tally.Last}
+		}),
 		Containers: Each(i.Containers, func(part Involvement) model.Involvement {
 			cause := i.Cause
 			if part.Cause != nil {

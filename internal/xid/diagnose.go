@@ -201,7 +201,9 @@ func recoveryEntry(recovery model.Recovery) entry {
 		return entry{effect: harmless, meaning: "The driver no longer asks for any recovery."}
 	case model.RecoveryReset:
 		return asks(model.ResetGPU, "for a reset of the GPU")
-	case model.RecoveryReboot:
+	case model.RecoveryBusReset:
+		return asks(model.ResetGPU, "for a reset of the GPU's PCIe bus")
+	case model.RecoveryReboot, model.RecoverySystemReboot:
 		return asks(model.RebootNode, "for a reboot of the node")
 	case model.RecoveryDrainP2P:
 		return asks(model.ResetWhenIdle, "that peer-to-peer traffic be drained")

@@ -92,7 +92,8 @@ func TestALinesWordsRefineItsVerdict(t *testing.T) {
 
 func TestXid154GoesByItsNumberAndFailsNobody(t *testing.T) {
 	for action, want := range []string{
-		nothing, "nobody draining reset-gpu", "nobody draining reboot-node", drain, drain, "nobody draining inspect", "nobody draining inspect",
+		nothing, "nobody draining reset-gpu", "nobody draining reboot-node", drain, drain, "nobody draining inspect",
+		"nobody draining reset-gpu", "nobody draining reboot-node", "nobody draining inspect",
 	} {
 		line := xidLine(154, fmt.Sprintf("GPU recovery action changed from 0x2 (Node Reboot Required) to 0x%x (Any Name)", action))
 		wantVerdicts(t, "", map[string]string{line: want})

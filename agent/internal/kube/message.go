@@ -28,7 +28,7 @@ func (m xidMessage) forNode() string {
 	if len(hit) > 0 {
 		who = "It hit " + plain.Cut(strings.Join(hit, ", "), longestMessage/3) + "."
 	}
-	return m.render(cause, severity(cause, cause.Reach == model.ReachesCulprit), true, cause.Meaning, who, m.incident.Action.Advice())
+	return m.render(cause, severity(cause, cause.Reach == model.ReachesCulprit), true, cause.Meaning, who, m.advice(cause))
 }
 
 // forContainer names no other pod, and no process but the culprit's own.
@@ -41,9 +41,22 @@ func (m xidMessage) forContainer(hit model.Involvement, who string) string {
 	}
 	isCulprit := hit.Role == model.Culprit
 	ownsProcess := isCulprit && culprits == 1 && hit.Cause.Reach == m.incident.Cause.Reach
-	explanation := hit.Role.Explain(hit.Cause)
-	explanation = who + ": " + strings.ToLower(explanation[:1]) + explanation[1:]
-	return m.render(hit.Cause, severity(hit.Cause, isCulprit), ownsProcess, hit.Cause.Meaning, explanation, m.incident.Action.Advice())
+	return m.render(hit.Cause, severity(hit.Cause, isCulprit), ownsProcess, hit.Cause.Meaning, "It hit "+who+".", hit.Role.Explain(hit.Cause), m.advice(hit.Cause))
+}
+
+// advice names the incident's other faults if they ask for more than cause does.
+func (m xidMessage) advice(cause model.Diagnosis) string {
+	const mostNamed = 4
+	var others []string
+	for _, tally := range m.incident.Tallies {
+		if tally.Signal != cause.Signal && len(others) < mostNamed {
+			others = append(others, tally.String())
+		}
+	}
+	if m.incident.Action == cause.Action || len(others) == 0 {
+		return m.incident.Action.Advice()
+	}
+	return "The GPU also reported " + strings.Join(others, ", ") + ". " + m.incident.Action.Advice()
 }
 
 func severity(cause model.Diagnosis, isOwnBug bool) string {

@@ -1,6 +1,7 @@
 package kube
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"encoding/hex"
 	"fmt"
@@ -65,9 +66,10 @@ func incidentNotices(node string, incident *model.Incident) []notice {
 	}
 	var notices []notice
 	add := func(on target, about string, cause model.Diagnosis, message string) {
+		tally := incident.TallyOf(cause.Signal)
 		notices = append(notices, notice{
 			subject: fmt.Sprint(incident.ID, cause.Signal, about), on: on, reason: faultReasons[cause.Kind], message: message,
-			count: max(incident.CountOf(cause.Signal), 1), first: incident.First, last: incident.Last,
+			count: max(tally.Count, 1), first: cmp.Or(tally.First, incident.First), last: cmp.Or(tally.Last, incident.Last),
 		})
 	}
 	text := xidMessage{node: node, incident: incident}
@@ -79,10 +81,10 @@ func incidentNotices(node string, incident *model.Incident) []notice {
 			continue
 		}
 		about := hit.UID + hit.Container
-		add(podTarget(hit.ContainerRef), about, hit.Cause, text.forContainer(hit, "Container "+hit.Container))
+		add(podTarget(hit.ContainerRef), about, hit.Cause, text.forContainer(hit, "container "+hit.Container))
 		if owner := hit.Owner; owner.UID != "" {
 			add(target{owner.APIVersion, owner.Kind, hit.Namespace, owner.Name, owner.UID}, about, hit.Cause,
-				text.forContainer(hit, fmt.Sprintf("Pod %s, container %s, on node %s", hit.Pod, hit.Container, node)))
+				text.forContainer(hit, fmt.Sprintf("container %s of pod %s, on node %s", hit.Container, hit.Pod, node)))
 		}
 	}
 	return notices
@@ -98,7 +100,7 @@ func stateNotices(node string, gpu model.GPU) []notice {
 		changed.reason, changed.message = api.ReasonFailed, fmt.Sprintf("%s on node %s has failed. %s", gpu.Name(), node, why)
 		forHolders = " This pod holds it, and a restart keeps the same GPU; only a new pod can get another."
 	case gpu.State >= model.Degraded:
-		changed.reason, changed.message = api.ReasonDegraded, fmt.Sprintf("%s on node %s is %s. %s", gpu.Name(), node, gpu.State, why)
+		changed.reason, changed.message = api.ReasonDegraded, fmt.Sprintf("%s on node %s needs attention (state %s). %s", gpu.Name(), node, gpu.State, why)
 		forHolders = " This pod holds it, and is not restarted for this."
 	case gpu.State == model.Healthy && gpu.Was != model.Healthy && gpu.Replaces != "":
 		changed.reason, changed.message = api.ReasonRecovered, fmt.Sprintf("%s on node %s has taken the place of %s, which was %s.", gpu.Name(), node, gpu.Replaces, gpu.Was)

@@ -46,8 +46,8 @@ func TestApplicationFaultIsToldOnNodePodAndWorkload(t *testing.T) {
 	)
 	want := []string{
 		"GPUXidError /: " + head + "It hit ml/chat/main (culprit)." + tail,
-		"GPUXidError Pod/chat: " + head + "Container main: the fault came from this container's own code." + tail,
-		"GPUXidError Job/tune: " + head + "Pod chat, container main, on node n1: the fault came from this container's own code." + tail,
+		"GPUXidError Pod/chat: " + head + "It hit container main. The fault came from this container's own code." + tail,
+		"GPUXidError Job/tune: " + head + "It hit container main of pod chat, on node n1. The fault came from this container's own code." + tail,
 	}
 	if diff := cmp.Diff(want, summaries(incidentNotices("n1", incident))); diff != "" {
 		t.Error(diff)
@@ -56,12 +56,23 @@ func TestApplicationFaultIsToldOnNodePodAndWorkload(t *testing.T) {
 
 func TestSwitchFaultNamesSwitchAndGPU(t *testing.T) {
 	const want = "GPUSXidError Pod/chat: [gpu-health] [CRITICAL] SXid 20034 on NVSwitch 0000:05:00.0. Its link leads to GPU 2 GPU-2f. " +
-		"An NVSwitch port failed, which cuts off the GPU on that link. Container main: this container is not at fault. " +
+		"An NVSwitch port failed, which cuts off the GPU on that link. It hit container main. This container is not at fault. " +
 		"A restart keeps the same GPU; only a new pod can get another. " +
 		"Move work off this GPU, then reset it (nvidia-smi --gpu-reset) or reboot the node. " +
 		"sxid=20034 severity=critical gpu_uuid=GPU-2f gpu_index=2 pci=0000:05:00.0 node=n1"
 	if got := summaries(incidentNotices("n1", incidentOf(model.Signal{Kind: model.SXid, Code: 20034}, model.Victim))); got[1] != want {
 		t.Errorf("got %s", got[1])
+	}
+}
+
+func TestEventHasTheTimeOfItsOwnFaultAndNamesWhatAsksForMore(t *testing.T) {
+	incident := incidentOf(xidOf(31), model.Culprit)
+	later := incident.First.Add(20 * time.Second)
+	incident.Tallies = []model.Tally{{Signal: xidOf(63), Count: 1}, {Signal: xidOf(31), Count: 2, First: later, Last: later}}
+	incident.Action = model.ResetWhenIdle
+	if got := incidentNotices("n1", incident)[0]; got.first != later || got.count != 2 ||
+		!strings.Contains(got.message, "The GPU also reported Xid 63. Let running work finish") {
+		t.Errorf("got %+v", got)
 	}
 }
 
