@@ -18,6 +18,8 @@ type Snapshot struct {
 	// News holds the incidents whose verdict was reached since the last snapshot.
 	News []*Incident
 
+	Plugin Plugin
+
 	// Blindness says why faults would go unnoticed or unassigned, if they would.
 	Blindness  string
 	BlindSince time.Time
@@ -123,6 +125,8 @@ type Incident struct {
 	GPU         GPUName
 	First, Last time.Time
 	Historic    bool
+	// Drill marks a pretend fault, which must lead to nothing but its own restart.
+	Drill bool
 
 	Cause  Diagnosis
 	State  State  // the worst that any of its faults says of the GPU

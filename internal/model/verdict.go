@@ -48,6 +48,8 @@ type Query struct {
 	Age Optional[time.Duration]
 	// FailOn is empty for the agent's default.
 	FailOn FailOn
+	// RealOnly leaves drills out, for an asker that would act on the answer.
+	RealOnly bool
 }
 
 // Outcome is a verdict in one word.
