@@ -62,6 +62,7 @@ func Run(ctx context.Context, config Config) error {
 	l := newLoop(tracker, k, sources, log)
 	wg.Go(func() { l.run(ctx) })
 	sources.start(ctx, &wg, l)
+	admin{loop: l, log: log}.start(ctx, &wg, config.StateDir)
 	if cluster != nil {
 		reporter := kube.NewReporter(cluster, saved.Reports, k, log)
 		wg.Go(func() { reporter.Run(ctx, l.saved.latest, l.saved.changed) })

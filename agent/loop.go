@@ -31,12 +31,15 @@ type loop struct {
 
 	queue    chan model.Observation
 	requests chan request
+	saves    chan chan struct{} // each is closed when the journal has what came before it
 
 	// Probes get each snapshot at once. Events get it when the journal has it, so
 	// that no crash can leave an Event whose incident is then opened a second time.
 	current, saved feed
 	saving         *health.Snapshot // with the keeper, since saveBegan
 	saveBegan      model.Uptime
+	// Those who wait for the save that is under way, and for the next.
+	awaitThis, awaitNext []chan struct{}
 }
 
 // A request is an observation, or none, whose sender waits for its effect.
@@ -64,7 +67,7 @@ func (f *feed) latest() *model.Snapshot { return &f.Load().Snapshot }
 func newLoop(tracker *health.Tracker, k *keeper, s sources, log *slog.Logger) *loop {
 	l := &loop{
 		tracker: tracker, keeper: k, changes: newChangeLog(log), position: s.logPosition,
-		queue: make(chan model.Observation, queueLength), requests: make(chan request),
+		queue: make(chan model.Observation, queueLength), requests: make(chan request), saves: make(chan chan struct{}),
 	}
 	l.current.changed, l.saved.changed = make(chan struct{}, 1), make(chan struct{}, 1)
 	l.saved.Store(&health.Snapshot{})
@@ -101,6 +104,23 @@ func (l *loop) apply(ctx context.Context, observation model.Observation) bool {
 	}
 }
 
+// save reports whether the journal has, in good time, all that Snapshot shows.
+func (l *loop) save(ctx context.Context) bool {
+	ctx, cancel := context.WithTimeout(ctx, slowDisk)
+	defer cancel()
+	done := make(chan struct{})
+	select {
+	case l.saves <- done:
+	case <-ctx.Done():
+	}
+	select {
+	case <-done:
+		return l.keeper.status().State == model.SourceOK
+	case <-ctx.Done():
+		return false
+	}
+}
+
 func (l *loop) enqueue(ctx context.Context, observation model.Observation) {
 	select {
 	case l.queue <- observation:
@@ -121,6 +141,8 @@ func (l *loop) run(ctx context.Context) {
 			}
 			close(r.done)
 			continue
+		case done := <-l.saves:
+			l.awaitNext = append(l.awaitNext, done)
 		case <-time.After(l.untilDue()):
 		case <-l.keeper.written:
 			l.finishSave()
@@ -170,8 +192,9 @@ func (l *loop) publish() {
 	case isStuck:
 		l.saving = snapshot
 		l.saved.publish(snapshot)
-	case l.saving == nil && (l.tracker.Unsaved() || now.Boot-l.saveBegan >= savePeriod):
+	case l.saving == nil && (l.tracker.Unsaved() || len(l.awaitNext) > 0 || now.Boot-l.saveBegan >= savePeriod):
 		l.saving, l.saveBegan = snapshot, now.Boot
+		l.awaitThis, l.awaitNext = l.awaitNext, nil
 		l.keeper.changes <- l.tracker.Save()
 	}
 	l.changes.record(&snapshot.Snapshot)
@@ -179,7 +202,10 @@ func (l *loop) publish() {
 
 func (l *loop) finishSave() {
 	l.saved.publish(l.saving)
-	l.saving = nil
+	for _, done := range l.awaitThis {
+		close(done)
+	}
+	l.saving, l.awaitThis = nil, nil
 	l.tracker.Observe(clock.Now(), l.keeper.status())
 }
 

@@ -1,0 +1,115 @@
+package server
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"net/http"
+	"os"
+	"path/filepath"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gpuwitness/gpuwitness/internal/api"
+)
+
+const largestOrder = 64 << 10
+
+// An Admin carries out the orders that arrive on the admin socket. The caller
+// is described for the log, and an error is shown to that caller as it is.
+type Admin interface {
+	Clear(ctx context.Context, caller string, request api.ClearRequest) (api.Cleared, error)
+}
+
+type callerKey struct{}
+
+// NewAdmin returns the server for ListenAdmin's socket, whose mode is its only guard.
+func NewAdmin(admin Admin) *http.Server {
+	mux := http.NewServeMux()
+	mux.Handle("POST /clear", order(admin.Clear))
+	return &http.Server{
+		Handler:           mux,
+		ReadHeaderTimeout: 5 * time.Second,
+		IdleTimeout:       time.Minute,
+		ConnContext: func(ctx context.Context, conn net.Conn) context.Context {
+			return context.WithValue(ctx, callerKey{}, callerOf(conn))
+		},
+	}
+}
+
+func order[Request, Answer any](carryOut func(context.Context, string, Request) (Answer, error)) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		var request Request
+		decoder := json.NewDecoder(http.MaxBytesReader(w, r.Body, largestOrder))
+		decoder.DisallowUnknownFields() // half an order is worse than none
+		if err := decoder.Decode(&request); err != nil {
+			http.Error(w, fmt.Sprintf("the agent cannot read the request (%v): use the gpuwitness that it runs", err), http.StatusBadRequest)
+			return
+		}
+		caller, _ := r.Context().Value(callerKey{}).(string)
+		answer, err := carryOut(r.Context(), caller, request)
+		if err != nil {
+			http.Error(w, err.Error(), http.StatusUnprocessableEntity)
+			return
+		}
+		w.Header().Set("Content-Type", "application/json")
+		_ = json.NewEncoder(w).Encode(answer) // it fails only if the caller has gone
+	}
+}
+
+// callerOf has the kernel say who is at the other end.
+func callerOf(conn net.Conn) string {
+	caller := "unknown"
+	socket, ok := conn.(syscall.Conn)
+	if !ok {
+		return caller
+	}
+	if raw, err := socket.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) {
+			if peer, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil {
+				caller = fmt.Sprintf("uid %d, pid %d", peer.Uid, peer.Pid)
+			}
+		})
+	}
+	return caller
+}
+
+// ListenAdmin opens the admin socket, for this user alone. The caller must hold
+// the lock on stateDir, since whatever socket is there is taken to be stale.
+func ListenAdmin(ctx context.Context, stateDir string) (net.Listener, error) {
+	path := filepath.Join(stateDir, api.AdminSocket)
+	if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	var listener net.Listener
+	err := api.WithAdminAddress(stateDir, func(address string) (err error) {
+		listener, err = (&net.ListenConfig{Control: makePrivate}).Listen(ctx, "unix", address)
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	if socket, ok := listener.(*net.UnixListener); ok {
+		socket.SetUnlinkOnClose(false) // its address may have held a descriptor that is closed now
+	}
+	return adminListener{listener, path}, nil
+}
+
+// makePrivate runs before the socket is bound. Linux gives the file the socket's
+// own mode, so there is no moment at which another user could connect.
+func makePrivate(_, _ string, socket syscall.RawConn) (err error) {
+	controlErr := socket.Control(func(fd uintptr) { err = unix.Fchmod(int(fd), 0o600) })
+	return errors.Join(controlErr, err)
+}
+
+type adminListener struct {
+	net.Listener
+	path string
+}
+
+func (l adminListener) Close() error { return errors.Join(os.Remove(l.path), l.Listener.Close()) }
