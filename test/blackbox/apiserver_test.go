@@ -22,7 +22,8 @@ import (
 // An apiServer lists one node and some pods that never change, and keeps Events.
 // The end-to-end suite has a real one.
 type apiServer struct {
-	flags []string // that point an agent at it
+	flags  []string // that point an agent at it
+	routes http.Handler
 
 	mu     sync.Mutex
 	isAway bool
@@ -42,12 +43,16 @@ func (n *node) startAPIServer(labels map[string]string, pods ...corev1.Pod) *api
 	mux.HandleFunc("PATCH /api/v1/namespaces/{namespace}/events/{name}", s.writeEvent)
 	server := httptest.NewServer(mux)
 	n.t.Cleanup(server.Close) // after the agent, which starts later, has stopped
+	s.flags, s.routes = n.kubeFlags(server.URL), mux
+	return s
+}
 
+func (n *node) kubeFlags(server string) []string {
+	n.t.Helper()
 	kubeconfig := filepath.Join(n.t.TempDir(), "kubeconfig")
 	n.must(os.WriteFile(kubeconfig, fmt.Appendf(nil, `{"apiVersion": "v1", "kind": "Config", "current-context": "c",
-		"contexts": [{"name": "c", "context": {"cluster": "c"}}], "clusters": [{"name": "c", "cluster": {"server": %q}}]}`, server.URL), 0o600))
-	s.flags = []string{"--kube=auto", "--kubeconfig=" + kubeconfig}
-	return s
+		"contexts": [{"name": "c", "context": {"cluster": "c"}}], "clusters": [{"name": "c", "cluster": {"server": %q}}]}`, server), 0o600))
+	return []string{"--kube=auto", "--kubeconfig=" + kubeconfig}
 }
 
 func listOrWatch[List corev1.PodList | corev1.NodeList](list List) http.HandlerFunc {
