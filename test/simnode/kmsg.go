@@ -7,8 +7,6 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/gpuwitness/gpuwitness/internal/clock"
 )
 
 // readerPatience is how long a full FIFO may stay full before records are lost.
@@ -51,7 +49,7 @@ func (n *Node) logLocked(kernel state, messages []string) error {
 	const kernelWarning = 4
 	records := make([]string, len(messages))
 	for i, message := range messages {
-		records[i] = fmt.Sprintf("%d,%d,%d,-;%s\n", kernelWarning, kernel.next("seq"), clock.Uptime().Microseconds(), escape(message))
+		records[i] = fmt.Sprintf("%d,%d,%d,-;%s\n", kernelWarning, kernel.next("seq"), kernel.logClock().Microseconds(), escape(message))
 	}
 	return n.writeLog(records)
 }
