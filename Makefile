@@ -10,6 +10,8 @@ CONTAINER_TOOL ?= docker
 IMAGE          ?= gpuwitness:$(VERSION)
 IMAGE_FLAGS    ?=
 E2E_FLAGS      ?=
+CHAOS_FLAGS    ?=
+SEED           ?= $(shell date +%s)
 
 # -trimpath is part of the build cache's key. In the environment it reaches
 # every go command, those that tests and linters run too, so they share a cache.
@@ -20,7 +22,7 @@ export CGO_CFLAGS ?= -O2 -g -Wno-deprecated-declarations
 GO_BUILD := go build -ldflags '-X github.com/gpuwitness/gpuwitness/internal/version.Version=$(VERSION)' -o bin/
 SCRIPTS   = .ci/run $(shell find . -name '*.sh' -not -path './.git/*')
 
-.PHONY: build simnode test test-gpu fuzz docs lint demo demo-up image e2e clean help
+.PHONY: build simnode test test-gpu chaos fuzz docs lint demo demo-up image e2e clean help
 
 build: ## Build the programs into bin/
 	CGO_ENABLED=0 $(GO_BUILD) $(addprefix ./cmd/,$(STATIC_PROGRAMS))
@@ -35,6 +37,9 @@ test: ## Run the tests that need only Go and gcc
 
 test-gpu: build ## Raise real Xids on an idle GPU; skips where there is none
 	go test -tags gpu -count=1 -v ./test/gpu
+
+chaos: ## Inject faults at full size and print the figures (SEED=N repeats a run)
+	go test -count=1 -v -parallel 1 -timeout 30m $(CHAOS_FLAGS) ./test/blackbox -run '^TestChaos' -long -seed $(SEED)
 
 fuzz: ## Fuzz the log parser for ten minutes
 	go test ./internal/scan -run '^$$' -fuzz FuzzLog -fuzztime 10m -fuzzminimizetime 20x

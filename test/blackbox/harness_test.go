@@ -34,16 +34,17 @@ const (
 // A node is a simulated node, and once started, the real agent on it.
 type node struct {
 	*simnode.Node
-	t     *testing.T
-	url   string
-	agent *exec.Cmd
-	log   string
+	t       *testing.T
+	program string // that has the agent command
+	url     string
+	agent   *exec.Cmd
+	log     string // of the latest start
 }
 
 func newNode(t *testing.T, options simnode.Options) *node {
 	t.Helper()
 	t.Parallel()
-	return &node{Node: simnode.ForTest(t, options), t: t, log: filepath.Join(t.TempDir(), "agent.log")}
+	return &node{Node: simnode.ForTest(t, options), t: t, program: "gpuwitness", log: filepath.Join(t.TempDir(), "agent.log")}
 }
 
 func (n *node) must(err error) {
@@ -72,13 +73,23 @@ var listening = regexp.MustCompile(`"listen":"([^"]+)"`)
 // start runs the agent, and waits until it serves. Later flags override earlier ones.
 func (n *node) start(flags ...string) {
 	n.t.Helper()
+	n.launch(flags...)
+	n.awaitListening()
+}
+
+func (n *node) launch(flags ...string) {
+	n.t.Helper()
 	log, err := os.Create(n.log)
 	n.must(err)
 	defer log.Close()
-	n.agent = command(context.Background(), "gpuwitness", slices.Concat([]string{"agent", "--listen=127.0.0.1:0"}, n.AgentFlags(), flags)...)
+	n.agent = command(context.Background(), n.program, slices.Concat([]string{"agent", "--listen=127.0.0.1:0"}, n.AgentFlags(), flags)...)
 	n.agent.Stderr = log
 	n.must(n.agent.Start())
 	n.t.Cleanup(n.stop)
+}
+
+func (n *node) awaitListening() {
+	n.t.Helper()
 	n.await("the agent to listen", func() bool {
 		match := listening.FindStringSubmatch(n.logged())
 		if match != nil {
@@ -111,6 +122,17 @@ func (n *node) stop() {
 	}
 	if n.t.Failed() {
 		n.t.Logf("the agent's log:\n%s", n.logged())
+	}
+}
+
+// kill ends the agent as a crash does. A race would not show in its exit code.
+func (n *node) kill() {
+	n.t.Helper()
+	n.must(n.agent.Process.Kill())
+	_ = n.agent.Wait() // the signal is checked instead
+	status, _ := n.agent.ProcessState.Sys().(syscall.WaitStatus)
+	if status.Signal() != syscall.SIGKILL || strings.Contains(n.logged(), "DATA RACE") {
+		n.t.Fatalf("the agent ended with %v:\n%s", n.agent.ProcessState, n.logged())
 	}
 }
 
