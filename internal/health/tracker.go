@@ -174,7 +174,7 @@ func (t *Tracker) seesFaults() bool {
 
 func (t *Tracker) blindness() (why string, since time.Time) {
 	switch {
-	case !t.seesFaults():
+	case !t.seesFaults() && !t.sources[model.NVML].Released && !t.sources[model.DCGM].Released:
 		why = "no source of Xids works, so GPU faults go unseen"
 	case !t.works(model.PodResources):
 		why = "the kubelet does not say who holds which GPU, so faults may not reach new pods"

@@ -61,4 +61,7 @@ type SourceStatus struct {
 	Source SourceName
 	State  SourceState
 	Detail string
+	// Released marks a source that is off for now, because the agent has let go of
+	// the driver on purpose. To be blind for that is no cause for alarm.
+	Released bool
 }

@@ -107,4 +107,7 @@ type Run struct {
 type Node struct {
 	// MPS says that the device plugin shares this node's GPUs through MPS.
 	MPS bool
+	// PausedBy is the label, as "key=value", by which the GPU Operator asks that
+	// nothing hold the driver. It is empty if there is none.
+	PausedBy string
 }
