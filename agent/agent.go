@@ -61,8 +61,9 @@ func Run(ctx context.Context, config Config) error {
 	k, sources := startKeeper(j), newSources(config, cluster, position)
 	l := newLoop(tracker, k, sources, log)
 	wg.Go(func() { l.run(ctx) })
-	sources.start(ctx, &wg, l)
-	admin{loop: l, log: log}.start(ctx, &wg, config.StateDir)
+	note := newReleaseNote(config.StateDir, verdicts.BootID)
+	c := sources.start(ctx, &wg, l, note.read(clock.Uptime()))
+	(&admin{loop: l, custodian: c, log: log, note: note}).start(ctx, &wg, config.StateDir)
 	if cluster != nil {
 		reporter := kube.NewReporter(cluster, saved.Reports, k, log)
 		wg.Go(func() { reporter.Run(ctx, l.saved.latest, l.saved.changed) })

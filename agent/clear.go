@@ -13,7 +13,7 @@ import (
 )
 
 // Clear takes an operator's word that GPUs are well. One unknown name clears none.
-func (a admin) Clear(ctx context.Context, caller string, request api.ClearRequest) (answer api.Cleared, err error) {
+func (a *admin) Clear(ctx context.Context, caller string, request api.ClearRequest) (answer api.Cleared, err error) {
 	chosen, err := choose(a.loop.Snapshot().GPUs, request)
 	if err != nil {
 		return answer, err

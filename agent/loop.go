@@ -92,7 +92,8 @@ func (l *loop) Archived() iter.Seq[*model.Incident] {
 // Responds reports whether the loop turns before ctx ends.
 func (l *loop) Responds(ctx context.Context) bool { return l.apply(ctx, nil) }
 
-// apply returns once Snapshot shows an observation's effect, or false if ctx ends first.
+// apply returns once Snapshot shows an observation's effect, and that of all
+// queued before it, or false if ctx ends first.
 func (l *loop) apply(ctx context.Context, observation model.Observation) bool {
 	r := request{observation, make(chan struct{})}
 	select {
@@ -135,11 +136,7 @@ func (l *loop) run(ctx context.Context) {
 		case <-ctx.Done():
 			return
 		case r := <-l.requests:
-			if r.observation != nil {
-				l.tracker.Observe(clock.Now(), r.observation)
-				l.publish()
-			}
-			close(r.done)
+			l.answer(ctx, r)
 			continue
 		case done := <-l.saves:
 			l.awaitNext = append(l.awaitNext, done)
@@ -151,6 +148,20 @@ func (l *loop) run(ctx context.Context) {
 		}
 		l.publish()
 	}
+}
+
+// answer keeps a request behind what was queued before it.
+func (l *loop) answer(ctx context.Context, r request) {
+	defer close(r.done)
+	if len(l.queue) > 0 {
+		l.drain(ctx, <-l.queue)
+	} else if r.observation == nil {
+		return
+	}
+	if r.observation != nil {
+		l.tracker.Observe(clock.Now(), r.observation)
+	}
+	l.publish()
 }
 
 func (l *loop) untilDue() time.Duration {

@@ -46,7 +46,7 @@ func newSources(config Config, cluster *kube.Client, position model.LogPosition)
 	// Each try starts a process and wakes the driver.
 	library := source{name: model.NVML, whyOff: "--nvml-library=off", longestRetry: 10 * time.Second}
 	if !isOff(config.NVMLLibrary) {
-		library.Source = nvml.Library{Path: config.NVMLLibrary, DriverRoot: config.DriverRoot, SysRoot: config.SysRoot}
+		library.Source = &nvml.Library{Path: config.NVMLLibrary, DriverRoot: config.DriverRoot, SysRoot: config.SysRoot}
 	}
 	engine := source{name: model.DCGM, whyOff: "--dcgm=off", longestRetry: 10 * time.Second}
 	if !isOff(config.DCGM) {
@@ -81,18 +81,28 @@ func (s sources) initialStatuses() (statuses []model.SourceStatus) {
 	return statuses
 }
 
-func (s sources) start(ctx context.Context, wg *sync.WaitGroup, l *loop) {
+// start runs the sources, and returns the custodian of those that hold the driver.
+func (s sources) start(ctx context.Context, wg *sync.WaitGroup, l *loop, releaseUntil model.Moment) *custodian {
 	pids := newPIDCache(s.procRoot)
+	var c *custodian
 	// This runs on the source's goroutine, and keeps I/O out of the loop.
 	report := func(observation model.Observation) {
+		c.notice(observation)
 		l.enqueue(ctx, pids.resolve(observation))
 		switch observation.(type) {
 		case model.Fault, model.Pod, model.PodGone:
 			s.kubelet.Nudge() // who holds what matters now, or has just changed
+		case model.DriverLoaded:
+			c.pollSoon() // which may find a GPU well again
 		}
 	}
+	c = newCustodian(l, report, releaseUntil)
 	for _, src := range s.all {
-		if src.Source != nil {
+		switch {
+		case src.Source == nil:
+		case src.name == model.NVML, src.name == model.DCGM:
+			c.children = append(c.children, src)
+		default:
 			wg.Go(func() {
 				if src.name == model.KernelLog && s.logPosition().Empty != 0 {
 					awaitWorkloads(ctx, l)
@@ -102,6 +112,8 @@ func (s sources) start(ctx context.Context, wg *sync.WaitGroup, l *loop) {
 		}
 	}
 	wg.Go(func() { _ = s.files.Watch(ctx, report) }) // it never fails
+	wg.Go(func() { c.run(ctx) })
+	return c
 }
 
 // awaitWorkloads gives the kubelet and the API server a moment to say what
@@ -117,6 +129,10 @@ func awaitWorkloads(ctx context.Context, l *loop) {
 	}
 }
 
+func (s source) statusAfter(err error) model.SourceStatus {
+	return model.SourceStatus{Source: s.name, State: model.SourceDown, Detail: plain.Line(err.Error())}
+}
+
 func (s source) supervise(ctx context.Context, report func(model.Observation)) {
 	for delay := firstRetry; ; delay = min(2*delay, s.longestRetry) {
 		began := time.Now()
@@ -125,7 +141,7 @@ func (s source) supervise(ctx context.Context, report func(model.Observation)) {
 			return
 		}
 		if err != nil {
-			report(model.SourceStatus{Source: s.name, State: model.SourceDown, Detail: plain.Line(err.Error())})
+			report(s.statusAfter(err))
 		}
 		if time.Since(began) > steadyRun {
 			delay = firstRetry

@@ -21,9 +21,7 @@ import (
 
 const (
 	childName = "gpuwitness-driver"
-	// exitPatience is how long an agent that is exiting waits for its child.
-	exitPatience = 2 * time.Second
-	maxDetail    = 600
+	maxDetail = 600
 )
 
 var errHung = errors.New("the child has hung")
@@ -32,9 +30,8 @@ var errHung = errors.New("the child has hung")
 type child struct {
 	process *os.Process
 	// messages is closed once the child has been reaped, and err says why it ended.
-	messages  chan wire.Message
-	err       error
-	abandoned chan struct{} // closed when nobody reads messages any more
+	messages chan wire.Message
+	err      error
 }
 
 func startChild(program string, args ...string) (*child, error) {
@@ -63,7 +60,7 @@ func startChild(program string, args ...string) (*child, error) {
 		return nil, fmt.Errorf("cannot start %s (%w): install it beside gpuwitness, on a system with glibc", childName, err)
 	}
 
-	c := &child{process: cmd.Process, messages: make(chan wire.Message), abandoned: make(chan struct{})}
+	c := &child{process: cmd.Process, messages: make(chan wire.Message)}
 	go func() {
 		defer close(c.messages)
 		if err := c.read(stdout); err != nil {
@@ -87,10 +84,7 @@ func (c *child) read(stdout io.Reader) error {
 		if err := json.Unmarshal(lines.Bytes(), &message); err != nil {
 			return err
 		}
-		select {
-		case c.messages <- message:
-		case <-c.abandoned:
-		}
+		c.messages <- message
 	}
 	return lines.Err()
 }
@@ -126,25 +120,12 @@ func (c *child) follow(ctx context.Context, silence time.Duration, handle func(w
 	return errHung
 }
 
-// stop kills the child and waits until it is reaped, or ctx has been over for a
-// while. What the child had already sent still goes to handle.
-func (c *child) stop(ctx context.Context, handle func(wire.Message)) {
-	defer close(c.abandoned)
+// stop kills the child and waits until it is reaped. What the child had already
+// sent still goes to handle.
+func (c *child) stop(handle func(wire.Message)) {
 	c.kill()
-	ended := ctx.Done()
-	var giveUp <-chan time.Time
-	for {
-		select {
-		case message, running := <-c.messages:
-			if !running {
-				return
-			}
-			handle(message)
-		case <-ended:
-			ended, giveUp = nil, time.After(exitPatience)
-		case <-giveUp:
-			return
-		}
+	for message := range c.messages {
+		handle(message)
 	}
 }
 

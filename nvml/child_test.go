@@ -15,13 +15,13 @@ import (
 // These children are scripts, which misbehave as the real one cannot be made
 // to. The tests of package driver run Library with the real one.
 
-func scriptedLibrary(t *testing.T, script string) Library {
+func scriptedLibrary(t *testing.T, script string) *Library {
 	t.Helper()
 	program := filepath.Join(t.TempDir(), childName)
 	if err := os.WriteFile(program, []byte("#!/bin/sh\n"+script+"\n"), 0o755); err != nil {
 		t.Fatal(err)
 	}
-	return Library{Path: program, Program: program}
+	return &Library{Path: program, Program: program}
 }
 
 func TestABrokenChildIsOneLineOfError(t *testing.T) {
@@ -63,7 +63,7 @@ func TestASilentChildIsReapedBeforeWatchReturns(t *testing.T) {
 	if err := c.follow(t.Context(), 10*time.Millisecond, r.forward); err == nil || !strings.Contains(err.Error(), "hung") {
 		t.Errorf("follow = %v, want a hang", err)
 	}
-	c.stop(t.Context(), r.forwardXid)
+	c.stop(r.forwardXid)
 	if err := c.process.Kill(); err == nil {
 		t.Error("the child was still there after stop")
 	}

@@ -22,16 +22,15 @@ type DriverFiles struct {
 	ProcRoot, SysRoot string
 }
 
-// Watch reports the GPUs whenever the list of them changes. What is missing costs
-// only that reading, so it never fails.
+// Watch reports the GPUs whenever the list of them changes, or the module is
+// loaded again. What is missing costs only that reading, so it never fails.
 func (d DriverFiles) Watch(ctx context.Context, report func(model.Observation)) error {
-	var known []string
+	var known listing
 	for {
 		// Reading a GPU's file calls into the driver, so it is done only on a change.
-		paths, _ := filepath.Glob(filepath.Join(d.ProcRoot, "driver/nvidia/gpus/*/information"))
-		if !slices.Equal(paths, known) {
-			known = paths
-			report(d.read(paths))
+		if now := d.list(); !now.equal(known) {
+			known = now
+			report(d.read(now.paths))
 		}
 		select {
 		case <-ctx.Done():
@@ -41,8 +40,27 @@ func (d DriverFiles) Watch(ctx context.Context, report func(model.Observation)) 
 	}
 }
 
+// A listing is what can be seen of the driver without calling it.
+type listing struct {
+	paths []string
+	// module is the file with its version, which sysfs makes anew at each load.
+	module os.FileInfo
+}
+
+func (d DriverFiles) list() listing {
+	paths, _ := filepath.Glob(filepath.Join(d.ProcRoot, "driver/nvidia/gpus/*/information"))
+	module, _ := os.Stat(d.versionFile())
+	return listing{paths, module}
+}
+
+func (l listing) equal(other listing) bool {
+	return slices.Equal(l.paths, other.paths) && (l.module == nil && other.module == nil || os.SameFile(l.module, other.module))
+}
+
+func (d DriverFiles) versionFile() string { return filepath.Join(d.SysRoot, "module/nvidia/version") }
+
 func (d DriverFiles) read(paths []string) model.Inventory {
-	version, _ := os.ReadFile(filepath.Join(d.SysRoot, "module/nvidia/version"))
+	version, _ := os.ReadFile(d.versionFile())
 	inventory := model.Inventory{Source: model.DriverFiles, Began: clock.Uptime(), DriverVersion: strings.TrimSpace(string(version))}
 	for _, path := range paths {
 		pci, ok := model.ParsePCI(filepath.Base(filepath.Dir(path)))

@@ -1,6 +1,9 @@
 package nvml
 
 import (
+	"errors"
+	"os"
+	"path/filepath"
 	"reflect"
 	"testing"
 
@@ -18,5 +21,26 @@ func TestInformationLeavesOutWhatTheDriverDoesNotKnow(t *testing.T) {
 		if got := parseInformation(pci, text); !reflect.DeepEqual(got, want) {
 			t.Errorf("got %+v, want %+v", got, want)
 		}
+	}
+}
+
+func TestAReloadedModuleChangesTheListing(t *testing.T) {
+	files := DriverFiles{ProcRoot: t.TempDir(), SysRoot: t.TempDir()}
+	load := func() listing {
+		version, draft := files.versionFile(), filepath.Join(files.SysRoot, "draft")
+		if err := errors.Join(os.MkdirAll(filepath.Dir(version), 0o755), os.WriteFile(draft, []byte("570.158.01\n"), 0o644), os.Rename(draft, version)); err != nil {
+			t.Fatal(err)
+		}
+		return files.list()
+	}
+	if !files.list().equal(listing{}) {
+		t.Error("a node without a driver has a listing")
+	}
+	first := load()
+	if !first.equal(files.list()) {
+		t.Error("the listing changed by itself")
+	}
+	if first.equal(load()) {
+		t.Error("a reload of the same version went unnoticed")
 	}
 }

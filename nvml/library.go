@@ -9,7 +9,8 @@ import (
 )
 
 // Library is the source that asks NVML, through a child process, for the node's
-// GPUs and their Xids. The zero value searches for the library.
+// GPUs and their Xids. The zero value searches for the library. It remembers
+// from one Watch to the next which GPU is which, so calls must not overlap.
 type Library struct {
 	// Path is the path of libnvidia-ml.so.1. If it is empty, the library is
 	// searched for under DriverRoot, or with none, wherever drivers are installed.
@@ -23,11 +24,14 @@ type Library struct {
 	Period time.Duration
 	// Silence is how long the child may hang before it is killed, by default 30 s.
 	Silence time.Duration
+
+	roster roster
 }
 
-// Watch runs one child until it fails or ctx ends. While ctx lasts, it does not
-// return before the child is gone, so that stuck children cannot pile up.
-func (l Library) Watch(ctx context.Context, report func(model.Observation)) error {
+// Watch runs one child until it fails or ctx ends. It does not return before
+// the child is gone, which takes long if that is stuck in the driver: so stuck
+// children cannot pile up, and the caller knows when the driver is free.
+func (l *Library) Watch(ctx context.Context, report func(model.Observation)) error {
 	path, err := findLibrary(l.Path, l.DriverRoot)
 	if err != nil {
 		return err
@@ -36,6 +40,6 @@ func (l Library) Watch(ctx context.Context, report func(model.Observation)) erro
 	if err != nil {
 		return err
 	}
-	r := &relay{source: model.NVML, report: report}
+	r := &relay{source: model.NVML, report: report, roster: &l.roster}
 	return r.run(ctx, c, l.Silence)
 }

@@ -24,6 +24,7 @@ type relay struct {
 	source  model.SourceName
 	report  func(model.Observation)
 	samples *sampleLog         // for DCGM
+	roster  *roster            // for NVML
 	status  model.SourceStatus // as last reported
 }
 
@@ -38,7 +39,7 @@ func (r *relay) run(ctx context.Context, c *child, silence time.Duration) error 
 		// A child that is stuck in the driver may take minutes to die.
 		r.setStatus(model.SourceDown, err.Error())
 	}
-	c.stop(ctx, r.forwardXid)
+	c.stop(r.forwardXid)
 	return err
 }
 
@@ -54,6 +55,9 @@ func (r *relay) forward(message wire.Message) error {
 		return errors.New(oneLine(message.Failure))
 	}
 	if message.Inventory != nil {
+		if r.roster != nil {
+			r.roster.complete(message.Inventory.Devices)
+		}
 		r.report(r.inventoryOf(message.Inventory))
 		r.setStatus(r.stateOf(message.Inventory))
 	}

@@ -50,6 +50,29 @@ type ClearedGPU struct {
 	Now  string `json:"now,omitempty"`
 }
 
+// LongestRelease bounds a release, so that one that is forgotten ends.
+const LongestRelease = 24 * time.Hour
+
+// A ReleaseRequest asks the agent to let go of the driver, or to take it back.
+type ReleaseRequest struct {
+	For    time.Duration `json:"for,omitempty"`
+	Resume bool          `json:"resume,omitempty"`
+}
+
+// Check refuses a time that is out of bounds.
+func (r ReleaseRequest) Check() error {
+	if !r.Resume && (r.For < time.Second || r.For > LongestRelease) {
+		return fmt.Errorf("--for %s is out of bounds: give a time from 1s to 24h", r.For)
+	}
+	return nil
+}
+
+// Released answers a ReleaseRequest.
+type Released struct {
+	Outcome  string   `json:"outcome"`
+	Warnings []string `json:"warnings,omitempty"`
+}
+
 // WithAdminAddress calls use with an address of the admin socket in stateDir. A
 // path that is too long for one is reached through the open directory.
 func WithAdminAddress(stateDir string, use func(address string) error) error {
@@ -73,6 +96,11 @@ type Admin struct {
 // Clear has the agent take GPUs for healthy again.
 func (a Admin) Clear(ctx context.Context, request ClearRequest) (Cleared, error) {
 	return post[Cleared](ctx, a, "/clear", request)
+}
+
+// Release returns once the agent has let go of the driver, or ended a release.
+func (a Admin) Release(ctx context.Context, request ReleaseRequest) (Released, error) {
+	return post[Released](ctx, a, "/release", request)
 }
 
 func post[Answer, Request any](ctx context.Context, a Admin, route string, order Request) (answer Answer, err error) {

@@ -5,6 +5,7 @@ package driver
 import (
 	"cmp"
 	"math"
+	"slices"
 	"strings"
 
 	"github.com/NVIDIA/go-dcgm/pkg/dcgm"
@@ -60,11 +61,13 @@ func (s *session) sendInventory(slowRound bool) error {
 func (s *session) measure(g *engineGPU) wire.Device {
 	device := wire.Device{Device: g.Device, Unheard: g.trouble}
 	if device.Lost = s.statusOf(g.id) == dcgm.EntityStatusLost; device.Lost || g.trouble != "" {
+		device.Unresponsive = !device.Lost
 		return device
 	}
 	device.Readings = readingsIn(valuesOf(g.entity(), cached, s.fields...))
 	device.Readings.Alerts = s.health.alerts[g.id]
-	hasReadings := device.Readings.TemperatureC.Known || device.Readings.MemoryTotalBytes.Known
+	hasReadings := hasGauges(device.Readings)
+	device.Unresponsive = !hasReadings && slices.Contains(s.fields, dcgm.DCGM_FI_DEV_FB_TOTAL)
 	if g.hasRead && !hasReadings {
 		device.Unheard = "the host engine has stopped reading, as it does after Xid 119 until it is restarted"
 	}

@@ -225,6 +225,7 @@ func TestAnEngineThatStopsReadingIsDown(t *testing.T) {
 	status := next[model.SourceStatus](w)
 	wantEqual(t, model.SourceDown, status.State)
 	wantError(t, errors.New(status.Detail), "Xid 119", "restarted")
+	wantEqual(t, true, w.freshDevice().Unresponsive)
 	w.cancel()
 	_ = w.end()
 	wantError(t, start(t, source).end(), "can read no GPU", "restart it")

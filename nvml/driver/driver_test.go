@@ -64,7 +64,7 @@ type watch struct {
 func startWatch(t *testing.T, library nvml.Library) *watch {
 	t.Helper()
 	library.Program, library.Period = self(t), period
-	return start(t, library)
+	return start(t, &library)
 }
 
 func start(t *testing.T, source model.Source) *watch {
@@ -307,6 +307,46 @@ func TestAGPULostFromTheStartIsHeardOnceItAnswers(t *testing.T) {
 	must(t, node.Raise(simnode.Xid{GPU: 0, Code: 13}))
 	if fault := next[model.Fault](w); fault.PCI != model.PCI(node.GPUs[0].PCI) {
 		t.Errorf("fault = %+v, want one on GPU 0", fault)
+	}
+}
+
+func TestALostGPUKeepsItsNameForTheNextChild(t *testing.T) {
+	t.Parallel()
+	node := simnode.ForTest(t, simnode.Options{GPUs: 2})
+	library := &nvml.Library{Path: node.Library(), Program: self(t), Period: period}
+	first := start(t, library)
+	next[model.Inventory](first)
+	first.cancel()
+	_ = first.end()
+
+	must(t, node.LoseGPU(0))
+	if got := next[model.Inventory](start(t, library)).Devices[0]; !got.Lost || got.UUID != node.GPUs[0].UUID {
+		t.Errorf("got %+v, want GPU 0 as lost", got)
+	}
+}
+
+func TestAGPUThatGivesOnlyErrorsHasNotAnswered(t *testing.T) {
+	t.Parallel()
+	for name, stillWork := range map[string][]string{
+		"nothing works":  nil,
+		"its name works": {"nvmlDeviceGetHandleByIndex_v2", "nvmlDeviceGetPciInfo_v3", "nvmlDeviceGetUUID"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			node := simnode.ForTest(t, simnode.Options{GPUs: 2})
+			w := watchNode(t, node)
+			for _, function := range stillWork {
+				must(t, node.FailGPU(0, function, 0))
+			}
+			must(t, node.FailGPU(0, simnode.EveryCall, simnode.UnknownError))
+			must(t, node.FailGPU(1, "nvmlDeviceGetPowerUsage", simnode.UnknownError))
+			changed := clock.Uptime()
+			want := devicesOf(node)
+			want[0].Unresponsive = true
+			wantDevices(t, until(w, func(i model.Inventory) bool { return i.Began > changed }), want)
+
+			must(t, node.HealGPU(0))
+			until(w, func(i model.Inventory) bool { return !i.Devices[0].Unresponsive })
+		})
 	}
 }
 

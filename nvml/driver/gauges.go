@@ -52,6 +52,11 @@ func (g *gauges) read(r *reader, device *model.Device, sysRoot string) {
 	device.Readings = readings
 }
 
+// hasGauges reports whether any of what every GPU can tell was read.
+func hasGauges(readings model.Readings) bool {
+	return readings.TemperatureC.Known || readings.MemoryTotalBytes.Known
+}
+
 func (g *gauges) describe(r *reader, device *model.Device, sysRoot string) {
 	device.Minor = cmp.Or(ask(r, fnMinor, r.gpu.GetMinorNumber), device.Minor)
 	device.Model = cmp.Or(ask(r, fnName, r.gpu.GetName).Value, device.Model)

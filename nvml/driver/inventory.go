@@ -160,6 +160,8 @@ func (w *watcher) measure(g *gpu) {
 	}
 	// An error of another kind is no evidence either way.
 	g.Lost = r.lost || g.Lost && g.result != nvml.SUCCESS
+	// A GPU's name may come from the library's memory, so only a reading is an answer.
+	g.Unresponsive = !g.Lost && !r.needsReset && r.unsure && !hasGauges(g.Readings)
 	switch {
 	case g.Lost:
 		g.Readings, g.Users, g.gauges = model.Readings{}, nil, gauges{}

@@ -116,8 +116,12 @@ func TestWrongOrderGetsOneLine(t *testing.T) {
 	n := newNode(t, simnode.Options{GPUs: 1})
 	n.startReady(bothSources)
 	for args, want := range map[string]string{
-		"clear":         "or --all",
-		"clear 0 --all": "or --all",
+		"clear":                     "or --all",
+		"clear 0 --all":             "or --all",
+		"release --for=0":           "from 1s to 24h",
+		"release --for=25h":         "from 1s to 24h",
+		"release --for=soon":        "--for",
+		"release --for=1m --resume": "either",
 		"clear 0 --state-dir=" + filepath.Join(n.Dir, "missing"): "no agent listens",
 	} {
 		wantContains(t, n.order(1, strings.Fields(args)...), want)

@@ -19,10 +19,11 @@ import (
 	"github.com/gpuwitness/gpuwitness/test/simnode"
 )
 
-// An apiServer lists one node and some pods that never change, and keeps Events.
-// The end-to-end suite has a real one.
+// An apiServer lists one node, whose labels may change, and some pods that never
+// do, and keeps Events. The end-to-end suite has a real one.
 type apiServer struct {
-	flags  []string // that point an agent at it
+	flags  []string               // that point an agent at it
+	labels chan map[string]string // for the watch of the node
 	routes http.Handler
 
 	mu     sync.Mutex
@@ -32,13 +33,13 @@ type apiServer struct {
 
 func (n *node) startAPIServer(labels map[string]string, pods ...corev1.Pod) *apiServer {
 	n.t.Helper()
-	s := &apiServer{events: map[string]corev1.Event{}}
+	s := &apiServer{events: map[string]corev1.Event{}, labels: make(chan map[string]string)}
 	mux := http.NewServeMux()
-	mux.Handle("GET /api/v1/pods", listOrWatch(corev1.PodList{TypeMeta: metav1.TypeMeta{APIVersion: "v1", Kind: "PodList"}, Items: pods}))
+	mux.Handle("GET /api/v1/pods", listOrWatch(corev1.PodList{TypeMeta: metav1.TypeMeta{APIVersion: "v1", Kind: "PodList"}, Items: pods}, nil))
 	mux.Handle("GET /api/v1/nodes", listOrWatch(corev1.NodeList{
 		TypeMeta: metav1.TypeMeta{APIVersion: "v1", Kind: "NodeList"},
-		Items:    []corev1.Node{{ObjectMeta: metav1.ObjectMeta{Name: simnode.Name, UID: "node-uid", Labels: labels}}},
-	}))
+		Items:    []corev1.Node{nodeWith(labels)},
+	}, s.labels))
 	mux.HandleFunc("POST /api/v1/namespaces/{namespace}/events", s.writeEvent)
 	mux.HandleFunc("PATCH /api/v1/namespaces/{namespace}/events/{name}", s.writeEvent)
 	server := httptest.NewServer(mux)
@@ -55,15 +56,29 @@ func (n *node) kubeFlags(server string) []string {
 	return []string{"--kube=auto", "--kubeconfig=" + kubeconfig}
 }
 
-func listOrWatch[List corev1.PodList | corev1.NodeList](list List) http.HandlerFunc {
+func nodeWith(labels map[string]string) corev1.Node {
+	return corev1.Node{
+		TypeMeta:   metav1.TypeMeta{APIVersion: "v1", Kind: "Node"},
+		ObjectMeta: metav1.ObjectMeta{Name: simnode.Name, UID: "node-uid", Labels: labels},
+	}
+}
+
+func listOrWatch[List corev1.PodList | corev1.NodeList](list List, relabelled <-chan map[string]string) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
 		w.Header().Set("Content-Type", "application/json")
-		if r.URL.Query().Has("watch") {
-			_ = http.NewResponseController(w).Flush()
-			<-r.Context().Done()
+		if !r.URL.Query().Has("watch") {
+			_ = json.NewEncoder(w).Encode(list)
 			return
 		}
-		_ = json.NewEncoder(w).Encode(list)
+		for http.NewResponseController(w).Flush() == nil {
+			select {
+			case <-r.Context().Done():
+				return
+			case labels := <-relabelled:
+				node, _ := json.Marshal(nodeWith(labels))
+				fmt.Fprintf(w, `{"type": "MODIFIED", "object": %s}`+"\n", node)
+			}
+		}
 	}
 }
 

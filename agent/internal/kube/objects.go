@@ -1,6 +1,7 @@
 package kube
 
 import (
+	"maps"
 	"slices"
 	"strings"
 
@@ -11,8 +12,24 @@ import (
 )
 
 func nodeOf(node *corev1.Node) model.Node {
-	// GPU Feature Discovery writes both labels.
-	return model.Node{MPS: node.Labels["nvidia.com/gpu.sharing-strategy"] == "mps" || node.Labels["nvidia.com/mps.capable"] == "true"}
+	return model.Node{
+		// GPU Feature Discovery writes both labels.
+		MPS:      node.Labels["nvidia.com/gpu.sharing-strategy"] == "mps" || node.Labels["nvidia.com/mps.capable"] == "true",
+		PausedBy: pausingLabel(node.Labels),
+	}
+}
+
+// pausingLabel finds a label by which the GPU Operator has sent its own clients
+// of the driver away, or by which the MIG manager says that it is about to.
+func pausingLabel(labels map[string]string) string {
+	for _, key := range slices.Sorted(maps.Keys(labels)) {
+		value := labels[key]
+		if strings.HasPrefix(key, "nvidia.com/gpu.deploy.") && strings.Contains(value, "paused-for-") ||
+			key == "nvidia.com/mig.config.state" && value == "pending" {
+			return key + "=" + value
+		}
+	}
+	return ""
 }
 
 func podOf(pod *corev1.Pod) model.Pod {

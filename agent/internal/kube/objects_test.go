@@ -1,6 +1,7 @@
 package kube
 
 import (
+	"strings"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
@@ -44,6 +45,24 @@ func TestHAMiAnnotationIsMatchedWithItsContainers(t *testing.T) {
 		pod := &corev1.Pod{Spec: spec, ObjectMeta: metav1.ObjectMeta{Annotations: map[string]string{"hami.io/vgpu-devices-allocated": annotation}}}
 		if diff := cmp.Diff(want, podOf(pod).Granted); diff != "" {
 			t.Errorf("%s: %s", annotation, diff)
+		}
+	}
+}
+
+func TestOnlyTheOperatorsLabelsPause(t *testing.T) {
+	for label, pauses := range map[string]bool{
+		"nvidia.com/gpu.deploy.device-plugin=paused-for-driver-upgrade": true,
+		"nvidia.com/gpu.deploy.client=paused-for-mig-change":            true,
+		"nvidia.com/gpu.deploy.dcgm=custom_paused-for-driver-upgrade":   true,
+		"nvidia.com/mig.config.state=pending":                           true,
+		"nvidia.com/mig.config.state=failed":                            false,
+		"nvidia.com/gpu.deploy.dcgm=false":                              false,
+		"example.com/backup=paused-for-maintenance":                     false,
+	} {
+		key, value, _ := strings.Cut(label, "=")
+		node := &corev1.Node{ObjectMeta: metav1.ObjectMeta{Labels: map[string]string{key: value}}}
+		if got := nodeOf(node).PausedBy; (got == label) != pauses {
+			t.Errorf("%s: paused by %q", label, got)
 		}
 	}
 }

@@ -24,6 +24,7 @@ const largestOrder = 64 << 10
 // is described for the log, and an error is shown to that caller as it is.
 type Admin interface {
 	Clear(ctx context.Context, caller string, request api.ClearRequest) (api.Cleared, error)
+	Release(ctx context.Context, caller string, request api.ReleaseRequest) (api.Released, error)
 }
 
 type callerKey struct{}
@@ -32,6 +33,7 @@ type callerKey struct{}
 func NewAdmin(admin Admin) *http.Server {
 	mux := http.NewServeMux()
 	mux.Handle("POST /clear", order(admin.Clear))
+	mux.Handle("POST /release", order(admin.Release))
 	return &http.Server{
 		Handler:           mux,
 		ReadHeaderTimeout: 5 * time.Second,
