@@ -32,6 +32,10 @@ func Run(ctx context.Context, config Config) error {
 	if err != nil {
 		return err
 	}
+	writers, err := config.writers()
+	if err != nil {
+		return err
+	}
 	cluster, err := connect(config)
 	if err != nil {
 		return err
@@ -65,8 +69,7 @@ func Run(ctx context.Context, config Config) error {
 	c := sources.start(ctx, &wg, l, note.read(clock.Uptime()))
 	(&admin{loop: l, custodian: c, log: log, note: note}).start(ctx, &wg, config.StateDir)
 	if cluster != nil {
-		reporter := kube.NewReporter(cluster, saved.Reports, k, log)
-		wg.Go(func() { reporter.Run(ctx, l.saved.latest, l.saved.changed) })
+		writers.start(ctx, &wg, cluster, kube.NewReporter(cluster, saved.Reports, k, log), l, log)
 	}
 	return serve(ctx, server.New(config.NodeName, l), listener)
 }

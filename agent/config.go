@@ -44,6 +44,8 @@ type Config struct {
 	Policy string
 	FailOn string
 
+	RepairCondition string // TYPE=STATUS, as it reads while a GPU is failed
+
 	// Log receives the agent's log. By default that is slog's.
 	Log *slog.Logger
 }

@@ -82,6 +82,7 @@ func (c *custodian) run(ctx context.Context) {
 	planner, tick := planner{began: clock.Uptime()}, time.NewTicker(time.Second)
 	defer tick.Stop()
 	current := c.begin(ctx, plan{}, plan{})
+	changed := c.loop.current.subscribe()
 	var asker chan plan
 	for {
 		if next := planner.step(c.situation()); next != current.plan {
@@ -100,7 +101,7 @@ func (c *custodian) run(ctx context.Context) {
 			current.endsWithin(exitPatience)
 			return
 		case asker = <-c.requests:
-		case <-c.loop.current.changed:
+		case <-changed:
 		case <-tick.C:
 		}
 	}

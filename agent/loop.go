@@ -4,6 +4,7 @@ import (
 	"context"
 	"iter"
 	"log/slog"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -48,17 +49,30 @@ type request struct {
 	done        chan struct{}
 }
 
-// A feed holds the latest snapshot, and wakes one reader when there is a newer.
+// A feed holds the latest snapshot, and wakes its readers when there is a newer.
 type feed struct {
 	atomic.Pointer[health.Snapshot]
-	changed chan struct{}
+	mu      sync.Mutex
+	readers []chan struct{}
+}
+
+func (f *feed) subscribe() chan struct{} {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	changed := make(chan struct{}, 1)
+	f.readers = append(f.readers, changed)
+	return changed
 }
 
 func (f *feed) publish(snapshot *health.Snapshot) {
 	f.Store(snapshot)
-	select {
-	case f.changed <- struct{}{}:
-	default: // the reader has yet to see the last one, and will find this instead
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for _, changed := range f.readers {
+		select {
+		case changed <- struct{}{}:
+		default: // the reader has yet to see the last one, and will find this instead
+		}
 	}
 }
 
@@ -69,7 +83,6 @@ func newLoop(tracker *health.Tracker, k *keeper, s sources, log *slog.Logger) *l
 		tracker: tracker, keeper: k, changes: newChangeLog(log), position: s.logPosition,
 		queue: make(chan model.Observation, queueLength), requests: make(chan request), saves: make(chan chan struct{}),
 	}
-	l.current.changed, l.saved.changed = make(chan struct{}, 1), make(chan struct{}, 1)
 	l.saved.Store(&health.Snapshot{})
 	for _, status := range append(s.initialStatuses(), k.status()) {
 		tracker.Observe(clock.Now(), status)

@@ -13,7 +13,7 @@ import (
 )
 
 const (
-	starting   = "starting"
+	starting   = model.Starting
 	firstRetry = 100 * time.Millisecond
 	// A source that ran this long was well, and its next retry is a quick one.
 	steadyRun   = time.Minute

@@ -42,6 +42,14 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list, watch]
+  # Keep the conditions GPUProblem and GPUDevicePluginProblem true to the facts.
+  - apiGroups: [""]
+    resources: [nodes/status]
+    verbs: [patch]
+  # Mark a victim with gpuwitness.io/GPUFault, so that its Job can retry for free.
+  - apiGroups: [""]
+    resources: [pods/status]
+    verbs: [patch]
   # Report a fault, and raise the count when it repeats.
   - apiGroups: [""]
     resources: [events]

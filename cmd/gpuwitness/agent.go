@@ -49,6 +49,7 @@ func newAgentCommand() *cobra.Command {
 	flag(&config.StateDir, "state-dir", "the agent's own `directory`; one agent may use it at a time")
 	flag(&config.Policy, "policy", "a YAML `file` that overrides the action of some codes")
 	flag(&config.FailOn, "fail-on", "`which` faults fail a probe that does not say: fatal, any, hardware or none")
+	flag(&config.RepairCondition, "repair-condition", "one more Node condition, as `TYPE=STATUS` while a GPU is failed, such as AcceleratedHardwareReady=False")
 	return cmd
 }
 

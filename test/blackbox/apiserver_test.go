@@ -26,6 +26,8 @@ type apiServer struct {
 	labels chan map[string]string // for the watch of the node
 	routes http.Handler
 
+	conditions *conditions
+
 	mu     sync.Mutex
 	isAway bool
 	events map[string]corev1.Event
@@ -42,6 +44,7 @@ func (n *node) startAPIServer(labels map[string]string, pods ...corev1.Pod) *api
 	}, s.labels))
 	mux.HandleFunc("POST /api/v1/namespaces/{namespace}/events", s.writeEvent)
 	mux.HandleFunc("PATCH /api/v1/namespaces/{namespace}/events/{name}", s.writeEvent)
+	s.conditions = serveConditions(mux)
 	server := httptest.NewServer(mux)
 	n.t.Cleanup(server.Close) // after the agent, which starts later, has stopped
 	s.flags, s.routes = n.kubeFlags(server.URL), mux

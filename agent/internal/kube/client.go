@@ -1,5 +1,5 @@
 // Package kube is the agent's side of the API server: it watches this node and
-// its pods, and writes Events.
+// its pods, and writes Events and conditions.
 package kube
 
 import (
@@ -26,6 +26,7 @@ type Client struct {
 	nodeUID atomic.Pointer[string]
 	host    string
 	rest    *rest.RESTClient
+	seen    mirror
 }
 
 // NewClient uses a kubeconfig, or with none, the pod's service account.

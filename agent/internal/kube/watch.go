@@ -27,18 +27,20 @@ func (c *Client) Watch(ctx context.Context, report func(model.Observation)) erro
 	status := &watchStatus{report: report, pods: errConnecting, nodes: errConnecting}
 
 	pods := store[*corev1.Pod]{
-		changed: func(pod *corev1.Pod) { report(podOf(pod)) },
-		gone:    func(uid string) { report(model.PodGone{UID: uid}) },
-		listed:  func(uids []string) { report(model.PodList{UIDs: uids}) },
+		changed: func(pod *corev1.Pod) { c.seen.setPod(pod); report(podOf(pod)) },
+		gone:    func(uid string) { c.seen.dropPod(uid); report(model.PodGone{UID: uid}) },
+		listed:  func(uids []string) { c.seen.listedPods(uids); report(model.PodList{UIDs: uids}) },
 	}
 	nodes := store[*corev1.Node]{
 		changed: func(node *corev1.Node) {
+			c.seen.setNode(node)
 			c.nodeUID.Store(new(string(node.UID)))
 			report(nodeOf(node))
 			status.set(&status.node, nil)
 		},
-		gone: func(string) { status.set(&status.node, c.noSuchNode()) },
+		gone: func(string) { c.seen.setNode(nil); status.set(&status.node, c.noSuchNode()) },
 		listed: func(uids []string) {
+			c.seen.listedNodes(uids)
 			if len(uids) == 0 {
 				status.set(&status.node, c.noSuchNode())
 			}

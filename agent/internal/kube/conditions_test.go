@@ -1,0 +1,145 @@
+package kube
+
+import (
+	"maps"
+	"slices"
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/gpuwitness/gpuwitness/internal/api"
+	"github.com/gpuwitness/gpuwitness/internal/model"
+)
+
+// sighted returns the snapshot of an agent that sees one GPU and its plugin.
+func sighted(state model.State, edits ...func(*model.Snapshot)) *model.Snapshot {
+	snapshot := &model.Snapshot{
+		Sources: map[model.SourceName]model.SourceStatus{
+			model.KernelLog: {State: model.SourceOK}, model.NVML: {State: model.SourceOK}, model.DCGM: {State: model.SourceOff},
+		},
+		GPUs:   []model.GPU{{State: state, ReadAt: time.Unix(1, 0)}},
+		Plugin: model.Plugin{State: model.PluginRegistered},
+	}
+	for _, edit := range edits {
+		edit(snapshot)
+	}
+	return snapshot
+}
+
+func withDown(detail string, names ...model.SourceName) func(*model.Snapshot) {
+	return func(s *model.Snapshot) {
+		for _, name := range names {
+			s.Sources[name] = model.SourceStatus{State: model.SourceDown, Detail: detail}
+		}
+	}
+}
+
+func withPlugin(state model.PluginState) func(*model.Snapshot) {
+	return func(s *model.Snapshot) { s.Plugin.State = state }
+}
+
+func TestNodeConditionsChangeOnlyOnEvidence(t *testing.T) {
+	const repair = "AcceleratedHardwareReady"
+	then := time.Now().Add(-time.Hour)
+	w := &NodeConditions{repair: RepairCondition{Type: repair}, pluginKnownAt: time.Now()}
+	good := w.changes(sighted(model.Healthy), nil, then)
+	bad := w.changes(sighted(model.Failed, withPlugin(model.PluginDown)), nil, then)
+	foreign := func(status corev1.ConditionStatus) []corev1.NodeCondition {
+		return append(slices.Clone(good[:2]), corev1.NodeCondition{Type: repair, Status: status, Reason: "NvidiaFabricError"})
+	}
+	unsure, down := withPlugin(model.PluginUnknown), withPlugin(model.PluginDown)
+	wasFailed := func(s *model.Snapshot) { s.GPUs[0].Was = model.Failed }
+	type statuses = map[corev1.NodeConditionType]corev1.ConditionStatus
+	allGood := statuses{api.NodeGPUProblem: "False", api.NodePluginProblem: "False", repair: "True"}
+
+	for name, test := range map[string]struct {
+		shown    []corev1.NodeCondition
+		snapshot *model.Snapshot
+		want     statuses
+	}{
+		"good from the start":           {nil, &model.Snapshot{}, allGood},
+		"nothing new":                   {good, sighted(model.Healthy), nil},
+		"still bad":                     {bad, sighted(model.Failed, down), nil},
+		"draining is not failed":        {good, sighted(model.Draining), nil},
+		"blind stays good":              {good, sighted(model.Unseen, unsure, withDown("", model.KernelLog, model.NVML)), nil},
+		"blind stays bad":               {bad, sighted(model.Degraded, unsure, withDown("", model.KernelLog, model.NVML)), nil},
+		"starting stays bad":            {bad, sighted(model.Healthy, unsure, withDown(model.Starting, model.KernelLog)), nil},
+		"no journal and no driver":      {bad, sighted(model.Degraded, unsure, withDown("", model.NVML)), nil},
+		"unseen since the reboot":       {bad, sighted(model.Unseen, unsure, wasFailed), nil},
+		"cleared with no driver":        {bad, sighted(model.Healthy, wasFailed, withDown("", model.NVML)), allGood},
+		"recovered":                     {bad, sighted(model.Healthy), allGood},
+		"failed":                        {good, sighted(model.Failed), statuses{api.NodeGPUProblem: "True", repair: "False"}},
+		"plugin down":                   {good, sighted(model.Healthy, down), statuses{api.NodePluginProblem: "True"}},
+		"a removed one comes back":      {good[1:], sighted(model.Healthy), statuses{api.NodeGPUProblem: "False"}},
+		"another's bad news stands":     {foreign("False"), sighted(model.Healthy), nil},
+		"another's good news gives way": {foreign("True"), sighted(model.Failed), statuses{api.NodeGPUProblem: "True", repair: "False"}},
+	} {
+		got := statuses{}
+		for _, change := range w.changes(test.snapshot, test.shown, time.Now()) {
+			got[change.Type] = change.Status
+			if !change.LastTransitionTime.After(then) {
+				t.Errorf("%s: %s kept its transition time", name, change.Type)
+			}
+		}
+		if !maps.Equal(got, test.want) {
+			t.Errorf("%s: got %v, want %v", name, got, test.want)
+		}
+	}
+
+	reworded := sighted(model.Failed, down, func(s *model.Snapshot) { s.GPUs[0].Action = model.ReplaceGPU })
+	if got := w.changes(reworded, bad, time.Now()); len(got) != 2 || !got[0].LastTransitionTime.Time.Equal(then) {
+		t.Errorf("new words gave %v, want two changes that keep their transition time", got)
+	}
+	if got := w.changes(sighted(model.Failed, unsure), bad, time.Now().Add(2*pluginMemory)); len(got) != 1 || got[0].Status != "False" {
+		t.Errorf("a plugin long unknown gave %v, want its condition to end", got)
+	}
+}
+
+func TestRepairConditionIsATypeOfItsOwnAndAStatus(t *testing.T) {
+	if got, err := ParseRepairCondition(" example.com/Broken = TRUE "); err != nil || got != (RepairCondition{"example.com/Broken", true}) {
+		t.Errorf("got %v, %v", got, err)
+	}
+	for _, text := range []string{"Broken", "Broken=yes", "=True", "not a name=True", "ready=False", "GPUProblem=False"} {
+		if _, err := ParseRepairCondition(text); err == nil {
+			t.Errorf("%q was accepted", text)
+		}
+	}
+}
+
+func TestOnlyRealVictimsAreMarkedAndOnlyOnce(t *testing.T) {
+	pods := map[string]*corev1.Pod{"marked": {Status: corev1.PodStatus{Conditions: []corev1.PodCondition{{Type: api.PodGPUFault}}}}}
+	for _, uid := range []string{"victim", "culprit", "bystander", "both", "drilled", "old"} {
+		pods[uid] = &corev1.Pod{}
+	}
+	hit := func(uid string, role model.Role) model.Involvement {
+		return model.Involvement{ContainerRef: model.ContainerRef{UID: uid}, Role: role}
+	}
+	snapshot := &model.Snapshot{Incidents: []*model.Incident{
+		{Historic: true, Containers: []model.Involvement{hit("old", model.Victim)}},
+		{Drill: true, Containers: []model.Involvement{hit("drilled", model.Victim)}},
+		{Containers: []model.Involvement{
+			hit("both", model.Culprit), hit("both", model.Victim), hit("victim", model.Victim), hit("culprit", model.Culprit),
+			hit("bystander", model.Bystander), hit("marked", model.Victim), hit("gone", model.Victim),
+		}},
+	}}
+	if got := victims(snapshot, pods); len(got) != 1 || got["victim"] == "" {
+		t.Errorf("got %q", got)
+	}
+}
+
+func TestALaggingWatchDoesNotHideTheAgentsOwnWrite(t *testing.T) {
+	var c Client
+	at := func(version string) *corev1.Node {
+		return &corev1.Node{ObjectMeta: metav1.ObjectMeta{ResourceVersion: version}}
+	}
+	c.seen.setNode(at("8"))
+	c.seen.wroteNode(at("10"))
+	for _, step := range [][2]string{{"9", "10"}, {"11", "11"}} {
+		c.seen.setNode(at(step[0]))
+		if got := c.Node().ResourceVersion; got != step[1] {
+			t.Errorf("after the watch showed %s, the node is at %s, want %s", step[0], got, step[1])
+		}
+	}
+}

@@ -1,0 +1,56 @@
+package model
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// Starting is the detail of a source that has neither worked nor failed yet.
+const Starting = "starting"
+
+// FailedGPUs returns the GPUs that are known to be failed.
+func (s *Snapshot) FailedGPUs() (failed []GPU) {
+	for _, gpu := range s.GPUs {
+		if gpu.State == Failed {
+			failed = append(failed, gpu)
+		}
+	}
+	return failed
+}
+
+// RulesOutFailure reports whether no GPU is failed, and the agent would know if
+// one were. Only then may it take back what it told the cluster of a failure.
+func (s *Snapshot) RulesOutFailure() bool {
+	seesFaults := false
+	for _, name := range [...]SourceName{KernelLog, NVML, DCGM} {
+		source := s.Sources[name]
+		if source.State == SourceDown && source.Detail == Starting {
+			return false
+		}
+		seesFaults = seesFaults || source.State == SourceOK
+	}
+	isSuspect := func(gpu GPU) bool { return gpu.State == Failed || gpu.State == Unseen && gpu.Was == Failed }
+	if !seesFaults || len(s.GPUs) == 0 || slices.ContainsFunc(s.GPUs, isSuspect) {
+		return false
+	}
+	// An agent that has lost its journal learns of an old failure only from the driver.
+	library, engine := s.Sources[NVML].State, s.Sources[DCGM].State
+	return library == SourceOff && engine == SourceOff || slices.ContainsFunc(s.GPUs, func(gpu GPU) bool {
+		return gpu.Was == Failed || !gpu.ReadAt.IsZero() && (library == SourceOK || engine == SourceOK)
+	})
+}
+
+// ExplainFailures says of each GPU that it has failed, and why, and then what to do.
+func ExplainFailures(failed []GPU) string {
+	var sentences []string
+	action := NoAction
+	for _, gpu := range failed {
+		sentences = append(sentences, fmt.Sprintf("%s has failed.", gpu.Name()))
+		if len(gpu.Reasons) > 0 && action == NoAction { // the first is enough
+			sentences = append(sentences, gpu.Reasons[0])
+		}
+		action = max(action, gpu.Action)
+	}
+	return strings.Join(append(sentences, action.Advice()), " ")
+}
