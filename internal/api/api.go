@@ -12,6 +12,7 @@ const (
 	ReasonDegraded  = "GPUDegraded"
 	ReasonRecovered = "GPURecovered"
 	ReasonBlind     = "GPUMonitoringBlind"
+	ReasonDrill     = "GPUDrill"
 	ReasonJournal   = "GPUJournalProblem"
 )
 
@@ -109,6 +110,7 @@ type Incident struct {
 	PCI       string    `json:"pci,omitempty"`
 	Switch    bool      `json:"switch,omitempty"`
 	Historic  bool      `json:"historic,omitempty"`
+	Drill     bool      `json:"drill,omitempty"`
 	Codes     []int     `json:"codes"`
 	Count     int       `json:"count"`
 

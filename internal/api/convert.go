@@ -78,8 +78,8 @@ func IncidentOf(incident *model.Incident, audience Audience) Incident {
 	answer := Incident{
 		ID: incident.ID, FirstSeen: timestamp(incident.First), LastSeen: timestamp(incident.Last),
 		GPU: incident.GPU.ID(), GPUIndex: incident.GPU.Index.Pointer(), PCI: string(incident.GPU.PCI), Switch: incident.GPU.Switch,
-		Historic: incident.Historic,
-		Codes:    []int{}, Count: incident.Count(),
+		Historic: incident.Historic, Drill: incident.Drill,
+		Codes: []int{}, Count: incident.Count(),
 		Cause: incident.Cause.Title(), Meaning: incident.Cause.Meaning, Reach: incident.Cause.Reach.String(),
 		State: incident.State.String(), Action: incident.Action.String(), Advice: incident.Action.Advice(),
 		Note:       incident.Note(),

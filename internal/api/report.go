@@ -24,6 +24,7 @@ type Report struct {
 
 // ReportOf returns the report on the GPU with a UUID, index, PCI address or serial.
 func ReportOf(name string, node GPUs, history Incidents, now time.Time) (Report, error) {
+	history.Incidents = slices.DeleteFunc(slices.Clone(history.Incidents), func(i Incident) bool { return i.Drill })
 	gpu, err := findGPU(strings.TrimSpace(name), node, history)
 	if err != nil {
 		return Report{}, err

@@ -34,17 +34,21 @@ func (list *incidents) on(g *gpu, fault model.Fault, now model.Moment) *incident
 	if previous.accepts(fault) && previous.gpu == g {
 		return previous
 	}
-	at := fault.Window.By
-	opened := &incident{gpu: g, bootID: list.bootID, first: at, last: at, reports: map[reportKey]*reports{}}
-	opened.GPU, opened.Historic = name, fault.Historic
-	opened.First, opened.Last = now.WallAt(at), now.WallAt(at)
-	list.opened++
-	opened.Serial = list.opened
-	opened.ID = opened.newID()
+	opened := list.open(name, fault.Window.By, now)
+	opened.gpu, opened.Historic = g, fault.Historic
 	if previous.isActive(fault) && previous.gpu == g {
 		opened.inheritLags(previous)
 	}
 	list.latest[name.PCI] = opened
+	return opened
+}
+
+func (list *incidents) open(name model.GPUName, at model.Uptime, now model.Moment) *incident {
+	list.opened++
+	opened := &incident{bootID: list.bootID, first: at, last: at, reports: map[reportKey]*reports{}}
+	opened.Serial, opened.GPU = list.opened, name
+	opened.First, opened.Last = now.WallAt(at), now.WallAt(at)
+	opened.ID = opened.newID()
 	list.all = append(list.all, opened)
 	list.trim()
 	return opened

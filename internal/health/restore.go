@@ -87,7 +87,7 @@ func (t *Tracker) restoreIncident(saved record.Incident, mayGoOn bool) {
 	if i.logged != i.Cause.Signal {
 		t.incidents.unlogged = append(t.incidents.unlogged, i)
 	}
-	if !mayGoOn {
+	if !mayGoOn || i.Drill {
 		return
 	}
 	i.gpu = t.findGPU(func(g *gpu) bool { return g.PCI == i.GPU.PCI && g.UUID == cmp.Or(i.GPU.UUID, g.UUID) })

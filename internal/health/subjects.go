@@ -16,6 +16,7 @@ type subject struct {
 	newestRun model.Uptime
 
 	blows  []blow
+	drill  drill    // its latest
 	gpus   []string // by name
 	failed string   // why one of them is failed
 	doubt  string   // why a fault might not have reached it
@@ -61,6 +62,13 @@ func (t *Tracker) describeSubjects() []*subject {
 			if s.isAimed() && !isForHolder && s.target.UID != "" {
 				stray := add(s.target, s.after)
 				stray.blows = append(stray.blows, s.blow())
+			}
+		}
+	}
+	for _, d := range t.drills {
+		for _, candidate := range subjects {
+			if sameContainer(candidate.ref, d.target) {
+				candidate.drill = d
 			}
 		}
 	}

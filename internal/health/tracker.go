@@ -52,6 +52,7 @@ type Tracker struct {
 
 	deferred    []deferredFault
 	charges     []*charge
+	drills      []drill
 	nodeStrikes strikes // as a pod that owns the whole node sees them
 }
 
@@ -81,6 +82,8 @@ func (t *Tracker) Observe(now model.Moment, observation model.Observation) {
 		t.observeStatus(seen)
 	case model.LogPosition:
 		t.observePosition(seen)
+	case model.Drill:
+		t.startDrill(seen)
 	case model.Clear:
 		t.clear(seen.GPU)
 	case model.PodList:

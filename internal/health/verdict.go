@@ -39,6 +39,11 @@ func (s *Snapshot) Judge(query model.Query, now model.Uptime) model.Verdict {
 			return model.Verdict{Outcome: model.Fail, Reason: asker.failed}
 		}
 	}
+	for _, asker := range subjects {
+		if !query.RealOnly && failOn != model.FailOnNone && asker.drill.hits(asker.startFor(query, now), now) {
+			return model.Verdict{Outcome: model.Fail, Reason: asker.drill.reason}
+		}
+	}
 	return s.pass(subjects, failOn)
 }
 

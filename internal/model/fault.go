@@ -14,6 +14,7 @@ const (
 	SXid       FaultKind = "sxid"        // from an NVSwitch
 	OffBus     FaultKind = "off-bus"     // the GPU no longer answers on PCIe
 	InitFailed FaultKind = "init-failed" // the driver could not start the GPU
+	Pretend    FaultKind = "drill"       // an operator raised it
 )
 
 // A Signal is what a fault says, apart from where and when.
@@ -28,6 +29,8 @@ func (s Signal) String() string {
 		return fmt.Sprintf("Xid %d", s.Code)
 	case SXid:
 		return fmt.Sprintf("SXid %d", s.Code)
+	case Pretend:
+		return "Drill"
 	case OffBus:
 		return "Lost GPU"
 	default:
@@ -60,6 +63,13 @@ type Fault struct {
 	Detail  string   // the driver's own words
 	Line    string
 	Record  LogRecord // of the last line that this stands for
+}
+
+// A Drill is an operator's order to fail one container's current run as a fault
+// would. With no target it only proves that Events arrive.
+type Drill struct {
+	Target ContainerRef
+	Lasts  time.Duration
 }
 
 // A Process is a running program and the container that its cgroup puts it in.

@@ -20,6 +20,7 @@ func (Fault) observation()        {}
 func (Announcement) observation() {}
 func (DriverLoaded) observation() {}
 func (LogPosition) observation()  {}
+func (Drill) observation()        {}
 func (Clear) observation()        {}
 func (PodList) observation()      {}
 func (Inventory) observation()    {}

@@ -19,6 +19,7 @@ type Incident struct {
 	First    time.Time `json:"first"`
 	Last     time.Time `json:"last"`
 	Historic bool      `json:"historic,omitempty"`
+	Drill    bool      `json:"drill,omitempty"`
 
 	Cause      Diagnosis     `json:"cause"`
 	State      string        `json:"state"`
@@ -97,7 +98,7 @@ func IncidentOf(from *model.Incident) Incident {
 	return Incident{
 		Serial: from.Serial, ID: from.ID,
 		PCI: string(from.GPU.PCI), UUID: from.GPU.UUID, Index: from.GPU.Index.Pointer(), Switch: from.GPU.Switch,
-		First: from.First, Last: from.Last, Historic: from.Historic,
+		First: from.First, Last: from.Last, Historic: from.Historic, Drill: from.Drill,
 		Cause: DiagnosisOf(from.Cause), State: from.State.String(), Action: from.Action.String(),
 		PID: from.PID, Comm: from.Comm, Unassigned: from.Unassigned, Lines: slices.Clone(from.Lines),
 		Tallies: Each(from.Tallies, func(tally model.Tally) Tally {
@@ -118,7 +119,7 @@ func (i Incident) Model() *model.Incident {
 	return &model.Incident{
 		Serial: i.Serial, ID: i.ID,
 		GPU:   model.GPUName{PCI: model.PCI(i.PCI), UUID: i.UUID, Index: model.OptionalOf(i.Index), Switch: i.Switch},
-		First: i.First, Last: i.Last, Historic: i.Historic,
+		First: i.First, Last: i.Last, Historic: i.Historic, Drill: i.Drill,
 		Cause: i.Cause.Model(), State: ParseState(i.State), Action: ParseAction(i.Action),
 		PID: i.PID, Comm: i.Comm, Unassigned: i.Unassigned, Lines: i.Lines,
 		Tallies: Each(i.Tallies, func(tally Tally) model.Tally {

@@ -52,7 +52,7 @@ func digest(text string) string {
 }
 
 func (n notice) eventType() string {
-	if n.reason == api.ReasonRecovered {
+	if n.reason == api.ReasonRecovered || n.reason == api.ReasonDrill {
 		return corev1.EventTypeNormal
 	}
 	return corev1.EventTypeWarning
@@ -61,6 +61,9 @@ func (n notice) eventType() string {
 // incidentNotices tells of an incident on the node, and on the pod and workload
 // of each container that lost its work. Bystanders are left in peace.
 func incidentNotices(node string, incident *model.Incident) []notice {
+	if incident.Drill {
+		return drillNotices(node, incident)
+	}
 	if incident.Historic || incident.Action == model.NoAction {
 		return nil
 	}
@@ -88,6 +91,22 @@ func incidentNotices(node string, incident *model.Incident) []notice {
 		}
 	}
 	return notices
+}
+
+// drillNotices stays out of Flyte's grammar, so that nothing takes it for a fault.
+func drillNotices(node string, drill *model.Incident) []notice {
+	told := notice{subject: drill.ID, reason: api.ReasonDrill, count: 1, first: drill.First, last: drill.Last}
+	told.message = fmt.Sprintf("This is a drill on node %s. %s", node, drill.Cause.Meaning)
+	if len(drill.Containers) == 0 {
+		return []notice{told}
+	}
+	named := drill.Containers[0].ContainerRef
+	told.message += fmt.Sprintf(" The probe of %s fails, and should restart it once.", named)
+	onPod := told
+	if onPod.on = podTarget(named); named.UID == "" {
+		return []notice{told}
+	}
+	return []notice{told, onPod}
 }
 
 // stateNotices tells of a change in a GPU's health, on the node and its holders.

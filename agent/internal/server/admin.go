@@ -23,6 +23,7 @@ const largestOrder = 64 << 10
 // An Admin carries out the orders that arrive on the admin socket. The caller
 // is described for the log, and an error is shown to that caller as it is.
 type Admin interface {
+	Drill(ctx context.Context, caller string, request api.DrillRequest) (api.Drilled, error)
 	Clear(ctx context.Context, caller string, request api.ClearRequest) (api.Cleared, error)
 	Release(ctx context.Context, caller string, request api.ReleaseRequest) (api.Released, error)
 }
@@ -32,6 +33,7 @@ type callerKey struct{}
 // NewAdmin returns the server for ListenAdmin's socket, whose mode is its only guard.
 func NewAdmin(admin Admin) *http.Server {
 	mux := http.NewServeMux()
+	mux.Handle("POST /drill", order(admin.Drill))
 	mux.Handle("POST /clear", order(admin.Clear))
 	mux.Handle("POST /release", order(admin.Release))
 	return &http.Server{
