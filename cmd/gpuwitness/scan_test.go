@@ -84,7 +84,7 @@ Xid 31 (GPU memory page fault) on GPU at PCI 0000:3b:00.0
   Meaning:   A GPU kernel used an illegal memory address, and its CUDA context is dead.
   Who fails: the application that caused it: pid 77, thread "a\x1b[2J"
   GPU state: healthy
-  To do:     Restart the application; the GPU needs no reset.
+  To do:     Restart the application; this fault needs no GPU reset.
   Logged:    Xid 31 (x1)
 
 3 faults in 2 incidents, newest first. 1 GPU failed; a log does not show whether a reset has cured that since.

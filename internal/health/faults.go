@@ -172,8 +172,7 @@ func (t *Tracker) observeLoss(g *gpu, source model.SourceName, wasLost bool) {
 // place diagnoses a fault in the light of what came before it, and finds its incident.
 func (t *Tracker) place(fault model.Fault) verdict {
 	v := verdict{fault: fault, cause: t.config.Policy.Diagnose(fault, t.driverVersion)}
-	isLinkError := fault.Kind == model.SXid || fault.Signal == model.Signal{Kind: model.Xid, Code: xid.NVLinkError}
-	if isLinkError {
+	if xid.MayFollowPeer(fault.Signal) {
 		// An echo goes where the first report went, whatever has happened since.
 		peer := cmp.Or(t.incidents.awaiting(fault), t.incidents.lossBefore(fault))
 		if peer != nil && peer.GPU.PCI != fault.PCI {

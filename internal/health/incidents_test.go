@@ -162,11 +162,12 @@ func TestOneLostGPUThatUpsetsItsPeersIsOneFailedGPU(t *testing.T) {
 	n.observe(n.event(1, 74))
 	n.sxid(20034, "Fatal, Link 11 LTSSM Fault Up")
 	n.xid(1, 74, nil, "NVLink: fatal error detected on link 0(0x10000, 0x0, 0x0, 0x0, 0x0, 0x0, 0x0)")
+	n.xid(2, 149, nil, "NETIR_LINK_EVT Fatal XC0 i0 Link 03 (0x000001c6 0x00000000)")
 	n.wait(time.Minute)
 
 	n.wantFailed(pods[0])
 	n.wantGPU(1, model.Healthy, model.NoAction)
-	n.wantIncidents("Xid 79 x5 rank0:victim rank1:bystander")
+	n.wantIncidents("Xid 79 x6 rank0:victim rank1:bystander rank2:bystander")
 	if count := n.gpu(1).Xids[74]; count != 1 {
 		t.Errorf("the peer counts %d of Xid 74", count)
 	}

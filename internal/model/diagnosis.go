@@ -72,7 +72,7 @@ var actions = [...]struct{ name, advice string }{
 	NoAction:           {"none", "Nothing needs to be done."},
 	Watch:              {"watch", "Nothing needs to be done unless it repeats."},
 	FixAccess:          {"fix-access", "Fix the agent's access: `gpuwitness gpus` shows what each source lacks."},
-	RestartApplication: {"restart-application", "Restart the application; the GPU needs no reset."},
+	RestartApplication: {"restart-application", "Restart the application; this fault needs no GPU reset."},
 	UpdateSoftware:     {"update-software", "Update the driver or firmware."},
 	Inspect:            {"inspect", "Have the GPU inspected: its cooling, power and links."},
 	InspectSwitch:      {"inspect-switch", "Have the NVSwitch inspected, and read Fabric Manager's log."},

@@ -38,6 +38,12 @@ func AfterException(timeout model.Diagnosis) model.Diagnosis {
 	return d
 }
 
+// MayFollowPeer reports whether a signal is one that a link raises when the GPU
+// at its other end is lost.
+func MayFollowPeer(signal model.Signal) bool {
+	return signal.Kind == model.SXid || signal.Kind == model.Xid && (signal.Code == NVLinkError || signal.Code == linkDown.code)
+}
+
 // FromPeer turns a diagnosis into that of a link which only lost its other end.
 func FromPeer(link model.Diagnosis) model.Diagnosis {
 	return entry{harmless, link.Name, "A link went down because the GPU at its other end was lost."}.replace(link)
@@ -141,7 +147,7 @@ func decodeRemoval(known entry, fault model.Fault) entry {
 	cause, ok := CausedBy(fault)
 	if ok && catalog[cause].effect != application {
 		known.effect = contained
-		known.meaning = fmt.Sprintf("The driver ended a process's work on the GPU because of an earlier Xid %d.", cause)
+		known.meaning = fmt.Sprintf("The driver ended a process's work on the GPU because of an earlier Xid %d, whose own line says what the GPU needs.", cause)
 	}
 	return known
 }

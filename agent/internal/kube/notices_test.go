@@ -42,7 +42,7 @@ func TestApplicationFaultIsToldOnNodePodAndWorkload(t *testing.T) {
 	incident.Containers[0].Owner = model.Owner{Kind: "Job", Name: "tune", UID: "uid-job"}
 	const (
 		head = "[gpu-health] [USER] Xid 31 (GPU memory page fault) on GPU 2 GPU-2f. A GPU kernel used an illegal memory address, and its CUDA context is dead. "
-		tail = " Restart the application; the GPU needs no reset. xid=31 severity=user gpu_uuid=GPU-2f gpu_index=2 pci=0000:3b:00.0 node=n1 pid=4242 process=a_xid_79_b"
+		tail = " Restart the application; this fault needs no GPU reset. xid=31 severity=user gpu_uuid=GPU-2f gpu_index=2 pci=0000:3b:00.0 node=n1 pid=4242 process=a_xid_79_b"
 	)
 	want := []string{
 		"GPUXidError /: " + head + "It hit ml/chat/main (culprit)." + tail,
