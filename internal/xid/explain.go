@@ -70,7 +70,7 @@ var xidNotes = map[int]string{
 	109: "Within 30 seconds after an Xid 13, it is part of that application's fault, and the GPU stays healthy.",
 	119: callerNote,
 	120: callerNote,
-	149: nvlink5Note + " " + peerNote,
+	149: peerNote,
 	154: "The number after \"to\" decides: 0 nothing, 1 and 6 reset, 2 and 7 reboot, 3 and 4 reset when idle, 5 inspect the IMEX domain. " +
 		"Healthy GPUs print it too, so it fails nobody: the GPU is draining, or failed if it has a fault of its own.",
 }

@@ -14,6 +14,14 @@ func TestLosingTheAgentOrTheKubeletRestartsNoWorkload(t *testing.T) {
 	survivor, untouched := n.deploy(execExample, "survivor"), n.deploy(execExample, "untouched")
 	n.settle(survivor, untouched)
 
+	// This comes before any restart of a container. A starting kubelet looks at
+	// one of a container's runs at random, and if that one has exited, it rejects
+	// the pod for want of a device plugin.
+	t.Log("restarting the kubelet")
+	mustRun(t, "./cluster.sh", "restart-kubelet")
+	wantUndisturbed(t, enoughProbes, survivor, untouched)
+	n.waitForAgent()
+
 	// Each new agent will find this fault in the log, and must not charge it again.
 	n.raise(survivor.gpu(), 31, survivor.pid())
 	survivor.wantRestart()
@@ -34,9 +42,6 @@ func TestLosingTheAgentOrTheKubeletRestartsNoWorkload(t *testing.T) {
 	thaw()
 	n.waitForAgent()
 
-	t.Log("restarting the kubelet")
-	mustRun(t, "./cluster.sh", "restart-kubelet")
-	wantUndisturbed(t, enoughProbes, survivor, untouched)
 	untouched.wantNeverBlamed()
 
 	t.Log("raising a new fault, which must still be caught")
