@@ -16,7 +16,7 @@ import (
 const longestDrill = time.Hour
 
 // Drill raises a pretend fault on the current run of one container, or on none.
-func (a admin) Drill(ctx context.Context, caller string, request api.DrillRequest) (answer api.Drilled, err error) {
+func (a *admin) Drill(ctx context.Context, caller string, request api.DrillRequest) (answer api.Drilled, err error) {
 	if request.For <= 0 || request.For > longestDrill {
 		return answer, fmt.Errorf("--for %s is out of range: a drill lasts up to an hour", request.For)
 	}

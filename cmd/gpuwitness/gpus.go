@@ -89,7 +89,7 @@ func printSources(out io.Writer, answer api.GPUs) {
 	}
 	printLine(out, "Sources on", answer.Node+":", strings.Join(states, ", "))
 	for _, source := range sources {
-		if source.State != "off" && source.Detail != "" {
+		if source.Detail != "" && (source.State != "off" || strings.HasPrefix(source.Detail, "released")) {
 			printLine(out, " ", source.name+":", source.Detail)
 		}
 	}

@@ -108,6 +108,9 @@ func (t *Tracker) describeGPU(g *gpu) model.GPU {
 
 	if why := t.whyUnseen(g); why != "" && described.State == model.Healthy {
 		described.State, described.Action, described.Reasons = model.Unseen, model.FixAccess, []string{why}
+		if t.isReleased() {
+			described.Action, described.Reasons = model.NoAction, []string{"The agent has let go of the driver for now."}
+		}
 	}
 	if !t.works(g.readBy) {
 		described.Users = nil // they would be stale

@@ -132,7 +132,7 @@ func (t *Tracker) checkListed(at model.Uptime, isListed func(*gpu) bool) {
 // reboot, on a node where no library gives any.
 func (t *Tracker) confirmByFiles() {
 	noneWill := t.sources[model.NVML].State == model.SourceOff && t.sources[model.DCGM].State == model.SourceOff
-	if t.enumerated || !noneWill && t.now.Boot-t.began < libraryWait ||
+	if t.enumerated || t.isReleased() || !noneWill && t.now.Boot-t.began < libraryWait ||
 		t.findGPU(func(g *gpu) bool { return g.unconfirmed }) == nil || t.findGPU(func(g *gpu) bool { return g.inFiles }) == nil {
 		return
 	}

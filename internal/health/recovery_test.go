@@ -183,3 +183,14 @@ func TestGPUThatOnlyGivesErrorsHasNotAnswered(t *testing.T) {
 	n.readFor(time.Minute, model.Readings{})
 	n.wantGPU(0, model.Failed, model.ResetGPU)
 }
+
+func TestReleasedLibraryIsWaitedFor(t *testing.T) {
+	n := newNode(t)
+	n.xid(0, 79, nil)
+	n.reboot()
+	n.observe(model.SourceStatus{Source: model.NVML, State: model.SourceOff, Released: true})
+	n.observe(model.Inventory{Source: model.DriverFiles, Devices: n.devices})
+	n.wait(time.Hour)
+	n.wantGPU(0, model.Failed, model.RebootNode)
+	n.wantGPU(1, model.Unseen, model.NoAction)
+}

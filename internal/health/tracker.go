@@ -171,13 +171,18 @@ func (t *Tracker) works(source model.SourceName) bool {
 	return t.sources[source].State == model.SourceOK
 }
 
+// isReleased reports whether the libraries are off only for a while, and on purpose.
+func (t *Tracker) isReleased() bool {
+	return t.sources[model.NVML].Released || t.sources[model.DCGM].Released
+}
+
 func (t *Tracker) seesFaults() bool {
 	return t.works(model.KernelLog) || t.works(model.NVML) || t.works(model.DCGM)
 }
 
 func (t *Tracker) blindness() (why string, since time.Time) {
 	switch {
-	case !t.seesFaults() && !t.sources[model.NVML].Released && !t.sources[model.DCGM].Released:
+	case !t.seesFaults() && !t.isReleased():
 		why = "no source of Xids works, so GPU faults go unseen"
 	case !t.works(model.PodResources):
 		why = "the kubelet does not say who holds which GPU, so faults may not reach new pods"

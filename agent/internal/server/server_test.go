@@ -92,11 +92,11 @@ func TestIncidentsReachIntoTheJournal(t *testing.T) {
 		if err := json.Unmarshal(get(t, loopback, "/incidents?"+query).Body.Bytes(), &answer); err != nil {
 			t.Fatal(err)
 		}
-		got := ""
+		var ids []string
 		for _, incident := range answer.Incidents {
-			got += incident.ID + " "
+			ids = append(ids, incident.ID)
 		}
-		if got += fmt.Sprint(answer.Truncated); got != want {
+		if got := fmt.Sprint(strings.Join(ids, " "), " ", answer.Truncated); got != want {
 			t.Errorf("%q: got %s, want %s", query, got, want)
 		}
 	}
