@@ -13,6 +13,7 @@ type changeLog struct {
 	log     *slog.Logger
 	sources map[model.SourceName]model.SourceStatus
 	states  map[model.PCI]model.State
+	plugin  model.Plugin
 }
 
 func newChangeLog(log *slog.Logger) *changeLog {
@@ -30,6 +31,7 @@ func (c *changeLog) record(snapshot *model.Snapshot) {
 		}
 	}
 	c.sources = snapshot.Sources
+	c.recordPlugin(snapshot.Plugin)
 
 	for _, incident := range snapshot.News {
 		c.recordIncident(incident)
@@ -41,6 +43,17 @@ func (c *changeLog) record(snapshot *model.Snapshot) {
 				"action", gpu.Action.String(), "reasons", strings.Join(gpu.Reasons, " "))
 		}
 	}
+}
+
+func (c *changeLog) recordPlugin(plugin model.Plugin) {
+	switch {
+	case plugin.State == c.plugin.State && plugin.Cause == c.plugin.Cause:
+	case plugin.State == model.PluginDown:
+		c.log.Warn("device plugin is down", "cause", plugin.Cause, "detail", plugin.Explain())
+	case plugin.State == model.PluginRegistered:
+		c.log.Info("device plugin is registered")
+	}
+	c.plugin = plugin
 }
 
 // recordIncident writes the line that outlives the node.

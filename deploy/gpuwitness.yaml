@@ -183,7 +183,7 @@ spec:
             - name: pod-resources
               mountPath: /var/lib/kubelet/pod-resources
               readOnly: true
-            # The kubelet's checkpoint, which has the holders' pod UIDs.
+            # The device plugin's socket, and the kubelet's checkpoint with the holders' pod UIDs.
             - name: device-plugins
               mountPath: /var/lib/kubelet/device-plugins
               readOnly: true

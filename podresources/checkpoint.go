@@ -7,6 +7,8 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
+const checkpointName = "kubelet_internal_checkpoint"
+
 // A checkpoint is the part of the kubelet's own record that podresources lacks.
 type checkpoint struct {
 	Data struct {
@@ -14,7 +16,16 @@ type checkpoint struct {
 			PodUID, ContainerName, ResourceName string
 			DeviceIDs                           map[string][]string // by NUMA node
 		}
+		RegisteredDevices map[string][]string // the healthy ones, by resource
 	}
+}
+
+// readCheckpoint returns an empty one if the file cannot be read.
+func readCheckpoint(path string) (saved checkpoint) {
+	if text, err := os.ReadFile(path); err != nil || json.Unmarshal(text, &saved) != nil {
+		return checkpoint{}
+	}
+	return saved
 }
 
 // addPodUIDs fills in the UIDs that the checkpoint is sure of, so that probes
@@ -24,10 +35,7 @@ func addPodUIDs(claims []model.Claim, path string) {
 	if len(claims) == 0 {
 		return
 	}
-	var saved checkpoint
-	if text, err := os.ReadFile(path); err != nil || json.Unmarshal(text, &saved) != nil {
-		return
-	}
+	saved := readCheckpoint(path)
 	type key struct{ container, resource, device string }
 	uids := map[key][]string{}
 	for _, entry := range saved.Data.PodDeviceEntries {

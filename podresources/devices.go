@@ -10,7 +10,7 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
-const draDriver = "gpu.nvidia.com"
+const draDriver = model.DRADriver
 
 // claimsIn returns the GPU devices of every container.
 func claimsIn(pods []*api.PodResources) (claims []model.Claim) {

@@ -36,6 +36,7 @@ const (
 // A Kubelet is the source that polls the kubelet's podresources socket.
 type Kubelet struct {
 	socket, checkpoint string
+	registry           registry
 	nudges             chan struct{}
 	limiter            *rate.Limiter // all of a node's clients share 100 calls a second
 
@@ -47,9 +48,11 @@ type Kubelet struct {
 
 // NewKubelet returns a source for the kubelet with these two directories.
 func NewKubelet(podResourcesDir, devicePluginsDir string) *Kubelet {
+	socket := filepath.Join(podResourcesDir, "kubelet.sock")
 	return &Kubelet{
-		socket:     filepath.Join(podResourcesDir, "kubelet.sock"),
-		checkpoint: filepath.Join(devicePluginsDir, "kubelet_internal_checkpoint"),
+		socket:     socket,
+		checkpoint: filepath.Join(devicePluginsDir, checkpointName),
+		registry:   registry{dir: devicePluginsDir, podResourcesSocket: socket, resources: map[string]bool{}},
 		nudges:     make(chan struct{}, 1),
 		limiter:    rate.NewLimiter(4, 8),
 	}
@@ -107,15 +110,17 @@ func (k *Kubelet) poll(ctx context.Context, client api.PodResourcesListerClient)
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
 	answer := model.Allocations{Asked: clock.Uptime()}
+	started := k.registry.kubeletStarted()
 	listed, err := client.List(ctx, &api.ListPodResourcesRequest{})
 	if err != nil {
 		return answer, err
 	}
 	answer.Claims = claimsIn(listed.GetPodResources())
 	addPodUIDs(answer.Claims, k.checkpoint)
-	// Without this second answer, only "offered" goes unknown.
+	// Without this second answer, only the plugin and its offers go unknown.
 	if allocatable, err := client.GetAllocatableResources(ctx, &api.AllocatableResourcesRequest{}); err == nil {
 		answer.Offered = append([]model.DeviceID{}, pluginDevices(allocatable.GetDevices())...)
+		answer.Registration = k.registry.look(ctx, started, answer, listed.GetPodResources())
 	}
 
 	isEmpty := len(listed.GetPodResources()) == 0

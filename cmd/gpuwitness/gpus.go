@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -44,12 +45,38 @@ func printGPUs(out io.Writer, answer api.GPUs) error {
 		if len(gpu.Reasons) > 0 {
 			printLine(out, gpuLabel(gpu.Index, gpu.UUID, gpu.PCI), "is", gpu.State+":", strings.Join(gpu.Reasons, " "), gpu.Advice)
 		}
+		if gpu.Mismatch != "" {
+			printLine(out, gpuLabel(gpu.Index, gpu.UUID, gpu.PCI), mismatches[gpu.Mismatch])
+		}
 	}
 	for _, device := range answer.Unresolved {
 		printLine(out, containerName(device.Container), "holds", device.Resource, strconv.Quote(device.Device)+", which matches no known GPU.")
 	}
+	printPlugin(out, answer.DevicePlugin)
 	printSources(out, answer)
 	return nil
+}
+
+var mismatches = map[string]string{
+	"still-offered": "is still offered to new pods: cordon the node.",
+	"withheld":      "is healthy, but the device plugin withholds it: read the plugin's log, then delete its pod.",
+}
+
+func printPlugin(out io.Writer, plugin api.DevicePlugin) {
+	state := plugin.State
+	if plugin.Cause != "" {
+		state += " (" + plugin.Cause + ")"
+	}
+	if !plugin.Since.IsZero() {
+		state += " since " + plugin.Since.Format(time.RFC3339)
+	}
+	printLine(out, "Device plugin:", state)
+	if plugin.Detail != "" {
+		printLine(out, " ", plugin.Detail)
+	}
+	if gap := plugin.LastGap; gap != nil {
+		printLine(out, " ", fmt.Sprintf("Its last gap began at %s and lasted %.0f s.", gap.Began.Format(time.RFC3339), gap.Seconds))
+	}
 }
 
 func printGPUTable(out io.Writer, gpus []api.GPU) error {

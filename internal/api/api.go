@@ -14,6 +14,11 @@ const (
 	ReasonBlind     = "GPUMonitoringBlind"
 	ReasonDrill     = "GPUDrill"
 	ReasonJournal   = "GPUJournalProblem"
+
+	ReasonPluginDown      = "GPUDevicePluginDown"
+	ReasonPluginRecovered = "GPUDevicePluginRecovered"
+	ReasonStillOffered    = "GPUStillOffered"
+	ReasonWithheld        = "GPUWithheld"
 )
 
 // GPUs is the answer of /gpus.
@@ -44,7 +49,18 @@ type Source struct {
 
 // DevicePlugin is "registered", "down" or "unknown".
 type DevicePlugin struct {
-	State string `json:"state"`
+	State   string     `json:"state"`
+	Cause   string     `json:"cause,omitempty"` // one word, while it is down
+	Detail  string     `json:"detail,omitempty"`
+	Since   time.Time  `json:"since,omitzero"`
+	LastGap *PluginGap `json:"lastGap,omitempty"`
+}
+
+// A PluginGap is a time without a working device plugin that has ended.
+type PluginGap struct {
+	Began   time.Time `json:"began"`
+	Seconds float64   `json:"seconds"`
+	Cause   string    `json:"cause,omitempty"` // none if it healed before it was an alarm
 }
 
 // A GPU is one device. A null is something that the agent cannot tell.
@@ -62,6 +78,9 @@ type GPU struct {
 	Offered *bool       `json:"offered"`
 	Xids    map[int]int `json:"xids"`
 	Holders []Holder    `json:"holders"`
+
+	// Mismatch is "still-offered" or "withheld" where the plugin disagrees with State.
+	Mismatch string `json:"mismatch,omitempty"`
 
 	// Lost says that the driver gets no answer. The readings are then the last ones.
 	Lost   bool      `json:"lost,omitempty"`

@@ -1,6 +1,7 @@
 package api
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 	"time"
@@ -30,18 +31,27 @@ func GPUsOf(node string, snapshot *model.Snapshot, audience Audience) GPUs {
 			source(model.PodResources), source(model.Kubernetes),
 		},
 		Journal:      source(model.Journal),
-		DevicePlugin: DevicePlugin{"unknown"},
+		DevicePlugin: pluginOf(snapshot.Plugin, audience),
 		GPUs:         []GPU{},
 	}
 	for _, gpu := range snapshot.GPUs {
 		answer.GPUs = append(answer.GPUs, gpuOf(gpu, audience))
-		if gpu.Offered.Value && snapshot.Sources[model.PodResources].State == model.SourceOK {
-			answer.DevicePlugin.State = "registered"
-		}
 	}
 	for _, claim := range snapshot.Unresolved {
 		answer.Unresolved = append(answer.Unresolved,
 			Unresolved{containerOf(claim.Container, model.Owner{}, audience), claim.Device.Resource, claim.Device.ID})
+	}
+	return answer
+}
+
+func pluginOf(plugin model.Plugin, audience Audience) DevicePlugin {
+	answer := DevicePlugin{State: cmp.Or(string(plugin.State), "unknown"), Cause: plugin.Cause, Detail: plugin.Detail, Since: timestamp(plugin.Since)}
+	if audience == OnNode {
+		answer.Detail = plugin.Explain()
+	}
+	if len(plugin.Gaps) > 0 {
+		last := plugin.Gaps[len(plugin.Gaps)-1]
+		answer.LastGap = &PluginGap{timestamp(last.Began), last.Length.Round(time.Millisecond).Seconds(), last.Cause}
 	}
 	return answer
 }
@@ -52,7 +62,7 @@ func gpuOf(gpu model.GPU, audience Audience) GPU {
 		Model: gpu.Model, Serial: gpu.Serial, VBIOS: gpu.VBIOS,
 		State: gpu.State.String(), Action: gpu.Action.String(),
 		Reasons: append([]string{}, gpu.Reasons...),
-		Offered: gpu.Offered.Pointer(),
+		Offered: gpu.Offered.Pointer(), Mismatch: string(gpu.Mismatch.Kind),
 		Xids:    map[int]int{},
 		Holders: []Holder{},
 		Lost:    gpu.Lost, ReadAt: timestamp(gpu.ReadAt),

@@ -31,6 +31,7 @@ type gpu struct {
 	users      map[int]user // by pid
 
 	offered model.Optional[bool]
+	offer   offer
 	holders []grant
 	former  []grant // holders that left a moment ago
 
@@ -105,6 +106,7 @@ func (t *Tracker) describeGPU(g *gpu) model.GPU {
 		}
 	}
 	described.Since, described.Was, described.Replaces = g.since, g.was, g.replaces
+	described.Mismatch = t.compareOffer(g)
 
 	if why := t.whyUnseen(g); why != "" && described.State == model.Healthy {
 		described.State, described.Action, described.Reasons = model.Unseen, model.FixAccess, []string{why}

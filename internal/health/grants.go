@@ -44,7 +44,7 @@ func (t *Tracker) grantDevices() {
 		g.former = slices.DeleteFunc(append(g.former, g.holders...), func(held grant) bool {
 			return held.left == never || t.now.Boot-held.left > formerHolderMemory
 		})
-		g.holders, g.offered = nil, model.Optional[bool]{Known: t.offeredIDs != nil}
+		g.holders = nil
 	}
 	t.unresolved = nil
 	for _, h := range t.holders {
@@ -59,11 +59,7 @@ func (t *Tracker) grantDevices() {
 			}
 		}
 	}
-	for _, id := range t.offeredIDs {
-		if g, _ := t.resolve(id); g != nil {
-			g.offered = model.Some(true)
-		}
-	}
+	t.matchOffers()
 	t.grantsStale = false
 }
 
@@ -105,7 +101,7 @@ func (t *Tracker) resolve(id model.DeviceID) (*gpu, instance) {
 	if g == nil && id.UUID != "" && !t.enumerated {
 		// The kernel log will give its address, just before its first Xid.
 		g = t.addGPU(model.Device{UUID: id.UUID})
-		g.placeholder, g.offered = true, model.Optional[bool]{Known: t.offeredIDs != nil}
+		g.placeholder = true
 	}
 	if g == nil {
 		return nil, instance{}

@@ -20,6 +20,7 @@ func (t *Tracker) Restore(state record.State, incidents []record.Incident) model
 	for _, saved := range incidents {
 		t.restoreIncident(saved, isSameBoot && saved.Progress.BootID == state.BootID)
 	}
+	t.restorePlugin(state.Plugin, isSameBoot)
 	t.unsaved = true
 	if !isSameBoot {
 		return model.LogPosition{}
@@ -65,6 +66,7 @@ func (t *Tracker) restoreGPU(saved record.GPU, isSameBoot bool) {
 		return
 	}
 	g.unconfirmed, g.answered = saved.Unconfirmed, model.OptionalOf(saved.Answered)
+	g.offer = restoreOffer(saved.Offer)
 	maps.Copy(g.xids, saved.Xids)
 	for _, link := range saved.Links {
 		g.linksSeen[link.Index] = model.NVLink{Index: link.Index, Up: true, RemotePCI: model.PCI(link.RemotePCI), RemotePort: model.OptionalOf(link.RemotePort)}

@@ -51,6 +51,7 @@ func (t *Tracker) saveState() record.State {
 		BootID: t.config.BootID, Saved: record.Moment(t.now), Steady: t.wallSteady,
 		DriverVersion: t.driverVersion, MPS: t.mpsNode, NewestRun: t.newestRun, LastIncident: t.incidents.opened,
 		NodeStrikes: record.Each(t.nodeStrikes, strike.save),
+		Plugin:      t.plugin.save(),
 		Charges:     record.Each(t.charges, (*charge).save),
 	}
 	if t.log.Known {
@@ -89,6 +90,7 @@ func (g *gpu) save() record.GPU {
 	saved.Unconfirmed, saved.Answered, saved.ReadAt = g.unconfirmed, g.answered.Pointer(), g.readAt
 	saved.State, saved.Was, saved.Since, saved.Replaces = g.health.String(), g.was.String(), g.since, g.replaces
 	saved.Xids, saved.Faulted, saved.Recoveries = maps.Clone(g.xids), maps.Clone(g.faulted), slices.Clone(g.recoveries)
+	saved.Offer = g.offer.save()
 	saved.Strikes = record.Each(g.strikes, strike.save)
 	saved.Problems = record.Each(g.problems, func(p problem) record.Problem {
 		return record.Problem{Cause: record.DiagnosisOf(p.cause), Historic: p.historic, CuredIfAnswers: p.curedIfAnswers.Pointer()}

@@ -50,6 +50,10 @@ type Tracker struct {
 	workloads
 	incidents incidents
 
+	plugin     pluginWatch
+	scheduling model.Scheduling
+	pausedBy   string
+
 	deferred    []deferredFault
 	charges     []*charge
 	drills      []drill
@@ -98,11 +102,13 @@ func (t *Tracker) Observe(now model.Moment, observation model.Observation) {
 		t.observeInventory(seen)
 	case model.Allocations:
 		t.observeAllocations(seen)
+		t.observeRegistration(seen)
 	case model.Pod:
 		t.observePod(seen)
 	case model.PodGone:
 		t.forgetPod(seen.UID)
 	case model.Node:
+		t.observeScheduling(seen)
 		t.mpsNode = seen.MPS
 	}
 }
@@ -121,6 +127,7 @@ func (t *Tracker) Snapshot(now model.Moment) *Snapshot {
 	snapshot.DriverVersion = t.driverVersion
 	snapshot.Blindness, snapshot.BlindSince = t.blindness()
 	snapshot.GPUs = t.describeGPUs()
+	snapshot.Plugin = t.describePlugin()
 	snapshot.Unresolved = t.unresolved
 	snapshot.Incidents = t.incidents.describe()
 	snapshot.News = t.takeNews()

@@ -52,9 +52,10 @@ type GPU struct {
 	// Replaces is the UUID of the GPU that was in this slot, if Was is that one's.
 	Replaces string
 
-	Offered Optional[bool]
-	Xids    map[int]int // since boot
-	Holders []Holder
+	Offered  Optional[bool]
+	Mismatch Mismatch
+	Xids     map[int]int // since boot
+	Holders  []Holder
 }
 
 // Name returns what people call the GPU.

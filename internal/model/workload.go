@@ -22,6 +22,8 @@ type Allocations struct {
 	// Offered lists the devices that the plugin calls healthy, busy or free.
 	// It is nil if the kubelet did not say.
 	Offered []DeviceID
+	// Registration is nil in the same case.
+	Registration *Registration
 }
 
 // A Claim is one device given to one container.
@@ -51,6 +53,12 @@ type DeviceID struct {
 	Replica bool
 }
 
+// DRADriver is the Resource of a GPU that was handed out through DRA.
+const DRADriver = "gpu.nvidia.com"
+
+// IsDRA reports whether the device came from a DRA driver, and not a device plugin.
+func (d DeviceID) IsDRA() bool { return d.Resource == DRADriver }
+
 // A Pod is what the API server says of a pod on this node.
 type Pod struct {
 	Namespace, Name, UID string
@@ -59,6 +67,8 @@ type Pod struct {
 	Containers           []Container // those that its status lists
 	// Granted holds, by container, the UUIDs that a sharing scheduler wrote on the pod.
 	Granted map[string][]string
+	// PluginTrouble says why a device plugin's pod is not running, or last ended.
+	PluginTrouble string
 }
 
 // PodGone says that a pod was deleted.
@@ -105,6 +115,7 @@ type Run struct {
 
 // Node is what the API server says of this node.
 type Node struct {
+	Scheduling Scheduling
 	// MPS says that the device plugin shares this node's GPUs through MPS.
 	MPS bool
 	// PausedBy is the label, as "key=value", by which the GPU Operator asks that

@@ -29,6 +29,7 @@ type State struct {
 	NewestRun     Uptime   `json:"newestRun,omitempty"`
 	NodeStrikes   []Strike `json:"nodeStrikes,omitempty"`
 	Charges       []Charge `json:"charges,omitempty"`
+	Plugin        Plugin   `json:"plugin,omitzero"`
 	// LastIncident is the highest serial number given out.
 	LastIncident uint64 `json:"lastIncident,omitempty"`
 }
@@ -87,6 +88,7 @@ type GPU struct {
 	Conditions []Condition `json:"conditions,omitempty"`
 	Xids       map[int]int `json:"xids,omitempty"`
 	Strikes    []Strike    `json:"strikes,omitempty"`
+	Offer      Offer       `json:"offer,omitzero"`
 
 	Recoveries []time.Time          `json:"recoveries,omitempty"`
 	Faulted    map[string]time.Time `json:"faulted,omitempty"` // when each workload last did

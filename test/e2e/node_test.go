@@ -12,6 +12,7 @@ import (
 	"strconv"
 	"strings"
 	"testing"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 
@@ -38,6 +39,8 @@ type nodeOptions struct {
 	gpus        int
 	replicas    int    // how many pods may time-slice each GPU; by default one
 	podSecurity string // by default restricted
+
+	withoutPlugin bool // the test starts its own
 }
 
 // gpusReply is what the tests read of /gpus. It is spelled out here, so that a
@@ -48,6 +51,11 @@ type gpusReply struct {
 		State  string `json:"state"`
 		Detail string `json:"detail"`
 	} `json:"sources"`
+	DevicePlugin struct {
+		State  string    `json:"state"`
+		Detail string    `json:"detail"`
+		Since  time.Time `json:"since"`
+	} `json:"devicePlugin"`
 	GPUs []gpuReply `json:"gpus"`
 }
 
@@ -73,7 +81,9 @@ func newNode(t *testing.T, options nodeOptions) *node {
 		t.Fatal(err)
 	}
 	n := &node{t: t, sim: sim}
-	n.startPlugin(max(options.replicas, 1))
+	if !options.withoutPlugin {
+		n.startPlugin(max(options.replicas, 1))
+	}
 	n.createNamespace(cmp.Or(options.podSecurity, "restricted"))
 	t.Cleanup(n.tearDown)
 	t.Cleanup(n.explainFailure)

@@ -19,6 +19,7 @@ trap 'rm -rf "$work"' EXIT
 # Compile first, so that the cluster does not compete for the processors.
 ./images.sh "$version" "$work"
 CGO_ENABLED=0 go test -tags e2e -c -o "$work/e2e.test" .
+CGO_ENABLED=0 go build -o "$work/simnode" ../simnode/cmd/simnode
 
 ./cluster.sh up
 trap './cluster.sh down; rm -rf "$work"' EXIT

@@ -3,6 +3,7 @@ package simnode
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"net"
@@ -63,7 +64,7 @@ func (k *Kubelet) Start() error {
 	if k.stop != nil {
 		return nil
 	}
-	if err := k.checkpointLocked(); err != nil {
+	if err := errors.Join(k.checkpointLocked(), k.resetPluginSockets()); err != nil {
 		return err
 	}
 	server := grpc.NewServer()
@@ -194,13 +195,20 @@ func (l lister) GetAllocatableResources(context.Context, *api.AllocatableResourc
 	return answer, nil
 }
 
-// serve runs server on a new Unix socket until stop is called.
-func serve(server *grpc.Server, socket string) (stop func(), err error) {
+func makeRoomFor(socket string) error {
 	const maxSocketPath = 107
 	if len(socket) > maxSocketPath {
-		return nil, fmt.Errorf("%s is longer than the %d bytes of a socket's path: use a shorter directory", socket, maxSocketPath)
+		return fmt.Errorf("%s is longer than the %d bytes of a socket's path: use a shorter directory", socket, maxSocketPath)
 	}
 	_ = os.Remove(socket) // left behind by a process that was killed
+	return nil
+}
+
+// serve runs server on a new Unix socket until stop is called.
+func serve(server *grpc.Server, socket string) (stop func(), err error) {
+	if err := makeRoomFor(socket); err != nil {
+		return nil, err
+	}
 	listener, err := new(net.ListenConfig).Listen(context.Background(), "unix", socket)
 	if err != nil {
 		return nil, err

@@ -19,7 +19,7 @@ import (
 )
 
 const (
-	pluginSocket = "simnode.sock"
+	pluginSocket = "nvidia-gpu.sock"
 	pluginPoll   = 200 * time.Millisecond
 )
 

@@ -173,6 +173,7 @@ func (r registrar) Register(_ context.Context, request *pluginapi.RegisterReques
 
 func TestThePluginRegistersAgainWhenItsSocketGoes(t *testing.T) {
 	node := simnode.ForTest(t, simnode.Options{GPUs: 2})
+	_ = os.Remove(filepath.Join(node.DevicePluginsDir(), "kubelet.sock")) // nothing registers through the stand-in's
 	listener, err := new(net.ListenConfig).Listen(t.Context(), "unix", filepath.Join(node.DevicePluginsDir(), "kubelet.sock"))
 	must(t, err)
 	kubelet, registered := grpc.NewServer(), make(chan string, 10)

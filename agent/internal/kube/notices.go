@@ -52,7 +52,7 @@ func digest(text string) string {
 }
 
 func (n notice) eventType() string {
-	if n.reason == api.ReasonRecovered || n.reason == api.ReasonDrill {
+	if n.reason == api.ReasonRecovered || n.reason == api.ReasonDrill || n.reason == api.ReasonPluginRecovered {
 		return corev1.EventTypeNormal
 	}
 	return corev1.EventTypeWarning

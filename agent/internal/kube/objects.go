@@ -14,8 +14,9 @@ import (
 func nodeOf(node *corev1.Node) model.Node {
 	return model.Node{
 		// GPU Feature Discovery writes both labels.
-		MPS:      node.Labels["nvidia.com/gpu.sharing-strategy"] == "mps" || node.Labels["nvidia.com/mps.capable"] == "true",
-		PausedBy: pausingLabel(node.Labels),
+		MPS:        node.Labels["nvidia.com/gpu.sharing-strategy"] == "mps" || node.Labels["nvidia.com/mps.capable"] == "true",
+		PausedBy:   pausingLabel(node.Labels),
+		Scheduling: schedulingOf(node),
 	}
 }
 
@@ -38,6 +39,8 @@ func podOf(pod *corev1.Pod) model.Pod {
 		Owner:    ownerOf(pod),
 		Finished: pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed,
 		Granted:  hamiGrants(pod),
+
+		PluginTrouble: pluginTrouble(pod),
 	}
 	for _, status := range slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses, pod.Status.EphemeralContainerStatuses) {
 		seen.Containers = append(seen.Containers, model.Container{Name: status.Name, Runs: runsOf(status)})

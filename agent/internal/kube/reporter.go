@@ -145,6 +145,7 @@ func (r *Reporter) notices(snapshot *model.Snapshot, now time.Time) (notices []w
 	for _, gpu := range snapshot.GPUs {
 		notices = append(notices, want(stateNotices(r.node, gpu)...)...)
 	}
+	notices = append(notices, want(pluginNotices(r.node, snapshot)...)...)
 	if journal := snapshot.Sources[model.Journal]; journal.Detail != "" {
 		notices = append(notices, want(journalNotice(journal, now))...)
 	}
