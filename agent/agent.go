@@ -32,11 +32,11 @@ func Run(ctx context.Context, config Config) error {
 	if err != nil {
 		return err
 	}
-	writers, err := config.writers()
+	cluster, err := connect(config)
 	if err != nil {
 		return err
 	}
-	cluster, err := connect(config)
+	writers, err := config.writers(cluster != nil)
 	if err != nil {
 		return err
 	}

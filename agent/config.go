@@ -46,6 +46,10 @@ type Config struct {
 
 	RepairCondition string // TYPE=STATUS, as it reads while a GPU is failed
 
+	Remedy       string // "taint", "evict", or both with a comma between
+	RemedyDryRun bool
+	RemedyBudget int
+
 	// Log receives the agent's log. By default that is slog's.
 	Log *slog.Logger
 }
@@ -65,6 +69,7 @@ func DefaultConfig() Config {
 		SysRoot:          "/sys",
 		StateDir:         "/var/lib/gpuwitness",
 		FailOn:           "fatal",
+		RemedyBudget:     1,
 	}
 }
 

@@ -50,6 +50,9 @@ func newAgentCommand() *cobra.Command {
 	flag(&config.Policy, "policy", "a YAML `file` that overrides the action of some codes")
 	flag(&config.FailOn, "fail-on", "`which` faults fail a probe that does not say: fatal, any, hardware or none")
 	flag(&config.RepairCondition, "repair-condition", "one more Node condition, as `TYPE=STATUS` while a GPU is failed, such as AcceleratedHardwareReady=False")
+	flag(&config.Remedy, "remedy", "`what` to do about a failed GPU: taint, evict, or taint,evict (default: nothing)")
+	cmd.Flags().BoolVar(&config.RemedyDryRun, "remedy-dry-run", false, "only report, as Events, what --remedy would do")
+	cmd.Flags().IntVar(&config.RemedyBudget, "remedy-budget", config.RemedyBudget, "the most `nodes` of the cluster that may be under remedy at once")
 	return cmd
 }
 

@@ -1,5 +1,5 @@
 // Package kube is the agent's side of the API server: it watches this node and
-// its pods, and writes Events and conditions.
+// its pods, writes Events and conditions, and makes the remedies' requests.
 package kube
 
 import (
@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"sync/atomic"
 
+	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/serializer"
@@ -22,11 +23,12 @@ var ErrNoCluster = errors.New("not in a cluster, and no --kubeconfig")
 // A Client speaks for one node. It has a scheme of its own, because any of
 // client-go's typed clients links in every API group.
 type Client struct {
-	node    string
-	nodeUID atomic.Pointer[string]
-	host    string
-	rest    *rest.RESTClient
-	seen    mirror
+	node      string
+	nodeUID   atomic.Pointer[string]
+	namespace string // of its Leases
+	host      string
+	rest      *rest.RESTClient
+	seen      mirror
 }
 
 // NewClient uses a kubeconfig, or with none, the pod's service account.
@@ -36,7 +38,7 @@ func NewClient(node, kubeconfig string) (*Client, error) {
 		return nil, err
 	}
 	scheme := runtime.NewScheme()
-	if err := corev1.AddToScheme(scheme); err != nil {
+	if err := errors.Join(corev1.AddToScheme(scheme), coordinationv1.AddToScheme(scheme)); err != nil {
 		return nil, err
 	}
 	config.APIPath, config.GroupVersion = "/api", &corev1.SchemeGroupVersion
@@ -50,7 +52,7 @@ func NewClient(node, kubeconfig string) (*Client, error) {
 	if err != nil {
 		return nil, fmt.Errorf("the API server's credentials are unusable: %w", err)
 	}
-	return &Client{node: node, host: config.Host, rest: client}, nil
+	return &Client{node: node, namespace: ownNamespace(kubeconfig), host: config.Host, rest: client}, nil
 }
 
 func loadConfig(kubeconfig string) (*rest.Config, error) {

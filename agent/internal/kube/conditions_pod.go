@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"log/slog"
 	"maps"
-	"slices"
 	"sync"
 	"time"
 
@@ -51,7 +50,7 @@ func (w *PodConditions) Write(ctx context.Context, snapshot *model.Snapshot) (ne
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	pods := w.client.Pods()
-	maps.DeleteFunc(w.marks, func(uid string, _ *mark) bool { return pods[uid] == nil })
+	maps.DeleteFunc(w.marks, func(uid string, _ *mark) bool { return pods[uid].UID == "" })
 
 	var wg sync.WaitGroup
 	var open []*mark
@@ -82,14 +81,14 @@ func (w *PodConditions) Write(ctx context.Context, snapshot *model.Snapshot) (ne
 
 // victims says, by UID, what happened to each unmarked pod whose last loss was
 // not its own fault.
-func victims(snapshot *model.Snapshot, pods map[string]*corev1.Pod) map[string]string {
+func victims(snapshot *model.Snapshot, pods map[string]Pod) map[string]string {
 	messages := map[string]string{}
 	for _, incident := range snapshot.Incidents {
 		if incident.Historic || incident.Drill {
 			continue
 		}
 		for _, hit := range incident.Containers {
-			if pod := pods[hit.UID]; hit.Role == model.Victim && pod != nil && !isMarked(pod) {
+			if pod, isHere := pods[hit.UID]; hit.Role == model.Victim && isHere && !pod.IsMarked {
 				messages[hit.UID] = fmt.Sprintf("%s on %s hit container %s. %s", hit.Cause.Title(), incident.GPU, hit.Container, hit.Role.Explain(hit.Cause))
 			}
 		}
@@ -102,11 +101,7 @@ func victims(snapshot *model.Snapshot, pods map[string]*corev1.Pod) map[string]s
 	return messages
 }
 
-func isMarked(pod *corev1.Pod) bool {
-	return slices.ContainsFunc(pod.Status.Conditions, func(c corev1.PodCondition) bool { return c.Type == api.PodGPUFault })
-}
-
-func (w *PodConditions) attempt(ctx context.Context, pod *corev1.Pod, message string, m *mark) {
+func (w *PodConditions) attempt(ctx context.Context, pod Pod, message string, m *mark) {
 	err := w.client.markPod(ctx, pod, message)
 	if m.isDone = err == nil || isHopeless(err) || apierrors.IsConflict(err); m.isDone {
 		return // or the pod is gone
@@ -117,11 +112,11 @@ func (w *PodConditions) attempt(ctx context.Context, pod *corev1.Pod, message st
 	m.Failed(err, longestHold)
 }
 
-func (c *Client) markPod(ctx context.Context, pod *corev1.Pod, message string) error {
+func (c *Client) markPod(ctx context.Context, pod Pod, message string) error {
 	ctx, cancel := context.WithTimeout(ctx, markTimeout)
 	defer cancel()
 	var patch conditionPatch[corev1.PodCondition]
-	patch.Metadata.UID = pod.UID
+	patch.Metadata.UID = types.UID(pod.UID)
 	patch.Status.Conditions = []corev1.PodCondition{{
 		Type: api.PodGPUFault, Status: corev1.ConditionTrue, Reason: "GPUFault",
 		Message: plain.Cut(message, longestMessage), LastTransitionTime: metav1.Now(),

@@ -109,9 +109,9 @@ func TestRepairConditionIsATypeOfItsOwnAndAStatus(t *testing.T) {
 }
 
 func TestOnlyRealVictimsAreMarkedAndOnlyOnce(t *testing.T) {
-	pods := map[string]*corev1.Pod{"marked": {Status: corev1.PodStatus{Conditions: []corev1.PodCondition{{Type: api.PodGPUFault}}}}}
+	pods := map[string]Pod{"marked": {IsMarked: true}}
 	for _, uid := range []string{"victim", "culprit", "bystander", "both", "drilled", "old"} {
-		pods[uid] = &corev1.Pod{}
+		pods[uid] = Pod{}
 	}
 	hit := func(uid string, role model.Role) model.Involvement {
 		return model.Involvement{ContainerRef: model.ContainerRef{UID: uid}, Role: role}

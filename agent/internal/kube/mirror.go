@@ -6,7 +6,6 @@ import (
 	"sync"
 
 	corev1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/resourceversion"
 )
 
@@ -17,7 +16,7 @@ type mirror struct {
 	node *corev1.Node
 	// written is the node as the agent's own write left it, until the watch catches up.
 	written *corev1.Node
-	pods    map[string]*corev1.Pod // by UID
+	pods    map[string]Pod // by UID
 }
 
 // Node returns this node, or nil if the API server has not shown it.
@@ -30,8 +29,8 @@ func (c *Client) Node() *corev1.Node {
 	return c.seen.node
 }
 
-// Pods returns this node's pods by UID, with only the fields that trim keeps.
-func (c *Client) Pods() map[string]*corev1.Pod {
+// Pods returns this node's pods by UID.
+func (c *Client) Pods() map[string]Pod {
 	c.seen.mu.Lock()
 	defer c.seen.mu.Unlock()
 	return maps.Clone(c.seen.pods)
@@ -73,9 +72,9 @@ func (m *mirror) setPod(pod *corev1.Pod) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.pods == nil {
-		m.pods = map[string]*corev1.Pod{}
+		m.pods = map[string]Pod{}
 	}
-	m.pods[string(pod.UID)] = trim(pod)
+	m.pods[string(pod.UID)] = summarize(pod)
 }
 
 func (m *mirror) dropPod(uid string) {
@@ -87,16 +86,5 @@ func (m *mirror) dropPod(uid string) {
 func (m *mirror) listedPods(uids []string) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	maps.DeleteFunc(m.pods, func(uid string, _ *corev1.Pod) bool { return !slices.Contains(uids, uid) })
-}
-
-// trim leaves out the parts of a pod that may be large.
-func trim(pod *corev1.Pod) *corev1.Pod {
-	return &corev1.Pod{
-		ObjectMeta: metav1.ObjectMeta{
-			Namespace: pod.Namespace, Name: pod.Name, UID: pod.UID,
-			OwnerReferences: pod.OwnerReferences, DeletionTimestamp: pod.DeletionTimestamp,
-		},
-		Status: corev1.PodStatus{Phase: pod.Status.Phase, Conditions: pod.Status.Conditions},
-	}
+	maps.DeleteFunc(m.pods, func(uid string, _ Pod) bool { return !slices.Contains(uids, uid) })
 }

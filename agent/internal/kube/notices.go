@@ -52,10 +52,12 @@ func digest(text string) string {
 }
 
 func (n notice) eventType() string {
-	if n.reason == api.ReasonRecovered || n.reason == api.ReasonDrill || n.reason == api.ReasonPluginRecovered {
+	switch n.reason {
+	case api.ReasonRecovered, api.ReasonPluginRecovered, api.ReasonDrill, api.ReasonUntainted:
 		return corev1.EventTypeNormal
+	default:
+		return corev1.EventTypeWarning
 	}
-	return corev1.EventTypeWarning
 }
 
 // incidentNotices tells of an incident on the node, and on the pod and workload

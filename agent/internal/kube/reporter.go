@@ -54,6 +54,7 @@ type Reporter struct {
 
 	worded   map[*model.Incident][]wanted
 	progress map[string]*progress
+	remarks  remarks
 }
 
 // A wanted is a notice with its digests, which are worked out once.
@@ -79,6 +80,7 @@ func NewReporter(client *Client, made map[string]record.Report, ledger Ledger, l
 		node: client.node, write: client.writeEvent, ledger: ledger, log: log,
 		limiter:  rate.NewLimiter(writesASecond, writeBurst),
 		progress: map[string]*progress{},
+		remarks:  remarks{added: make(chan struct{}, 1)},
 	}
 	now := time.Now()
 	for key, report := range made {
@@ -100,6 +102,7 @@ func (r *Reporter) Run(ctx context.Context, snapshot func() *model.Snapshot, cha
 		select {
 		case <-ctx.Done():
 		case <-changed:
+		case <-r.remarks.added:
 		case <-due:
 		}
 	}
@@ -149,6 +152,7 @@ func (r *Reporter) notices(snapshot *model.Snapshot, now time.Time) (notices []w
 	if journal := snapshot.Sources[model.Journal]; journal.Detail != "" {
 		notices = append(notices, want(journalNotice(journal, now))...)
 	}
+	notices = append(notices, r.remarks.current(now)...)
 	worded := make(map[*model.Incident][]wanted, len(snapshot.Incidents))
 	for _, incident := range slices.Backward(snapshot.Incidents) {
 		told, ok := r.worded[incident]

@@ -1,0 +1,202 @@
+package remedy
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/gpuwitness/gpuwitness/agent/internal/kube"
+	"github.com/gpuwitness/gpuwitness/internal/api"
+	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/plain"
+)
+
+const (
+	// taintLag gives the scheduler time to see the taint before a new pod needs a node.
+	taintLag = 2 * time.Second
+	// withheldLag outlasts the 10 s that the kubelet takes to tell the scheduler.
+	withheldLag = 15 * time.Second
+	// ownerPeriod keeps a workload that faults at each start from churning pods.
+	// It is the kubelet's longest back-off.
+	ownerPeriod = 5 * time.Minute
+)
+
+// facts is all that a decision rests on.
+type facts struct {
+	snapshot *model.Snapshot
+	judge    func(model.Query) model.Verdict
+	pods     map[string]kube.Pod // by UID
+
+	taintedFor  model.Optional[time.Duration]
+	withheldFor map[string]time.Duration // by the ID of a failed GPU
+	// replacedAgo is, by ownerKey, how long ago a pod was evicted from a healthy GPU.
+	replacedAgo map[string]time.Duration
+
+	mayHoldSlot bool // of the budget
+	budgetShut  bool // it was just found full, or unreadable
+}
+
+type verb string
+
+const (
+	taint   verb = "taint"
+	untaint verb = "untaint"
+	release verb = "release" // the node's slot of the budget
+	evict   verb = "evict"   // from a failed GPU
+	replace verb = "replace" // evict from a healthy GPU, as the pod asked
+)
+
+// A step is one thing to do. Of the verbs, taint and evict need a slot of the budget.
+type step struct {
+	verb verb
+	pod  kube.Pod
+	why  string
+}
+
+func (s step) key() string { return string(s.verb) + s.pod.UID }
+
+// A refusal is a pod that stays where it is, and why.
+type refusal struct {
+	pod kube.Pod
+	why string
+}
+
+type plan struct {
+	steps    []step
+	refusals []refusal
+}
+
+// decide says what is to be done now. Whatever is not known leads to nothing.
+func decide(config Config, f facts) (p plan) {
+	if f.snapshot.Sources[model.Kubernetes].State != model.SourceOK {
+		return p // the node and its pods may have changed unseen
+	}
+	switch failed := f.snapshot.FailedGPUs(); {
+	case len(failed) > 0:
+		if config.Taint && !f.taintedFor.Known && !f.budgetShut {
+			p.steps = append(p.steps, step{verb: taint, why: model.ExplainFailures(failed)})
+		}
+	case !f.snapshot.RulesOutFailure():
+	case f.taintedFor.Known:
+		p.steps = append(p.steps, step{verb: untaint})
+	case f.mayHoldSlot:
+		p.steps = append(p.steps, step{verb: release})
+	}
+	if !config.Evict {
+		return p
+	}
+	for _, uid := range slices.Sorted(maps.Keys(f.pods)) {
+		switch pod := f.pods[uid]; {
+		case pod.IsEnding:
+		case len(f.failedGPUsOf(pod)) > 0:
+			p.considerHolder(config, f, pod)
+		case pod.OnFault == api.OnFaultEvict:
+			p.considerVolunteer(f, pod)
+		}
+	}
+	return p
+}
+
+// considerHolder evicts a failed GPU's holder only if no pod like it can follow it there.
+func (p *plan) considerHolder(config Config, f facts, pod kube.Pod) {
+	gpus := f.failedGPUsOf(pod)
+	refuse := func(why string) {
+		p.refusals = append(p.refusals, refusal{pod, fmt.Sprintf("It holds %s, which has failed, but %s", gpus[0].Name(), why)})
+	}
+	withheldFor, isWithheld := f.allWithheldFor(gpus)
+	switch {
+	case whyExempt(pod) != "":
+		refuse(whyExempt(pod))
+	case isWithheld && withheldFor >= withheldLag, f.taintedFor.Known && f.taintedFor.Value >= taintLag && !pod.PassesTaint:
+		if !f.budgetShut {
+			p.steps = append(p.steps, step{evict, pod, model.ExplainFailures(gpus)})
+		}
+	case isWithheld, (f.taintedFor.Known || config.Taint) && !pod.PassesTaint:
+		// It is a matter of seconds, or else the taint's refusal says why not.
+	case pod.PassesTaint:
+		refuse("it tolerates the taint " + api.TaintGPUFailed + " or names its node, and the GPU is not known to be withheld, so its replacement could get the same one.")
+	default:
+		refuse("the GPU is not known to be withheld, so its replacement could get the same one. With --remedy=taint,evict the agent would keep it off this node.")
+	}
+}
+
+// considerVolunteer does for a pod on healthy GPUs what a liveness probe would.
+func (p *plan) considerVolunteer(f facts, pod kube.Pod) {
+	fault, isHit := f.faultOf(pod)
+	ago, wasReplaced := f.replacedAgo[ownerKey(pod)]
+	switch {
+	case !isHit:
+	case whyExempt(pod) != "":
+		p.refusals = append(p.refusals, refusal{pod, "A GPU fault hit it, but " + whyExempt(pod)})
+	case wasReplaced && ago < ownerPeriod:
+		p.refusals = append(p.refusals, refusal{pod, fmt.Sprintf(
+			"A GPU fault hit it, but %s has just had a pod replaced on this node. The agent replaces one every %.0f minutes, so this one waits.",
+			cmp.Or(pod.Owner.String(), "a pod of this name"), ownerPeriod.Minutes())})
+	default:
+		p.steps = append(p.steps, step{replace, pod, "It has " + api.AnnotationOnFault + ": evict, and was hit by " + fault})
+	}
+}
+
+// whyExempt says why a pod is never evicted, if it is not.
+func whyExempt(pod kube.Pod) string {
+	switch {
+	case pod.OnFault == api.OnFaultIgnore:
+		return "it has " + api.AnnotationOnFault + ": ignore."
+	case pod.OnFault != "" && pod.OnFault != api.OnFaultEvict:
+		return fmt.Sprintf("its %s is %q: set that to evict or ignore.", api.AnnotationOnFault, plain.Cut(pod.OnFault, 40))
+	case pod.IsStatic:
+		return "it is a static pod, which no eviction can move."
+	case pod.Owner.Kind == "DaemonSet":
+		return "it belongs to a DaemonSet, which would only put it back."
+	case pod.Owner.Kind == "" && pod.OnFault != api.OnFaultEvict:
+		return "nothing owns it, so nothing would replace it. Delete it yourself, or give it " + api.AnnotationOnFault + ": evict."
+	default:
+		return ""
+	}
+}
+
+// ownerKey is the same for a pod and those that replace it.
+func ownerKey(pod kube.Pod) string { return pod.Namespace + "/" + cmp.Or(pod.Owner.String(), pod.Name) }
+
+func (f facts) failedGPUsOf(pod kube.Pod) []model.GPU {
+	return slices.DeleteFunc(f.snapshot.FailedGPUs(), func(gpu model.GPU) bool {
+		return !slices.ContainsFunc(gpu.Holders, func(holder model.Holder) bool { return holder.UID == pod.UID })
+	})
+}
+
+func (f facts) allWithheldFor(gpus []model.GPU) (shortest time.Duration, ok bool) {
+	shortest = withheldLag
+	for _, gpu := range gpus {
+		length, isWithheld := f.withheldFor[gpu.Name().ID()]
+		if !isWithheld {
+			return 0, false
+		}
+		shortest = min(shortest, length)
+	}
+	return shortest, true
+}
+
+// faultOf asks for each container, since a question about the whole pod goes by its newest run.
+func (f facts) faultOf(pod kube.Pod) (reason string, isHit bool) {
+	for _, container := range pod.Containers {
+		who := model.ContainerRef{Namespace: pod.Namespace, Pod: pod.Name, UID: pod.UID, Container: container}
+		if verdict := f.judge(model.Query{Check: model.Liveness, Who: who, RealOnly: true}); verdict.Outcome == model.Fail {
+			return verdict.Reason, true
+		}
+	}
+	return "", false
+}
+
+// isWithheld reports whether a living plugin keeps a GPU back. A dead one offers
+// nothing either, but will offer it again when it returns.
+func isWithheld(snapshot *model.Snapshot, gpu model.GPU) bool {
+	if gpu.Offered != model.Some(false) || snapshot.Sources[model.PodResources].State != model.SourceOK {
+		return false
+	}
+	if snapshot.Plugin.State == model.PluginDown {
+		return snapshot.Plugin.Cause == "AllDevicesUnhealthy"
+	}
+	return slices.ContainsFunc(snapshot.GPUs, func(other model.GPU) bool { return other.Offered.Value })
+}
