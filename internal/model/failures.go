@@ -35,9 +35,10 @@ func (s *Snapshot) RulesOutFailure() bool {
 		return false
 	}
 	// An agent that has lost its journal learns of an old failure only from the driver.
-	library, engine := s.Sources[NVML].State, s.Sources[DCGM].State
-	return library == SourceOff && engine == SourceOff || slices.ContainsFunc(s.GPUs, func(gpu GPU) bool {
-		return gpu.Was == Failed || !gpu.ReadAt.IsZero() && (library == SourceOK || engine == SourceOK)
+	library, engine := s.Sources[NVML], s.Sources[DCGM]
+	isUnused := func(source SourceStatus) bool { return source.State == SourceOff && !source.Released }
+	return isUnused(library) && isUnused(engine) || slices.ContainsFunc(s.GPUs, func(gpu GPU) bool {
+		return gpu.Was == Failed || !gpu.ReadAt.IsZero() && (library.State == SourceOK || engine.State == SourceOK)
 	})
 }
 

@@ -82,6 +82,11 @@ func TestWrongSettingGetsOneLine(t *testing.T) {
 		{arg: "--listen=" + strings.TrimPrefix(n.url, "http://"), want: "already in use"},
 		{arg: "--state-dir=" + n.StateDir(), want: "another agent"},
 		{arg: "--state-dir=" + n.Library(), want: "not a directory"},
+		{arg: "--remedy=drain", want: "taint, evict"},
+		{arg: "--remedy=taint", want: "need the API server"},
+		{arg: "--remedy-budget=-1", want: "--remedy-budget is negative"},
+		{env: "GPUWITNESS_REMEDY_BUDGET=10%", want: "GPUWITNESS_REMEDY_BUDGET"},
+		{arg: "--repair-condition=Broken", want: "TYPE=True or TYPE=False"},
 		{arg: "--kmsg=", want: "--kmsg is empty"},
 		{arg: "--kmgs=off", want: "gpuwitness agent --help"},
 	} {

@@ -24,19 +24,19 @@ const (
 	foreignTaint, foreignCondition = "example.com/theirs", "TheirCondition"
 )
 
-func readNode(t *testing.T, name string) corev1.Node {
+func readNode(t *testing.T) corev1.Node {
 	t.Helper()
-	return decode[corev1.Node](t, kubectl(t, "get", "node", name, "-o", "json"))
+	return decode[corev1.Node](t, kubectl(t, "get", "node", nodeName, "-o", "json"))
 }
 
-func hasTaint(node corev1.Node, key string) bool {
-	return slices.ContainsFunc(node.Spec.Taints, func(taint corev1.Taint) bool { return taint.Key == key })
+func isTainted(node corev1.Node) bool {
+	return slices.ContainsFunc(node.Spec.Taints, func(taint corev1.Taint) bool { return taint.Key == ourTaint })
 }
 
 func awaitCondition(t *testing.T, name string, status corev1.ConditionStatus) (found corev1.NodeCondition) {
 	t.Helper()
 	waitFor(t, fmt.Sprint(name, "=", status), func() error {
-		conditions := readNode(t, nodeName).Status.Conditions
+		conditions := readNode(t).Status.Conditions
 		for _, found = range conditions {
 			if string(found.Type) == name && found.Status == status {
 				return nil
@@ -125,7 +125,7 @@ func TestConditionsFollowAFailedGPUAndAJobPaysOnlyForItsOwnBugs(t *testing.T) {
 	awaitCondition(t, "GPUDevicePluginProblem", "False")
 	unlucky, buggy, server := n.startJob("unlucky"), n.startJob("buggy"), n.deploy(execExample, "server")
 	n.settle(unlucky, buggy, server)
-	failed, before := []simnode.GPU{unlucky.gpu(), server.gpu()}, readNode(t, nodeName).Spec
+	failed, before := []simnode.GPU{unlucky.gpu(), server.gpu()}, readNode(t).Spec
 
 	n.raise(buggy.gpu(), 31, buggy.pid())
 	for _, gpu := range failed {
@@ -149,7 +149,7 @@ func TestConditionsFollowAFailedGPUAndAJobPaysOnlyForItsOwnBugs(t *testing.T) {
 	if pod := server.getPod(); pod.DeletionTimestamp != nil {
 		t.Errorf("%s is being deleted", pod.Name)
 	}
-	if after := readNode(t, nodeName).Spec; after.String() != before.String() {
+	if after := readNode(t).Spec; after.String() != before.String() {
 		t.Errorf("the node's spec went from %v to %v", &before, &after)
 	}
 	if leases := kubectl(t, "get", "leases", "-n", agentNamespace, "-o", "name"); leases != "" {

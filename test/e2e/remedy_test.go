@@ -84,7 +84,7 @@ func (n *node) enableRemedies() {
 func awaitTaint(t *testing.T, want bool) {
 	t.Helper()
 	waitFor(t, "the taint", func() error {
-		if got := hasTaint(readNode(t, nodeName), ourTaint); got != want {
+		if got := isTainted(readNode(t)); got != want {
 			return fmt.Errorf("tainted is %t, want %t", got, want)
 		}
 		return nil
@@ -226,7 +226,7 @@ func watchMostTainted(t *testing.T) *atomic.Int64 {
 			if decoder.Decode(&node) != nil {
 				return
 			}
-			if tainted[node.Name] = true; !hasTaint(node, ourTaint) {
+			if tainted[node.Name] = true; !isTainted(node) {
 				delete(tainted, node.Name)
 			}
 			most.Store(max(most.Load(), int64(len(tainted))))
@@ -279,7 +279,7 @@ func TestTwentyAgentsThatFailAtOnceNeverExceedTheBudget(t *testing.T) {
 		}
 		return nil
 	})
-	first := nodesWhere("tainted", budget, func(node corev1.Node) bool { return hasTaint(node, ourTaint) })
+	first := nodesWhere("tainted", budget, isTainted)
 
 	// Those that recover make way for as many others.
 	for _, name := range first {
@@ -288,7 +288,7 @@ func TestTwentyAgentsThatFailAtOnceNeverExceedTheBudget(t *testing.T) {
 		}
 	}
 	nodesWhere("tainted in their place", budget, func(node corev1.Node) bool {
-		return hasTaint(node, ourTaint) && !slices.Contains(first, node.Name)
+		return isTainted(node) && !slices.Contains(first, node.Name)
 	})
 	awaitSlots(t, "default", budget)
 	if got := most.Load(); got != budget {

@@ -51,6 +51,9 @@ func TestNodeConditionsChangeOnlyOnEvidence(t *testing.T) {
 	}
 	unsure, down := withPlugin(model.PluginUnknown), withPlugin(model.PluginDown)
 	wasFailed := func(s *model.Snapshot) { s.GPUs[0].Was = model.Failed }
+	released := func(s *model.Snapshot) {
+		s.Sources[model.NVML] = model.SourceStatus{State: model.SourceOff, Released: true}
+	}
 	type statuses = map[corev1.NodeConditionType]corev1.ConditionStatus
 	allGood := statuses{api.NodeGPUProblem: "False", api.NodePluginProblem: "False", repair: "True"}
 
@@ -67,6 +70,7 @@ func TestNodeConditionsChangeOnlyOnEvidence(t *testing.T) {
 		"blind stays bad":               {bad, sighted(model.Degraded, unsure, withDown("", model.KernelLog, model.NVML)), nil},
 		"starting stays bad":            {bad, sighted(model.Healthy, unsure, withDown(model.Starting, model.KernelLog)), nil},
 		"no journal and no driver":      {bad, sighted(model.Degraded, unsure, withDown("", model.NVML)), nil},
+		"no journal, driver released":   {bad, sighted(model.Degraded, unsure, released), nil},
 		"unseen since the reboot":       {bad, sighted(model.Unseen, unsure, wasFailed), nil},
 		"cleared with no driver":        {bad, sighted(model.Healthy, wasFailed, withDown("", model.NVML)), allGood},
 		"recovered":                     {bad, sighted(model.Healthy), allGood},

@@ -23,6 +23,8 @@ const (
 	longestRetry = time.Minute
 	// quietRaces is how many conflicts in a row are no news.
 	quietRaces = 3
+	// retellPeriod keeps the Event of a lasting refusal from expiring.
+	retellPeriod = 30 * time.Minute
 )
 
 // A Cluster is the API server, as a *kube.Client presents it.
@@ -54,6 +56,7 @@ type Controller struct {
 	cluster Cluster
 	agent   Agent
 	budget  budget
+	began   time.Time
 
 	mayHoldSlot bool
 	budgetRetry kube.Retry
@@ -64,7 +67,7 @@ type Controller struct {
 	withheldAt map[string]time.Time // by GPU
 	replacedAt map[string]time.Time // by owner
 	evicted    map[string]bool      // by UID, until the watch agrees
-	told       map[refusalKey]bool
+	toldAt     map[refusalKey]time.Time
 	// pretendsTaint is, in a dry run, whether the node would have the taint by now.
 	pretendsTaint model.Optional[bool]
 }
@@ -74,7 +77,7 @@ type refusalKey struct{ uid, why string }
 // NewController returns a Controller that has done nothing yet.
 func NewController(config Config, cluster Cluster, agent Agent) *Controller {
 	return &Controller{
-		config: config, cluster: cluster, agent: agent,
+		config: config, cluster: cluster, agent: agent, began: time.Now(),
 		budget:      budget{cluster: cluster, node: agent.Node, size: config.Budget},
 		mayHoldSlot: !config.DryRun, // an earlier agent may have left one
 		retries:     map[string]*kube.Retry{}, replacedAt: map[string]time.Time{}, evicted: map[string]bool{},
@@ -180,14 +183,16 @@ func (c *Controller) attempt(ctx context.Context, s step, f facts) {
 }
 
 func (c *Controller) tellRefusals(refusals []refusal) {
-	told := map[refusalKey]bool{}
+	toldAt := map[refusalKey]time.Time{}
 	for _, r := range refusals {
 		key := refusalKey{r.pod.UID, r.why}
-		if told[key] = true; !c.told[key] {
-			c.tell(true, kube.Remark{Subject: r.pod.UID + r.why, Pod: r.pod, Reason: api.ReasonRemedyRefused, Message: fmt.Sprintf("Did not evict pod %s. %s", r.pod, r.why)})
+		last, wasTold := c.toldAt[key]
+		if toldAt[key] = last; !wasTold || time.Since(last) > retellPeriod {
+			toldAt[key] = time.Now()
+			c.tell(!wasTold, kube.Remark{Subject: r.pod.UID + r.why, Pod: r.pod, Reason: api.ReasonRemedyRefused, Message: fmt.Sprintf("Did not evict pod %s. %s", r.pod, r.why)})
 		}
 	}
-	c.told = told
+	c.toldAt = toldAt
 }
 
 func (c *Controller) tellDone(s step) {
@@ -236,6 +241,7 @@ func (c *Controller) describe(s step) string {
 }
 
 func (c *Controller) tell(isNews bool, remark kube.Remark) {
+	remark.Subject += c.began.String() // counts start again, so the Events must too
 	if c.config.DryRun {
 		remark.Message = "Dry run: " + remark.Message
 	}

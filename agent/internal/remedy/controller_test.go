@@ -192,3 +192,12 @@ func TestOnlyANodeThatCanTakeTheSamePodsCountsAsSchedulable(t *testing.T) {
 		}
 	}
 }
+
+func TestALastingRefusalIsRepeatedOnlyToOutliveItsEvent(t *testing.T) {
+	inFleet(t, 1, func(f *fleet) {
+		f.start("n0", onlyEvict, twoGPUs(model.Failed))
+		f.wantLater(59 * time.Minute)
+		f.want("refusals", f.told(api.ReasonRemedyRefused, "not known to be withheld"), 2)
+		f.want("writes", f.wrote(""), 0)
+	})
+}

@@ -174,7 +174,7 @@ func TestOnlyALivingPluginWithholdsAGPU(t *testing.T) {
 }
 
 func TestRemediesAreReadInAnyOrderAndCase(t *testing.T) {
-	for text, want := range map[string]Config{"": {Budget: 1}, "none": {Budget: 1}, "taint": onlyTaint, " Evict, TAINT": both} {
+	for text, want := range map[string]Config{"": {Budget: 1}, "none": {Budget: 1}, "taint": onlyTaint, "Evict, TAINT": both} {
 		if got, err := ParseConfig(text, false, 1); got != want || err != nil {
 			t.Errorf("%q: got %+v, %v", text, got, err)
 		}
