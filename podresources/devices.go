@@ -108,7 +108,7 @@ func draDeviceNames(resource *api.ClaimResource) (names []string) {
 }
 
 func parseDRAName(name string) model.DeviceID {
-	id := model.DeviceID{Resource: draDriver, ID: name}
+	id := model.DeviceID{Resource: draDriver, ID: name, Replica: true} // pods can share a claim
 	if match := draWhole.FindStringSubmatch(name); match != nil {
 		id.Minor = number(match[1])
 	}

@@ -44,7 +44,7 @@ func TestEverySpellingOfADRADevice(t *testing.T) {
 		{ID: "gpu-1-mig-19-4-1", Minor: some(1), ProfileID: some(19), Start: some(4)},
 		{ID: "gpu-vfio-0"},
 	} {
-		want.Resource = draDriver
+		want.Resource, want.Replica = draDriver, true
 		for _, resource := range []*api.ClaimResource{
 			{DriverName: draDriver, DeviceName: want.ID},
 			{CdiDevices: []*api.CDIDevice{{Name: "k8s.gpu.nvidia.com/device=common"}, {Name: "k8s.gpu.nvidia.com/claim=" + uuid[4:] + "-" + want.ID}}},

@@ -188,3 +188,29 @@ func TestDCGMsBacklogIsNotCountedAgain(t *testing.T) {
 		n.wantIncidents("Xid 31 x1", "Xid 45 x1")
 	}
 }
+
+func TestHostProcessIsRememberedWhileTheDriverIsReleased(t *testing.T) {
+	n := newNode(t)
+	n.start("chat", whole(0))
+	host := model.Process{PID: 77, Started: time.Minute}
+	n.devices[0].Users = []model.User{{PID: host.PID, Process: &host}}
+	n.read()
+	n.observe(model.SourceStatus{Source: model.NVML, State: model.SourceOff, Released: true})
+	n.wait(2 * time.Minute)
+	n.observe(n.fault(xidLine(0, 31, &host), nil)) // it has exited by the time its line is read
+	n.wait(time.Minute)
+	n.wantFailed()
+}
+
+func TestTimeoutAfterAnExceptionInTheHistorySparesTheNeighbours(t *testing.T) {
+	n := newNode(t)
+	buggy := n.start("buggy", whole(0, 1))
+	n.start("neighbour", whole(0, 2))
+	old := n.fault(xidLine(0, 13, &buggy.process), nil)
+	old.Historic, old.Window.After = true, 0
+	n.observe(old)
+	n.wait(4 * time.Second)
+	n.xid(0, 109, &buggy.process)
+	n.wait(time.Minute)
+	n.wantFailed(buggy)
+}

@@ -103,12 +103,15 @@ const firstReport, echo novelty = true, false
 
 func (t *Tracker) act(v verdict, report novelty) {
 	if len(v.gpus) == 1 && !v.fault.Historic {
+		if v.cause.Reach == model.ReachesHolders {
+			t.cure(v.gpus[0], v.fault.Window.By) // a reset that it did not outlast counts all the same
+		}
 		v.cause = v.gpus[0].escalate(v.cause, t.now.Wall)
 	}
 	t.incidents.explain(v.incident, v.cause, v.fault, t.now.Boot)
 	for _, g := range v.gpus {
 		if xid.EndsRecovery(v.cause) {
-			g.problems.wereReset(v.fault.Window.By)
+			g.wasReset(v.fault.Window.By)
 		}
 		mayHit := !v.fault.Historic && !g.alreadyKnownLost(v.fault.Signal)
 		g.problems.add(v.cause, v.fault)

@@ -60,6 +60,9 @@ func (t *Tracker) holdersIn(allocations model.Allocations) []*holder {
 		}
 		if byRef[ref] == nil {
 			byRef[ref] = &holder{ref: ref, since: t.now, left: never}
+			if t.resumed.Known && t.lastAsked == 0 {
+				byRef[ref].since.Boot += lookLag // it came while nobody was asking
+			}
 			holders = append(holders, byRef[ref])
 		}
 		byRef[ref].devices = append(byRef[ref].devices, claim.Device)

@@ -39,6 +39,9 @@ func (list *incidents) on(g *gpu, fault model.Fault, now model.Moment) *incident
 	if previous.isActive(fault) && previous.gpu == g {
 		opened.inheritLags(previous)
 	}
+	if previous != nil && previous.gpu == g {
+		opened.lastException = previous.lastException // it may be in the history
+	}
 	list.latest[name.PCI] = opened
 	return opened
 }

@@ -14,7 +14,7 @@ func (t *Tracker) observeAnnouncement(announced model.Announcement) {
 func (t *Tracker) observeDriverLoad(loaded model.DriverLoaded) {
 	t.driverVersion = loaded.Version
 	for _, g := range t.gpus {
-		g.problems.wereReset(loaded.At)
+		g.wasReset(loaded.At)
 	}
 }
 

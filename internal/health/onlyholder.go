@@ -34,8 +34,10 @@ func (t *Tracker) chargeOnlyHolder(c *charge) bool {
 	switch {
 	case len(suspects) == 0:
 		return spare("none was running on this GPU")
-	case len(suspects) > 1, suspects[0].unplaced, suspects[0].hasReplica() && t.mayHaveMissedHolders(c):
-		return spare("this GPU is shared")
+	case len(suspects) > 1:
+		return spare("more than one container had this GPU around then")
+	case suspects[0].unplaced, suspects[0].mayShare(c.instance) && t.mayHaveMissedHolders(c):
+		return spare("others may have been sharing this GPU")
 	}
 	t.land(c.on(suspects[0].ref, c.role))
 	return true
@@ -54,8 +56,11 @@ func (t *Tracker) wasAround(h *holder, fault model.Window) bool {
 		!listed && h.left == never && h.since.Boot <= fault.By+lookLag
 }
 
-func (h *holder) hasReplica() bool {
-	return slices.ContainsFunc(h.devices, func(id model.DeviceID) bool { return id.Replica })
+// mayShare reports whether the kubelet could have given another container the
+// same part of the GPU, as far as a fault says which part that is.
+func (g grant) mayShare(where instance) bool {
+	return slices.ContainsFunc(g.devices, func(id model.DeviceID) bool { return id.Replica }) ||
+		len(g.instances) > 0 && !where.gpuInstance.Known
 }
 
 func (t *Tracker) endedJustBefore(h *holder, fault model.Window) bool {
@@ -75,7 +80,9 @@ func (t *Tracker) hadOtherUser(c *charge, h *holder) bool {
 		}
 	}
 	for _, known := range c.gpu.users {
-		if c.after-known.seen <= justBefore && known.Started <= c.window.By && !t.isInOtherInstance(known.Process, c) {
+		// One that the last reading showed is there until another reading says not.
+		mayRemain := known.seen == c.gpu.answered.Value && (known.PodUID == "" || t.pods[known.PodUID] != nil)
+		if (mayRemain || c.after-known.seen <= justBefore) && known.Started <= c.window.By && !t.isInOtherInstance(known.Process, c) {
 			seen = append(seen, known.Process)
 		}
 	}

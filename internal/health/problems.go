@@ -16,6 +16,7 @@ var fellOffBus = model.Signal{Kind: model.Xid, Code: xid.FellOffBus}
 type problem struct {
 	cause    model.Diagnosis
 	historic bool
+	at       model.Uptime // of its latest fault
 	// curedIfAnswers is the time after which an answer from the GPU is that evidence.
 	curedIfAnswers model.Optional[model.Uptime]
 }
@@ -27,19 +28,29 @@ func (p problem) isCurrent() bool { return !p.historic && !p.curedIfAnswers.Know
 type problems []problem
 
 func (p *problems) add(cause model.Diagnosis, fault model.Fault) {
-	added := problem{cause: cause, historic: fault.Historic}
+	added := problem{cause: cause, historic: fault.Historic, at: fault.Window.By}
 	if cause.Kind == model.InitFailed {
 		// The driver tries again at each open, and may succeed.
 		added.curedIfAnswers = model.Some(fault.Window.By)
 	}
-	i := slices.IndexFunc(*p, func(known problem) bool { return known.cause.Signal == cause.Signal })
-	switch {
-	case cause.State == model.Healthy:
-	case i < 0:
-		*p = append(*p, added)
-	case !(*p)[i].isCurrent(), cmp.Or(cmp.Compare(cause.State, (*p)[i].cause.State), cmp.Compare(cause.Action, (*p)[i].cause.Action)) > 0:
-		(*p)[i] = added
+	if cause.State == model.Healthy {
+		return
 	}
+	i := slices.IndexFunc(*p, func(known problem) bool { return known.cause.Signal == cause.Signal })
+	if i < 0 {
+		*p = append(*p, added)
+		return
+	}
+	known := (*p)[i]
+	stands := known.isCurrent() || !known.historic && known.cause.Action == model.ReplaceGPU
+	isWorse := cmp.Or(cmp.Compare(cause.State, known.cause.State), cmp.Compare(cause.Action, known.cause.Action)) > 0
+	if stands && added.historic {
+		return
+	}
+	if stands && !isWorse {
+		added.cause = known.cause
+	}
+	(*p)[i] = added
 }
 
 func (p problems) has(signal model.Signal) bool {
@@ -60,7 +71,7 @@ func (g *gpu) assess(withHistory bool) (state model.State, action model.Action, 
 		isTwin := known.cause.Kind == model.OffBus && slices.ContainsFunc(g.problems, func(other problem) bool {
 			return other.cause.Signal == fellOffBus && g.findingOf(other).state >= g.findingOf(known).state
 		})
-		wasMended := known.historic && known.curedIfAnswers.Known && known.cause.Kind != model.InitFailed
+		wasMended := known.historic && known.curedIfAnswers.Known && known.cause.Kind != model.InitFailed && known.cause.Action != model.ReplaceGPU
 		if !isTwin && !wasMended && (withHistory || !known.historic) {
 			findings = append(findings, g.findingOf(known))
 		}

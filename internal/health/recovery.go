@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
+	"regexp"
 	"slices"
 	"time"
 
@@ -24,21 +25,29 @@ const (
 	libraryWait = 30 * time.Second
 )
 
-// wereReset notes a reset, a driver reload or a reboot. That mends no silicon,
-// and ends nothing until the GPU answers.
+// wereReset notes a reset, a driver reload or a reboot. That ends nothing until
+// the GPU answers.
 func (p problems) wereReset(at model.Uptime) {
 	for i := range p {
-		if p[i].cause.Action != model.ReplaceGPU {
+		if p[i].at <= at {
 			p[i].curedIfAnswers = model.Some(at)
 		}
 	}
 }
 
-// cure ends the problems that were waiting for the GPU to answer.
+// wasReset takes the kernel log's word for a reset. NVML's recovery action will
+// change too, which must not count as a second one.
+func (g *gpu) wasReset(at model.Uptime) {
+	g.problems.wereReset(at)
+	g.Readings.Recovery = model.Optional[model.Recovery]{}
+}
+
+// cure ends the problems that were waiting for the GPU to answer. No reset mends
+// worn silicon.
 func (t *Tracker) cure(g *gpu, answered model.Uptime) {
 	hadFailed := false
 	g.problems = slices.DeleteFunc(g.problems, func(known problem) bool {
-		isCured := known.curedIfAnswers.Known && answered > known.curedIfAnswers.Value
+		isCured := known.curedIfAnswers.Known && answered > known.curedIfAnswers.Value && known.cause.Action != model.ReplaceGPU
 		hadFailed = hadFailed || isCured && !known.historic && known.cause.Reach == model.ReachesHolders
 		t.unsaved = t.unsaved || isCured
 		return isCured
@@ -63,7 +72,7 @@ func (t *Tracker) noteCulprit(s strike) {
 	g := s.gpu
 	maps.DeleteFunc(g.faulted, func(_ string, at time.Time) bool { return t.now.Wall.Sub(at) > workloadMemory })
 	if len(g.faulted) < mostWorkloads {
-		g.faulted[s.target.Namespace+"/"+cmp.Or(t.ownerOf(s.target).String(), s.target.Pod)] = t.now.Wall
+		g.faulted[t.workloadOf(s.target)] = t.now.Wall
 	}
 	onlyHere, elsewhere := maps.Clone(g.faulted), 0
 	for _, other := range t.gpus {
@@ -82,10 +91,22 @@ func (t *Tracker) noteCulprit(s strike) {
 	}
 }
 
+// workloadOf counts a CronJob's Jobs, which differ by a number, as one.
+func (t *Tracker) workloadOf(ref model.ContainerRef) string {
+	owner := t.ownerOf(ref)
+	if owner.Kind == "Job" {
+		owner.Name = numbered.ReplaceAllString(owner.Name, "")
+	}
+	return ref.Namespace + "/" + cmp.Or(owner.String(), ref.Pod, ref.UID)
+}
+
+var numbered = regexp.MustCompile(`-\d{8,}$`)
+
 // clear takes an operator's word. What the readings still show comes back.
 func (t *Tracker) clear(id string) {
 	t.removeGPUs(func(g *gpu) bool {
-		return g.Name().ID() == id && (g.conditions[missing] != nil || g.conditions[unlisted] != nil)
+		// A holder's verdict needs its GPU.
+		return g.Name().ID() == id && len(g.holders) == 0 && (g.conditions[missing] != nil || g.conditions[unlisted] != nil)
 	})
 	if g := t.findGPU(func(g *gpu) bool { return g.Name().ID() == id }); g != nil {
 		g.problems, g.recoveries = nil, nil
@@ -105,8 +126,8 @@ func (t *Tracker) checkListed(at model.Uptime, isListed func(*gpu) bool) {
 			listed++
 		}
 	}
-	// With as many as before, those that are gone were swapped for others.
-	isSwapped := func(g *gpu) bool { return g.unconfirmed && !isListed(g) && listed >= t.remembered }
+	// One that is gone was swapped if another has its slot, or there are as many as before.
+	isSwapped := func(g *gpu) bool { return g.unconfirmed && !isListed(g) && (g.PCI == "" || listed >= t.remembered) }
 	if slices.ContainsFunc(t.gpus, isSwapped) {
 		t.removeGPUs(isSwapped)
 		t.unsaved = true

@@ -1,6 +1,8 @@
 package health
 
 import (
+	"fmt"
+	"slices"
 	"testing"
 	"time"
 
@@ -193,4 +195,100 @@ func TestReleasedLibraryIsWaitedFor(t *testing.T) {
 	n.wait(time.Hour)
 	n.wantGPU(0, model.Failed, model.RebootNode)
 	n.wantGPU(1, model.Unseen, model.NoAction)
+}
+
+func TestLossAfterARebootHitsTheHoldersOfAGPUThatIsToBeReplaced(t *testing.T) {
+	n := newNode(t)
+	n.xid(0, 64, nil)
+	n.reboot()
+	n.read()
+	trainer := n.start("trainer", whole(0))
+	n.xid(0, 79, nil)
+	n.wantFailed(trainer)
+}
+
+func TestOneResetDoesNotEndAFailureThatCameAfterIt(t *testing.T) {
+	n := newNode(t)
+	n.xid(0, 48, nil)
+	n.readFor(time.Minute, model.Readings{Recovery: model.Some(model.RecoveryReset)})
+	n.observe(model.DriverLoaded{At: n.now.Boot})
+	n.wait(2 * time.Second)
+	n.xid(0, 119, nil)
+	n.readFor(2*time.Second, model.Readings{Recovery: model.Some(model.RecoveryNone)})
+	n.wantGPU(0, model.Failed, model.ResetGPU)
+}
+
+func TestBannerFromBeforeAFailureDoesNotEndIt(t *testing.T) {
+	n := newNode(t)
+	n.set(model.KernelLog, model.SourceDown)
+	n.observe(n.event(0, 119))
+	n.wait(time.Minute)
+	n.observe(model.DriverLoaded{At: 10 * time.Second}) // the log can be read at last
+	n.read()
+	n.wantGPU(0, model.Failed, model.ResetGPU)
+}
+
+func TestFailureThatReturnsBeforeTheNextReadingCountsTowardsReplace(t *testing.T) {
+	n := newNode(t)
+	for range 3 {
+		n.xid(0, 119, nil)
+		n.wait(time.Second)
+		n.read()
+		n.wait(time.Hour)
+		n.observe(model.DriverLoaded{At: n.now.Boot})
+		n.wait(time.Second)
+	}
+	n.xid(0, 119, nil)
+	n.wantGPU(0, model.Failed, model.ReplaceGPU)
+}
+
+func TestRunStaysFailedWhenItsUnlistedGPUIsCleared(t *testing.T) {
+	n := newNode(t)
+	trainer := n.start("trainer", whole(3))
+	n.xid(3, 79, nil)
+	n.devices = n.devices[:3]
+	n.read()
+	n.observe(model.Clear{GPU: uuid(3)})
+	n.wantFailed(trainer)
+}
+
+func (n *node) wantNoGPU(id string) {
+	n.t.Helper()
+	gpus := n.snapshot().GPUs
+	if i := slices.IndexFunc(gpus, func(g model.GPU) bool { return g.UUID == id }); i >= 0 {
+		n.t.Fatalf("%s is still there: %s, %q", id, gpus[i].State, gpus[i].Reasons)
+	}
+}
+
+func TestReplacedGPUIsNotMissingAfterARestartOfTheAgent(t *testing.T) {
+	n := newNode(t)
+	n.reboot()
+	n.devices[2].UUID = "GPU-new"
+	n.observe(model.Inventory{Source: model.DriverFiles, Devices: n.devices})
+	n.restartAgent(func() {})
+	n.read()
+	n.wantNoGPU(uuid(2))
+}
+
+func TestReplacedGPUIsNotMissingBecauseAnotherIs(t *testing.T) {
+	n := newNode(t)
+	n.reboot()
+	n.devices[2].UUID = "GPU-new"
+	n.devices = n.devices[:3]
+	n.read()
+	n.wantGPU(3, model.Failed, model.Inspect)
+	n.wantNoGPU(uuid(2))
+}
+
+func TestOneCronJobDoesNotMakeAGPUSuspect(t *testing.T) {
+	n := newNode(t)
+	for i := range 3 {
+		job := fmt.Sprint("hourly-", 29540160+60*i)
+		p := n.start(job+"-x7k2p", whole(0))
+		p.Owner = model.Owner{APIVersion: "batch/v1", Kind: "Job", Name: job, UID: job}
+		n.observe(p.Pod)
+		n.xid(0, 31, &p.process)
+		n.remove(p)
+	}
+	n.wantGPU(0, model.Healthy, model.NoAction)
 }

@@ -13,9 +13,12 @@ import (
 // on in the kernel log. After a reboot only the GPUs and the incidents carry over.
 func (t *Tracker) Restore(state record.State, incidents []record.Incident) model.LogPosition {
 	isSameBoot := state.BootID == t.config.BootID && state.Saved.Boot <= t.now.Boot
-	t.driverVersion, t.remembered, t.incidents.opened = state.DriverVersion, len(state.GPUs), state.LastIncident
+	t.driverVersion, t.incidents.opened = state.DriverVersion, state.LastIncident
 	for _, saved := range state.GPUs {
 		t.restoreGPU(saved, isSameBoot)
+		if saved.PCI != "" {
+			t.remembered++
+		}
 	}
 	for _, saved := range incidents {
 		t.restoreIncident(saved, isSameBoot && saved.Progress.BootID == state.BootID)
@@ -51,7 +54,7 @@ func (t *Tracker) restoreGPU(saved record.GPU, isSameBoot bool) {
 	g.health, g.was, g.since = record.ParseState(saved.State), record.ParseState(saved.Was), saved.Since
 	maps.Copy(g.faulted, saved.Faulted)
 	g.problems = record.Each(saved.Problems, func(p record.Problem) problem {
-		return problem{p.Cause.Model(), p.Historic, model.OptionalOf(p.CuredIfAnswers)}
+		return problem{p.Cause.Model(), p.Historic, p.At, model.OptionalOf(p.CuredIfAnswers)}
 	})
 	for _, c := range saved.Conditions {
 		if isSameBoot || slices.Contains([]string{repairFailed, sramWornOut, suspected, missing}, c.Name) {
@@ -62,6 +65,9 @@ func (t *Tracker) restoreGPU(saved record.GPU, isSameBoot bool) {
 	if !isSameBoot {
 		g.unconfirmed, g.Lost, g.Minor, g.Instances = true, false, model.Optional[int]{}, nil
 		g.Readings.Recovery = model.Optional[model.Recovery]{}
+		for i := range g.problems {
+			g.problems[i].at = 0 // before anything in this boot
+		}
 		g.problems.wereReset(0)
 		return
 	}

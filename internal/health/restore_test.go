@@ -169,3 +169,67 @@ func TestRoutineReadingsLeaveNothingToSave(t *testing.T) {
 		t.Error("an idle node would keep the disk busy")
 	}
 }
+
+// missedAt dates a fault as one from the backlog of an agent that left at a time.
+func missedAt(fault model.Fault, left, likely model.Uptime) model.Fault {
+	fault.Window.After, fault.Likely = left, model.Window{After: likely, By: likely}
+	return fault
+}
+
+func TestFaultWhileAwaySparesTheOtherMIGInstance(t *testing.T) {
+	n := newNode(t)
+	n.devices[0].Instances = []model.Instance{{UUID: "MIG-a", GPUInstance: 1}, {UUID: "MIG-b", GPUInstance: 2}}
+	n.read()
+	n.start("steady", model.DeviceID{ID: "MIG-a", InstanceUUID: "MIG-a"})
+	left := n.now.Boot
+	n.restartAgent(func() { n.remove(n.start("buggy", model.DeviceID{ID: "MIG-b", InstanceUUID: "MIG-b"})) })
+	n.catchUp()
+	n.observe(missedAt(n.fault(xidLine(0, 31, &model.Process{PID: 4242}), nil), left, left+time.Minute))
+	n.wait(time.Minute)
+	n.wantFailed()
+}
+
+func TestLogsClockDoesNotMakeAReusedPIDGuilty(t *testing.T) {
+	n := newNode(t)
+	n.start("neighbour", whole(0, 1))
+	left := n.now.Boot
+	var later *testPod
+	n.restartAgent(func() {
+		n.wait(time.Hour) // the fault came in the first minute
+		later = n.start("later", whole(0, 2))
+	})
+	n.catchUp()
+	n.observe(missedAt(n.fault(xidLine(0, 31, &later.process), &later.process), left, left+61*time.Minute))
+	n.wait(time.Minute)
+	n.wantFailed()
+}
+
+func TestHolderThatCameDuringAShortAbsenceIsSpared(t *testing.T) {
+	n := newNodeWith(t, Config{}, false)
+	first := n.start("first", whole(0))
+	left := n.now.Boot
+	var second *testPod
+	n.restartAgent(func() {
+		n.wait(300 * time.Millisecond)
+		n.remove(first)
+		second = n.startNow("second", whole(0))
+	})
+	n.list()
+	n.observe(missedAt(n.fault(xidLine(0, 48, nil), nil), left, left+100*time.Millisecond))
+	n.wait(time.Second)
+	if got := n.judge(model.Query{Who: second.ref()}); got.Outcome == model.Fail {
+		t.Errorf("got %+v", got)
+	}
+	n.wantIncidents("Xid 48 x1 first:victim")
+}
+
+func TestCursorFollowsALogThatNumbersAnew(t *testing.T) {
+	n := newNode(t)
+	n.observe(model.LogPosition{Last: model.Some(model.LogRecord{Sequence: 900, Stamp: time.Minute}), Empty: n.now.Boot})
+	fault := n.fault(xidLine(0, 45, nil), nil)
+	fault.Record = model.LogRecord{Sequence: 1, Stamp: time.Hour}
+	n.observe(fault)
+	if position := n.restartAgent(func() {}); position.Last.Value != fault.Record {
+		t.Errorf("got %+v", position.Last)
+	}
+}

@@ -23,7 +23,7 @@ func (t *Tracker) observePosition(position model.LogPosition) {
 }
 
 func (t *Tracker) advanceLog(to model.LogRecord) {
-	if last := t.log.Value.Last; !last.Known || to.Sequence > last.Value.Sequence {
+	if last := t.log.Value.Last; !last.Known || to.Sequence > last.Value.Sequence || to.Stamp > last.Value.Stamp {
 		t.log.Value.Last, t.log.Known = model.Some(to), true
 	}
 }
@@ -93,7 +93,7 @@ func (g *gpu) save() record.GPU {
 	saved.Offer = g.offer.save()
 	saved.Strikes = record.Each(g.strikes, strike.save)
 	saved.Problems = record.Each(g.problems, func(p problem) record.Problem {
-		return record.Problem{Cause: record.DiagnosisOf(p.cause), Historic: p.historic, CuredIfAnswers: p.curedIfAnswers.Pointer()}
+		return record.Problem{Cause: record.DiagnosisOf(p.cause), Historic: p.historic, At: p.at, CuredIfAnswers: p.curedIfAnswers.Pointer()}
 	})
 	for _, name := range slices.Sorted(maps.Keys(g.conditions)) {
 		if c := g.conditions[name]; c.active {

@@ -49,7 +49,7 @@ type DeviceID struct {
 	// Annotated marks an ID that says nothing of the GPU granted: the pod's
 	// annotation does.
 	Annotated bool
-	// Replica marks one of several IDs under which the same silicon is shared.
+	// Replica marks an ID that does not keep others off the same silicon.
 	Replica bool
 }
 

@@ -130,6 +130,7 @@ type User struct {
 type Problem struct {
 	Cause          Diagnosis `json:"cause"`
 	Historic       bool      `json:"historic,omitempty"`
+	At             Uptime    `json:"at,omitempty"`
 	CuredIfAnswers *Uptime   `json:"curedIfAnswers,omitempty"`
 }
 

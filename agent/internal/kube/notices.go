@@ -113,7 +113,7 @@ func drillNotices(node string, drill *model.Incident) []notice {
 
 // stateNotices tells of a change in a GPU's health, on the node and its holders.
 func stateNotices(node string, gpu model.GPU) []notice {
-	changed := notice{subject: fmt.Sprint(gpu.PCI, gpu.Since.UnixNano()), count: 1, first: gpu.Since, last: gpu.Since}
+	changed := notice{subject: fmt.Sprint(gpu.Name().ID(), gpu.Since.UnixNano()), count: 1, first: gpu.Since, last: gpu.Since}
 	why := plain.Cut(strings.Join(gpu.Reasons, " "), longestMessage/2) + " " + gpu.Action.Advice()
 	forHolders := ""
 	switch {
