@@ -9,7 +9,7 @@ import (
 
 const (
 	// deathGrace lets a plugin restart once without an alarm.
-	deathGrace = 8 * time.Second
+	deathGrace = 6 * time.Second
 	// returnGrace outlasts the 30 s for which NVIDIA's plugin waits to try again.
 	returnGrace = 45 * time.Second
 	// installGrace covers what is installed between the driver and the plugin.

@@ -125,11 +125,11 @@ func TestEachWayToLoseThePluginIsNamedInTimeAndEndsWithItsLength(t *testing.T) {
 		within       time.Duration
 		cause, words string
 	}{
-		"killed":                                {(*pluginNode).killPlugin, 10 * time.Second, died, "nvidia-gpu.sock is still there"},
-		"stopped":                               {(*pluginNode).stopPlugin, 10 * time.Second, died, "has stopped"},
-		"hung":                                  {func(n *pluginNode) { n.stopPlugin(); n.listen() }, 10 * time.Second, hungOnStart, "given the kubelet no devices"},
-		"no GPU is healthy":                     {func(n *pluginNode) { n.offer() }, 10 * time.Second, allUnhealthy, "knows of no failed GPU"},
-		"every GPU is withheld after a failure": {func(n *pluginNode) { n.xid(0, 79, nil); n.offer() }, 10 * time.Second, allUnhealthy, "repair it first"},
+		"killed":                                {(*pluginNode).killPlugin, 8 * time.Second, died, "nvidia-gpu.sock is still there"},
+		"stopped":                               {(*pluginNode).stopPlugin, 8 * time.Second, died, "has stopped"},
+		"hung":                                  {func(n *pluginNode) { n.stopPlugin(); n.listen() }, 8 * time.Second, hungOnStart, "given the kubelet no devices"},
+		"no GPU is healthy":                     {func(n *pluginNode) { n.offer() }, 8 * time.Second, allUnhealthy, "knows of no failed GPU"},
+		"every GPU is withheld after a failure": {func(n *pluginNode) { n.xid(0, 79, nil); n.offer() }, 8 * time.Second, allUnhealthy, "repair it first"},
 		"left behind by the kubelet":            {(*pluginNode).restartKubelet, 48 * time.Second, notBack, "Delete the plugin's pod"},
 		"hung after a kubelet restart":          {func(n *pluginNode) { n.restartKubelet(); n.listen() }, 48 * time.Second, hungOnStart, "listens"},
 	} {
