@@ -90,7 +90,7 @@ func mismatchNotice(node string, gpu model.GPU) notice {
 
 func schedulingOf(node *corev1.Node) model.Scheduling {
 	scheduling := model.Scheduling{
-		Closed:    node.Spec.Unschedulable || slices.ContainsFunc(node.Spec.Taints, func(taint corev1.Taint) bool { return taint.Key == "gpuwitness.io/gpu-failed" }),
+		Closed:    node.Spec.Unschedulable || slices.ContainsFunc(node.Spec.Taints, func(taint corev1.Taint) bool { return taint.Key == api.TaintGPUFailed }),
 		PluginOff: node.Labels["nvidia.com/gpu.deploy.device-plugin"] == "false" || node.Labels["nvidia.com/gpu.deploy.operands"] == "false",
 	}
 	for name, capacity := range node.Status.Capacity {
