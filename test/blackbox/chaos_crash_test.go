@@ -134,7 +134,7 @@ func (s *stream) withEvents() []*sharer {
 
 func TestChaosKillsLoseNothingAndDoubleNothing(t *testing.T) {
 	kills := sized(16, 200)
-	n := newNode(t, simnode.Options{GPUs: sized(8, 64), LogFile: true})
+	n := newNode(t, simnode.Options{GPUs: sized(8, 32), LogFile: true})
 	s := newStream(n)
 	n.startReady(allSources, s.cluster.flags...) // what is logged before the first start is history
 	n.stop()

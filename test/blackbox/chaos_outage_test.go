@@ -2,6 +2,7 @@ package blackbox
 
 import (
 	"fmt"
+	"slices"
 	"testing"
 
 	"github.com/gpuwitness/gpuwitness/internal/api"
@@ -21,7 +22,7 @@ func TestChaosIncidentsOutlastAnAbsentAPIServer(t *testing.T) {
 		Containers: []simnode.Container{{Name: container, Devices: []string{n.GPUs[1].UUID + "::2"}}},
 	}))
 	n.addPod("deleted", n.GPUs[1].UUID+"::3")
-	pods := append(s.cluster.pods, doomed)
+	pods := append(slices.Clone(s.cluster.pods), doomed)
 	s.cluster.setPods(append(pods, runningPod("deleted", nil))...)
 	n.startReady(allSources, s.cluster.flags...)
 
