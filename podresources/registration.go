@@ -32,14 +32,15 @@ type registry struct {
 	resources map[string]bool
 }
 
-// kubeletStarted returns when the running kubelet made its socket.
-func (r *registry) kubeletStarted() time.Time {
+// kubeletStarted returns when the running kubelet made the later of its sockets.
+// It can answer on podresources while the other is still its predecessor's.
+func (r *registry) kubeletStarted() (latest time.Time) {
 	for _, socket := range [...]string{filepath.Join(r.dir, "kubelet.sock"), r.podResourcesSocket} {
-		if info, err := os.Stat(socket); err == nil {
-			return info.ModTime()
+		if info, err := os.Stat(socket); err == nil && info.ModTime().After(latest) {
+			latest = info.ModTime()
 		}
 	}
-	return time.Time{}
+	return latest
 }
 
 // look adds what the directory shows to the answer of the kubelet that started

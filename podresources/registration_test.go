@@ -3,9 +3,11 @@ package podresources
 import (
 	"context"
 	"net"
+	"os"
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/gpuwitness/gpuwitness/internal/model"
 	"github.com/gpuwitness/gpuwitness/test/simnode"
@@ -85,6 +87,20 @@ func TestPodsShowHowGPUsAreHandedOut(t *testing.T) {
 		}
 		if seen := lookOnce(t, node, node.DevicePluginsDir()); seen.PluginPod != c.plugin || seen.DRA != c.dra {
 			t.Errorf("%+v: got %+v", c, seen)
+		}
+	}
+}
+
+func TestKubeletIsNewAsSoonAsEitherOfItsSocketsIs(t *testing.T) {
+	node := simnode.ForTest(t, simnode.Options{GPUs: 1})
+	started := time.Now()
+	for _, dir := range []string{node.PodResourcesDir(), node.DevicePluginsDir()} {
+		started = started.Add(time.Minute).Truncate(time.Second)
+		if err := os.Chtimes(filepath.Join(dir, "kubelet.sock"), started, started); err != nil {
+			t.Fatal(err)
+		}
+		if got := lookOnce(t, node, node.DevicePluginsDir()).KubeletStarted; !got.Equal(started) {
+			t.Errorf("with a new socket in %s, the kubelet started at %v, want %v", dir, got, started)
 		}
 	}
 }
