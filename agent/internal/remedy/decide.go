@@ -92,7 +92,7 @@ func decide(config Config, f facts) (p plan) {
 		case pod.IsEnding:
 		case len(f.failedGPUsOf(pod)) > 0:
 			p.considerHolder(config, f, pod)
-		case pod.OnFault == api.OnFaultEvict:
+		case pod.OnFault == api.OnFaultEvict && !f.mayHoldFailedGPU(pod):
 			p.considerVolunteer(f, pod)
 		}
 	}
@@ -163,6 +163,15 @@ func ownerKey(pod kube.Pod) string { return pod.Namespace + "/" + cmp.Or(pod.Own
 func (f facts) failedGPUsOf(pod kube.Pod) []model.GPU {
 	return slices.DeleteFunc(f.snapshot.FailedGPUs(), func(gpu model.GPU) bool {
 		return !slices.ContainsFunc(gpu.Holders, func(holder model.Holder) bool { return holder.UID == pod.UID })
+	})
+}
+
+// mayHoldFailedGPU reports whether a holder whose UID is not known yet has the pod's name.
+func (f facts) mayHoldFailedGPU(pod kube.Pod) bool {
+	return slices.ContainsFunc(f.snapshot.FailedGPUs(), func(gpu model.GPU) bool {
+		return slices.ContainsFunc(gpu.Holders, func(holder model.Holder) bool {
+			return holder.UID == "" && holder.Namespace == pod.Namespace && holder.Pod == pod.Name
+		})
 	})
 }
 

@@ -118,9 +118,10 @@ func TestDecisions(t *testing.T) {
 		"hit, and not asking": {both, edits{hit}, "", ""},
 		"asking, and not hit": {both, edits{optsIn}, "", ""},
 		"asking, and hit":     {both, edits{optsIn, hit, noBudget}, "replace a", ""},
-		"a drill":             {both, edits{optsIn, drilled}, "", ""},
-		"too often":           {both, edits{optsIn, hit, justReplaced}, "", "Deployment/chat has just"},
-		"a DaemonSet's, hit":  {both, edits{optsIn, hit, daemon}, "", "DaemonSet"},
+		"hit, on a failed GPU that is held in its name": {both, edits{failed, namesake, optsIn, hit, noBudget}, "", ""},
+		"a drill":            {both, edits{optsIn, drilled}, "", ""},
+		"too often":          {both, edits{optsIn, hit, justReplaced}, "", "Deployment/chat has just"},
+		"a DaemonSet's, hit": {both, edits{optsIn, hit, daemon}, "", "DaemonSet"},
 
 		"recovered":             {both, edits{tainted, hasSlot, noBudget}, "untaint", ""},
 		"the slot goes last":    {both, edits{hasSlot}, "release", ""},
