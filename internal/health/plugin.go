@@ -234,6 +234,7 @@ func (t *Tracker) describePlugin() model.Plugin {
 	switch {
 	case w.gap != nil && w.gap.cause != "" && t.whyNoPlugin() == "":
 		described = t.alarm() // not knowing more ends no alarm
+		described.WithholdsAll = w.gap.cause == allUnhealthy && w.seen != nil && hasNoHealthyDevice(w.seen)
 	case w.seen == nil || !t.works(model.PodResources):
 		described.Detail = "The kubelet has not said which GPUs it can hand out."
 	case w.seen.Offers:

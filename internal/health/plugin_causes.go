@@ -87,9 +87,8 @@ func (t *Tracker) diagnosePlugin() (cause, detail string) {
 	name, age := plain.Line(socket.Name), t.now.Wall.Sub(socket.Created)
 	isListening := hasSocket && !socket.Stale
 	isOverdue := waited >= t.graceFor(g)
-	checkpoint := seen.Checkpoint
 	switch {
-	case isListening && age >= deathGrace && checkpoint.Healthy == 0 && !checkpoint.Written.Before(socket.Created) && (isOverdue || age >= returnGrace):
+	case hasNoHealthyDevice(seen) && age >= deathGrace && (isOverdue || age >= returnGrace):
 		return allUnhealthy, "The device plugin runs, but calls every GPU unhealthy." + noNewPods + t.adviseAllUnhealthy()
 	case isListening && age >= deathGrace && (isOverdue || min(age, waited) >= returnGrace):
 		return hungOnStart, fmt.Sprintf("The device plugin listens on %s, but has given the kubelet no devices.%s"+
@@ -111,6 +110,12 @@ func (t *Tracker) diagnosePlugin() (cause, detail string) {
 	default:
 		return died, "The device plugin has stopped." + noNewPods + checkThePod
 	}
+}
+
+// hasNoHealthyDevice reports whether the plugin that listens now has told the kubelet so.
+func hasNoHealthyDevice(seen *model.Registration) bool {
+	socket, hasSocket := likeliestSocket(seen.Sockets)
+	return hasSocket && !socket.Stale && seen.Checkpoint.Healthy == 0 && !seen.Checkpoint.Written.Before(socket.Created)
 }
 
 const checkThePod = "Check that its pod is on the node and running, and read `kubectl logs --previous`."

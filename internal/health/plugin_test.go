@@ -389,3 +389,25 @@ func TestAlarmTellsWhatBecameOfThePluginsPod(t *testing.T) {
 	n.run(10 * time.Second)
 	n.wantPlugin(model.PluginDown, died, "OOMKilled")
 }
+
+func TestAlarmThatOutlivesItsPluginWithholdsNothing(t *testing.T) {
+	for name, ends := range map[string]func(*pluginNode){
+		"stopped for a reset": (*pluginNode).stopPlugin,
+		"a new one starts":    (*pluginNode).listen,
+		"a kubelet restart":   (*pluginNode).restartKubelet,
+		"a reboot":            func(n *pluginNode) { n.reboot(); n.restartKubelet() },
+	} {
+		t.Run(name, func(t *testing.T) {
+			n := newPluginNode(t)
+			n.xid(0, 48, nil)
+			n.offer()
+			if n.run(time.Minute); !n.last.WithholdsAll {
+				t.Fatalf("while it runs, the plugin is %+v", n.last)
+			}
+			ends(n)
+			if n.run(pollPeriod); n.last.State != model.PluginDown || n.last.WithholdsAll {
+				t.Errorf("the plugin is %+v", n.last)
+			}
+		})
+	}
+}

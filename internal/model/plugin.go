@@ -24,6 +24,9 @@ type Plugin struct {
 	// Pod says what became of the plugin's pod, while it is down. Unlike Detail,
 	// it names a pod.
 	Pod string
+	// WithholdsAll says that the last look found it running, with no healthy
+	// device. Cause cannot say so: an alarm outlives the plugin that raised it.
+	WithholdsAll bool
 	// Gaps holds the last few that have ended, oldest first.
 	Gaps []PluginGap
 }

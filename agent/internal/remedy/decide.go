@@ -205,7 +205,7 @@ func isWithheld(snapshot *model.Snapshot, gpu model.GPU) bool {
 		return false
 	}
 	if snapshot.Plugin.State == model.PluginDown {
-		return snapshot.Plugin.Cause == "AllDevicesUnhealthy"
+		return snapshot.Plugin.WithholdsAll
 	}
 	return slices.ContainsFunc(snapshot.GPUs, func(other model.GPU) bool { return other.Offered.Value })
 }

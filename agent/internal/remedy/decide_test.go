@@ -164,7 +164,8 @@ func TestOnlyALivingPluginWithholdsAGPU(t *testing.T) {
 		"unknown":                {model.Optional[bool]{}, yes, model.Plugin{}, false},
 		"dead, and not yet seen": {no, no, model.Plugin{State: model.PluginRegistered}, false},
 		"dead":                   {no, no, model.Plugin{State: model.PluginDown, Cause: "Died"}, false},
-		"all are withheld":       {no, no, model.Plugin{State: model.PluginDown, Cause: "AllDevicesUnhealthy"}, true},
+		"all were withheld":      {no, no, model.Plugin{State: model.PluginDown, Cause: "AllDevicesUnhealthy"}, false},
+		"all are withheld":       {no, no, model.Plugin{State: model.PluginDown, Cause: "AllDevicesUnhealthy", WithholdsAll: true}, true},
 	} {
 		snapshot := twoGPUs(model.Failed)
 		snapshot.GPUs[0].Offered, snapshot.GPUs[1].Offered, snapshot.Plugin = test.it, test.other, test.plugin
