@@ -167,7 +167,7 @@ func (t *Tracker) observeUnregistered(isNewKubelet bool) {
 	g.back = model.Optional[model.Uptime]{}
 	if isNewKubelet || t.whyNoAlarm() != "" {
 		g.waiting = t.now.Boot
-	} else if cause, detail := t.diagnosePlugin(); cause != "" && g.cause != flapping {
+	} else if cause, detail := t.diagnosePlugin(); cause != "" && (g.cause != flapping || t.now.Boot-g.waiting > flapWindow) {
 		g.cause, g.detail = cause, detail
 	}
 }

@@ -411,3 +411,16 @@ func TestAlarmThatOutlivesItsPluginWithholdsNothing(t *testing.T) {
 		})
 	}
 }
+
+func TestFlappingPluginThatStaysAwayHasDied(t *testing.T) {
+	n := newPluginNode(t)
+	for range flapDrops {
+		n.startPlugin()
+		n.run(10 * time.Second)
+	}
+	n.killPlugin()
+	n.run(flapWindow)
+	n.wantAlarms(flapping)
+	n.run(time.Minute)
+	n.wantAlarms(flapping, died)
+}
