@@ -214,3 +214,14 @@ func TestTimeoutAfterAnExceptionInTheHistorySparesTheNeighbours(t *testing.T) {
 	n.wait(time.Minute)
 	n.wantFailed(buggy)
 }
+
+func TestPodDeletedByForceKeepsItsGPUFromItsNamesake(t *testing.T) {
+	n := newNode(t)
+	n.start("web-0", whole(0))
+	namesake := &testPod{Pod: model.Pod{Namespace: "ml", Name: "web-0", UID: "new"}}
+	n.restart(namesake)
+	n.wait(5 * time.Second)
+	n.list() // the kubelet still has the old one
+	n.xid(0, 48, nil)
+	n.want(model.Unknown, n.query(namesake, model.Liveness))
+}

@@ -77,6 +77,8 @@ func (t *Tracker) uidOf(named model.ContainerRef, asked model.Uptime) string {
 	switch {
 	case known == nil || known.firstSeen > asked:
 		return named.UID
+	case named.UID != "" && slices.ContainsFunc(t.holders, func(h *holder) bool { return h.ref.UID == named.UID }):
+		return named.UID // a pod that was deleted by force keeps its devices until it has stopped
 	case t.works(model.Kubernetes):
 		return known.UID
 	default:
