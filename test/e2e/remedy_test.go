@@ -184,14 +184,11 @@ type member struct {
 	stateDir string
 }
 
-func startMember(t *testing.T, name, kubeconfig string, budget int) member {
+func startMember(t *testing.T, name string, budget int) member {
 	t.Helper()
-	sim, err := simnode.Create(t.TempDir(), simnode.Options{GPUs: 1})
-	if err != nil {
-		t.Fatal(err)
-	}
+	sim := simnode.ForTest(t, simnode.Options{GPUs: 2})
 	config := agent.DefaultConfig()
-	config.NodeName, config.Listen, config.Kubeconfig, config.Log = name, "127.0.0.1:0", kubeconfig, slog.New(slog.DiscardHandler)
+	config.NodeName, config.Listen, config.Kubeconfig, config.Log = name, "127.0.0.1:0", os.Getenv("KUBECONFIG"), slog.New(slog.DiscardHandler)
 	config.Kmsg, config.NVMLLibrary, config.StateDir = sim.Kmsg(), agent.Off, sim.StateDir()
 	config.PodResourcesDir, config.DevicePluginsDir = sim.PodResourcesDir(), sim.DevicePluginsDir()
 	config.ProcRoot, config.SysRoot = sim.ProcRoot(), sim.SysRoot()
@@ -204,6 +201,49 @@ func startMember(t *testing.T, name, kubeconfig string, budget int) member {
 		}
 	})
 	return member{sim, config.StateDir}
+}
+
+func clearUpAfterMembers(t *testing.T) {
+	t.Helper()
+	t.Cleanup(func() {
+		kubectl(t, "delete", "--raw", "/apis/coordination.k8s.io/v1/namespaces/default/leases")
+		kubectl(t, "delete", "--raw", "/api/v1/namespaces/default/events")
+	})
+}
+
+func TestRemediesMoveAPodThatNamesItsNodeOnlyOnceTheGPUIsWithheld(t *testing.T) {
+	addStandInNodes(t, "lone")
+	clearUpAfterMembers(t)
+	m := startMember(t, "lone", 1)
+	must := func(err error) {
+		t.Helper()
+		if err != nil {
+			t.Fatal(err)
+		}
+	}
+	uid := kubectl(t, "run", "pinned", "-n", "default", "--image=busybox:e2e", "--annotations=gpuwitness.io/on-fault=evict",
+		`--overrides={"spec": {"nodeName": "lone"}}`, "-o", "jsonpath={.metadata.uid}")
+	t.Cleanup(func() { kubectl(t, "delete", "pod", "pinned", "-n", "default", "--force") })
+	deletedAt := func() string {
+		return kubectl(t, "get", "pod", "pinned", "-n", "default", "-o", "jsonpath={.metadata.deletionTimestamp}")
+	}
+	must(m.sim.Kubelet.AddPod(simnode.Pod{
+		Namespace: "default", Name: "pinned", UID: uid, Containers: []simnode.Container{{Name: "pinned", Devices: []string{m.sim.GPUs[0].UUID}}},
+	}))
+	wantDescribed(t, "default", "node/lone", "GPUProblem", "False")
+
+	must(m.sim.Raise(simnode.Xid{Code: 79, Via: simnode.ViaLog}))
+	wantDescribed(t, "default", "node/lone", "GPUNodeTainted")
+	wantDescribed(t, "default", "pod/pinned", "GPURemedyRefused", "names its node")
+	if at := deletedAt(); at != "" {
+		t.Fatalf("it was evicted at %s, while its GPU was still offered", at)
+	}
+
+	must(m.sim.Kubelet.Offer(simnode.GPUResource, m.sim.GPUs[1].UUID))
+	wantDescribed(t, "default", "pod/pinned", "GPUPodEvicted")
+	if deletedAt() == "" {
+		t.Error("it was not evicted")
+	}
 }
 
 // watchMostTainted follows every change to the stand-in nodes, in order.
@@ -242,13 +282,10 @@ func TestTwentyAgentsThatFailAtOnceNeverExceedTheBudget(t *testing.T) {
 		names[i] = fmt.Sprint("fleet-", i)
 	}
 	addStandInNodes(t, names...)
-	t.Cleanup(func() {
-		kubectl(t, "delete", "--raw", "/apis/coordination.k8s.io/v1/namespaces/default/leases")
-		kubectl(t, "delete", "--raw", "/api/v1/namespaces/default/events")
-	})
+	clearUpAfterMembers(t)
 	most, members := watchMostTainted(t), map[string]member{}
 	for _, name := range names {
-		members[name] = startMember(t, name, os.Getenv("KUBECONFIG"), budget)
+		members[name] = startMember(t, name, budget)
 	}
 	nodesWhere := func(what string, want int, is func(corev1.Node) bool) (found []string) {
 		waitFor(t, fmt.Sprint(want, " nodes ", what), func() error {

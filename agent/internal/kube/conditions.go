@@ -127,7 +127,7 @@ func gpuFinding(snapshot *model.Snapshot) finding {
 
 func pluginFinding(plugin model.Plugin, unknownFor time.Duration) finding {
 	if plugin.State == model.PluginDown {
-		return finding{true, true, cmp.Or(plugin.Cause, "DevicePluginDown"), plugin.Detail}
+		return finding{true, true, cmp.Or(plugin.Cause, "DevicePluginDown"), plugin.Explain()}
 	}
 	isSure := plugin.State == model.PluginRegistered || unknownFor > pluginMemory
 	return finding{false, isSure, "NoDevicePluginProblem", "No problem with the device plugin is known."}
