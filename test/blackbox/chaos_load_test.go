@@ -20,11 +20,11 @@ import (
 
 const mebibyte = 1 << 20
 
-func (n *node) peakMemory() (bytes uint64) {
+func (n *node) peakMemory() (bytes int64) {
 	n.t.Helper()
 	status, err := n.agentProcess().NewStatus()
 	n.must(err)
-	return status.VmHWM
+	return int64(status.VmHWM)
 }
 
 func TestChaosOneXid79InAFloodIsActedOn(t *testing.T) {
