@@ -40,6 +40,9 @@ func Run(ctx context.Context, config Config) error {
 	if err != nil {
 		return err
 	}
+	if cluster != nil {
+		defer cluster.Close()
+	}
 	unlock, err := lockStateDir(config.StateDir)
 	if err != nil {
 		return err
@@ -70,6 +73,10 @@ func Run(ctx context.Context, config Config) error {
 	(&admin{loop: l, custodian: c, log: log, note: note}).start(ctx, &wg, config.StateDir)
 	if cluster != nil {
 		writers.start(ctx, &wg, cluster, kube.NewReporter(cluster, saved.Reports, k, log), l, log)
+	}
+	if position.Empty != 0 {
+		// A verdict that the last agent gave but had not saved is in the log's backlog.
+		awaitSources(ctx, l, backlogWait, model.KernelLog)
 	}
 	return serve(ctx, server.New(config.NodeName, l), listener)
 }

@@ -2,6 +2,7 @@ package agent
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"time"
 
@@ -18,6 +19,8 @@ const (
 	// A source that ran this long was well, and its next retry is a quick one.
 	steadyRun   = time.Minute
 	catchUpWait = 500 * time.Millisecond
+	// backlogWait is within the second that a probe has by default.
+	backlogWait = 800 * time.Millisecond
 )
 
 // A source is a model.Source and how to look after it.
@@ -105,7 +108,8 @@ func (s sources) start(ctx context.Context, wg *sync.WaitGroup, l *loop, release
 		default:
 			wg.Go(func() {
 				if src.name == model.KernelLog && s.logPosition().Empty != 0 {
-					awaitWorkloads(ctx, l)
+					// What changed while the agent was away comes before the faults of that time.
+					awaitSources(ctx, l, catchUpWait, model.PodResources, model.Kubernetes)
 				}
 				src.supervise(ctx, report)
 			})
@@ -116,15 +120,12 @@ func (s sources) start(ctx context.Context, wg *sync.WaitGroup, l *loop, release
 	return c
 }
 
-// awaitWorkloads gives the kubelet and the API server a moment to say what
-// changed while the agent was away, before the faults of that time are read.
-func awaitWorkloads(ctx context.Context, l *loop) {
-	ctx, cancel := context.WithTimeout(ctx, catchUpWait)
+// awaitSources returns when none of the sources is still starting, or after patience.
+func awaitSources(ctx context.Context, l *loop, patience time.Duration, names ...model.SourceName) {
+	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
-	for ctx.Err() == nil {
-		if sources := l.Snapshot().Sources; sources[model.PodResources].Detail != starting && sources[model.Kubernetes].Detail != starting {
-			return
-		}
+	isStarting := func(name model.SourceName) bool { return l.Snapshot().Sources[name].Detail == starting }
+	for ctx.Err() == nil && slices.ContainsFunc(names, isStarting) {
 		time.Sleep(5 * time.Millisecond)
 	}
 }

@@ -11,6 +11,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/serializer"
+	utilnet "k8s.io/apimachinery/pkg/util/net"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 
@@ -53,6 +54,11 @@ func NewClient(node, kubeconfig string) (*Client, error) {
 		return nil, fmt.Errorf("the API server's credentials are unusable: %w", err)
 	}
 	return &Client{node: node, namespace: ownNamespace(kubeconfig), host: config.Host, rest: client}, nil
+}
+
+// Close drops the connections that are left, once nothing uses the Client.
+func (c *Client) Close() {
+	utilnet.CloseIdleConnectionsFor(c.rest.Client.Transport)
 }
 
 func loadConfig(kubeconfig string) (*rest.Config, error) {
