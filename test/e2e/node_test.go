@@ -40,7 +40,9 @@ type nodeOptions struct {
 	replicas    int    // how many pods may time-slice each GPU; by default one
 	podSecurity string // by default restricted
 
-	withoutPlugin bool // the test starts its own
+	// ownPlugin starts the device plugin in place of the usual one. It runs before
+	// the agent, which would rightly miss the plugin of an earlier test.
+	ownPlugin func(*node)
 }
 
 // gpusReply is what the tests read of /gpus. It is spelled out here, so that a
@@ -81,7 +83,9 @@ func newNode(t *testing.T, options nodeOptions) *node {
 		t.Fatal(err)
 	}
 	n := &node{t: t, sim: sim}
-	if !options.withoutPlugin {
+	if options.ownPlugin != nil {
+		options.ownPlugin(n)
+	} else {
 		n.startPlugin(max(options.replicas, 1))
 	}
 	n.createNamespace(cmp.Or(options.podSecurity, "restricted"))

@@ -23,9 +23,12 @@ const alarmPromise = 15 * time.Second
 // One node serves both halves, since the second also shows that the agent was
 // still watching after the first.
 func TestPluginAlarmIgnoresKubeletRestartsAndCatchesSIGKILL(t *testing.T) {
-	n := newNode(t, nodeOptions{gpus: 2, withoutPlugin: true})
-	t.Cleanup(func() { n.waitForAllocatable(0) })
-	kill := n.startPluginProcess()
+	var kill func()
+	n := newNode(t, nodeOptions{gpus: 2, ownPlugin: func(n *node) {
+		t.Cleanup(func() { n.waitForAllocatable(0) })
+		kill = n.startPluginProcess()
+		n.waitForAllocatable(len(n.sim.GPUs))
+	}})
 	registered := n.waitForRegistrationAfter(time.Time{})
 
 	for range 5 {
