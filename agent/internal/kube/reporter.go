@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"golang.org/x/time/rate"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/util/wait"
 
 	"github.com/gpuwitness/gpuwitness/internal/model"
@@ -68,10 +67,9 @@ func want(notices ...notice) []wanted {
 }
 
 type progress struct {
-	sent      record.Report
-	failures  int
-	notBefore time.Time
-	wantedAt  time.Time
+	sent     record.Report
+	retry    Retry
+	wantedAt time.Time
 }
 
 // NewReporter returns a Reporter that does not repeat the reports already made.
@@ -93,33 +91,16 @@ func NewReporter(client *Client, made map[string]record.Report, ledger Ledger, l
 // Run reconciles after each change, and whenever something that had to wait is
 // due, until ctx ends.
 func (r *Reporter) Run(ctx context.Context, snapshot func() *model.Snapshot, changed <-chan struct{}) {
-	for ctx.Err() == nil {
-		due := time.After(time.Until(r.reconcile(ctx, snapshot())))
-		select {
-		case <-ctx.Done():
-		case <-time.After(passPause):
-		}
-		select {
-		case <-ctx.Done():
-		case <-changed:
-		case <-r.remarks.added:
-		case <-due:
-		}
-	}
+	repeat(ctx, changed, r.remarks.added, func(ctx context.Context) time.Time { return r.reconcile(ctx, snapshot()) })
 }
 
 // reconcile writes what is due, and returns when to look again.
 func (r *Reporter) reconcile(ctx context.Context, snapshot *model.Snapshot) (next time.Time) {
 	now := time.Now()
 	next = now.Add(standingPeriod)
-	lookAgainAt := func(at time.Time) {
-		if at.Before(next) {
-			next = at
-		}
-	}
 	notices := r.notices(snapshot, now)
 	if due := snapshot.BlindSince.Add(blindGrace); snapshot.Blindness != "" && now.Before(due) {
-		lookAgainAt(due)
+		next = Sooner(next, due)
 	} else if snapshot.Blindness != "" {
 		notices = append(notices, want(blindNotice(snapshot))...)
 	}
@@ -130,7 +111,7 @@ func (r *Reporter) reconcile(ctx context.Context, snapshot *model.Snapshot) (nex
 			r.send(ctx, w, p)
 		}
 		if due, isNeeded := p.due(w); isNeeded {
-			lookAgainAt(latest(due, r.heldTo))
+			next = Sooner(next, latest(due, r.heldTo))
 		}
 	}
 	for key, p := range r.progress {
@@ -186,7 +167,7 @@ func (p *progress) due(w wanted) (at time.Time, isNeeded bool) {
 	default:
 		return at, false
 	}
-	return latest(at, p.notBefore), true
+	return latest(at, p.retry.NotBefore), true
 }
 
 func (r *Reporter) send(ctx context.Context, w wanted, p *progress) {
@@ -202,14 +183,13 @@ func (r *Reporter) send(ctx context.Context, w wanted, p *progress) {
 		r.log.Warn("cannot write an Event", "reason", w.reason, "kind", w.on.kind, "name", w.on.name, "retry", !isHopeless(err), "error", err)
 	}
 	if r.failing = err != nil && !isHopeless(err); r.failing {
-		p.notBefore = time.Now().Add(wait.Jitter(min(time.Second<<min(p.failures, 5), longestRetry)/2, 1))
-		p.failures++
-		if seconds, ok := apierrors.SuggestsClientDelay(err); ok {
-			r.heldTo = time.Now().Add(wait.Jitter(min(time.Duration(seconds)*time.Second, longestHold), 0.2))
+		p.retry.Failed(err, longestRetry)
+		if delay, ok := askedDelay(err); ok {
+			r.heldTo = time.Now().Add(delay)
 		}
 		return
 	}
-	p.sent, p.failures = record.Report{Digest: w.digest, Count: w.count, At: time.Now()}, 0
+	p.sent, p.retry = record.Report{Digest: w.digest, Count: w.count, At: time.Now()}, Retry{}
 	r.ledger.Remember(w.key, p.sent)
 }
 
