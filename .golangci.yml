@@ -1,7 +1,7 @@
 version: "2"
 
 run:
-  build-tags: [e2e, gpu]
+  build-tags: [e2e, gpu, deploy]
 
 linters:
   default: standard

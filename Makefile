@@ -3,7 +3,7 @@ VERSION ?= 0.1.0
 
 # Each program is a directory under cmd/. Only those that load a C library use
 # cgo; the others are static.
-STATIC_PROGRAMS := gpuwitness gpuwitness-probe
+STATIC_PROGRAMS := gpuwitness gpuwitness-probe kubectl-gpuwitness
 CGO_PROGRAMS    := gpuwitness-driver
 
 CONTAINER_TOOL ?= docker
@@ -22,7 +22,7 @@ export CGO_CFLAGS ?= -O2 -g -Wno-deprecated-declarations
 GO_BUILD := go build -ldflags '-X github.com/gpuwitness/gpuwitness/internal/version.Version=$(VERSION)' -o bin/
 SCRIPTS   = .ci/run $(shell find . -name '*.sh' -not -path './.git/*')
 
-.PHONY: build simnode test test-gpu chaos fuzz docs lint demo demo-up image e2e clean help
+.PHONY: build simnode test test-deploy test-gpu chaos fuzz docs lint demo demo-up image e2e clean help
 
 build: ## Build the programs into bin/
 	CGO_ENABLED=0 $(GO_BUILD) $(addprefix ./cmd/,$(STATIC_PROGRAMS))
@@ -34,6 +34,9 @@ simnode: ## Build the simulated GPU node into bin/
 # -count=1, because the test cache cannot see the programs that tests build.
 test: ## Run the tests that need only Go and gcc
 	go test -race -count=1 ./...
+
+test-deploy: ## Test the chart, alerts and dashboard (needs helm, prometheus, promtool and amtool)
+	PATH=$$PATH:$${E2E_TOOLS:-/opt/gpuwitness-e2e}/bin go test -tags deploy -count=1 ./test/deploy/...
 
 test-gpu: build ## Raise real Xids on an idle GPU; skips where there is none
 	go test -tags gpu -count=1 -v ./test/gpu
@@ -48,7 +51,7 @@ docs: ## Generate docs/xids.md from the catalog
 	go test ./internal/xid -run TestTheReferenceIsUpToDate -update
 
 lint: ## Run go vet, golangci-lint and shellcheck
-	go vet -tags e2e,gpu ./...
+	go vet -tags e2e,gpu,deploy ./...
 	golangci-lint run ./...
 	shellcheck $(SCRIPTS)
 

@@ -23,3 +23,12 @@ const (
 	ReasonRemedyRefused = "GPURemedyRefused"
 	ReasonRemedyDryRun  = "GPURemedyDryRun"
 )
+
+// AnnotationIncident is on each GPUXidError and GPUSXidError Event. It holds the
+// Incident as JSON, without its lines. On a Pod or a workload, it has the one
+// container that the Event is about, and the cause of that container's part.
+const AnnotationIncident = "gpuwitness.io/incident"
+
+// ReasonProbeSilent is the Event of a container whose probe is set up, and never
+// reaches the agent.
+const ReasonProbeSilent = "GPUProbeSilent"

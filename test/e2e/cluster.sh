@@ -19,16 +19,17 @@ CONF=$E2E_STATE/conf
 SEARCH_PATH=$E2E_TOOLS/bin:$PATH:/usr/sbin:/sbin
 
 CONDA_PACKAGES=(kubernetes-server=1.34.3 kubernetes-node=1.34.3
-  kubernetes-client=1.34.3 etcd)
+  kubernetes-client=1.34.3 etcd kubernetes-helm=4)
 # Unpacked into E2E_TOOLS, so they cannot clash with the machine's own runtime.
-UNPACKED_DEBS=(containerd runc containernetworking-plugins busybox-static catatonit)
+UNPACKED_DEBS=(containerd runc containernetworking-plugins busybox-static catatonit
+  prometheus prometheus-alertmanager)
 SYSTEM_DEBS=(buildah curl gcc iproute2 iptables libc6-dev libseccomp2 make openssl util-linux)
 
 die() { echo "cluster: $*" >&2; exit 1; }
 
 usage() {
   cat >&2 <<USAGE
-usage: cluster.sh install          fetch Kubernetes, containerd and buildah
+usage: cluster.sh install          fetch Kubernetes, containerd, buildah, Helm and Prometheus
        cluster.sh check            say why the cluster cannot run here, if so
        cluster.sh up | down        start a fresh cluster; stop it, keeping its logs
        cluster.sh load ARCHIVE...  import images; pods need pause:e2e
@@ -83,10 +84,11 @@ fetch_tools() {
     apt-get download -qq -o APT::Sandbox::User=root "${UNPACKED_DEBS[@]}"
     for name in ./*.deb; do dpkg-deb -x "$name" . && rm "$name"; done
   )
-  for name in etcd kubectl kubelet kube-{apiserver,controller-manager,scheduler,proxy}; do
+  for name in etcd helm kubectl kubelet kube-{apiserver,controller-manager,scheduler,proxy}; do
     ln -sf "../conda/bin/$name" "$E2E_TOOLS/bin/"
   done
-  for name in bin/busybox usr/sbin/runc usr/bin/{catatonit,containerd,containerd-shim-runc-v2,ctr}; do
+  for name in bin/busybox usr/sbin/runc usr/bin/{catatonit,containerd,containerd-shim-runc-v2,ctr} \
+    usr/bin/{prometheus,promtool,prometheus-alertmanager,amtool}; do
     ln -sf "../debian/$name" "$E2E_TOOLS/bin/"
   done
   wanted_tools >"$E2E_TOOLS/installed"
@@ -285,6 +287,7 @@ stage_daemons() {
   daemon kube-apiserver --etcd-servers=http://127.0.0.1:2379 \
     --advertise-address="$NODE_IP" --service-cluster-ip-range="$SERVICE_CIDR" \
     --authorization-mode=Node,RBAC --enable-admission-plugins=NodeRestriction --allow-privileged \
+    --feature-gates=MutatingAdmissionPolicy=true --runtime-config=admissionregistration.k8s.io/v1beta1=true \
     --client-ca-file="$PKI/ca.crt" \
     --tls-cert-file="$PKI/apiserver.crt" --tls-private-key-file="$PKI/apiserver.key" \
     --kubelet-client-certificate="$PKI/apiserver.crt" --kubelet-client-key="$PKI/apiserver.key" \

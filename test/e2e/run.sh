@@ -20,8 +20,9 @@ trap 'rm -rf "$work"' EXIT
 ./images.sh "$version" "$work"
 CGO_ENABLED=0 go test -tags e2e -c -o "$work/e2e.test" .
 CGO_ENABLED=0 go build -o "$work/simnode" ../simnode/cmd/simnode
+CGO_ENABLED=0 go build -o "$work/bin/" ../../cmd/kubectl-gpuwitness
 
 ./cluster.sh up
 trap './cluster.sh down; rm -rf "$work"' EXIT
 ./cluster.sh load "$work"/*.tar
-TMPDIR=$work ./cluster.sh exec "$work/e2e.test" -test.v -test.timeout=15m "$@"
+PATH=$work/bin:$PATH TMPDIR=$work ./cluster.sh exec "$work/e2e.test" -test.v -test.timeout=20m "$@"

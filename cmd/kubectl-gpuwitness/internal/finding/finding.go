@@ -1,0 +1,35 @@
+// Package finding holds what `why` says. Its JSON is promised: fields and causes
+// may be added, and never changed.
+package finding
+
+import "time"
+
+// A Layer is a part of the stack, with an owner of its own.
+type Layer string
+
+// The layers, in the order that a pod passes through them.
+const (
+	Scheduler    Layer = "scheduler"
+	DevicePlugin Layer = "device-plugin"
+	Kubelet      Layer = "kubelet"
+	Application  Layer = "application"
+	Hardware     Layer = "hardware"
+)
+
+// A Finding is one explanation of a pod's trouble.
+type Finding struct {
+	Layer Layer `json:"layer"`
+	// Cause is a stable name in lower case, such as "gpus-in-use".
+	Cause string `json:"cause"`
+	// Summary is the answer, in a sentence.
+	Summary  string     `json:"summary"`
+	Evidence []Evidence `json:"evidence"`
+	// Fix holds what to do, in order: commands, and comments that start with "# ".
+	Fix []string `json:"fix"`
+}
+
+// Evidence is one fact, and when it happened if that is known.
+type Evidence struct {
+	Time time.Time `json:"time,omitzero"`
+	Text string    `json:"text"`
+}
