@@ -1,0 +1,80 @@
+// Package capacity does the scheduler's arithmetic: what counts as a GPU, what a
+// pod asks for, and what each node has left. It does no I/O.
+package capacity
+
+import (
+	"regexp"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+)
+
+// GPU is the resource that NVIDIA's device plugin offers by default.
+const GPU corev1.ResourceName = "nvidia.com/gpu"
+
+// notAGPU matches what else lives under nvidia.com/: HAMi's measures of one GPU,
+// and the network devices. A renamed GPU can be called anything, so it is these
+// that are listed.
+var notAGPU = regexp.MustCompile(`(?i)^v?gpu[-_.]?(mem|core)|^priority$|hostdev|host_dev|rdma|roce|sriov|mlnx|mellanox|infiniband|nvswitch|imex|^bf_|^ib([-_0-9]|$)`)
+
+// IsGPU says whether a resource counts GPUs: whole, shared, MIG or renamed.
+func IsGPU(name corev1.ResourceName) bool {
+	if name == GPU || name == "volcano.sh/vgpu-number" {
+		return true
+	}
+	kind, isNVIDIA := strings.CutPrefix(string(name), "nvidia.com/")
+	return isNVIDIA && !notAGPU.MatchString(kind)
+}
+
+// ContainerAsksForGPU says whether a container has a GPU resource or a DRA claim.
+func ContainerAsksForGPU(container *corev1.Container) bool {
+	resources := &container.Resources
+	return len(resources.Claims) > 0 || hasGPU(resources.Limits) || hasGPU(resources.Requests)
+}
+
+// AsksForGPU says whether a pod has a GPU resource in any container, or a DRA
+// claim. A pod does not say what its claims are for, so all of them count.
+func AsksForGPU(spec *corev1.PodSpec) bool {
+	asks := func(container corev1.Container) bool { return ContainerAsksForGPU(&container) }
+	return len(spec.ResourceClaims) > 0 || slices.ContainsFunc(spec.Containers, asks) || slices.ContainsFunc(spec.InitContainers, asks)
+}
+
+func hasGPU(list corev1.ResourceList) bool {
+	for name, quantity := range list {
+		if quantity.Sign() > 0 && IsGPU(name) {
+			return true
+		}
+	}
+	return false
+}
+
+// gpuLabels mark a node with GPUs, as in the affinity of the agent's DaemonSet.
+// An empty value stands for any.
+var gpuLabels = map[string]string{
+	"gpuwitness.io/enabled":                            "true",
+	"nvidia.com/gpu.present":                           "true",
+	"feature.node.kubernetes.io/pci-10de.present":      "true",
+	"feature.node.kubernetes.io/pci-0302_10de.present": "true",
+	"feature.node.kubernetes.io/pci-0300_10de.present": "true",
+	"cloud.google.com/gke-accelerator":                 "",
+	"karpenter.k8s.aws/instance-gpu-manufacturer":      "nvidia",
+	"eks.amazonaws.com/instance-gpu-manufacturer":      "nvidia",
+	"kubernetes.azure.com/accelerator":                 "nvidia",
+}
+
+// IsGPUNode says whether a node has GPUs, offered or not. A GPU resource of zero
+// counts: it is what a dead device plugin leaves behind.
+func IsGPUNode(node *corev1.Node) bool {
+	for name := range node.Status.Capacity {
+		if IsGPU(name) {
+			return true
+		}
+	}
+	for key, want := range gpuLabels {
+		if value, has := node.Labels[key]; has && (want == "" || value == want) {
+			return true
+		}
+	}
+	return hasGPU(node.Status.Allocatable) || node.Labels["nvidia.com/gpu.product"] != ""
+}

@@ -1,0 +1,156 @@
+package pending
+
+import (
+	"regexp"
+	"strconv"
+	"strings"
+)
+
+// A Clause is one part of the scheduler's message: so many nodes, for this cause.
+type Clause struct {
+	Nodes int    `json:"nodes"`
+	Cause string `json:"cause"`
+	// Resource is what the nodes lack, if the cause is "insufficient".
+	Resource string `json:"resource,omitempty"`
+}
+
+// The causes of clauses.
+const (
+	clauseInsufficient  = "insufficient"
+	clauseTaint         = "taint"
+	clauseSelector      = "selector"
+	clauseAffinity      = "affinity"
+	clauseAntiAffinity  = "anti-affinity"
+	clauseSpread        = "spread"
+	clauseUnschedulable = "unschedulable"
+	clausePorts         = "ports"
+	clauseVolume        = "volume"
+	clauseDRA           = "dra"
+	clauseOther         = "other"
+)
+
+// wordings gives the cause of a clause. The first match wins, so those that quote
+// a name of the user's choice come before those that such a name could match.
+var wordings = []struct {
+	cause   string
+	pattern *regexp.Regexp
+}{
+	{clauseTaint, regexp.MustCompile(`(?i)^node\(s\) had (untolerated )?taint`)},
+	{clauseOther, regexp.MustCompile(`(?i)^node\(s\) didn't satisfy plugin`)},
+	{clauseVolume, regexp.MustCompile(`(?i)persistentvolume|ReadWriteOncePod|CSI driver|^PVC |pvc\(s\)`)},
+	{clauseDRA, regexp.MustCompile(`(?i)resource ?claim|cannot allocate all claims|device ?class|allocate devices|resource pools|^claim \S+, request `)},
+	{clauseVolume, regexp.MustCompile(`(?i)volume (node affinity|count|zone)|persistent volumes|free storage|no available disk|storageclass`)},
+	{clauseSelector, regexp.MustCompile(`(?i)node affinity|node selector|pod affinity terms conflict`)},
+	{clauseAntiAffinity, regexp.MustCompile(`(?i)anti-affinity rules`)},
+	{clauseAffinity, regexp.MustCompile(`(?i)pod affinity`)},
+	{clauseSpread, regexp.MustCompile(`(?i)topology spread`)},
+	{clauseUnschedulable, regexp.MustCompile(`(?i)were unschedulable`)},
+	{clausePorts, regexp.MustCompile(`(?i)free ports`)},
+}
+
+var (
+	opening = regexp.MustCompile(`\d+/(\d+) nodes are (?:un)?available:? ?`)
+	// tail begins what the scheduler tried next. Its own list of nodes is about
+	// preemption, and is never counted.
+	tail         = regexp.MustCompile(`(?:^|[.,] ?| )(?:preemption:|no new claims to deallocate|still not schedulable|deallocation of ResourceClaim)|\. `)
+	nextClause   = regexp.MustCompile(`^, \d+ `)
+	counted      = regexp.MustCompile(`^(\d{1,9}) (.+)$`)
+	insufficient = regexp.MustCompile(`^(?i:insufficient) (\S+)$`)
+)
+
+// cutMark ends an Event's message that was cut to 1,024 bytes.
+const cutMark = " ..."
+
+// A statement is a clause with the scheduler's own words.
+type statement struct {
+	Clause
+	text string
+}
+
+// A message is what the scheduler said.
+type message struct {
+	nodes      int // how many the cluster had
+	statements []statement
+	// isCut says that clauses are missing from its end.
+	isCut bool
+}
+
+// Clauses parses the scheduler's message, in the wording of any version. One that
+// lists no nodes has no clauses.
+func Clauses(text string) []Clause { return parse(text).clauses() }
+
+func parse(text string) message {
+	text = strings.Join(strings.Fields(text), " ")
+	found := opening.FindStringSubmatchIndex(text)
+	if found == nil || strings.Contains(text[:found[0]], "preemption:") {
+		return message{}
+	}
+	var said message
+	said.nodes, _ = strconv.Atoi(text[found[2]:found[3]])
+	list, wasCut := strings.CutSuffix(text[found[1]:], cutMark)
+	if end := tail.FindStringIndex(list); end != nil {
+		list, wasCut = list[:end[0]], false
+	}
+	parts := splitClauses(strings.TrimRight(list, ". "))
+	if said.isCut = wasCut; wasCut && len(parts) > 0 {
+		// Half a clause could name the wrong resource. A taint is a taint.
+		if last := said.read(parts[len(parts)-1]); last.Cause == clauseOther || last.Cause == clauseInsufficient {
+			parts = parts[:len(parts)-1]
+		}
+	}
+	for _, part := range parts {
+		said.statements = append(said.statements, said.read(part))
+	}
+	return said
+}
+
+// splitClauses cuts at each comma that is followed by a count, and is not inside
+// a taint's braces.
+func splitClauses(list string) []string {
+	var parts []string
+	start, inBraces := 0, false
+	for i := range len(list) {
+		switch list[i] {
+		case '{', '}':
+			inBraces = list[i] == '{'
+		case ',':
+			if !inBraces && nextClause.MatchString(list[i:min(i+16, len(list))]) {
+				parts, start = append(parts, list[start:i]), i+len(", ")
+			}
+		}
+	}
+	if start < len(list) {
+		parts = append(parts, list[start:])
+	}
+	return parts
+}
+
+// read gives a clause its cause. One without a count turned the pod away before
+// any node was tried, so it is about all of them.
+func (m message) read(text string) statement {
+	nodes := m.nodes
+	if found := counted.FindStringSubmatch(text); found != nil {
+		nodes, _ = strconv.Atoi(found[1])
+		text = found[2]
+	}
+	if found := insufficient.FindStringSubmatch(text); found != nil {
+		return statement{Clause{nodes, clauseInsufficient, found[1]}, text}
+	}
+	if strings.EqualFold(text, "Too many pods") {
+		return statement{Clause{nodes, clauseInsufficient, "pods"}, text}
+	}
+	for _, wording := range wordings {
+		if wording.pattern.MatchString(text) {
+			return statement{Clause{Nodes: nodes, Cause: wording.cause}, text}
+		}
+	}
+	return statement{Clause{Nodes: nodes, Cause: clauseOther}, text}
+}
+
+func (m message) clauses() []Clause {
+	clauses := make([]Clause, len(m.statements))
+	for i, statement := range m.statements {
+		clauses[i] = statement.Clause
+	}
+	return clauses
+}
