@@ -1,0 +1,47 @@
+{{/* The flags that differ from the agent's defaults, by the names of their variables. */}}
+{{- define "gpuwitness.settings" -}}
+{{- $v := .Values -}}
+{{- $preset := include "gpuwitness.preset" . | fromYaml -}}
+{{- $remedies := include "gpuwitness.remedies" . -}}
+{{- $readsKmsg := and $v.kmsg.enabled (or $v.privileged $v.kmsg.path) | empty | not -}}
+{{- $settings := dict
+  "LISTEN" (ternary "" (printf ":%d" (int $v.port)) (eq (int $v.port) 9479))
+  "KMSG" (ternary $v.kmsg.path "off" $readsKmsg)
+  "NVML_LIBRARY" (ternary $v.nvml.library "off" $v.nvml.enabled)
+  "DRIVER_ROOT" ($v.nvml.driverRoot | default (ternary $preset.driverRoot "" $v.privileged))
+  "DCGM" $v.dcgm.address
+  "DCGM_LIBRARY" $v.dcgm.library
+  "POLICY" (ternary "" "/etc/gpuwitness/policy.yaml" (empty $v.policy))
+  "FAIL_ON" (ternary "" $v.failOn (eq $v.failOn "fatal"))
+  "REPAIR_CONDITION" $v.repairCondition
+  "REMEDY" $remedies
+  "REMEDY_DRY_RUN" (ternary "true" "" $v.remedy.dryRun)
+  "REMEDY_BUDGET" (ternary "" (int $v.remedy.budget | toString) (empty $remedies))
+  "METRICS_POD_LABELS" (ternary "" "false" $v.metrics.podLabels)
+-}}
+{{- range $name, $value := $settings }}
+{{- if $value }}
+GPUWITNESS_{{ $name }}: {{ $value | quote }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* The text of the policy file. */}}
+{{- define "gpuwitness.policy" -}}
+{{- if kindIs "string" .Values.policy }}{{ .Values.policy }}{{ else }}{{ toYaml .Values.policy }}{{ end -}}
+{{- end }}
+
+{{/* The user's affinity, which keeps to GPU nodes unless it requires other labels. */}}
+{{- define "gpuwitness.affinity" -}}
+{{- $affinity := deepCopy (.Values.affinity | default dict) -}}
+{{- $required := "requiredDuringSchedulingIgnoredDuringExecution" -}}
+{{- if not (dig "nodeAffinity" $required "" $affinity) -}}
+  {{- $preset := include "gpuwitness.preset" . | fromYaml -}}
+  {{- $terms := list -}}
+  {{- range concat $preset.nodeLabels ($preset.moreNodeLabels | default list) -}}
+    {{- $terms = append $terms (dict "matchExpressions" (prepend ($preset.exceptNodes | default list) .)) -}}
+  {{- end -}}
+  {{- $_ := set $affinity "nodeAffinity" (set ($affinity.nodeAffinity | default dict) $required (dict "nodeSelectorTerms" $terms)) -}}
+{{- end -}}
+{{- toYaml $affinity -}}
+{{- end }}

@@ -1,0 +1,70 @@
+{{/* The name of the release's objects. It leaves room for a suffix. */}}
+{{- define "gpuwitness.fullname" -}}
+{{- $name := ternary .Release.Name (printf "%s-gpuwitness" .Release.Name) (contains "gpuwitness" .Release.Name) -}}
+{{- .Values.fullnameOverride | default $name | trunc 63 | trimAll "-." -}}
+{{- end }}
+
+{{- define "gpuwitness.namespace" -}}
+{{- .Values.namespaceOverride | default .Release.Namespace -}}
+{{- end }}
+
+{{- define "gpuwitness.serviceAccount" -}}
+{{- .Values.serviceAccount.name | default (include "gpuwitness.fullname" .) -}}
+{{- end }}
+
+{{/* The kubectl plugin finds agents by the first label, so no value changes it. */}}
+{{- define "gpuwitness.selectorLabels" -}}
+app.kubernetes.io/name: gpuwitness
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "gpuwitness.labels" -}}
+{{- $ours := include "gpuwitness.selectorLabels" . | fromYaml -}}
+{{- $_ := set $ours "app.kubernetes.io/version" .Chart.AppVersion -}}
+{{- $_ = set $ours "app.kubernetes.io/managed-by" .Release.Service -}}
+{{- $_ = set $ours "helm.sh/chart" (printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_") -}}
+{{- merge $ours (.Values.commonLabels | default dict) | toYaml -}}
+{{- end }}
+
+{{- define "gpuwitness.image" -}}
+{{- with .Values.image -}}
+{{- if .digest }}{{ .repository }}@{{ .digest }}{{ else }}{{ .repository }}:{{ .tag | default $.Chart.AppVersion }}{{ end -}}
+{{- end -}}
+{{- end }}
+
+{{/* The chosen entry of presets.yaml, filled in from the default one. */}}
+{{- define "gpuwitness.preset" -}}
+{{- $presets := .Files.Get "presets.yaml" | fromYaml -}}
+{{- merge (get $presets (.Values.preset | default "default")) $presets.default | toYaml -}}
+{{- end }}
+
+{{/* The remedies that are on, as --remedy takes them. */}}
+{{- define "gpuwitness.remedies" -}}
+{{- list (ternary "taint" "" .Values.remedy.taint) (ternary "evict" "" .Values.remedy.evict) | compact | join "," -}}
+{{- end }}
+
+{{/* The API version of MutatingAdmissionPolicy to use, or nothing for no injection. */}}
+{{- define "gpuwitness.injectionAPI" -}}
+{{- if .Values.injection.enabled -}}
+{{- if .Capabilities.APIVersions.Has "admissionregistration.k8s.io/v1/MutatingAdmissionPolicy" -}}
+admissionregistration.k8s.io/v1
+{{- else if .Capabilities.APIVersions.Has "admissionregistration.k8s.io/v1beta1/MutatingAdmissionPolicy" -}}
+admissionregistration.k8s.io/v1beta1
+{{- end -}}
+{{- end -}}
+{{- end }}
+
+{{/*
+Nothing, unless the agent is confined. This goes by the version, which also
+brought the node's name into tokens, and which `helm template` has too.
+*/}}
+{{- define "gpuwitness.isConfined" -}}
+{{- if and .Values.confinement.enabled (semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version) }}true{{ end -}}
+{{- end }}
+
+{{- define "gpuwitness.subjects" -}}
+subjects:
+  - kind: ServiceAccount
+    name: {{ include "gpuwitness.serviceAccount" . | quote }}
+    namespace: {{ include "gpuwitness.namespace" . | quote }}
+{{- end }}

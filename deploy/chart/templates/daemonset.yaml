@@ -1,0 +1,185 @@
+{{- $preset := include "gpuwitness.preset" . | fromYaml }}
+{{- $needsNVIDIARuntime := and (not .Values.privileged) .Values.nvml.enabled }}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: {{ include "gpuwitness.fullname" . }}
+  namespace: {{ include "gpuwitness.namespace" . | quote }}
+  labels:
+    {{- include "gpuwitness.labels" . | nindent 4 }}
+  {{- with .Values.annotations }}
+  annotations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "gpuwitness.selectorLabels" . | nindent 6 }}
+  updateStrategy:
+    {{- if eq .Values.updateStrategy.type "OnDelete" }}
+    type: OnDelete
+    {{- else }}
+    {{- toYaml .Values.updateStrategy | nindent 4 }}
+    {{- end }}
+  template:
+    metadata:
+      labels:
+        {{- merge (include "gpuwitness.selectorLabels" . | fromYaml) (.Values.podLabels | default dict) (.Values.commonLabels | default dict) | toYaml | nindent 8 }}
+      {{- if or .Values.policy .Values.podAnnotations }}
+      annotations:
+        {{- if .Values.policy }}
+        # The agent reads its policy once, so a new one needs a new pod.
+        checksum/policy: {{ include "gpuwitness.policy" . | sha256sum | quote }}
+        {{- end }}
+        {{- with .Values.podAnnotations }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+      {{- end }}
+    spec:
+      serviceAccountName: {{ include "gpuwitness.serviceAccount" . | quote }}
+      {{- with .Values.priorityClassName }}
+      priorityClassName: {{ . | quote }}
+      {{- end }}
+      {{- with .Values.runtimeClassName | default (ternary $preset.nvidiaRuntimeClass "" $needsNVIDIARuntime) }}
+      runtimeClassName: {{ . | quote }}
+      {{- end }}
+      # A hostPort would hide the caller, and only the node may see pod names.
+      hostNetwork: true
+      # An Xid names a host pid, whose cgroup says which container faulted.
+      hostPID: true
+      # A Service named gpuwitness-… must not set the agent's variables.
+      enableServiceLinks: false
+      {{- with .Values.imagePullSecrets }}
+      imagePullSecrets:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- with .Values.podSecurityContext }}
+      securityContext:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- with .Values.tolerations }}
+      tolerations:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+      nodeSelector:
+        {{- merge (dict "kubernetes.io/os" "linux") (.Values.nodeSelector | default dict) | toYaml | nindent 8 }}
+      affinity:
+        {{- include "gpuwitness.affinity" . | nindent 8 }}
+      containers:
+        - name: agent
+          image: {{ include "gpuwitness.image" . }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          {{- with .Values.extraArgs }}
+          args: {{ prepend . "agent" | toJson }}
+          {{- end }}
+          # Each flag of `gpuwitness agent` is also GPUWITNESS_<FLAG>.
+          env:
+            - name: GPUWITNESS_NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+            {{- range $name, $value := include "gpuwitness.settings" . | fromYaml }}
+            - name: {{ $name }}
+              value: {{ $value | quote }}
+            {{- end }}
+            {{- if $needsNVIDIARuntime }}
+            # NVIDIA's runtime adds the GPUs and NVML, and takes no GPU from a workload.
+            - name: NVIDIA_VISIBLE_DEVICES
+              value: all
+            - name: NVIDIA_DRIVER_CAPABILITIES
+              value: utility
+            {{- end }}
+            {{- with .Values.extraEnv }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          ports:
+            - name: http
+              containerPort: {{ int .Values.port }}
+          # Both are about the agent, never about a GPU.
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          {{- with .Values.resources }}
+          resources:
+            {{- toYaml . | nindent 12 }}
+          {{- end }}
+          securityContext:
+            runAsUser: 0 # the kubelet's socket is root's
+            readOnlyRootFilesystem: true
+            {{- if .Values.privileged }}
+            # No capability lets a container open /dev/kmsg or /dev/nvidia*.
+            privileged: true
+            {{- else }}
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop: [ALL]
+            seccompProfile:
+              type: RuntimeDefault
+            {{- with $preset.seLinuxType }}
+            seLinuxOptions:
+              type: {{ . }}
+            {{- end }}
+            {{- end }}
+          # The default, /dev/termination-log, would be created in the host's /dev.
+          terminationMessagePath: /termination-log
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            {{- if .Values.privileged }}
+            # /dev/kmsg and /dev/nvidia*. A container's own /dev is a copy made
+            # at its start, which misses a driver that loads later.
+            - name: dev
+              mountPath: /dev
+            # Where the NVML library is looked for. Propagation shows the GPU
+            # Operator's driver, which is mounted late, at /run/nvidia/driver.
+            - name: host
+              mountPath: /host
+              readOnly: true
+              mountPropagation: HostToContainer
+            {{- end }}
+            # Who holds which GPU. The directory, since each start of the
+            # kubelet replaces the socket.
+            - name: pod-resources
+              mountPath: /var/lib/kubelet/pod-resources
+              readOnly: true
+            # The device plugin's socket, and the kubelet's checkpoint with the holders' pod UIDs.
+            - name: device-plugins
+              mountPath: /var/lib/kubelet/device-plugins
+              readOnly: true
+            # The agent's own state, which outlives its pod.
+            - name: state
+              mountPath: /var/lib/gpuwitness
+            {{- if .Values.policy }}
+            - name: policy
+              mountPath: /etc/gpuwitness
+              readOnly: true
+            {{- end }}
+            {{- with .Values.extraVolumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+      volumes:
+        {{- if .Values.privileged }}
+        - name: dev
+          hostPath: {path: /dev, type: Directory}
+        - name: host
+          hostPath: {path: /, type: Directory}
+        {{- end }}
+        - name: pod-resources
+          hostPath: {path: {{ .Values.hostPaths.podResources | default $preset.podResources | quote }}, type: Directory}
+        - name: device-plugins
+          hostPath: {path: {{ .Values.hostPaths.devicePlugins | default $preset.devicePlugins | quote }}, type: Directory}
+        - name: state
+          hostPath: {path: {{ .Values.hostPaths.state | default $preset.state | quote }}, type: DirectoryOrCreate}
+        {{- if .Values.policy }}
+        - name: policy
+          configMap:
+            name: {{ include "gpuwitness.fullname" . }}-policy
+        {{- end }}
+        {{- with .Values.extraVolumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}

@@ -1,0 +1,65 @@
+{{- if and .Values.rbac.create (include "gpuwitness.remedies" .) }}
+{{- $name := printf "%s-remedies" (include "gpuwitness.fullname" .) }}
+{{- $acts := not .Values.remedy.dryRun }}
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $name }}
+  labels:
+    {{- include "gpuwitness.labels" . | nindent 4 }}
+rules:
+  # See whether a node that holds a slot of the budget is still under remedy.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get]
+  {{- if and $acts .Values.remedy.taint }}
+  # taint: add and lift gpuwitness.io/gpu-failed.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [patch]
+  {{- end }}
+  {{- if and $acts .Values.remedy.evict }}
+  # evict: unlike a delete, this is subject to PodDisruptionBudgets.
+  - apiGroups: [""]
+    resources: [pods/eviction]
+    verbs: [create]
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ $name }}
+  labels:
+    {{- include "gpuwitness.labels" . | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: {{ $name }}
+{{ include "gpuwitness.subjects" . }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $name }}
+  namespace: {{ include "gpuwitness.namespace" . | quote }}
+  labels:
+    {{- include "gpuwitness.labels" . | nindent 4 }}
+rules:
+  # The fleet's budget: one Lease for each node under remedy.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [list{{ if $acts }}, create, update, delete{{ end }}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ $name }}
+  namespace: {{ include "gpuwitness.namespace" . | quote }}
+  labels:
+    {{- include "gpuwitness.labels" . | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: {{ $name }}
+{{ include "gpuwitness.subjects" . }}
+{{- end }}

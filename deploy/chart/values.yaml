@@ -1,0 +1,154 @@
+# Every value is optional. An unknown or wrong one fails the install.
+
+# What is known of a platform: gpu-operator, host-driver, gke, eks, k3s, k0s,
+# microk8s, talos or openshift. presets.yaml shows what each sets. A value that
+# you give wins over the preset's.
+preset: ""
+
+image:
+  repository: gpuwitness
+  tag: "" # by default the chart's appVersion
+  digest: "" # sha256:…, in place of the tag
+  pullPolicy: IfNotPresent
+imagePullSecrets: [] # [{name: registry}]
+
+# Which faults fail a probe that does not say: fatal, any, hardware or none.
+failOn: fatal
+
+# The policy file, which overrides the verdict on some codes: either its content,
+# such as {xids: {109: restart-application}}, or its text, from --set-file.
+policy: {}
+
+# One more Node condition, for a node repairer, as it reads while a GPU is
+# failed. For example AcceleratedHardwareReady=False.
+repairCondition: ""
+
+# Each remedy brings its own RBAC rights, and a dry run only the right to read.
+remedy:
+  taint: false
+  evict: false
+  dryRun: false
+  budget: 1 # the most nodes under remedy at once
+
+# Adds the probe to new GPU pods that have the label gpuwitness.io/inject=true,
+# or whose namespace has.
+injection:
+  # auto: where the cluster serves MutatingAdmissionPolicy. true: fail elsewhere.
+  enabled: auto
+  # A container is a GPU container if the whole name of one of its resources
+  # matches one of these regular expressions,
+  resources: ['nvidia\.com/.*gpu.*', 'nvidia\.com/mig-.*']
+  # or if it uses a DRA claim. A pod does not say whether that is for a GPU.
+  claims: true
+  # Also add the readiness probe, if the container has none.
+  readiness: true
+  periodSeconds: 5
+  # More patient than a probe that you write, as the workload may be short of CPU.
+  timeoutSeconds: 10
+  failureThreshold: 3
+  # Added to the pod, so they must exist in its namespace.
+  imagePullSecrets: []
+  # The init container asks for 1m less than a whole number of CPUs, lest the
+  # kubelet pin it, and the workload after it, to a NUMA node far from the GPU.
+  # Set false if a LimitRange's minimum is a container's whole 2 or more CPUs.
+  avoidCPUPinning: true
+
+# Admission policies that keep each agent's writes to its own node.
+confinement:
+  # auto: from Kubernetes 1.30. true: fail before that.
+  enabled: auto
+  # Types of Node condition to allow, besides the agent's and repairCondition.
+  extraConditions: []
+
+# On the node's own addresses.
+port: 9479
+
+# false drops all capabilities, the host's /dev and /, and with them the kernel
+# log. Xids then come from NVML, through NVIDIA's container runtime, or from DCGM.
+privileged: true
+runtimeClassName: ""
+
+# Paths are as the agent sees them: with privileged, the node's / is /host.
+kmsg:
+  enabled: true # needs privileged, unless path is a file or a FIFO
+  path: ""
+nvml:
+  enabled: true
+  library: "" # by default searched for
+  driverRoot: "" # the only directory to search under
+dcgm:
+  address: "" # HOST:PORT of this node's host engine, such as localhost:5555
+  library: ""
+
+# Directories on the node.
+hostPaths:
+  podResources: "" # by default /var/lib/kubelet/pod-resources
+  devicePlugins: "" # by default /var/lib/kubelet/device-plugins
+  state: "" # by default /var/lib/gpuwitness
+
+metrics:
+  podLabels: true # false leaves the names of pods out of /metrics
+
+# These two need the Prometheus Operator.
+podMonitor:
+  enabled: false
+  interval: 30s
+  labels: {}
+prometheusRule:
+  enabled: false
+  labels: {}
+# A ConfigMap for Grafana's sidecar.
+dashboard:
+  enabled: false
+  labels: {}
+
+# No CPU limit: a throttled agent answers probes late.
+resources:
+  requests:
+    cpu: 50m
+    memory: 128Mi
+  limits:
+    memory: 512Mi
+
+# The agent runs on nodes with a label that marks NVIDIA GPUs. nodeSelector
+# narrows that, and an affinity that requires node labels replaces it.
+nodeSelector: {}
+affinity: {}
+# A tainted or cordoned GPU node is the one that most needs watching.
+tolerations:
+  - operator: Exists
+# A full node must still make room for the agent, and never evict it.
+priorityClassName: system-node-critical
+
+updateStrategy:
+  type: RollingUpdate
+  rollingUpdate:
+    # Not all at once: a plain httpGet probe fails while the agent is away.
+    # Not one at a time: blind agents are unready, and use up this allowance.
+    maxUnavailable: 10%
+
+rbac:
+  create: true
+serviceAccount:
+  create: true
+  name: "" # by default the DaemonSet's
+  annotations: {}
+
+fullnameOverride: ""
+# Where the agent runs, if not in the release's namespace.
+namespaceOverride: ""
+# Make that namespace, with its Pod Security labels. `helm install` needs its own
+# namespace beforehand, so there this goes with namespaceOverride.
+createNamespace: false
+
+commonLabels: {} # on every object
+annotations: {} # on the DaemonSet
+podLabels: {}
+podAnnotations: {}
+podSecurityContext: {}
+
+# For the flags that have no value here, such as --kube and --proc-root.
+extraArgs: []
+extraEnv: []
+extraVolumes: []
+extraVolumeMounts: []
