@@ -1,0 +1,86 @@
+package cluster
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+	"sync"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/cli-runtime/pkg/genericclioptions"
+	"k8s.io/client-go/kubernetes/scheme"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
+
+	"github.com/gpuwitness/gpuwitness/internal/version"
+)
+
+// A Client reads one cluster. It is safe for concurrent use.
+type Client struct {
+	// Namespace is that of -n, or else of the context. It is never empty.
+	Namespace string
+	// NamespaceIsExplicit says that -n was given.
+	NamespaceIsExplicit bool
+
+	flags  *genericclioptions.ConfigFlags
+	config *rest.Config
+	rest   *rest.RESTClient
+	stderr io.Writer
+	// cannotForward holds the namespaces in which pods/portforward was forbidden.
+	cannotForward sync.Map
+}
+
+// Connect returns a Client for the cluster that kubectl's flags name. It makes no
+// request. Long reads show their progress on stderr, if that is a terminal.
+func Connect(flags *genericclioptions.ConfigFlags, stderr io.Writer) (*Client, error) {
+	config, err := flags.ToRESTConfig()
+	if clientcmd.IsEmptyConfig(err) {
+		return nil, errors.New("no cluster is configured: set KUBECONFIG, or give --kubeconfig")
+	}
+	if err != nil {
+		return nil, fmt.Errorf("read the kubeconfig: %w", err)
+	}
+	c := &Client{flags: flags, config: rest.CopyConfig(config), stderr: stderr}
+	if c.Namespace, c.NamespaceIsExplicit, err = flags.ToRawKubeConfigLoader().Namespace(); err != nil {
+		return nil, fmt.Errorf("read the kubeconfig: %w", err)
+	}
+	c.config.QPS = -1 // the API server shares itself out, and the requests here are few
+	c.config.UserAgent = "kubectl-gpuwitness/" + version.Version
+	c.config.WarningHandler = rest.NoWarnings{}
+	c.config.ContentType = runtime.ContentTypeProtobuf
+	c.config.AcceptContentTypes = runtime.ContentTypeProtobuf + "," + runtime.ContentTypeJSON
+	c.config.NegotiatedSerializer = scheme.Codecs.WithoutConversion()
+	c.config.APIPath, c.config.GroupVersion = "/api", &schema.GroupVersion{Version: "v1"}
+	if c.rest, err = rest.RESTClientFor(c.config); err != nil {
+		return nil, fmt.Errorf("read the kubeconfig: %w", err)
+	}
+	return c, nil
+}
+
+// get starts a request for a resource of any API group.
+func (c *Client) get(resource schema.GroupVersionResource, namespace string) *rest.Request {
+	root := "/apis/" + resource.Group
+	if resource.Group == "" {
+		root = "/api"
+	}
+	return c.rest.Get().AbsPath(root, resource.Version).NamespaceIfScoped(namespace, namespace != "").Resource(resource.Resource)
+}
+
+// explain words an error that leaves nothing to go on.
+func (c *Client) explain(doing string, err error) error {
+	if errors.Is(err, context.Canceled) {
+		return context.Canceled
+	}
+	if apierrors.IsUnauthorized(err) {
+		return fmt.Errorf("the API server at %s does not accept your credentials (%d): log in again, or check --context", c.config.Host, http.StatusUnauthorized)
+	}
+	if failed, ok := errors.AsType[*url.Error](err); ok {
+		return fmt.Errorf("cannot reach the API server at %s (%w): check your kubeconfig, --context and network", c.config.Host, failed.Err)
+	}
+	return fmt.Errorf("%s: %w", doing, err)
+}

@@ -1,0 +1,160 @@
+package cluster
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/gpuwitness/gpuwitness/internal/api"
+	"github.com/gpuwitness/gpuwitness/internal/model"
+)
+
+// An Incident is an agent's incident, and where it happened.
+type Incident struct {
+	Node string `json:"node"`
+	api.Incident
+}
+
+// IncidentsOf returns the incidents that Events tell of, newest first. The Events
+// of one incident, on its node, pods and workloads, become one.
+func IncidentsOf(events []corev1.Event) []Incident {
+	var incidents []Incident
+	places := map[[2]string]int{}
+	for i := range events {
+		told, ok := IncidentOf(&events[i])
+		if !ok {
+			continue
+		}
+		key := [2]string{told.Node, told.ID}
+		place, isKnown := places[key]
+		if !isKnown {
+			places[key], incidents = len(incidents), append(incidents, told)
+			continue
+		}
+		// A pod's Event has the cause of that pod's part, and the node's has the root cause.
+		known := incidents[place]
+		if events[i].InvolvedObject.Kind == "Node" && told.Count >= known.Count {
+			known, told = told, known
+		}
+		incidents[place] = known.with(told)
+	}
+	SortNewestFirst(incidents)
+	return incidents
+}
+
+// SortNewestFirst orders incidents by when they began.
+func SortNewestFirst(incidents []Incident) {
+	slices.SortStableFunc(incidents, func(a, b Incident) int {
+		return cmp.Or(b.FirstSeen.Compare(a.FirstSeen), cmp.Compare(a.Node, b.Node))
+	})
+}
+
+func (i Incident) with(other Incident) Incident {
+	i.Count = max(i.Count, other.Count)
+	if other.LastSeen.After(i.LastSeen) {
+		i.LastSeen = other.LastSeen
+	}
+	for _, c := range other.Containers {
+		place := slices.IndexFunc(i.Containers, func(k api.Involved) bool {
+			return k.Namespace == c.Namespace && k.Pod == c.Pod && k.Container.Container == c.Container.Container
+		})
+		if place < 0 {
+			i.Containers = append(i.Containers, c)
+			continue
+		}
+		known := &i.Containers[place]
+		known.UID, known.Owner = cmp.Or(known.UID, c.UID), cmp.Or(known.Owner, c.Owner)
+	}
+	return i
+}
+
+// IncidentOf returns the incident that a GPUXidError or GPUSXidError Event tells
+// of. One without the annotation gives only what its message says.
+func IncidentOf(event *corev1.Event) (Incident, bool) {
+	if event.Reason != api.ReasonXid && event.Reason != api.ReasonSXid {
+		return Incident{}, false
+	}
+	fields := messageFields(event.Message)
+	incident := Incident{Node: cmp.Or(event.Source.Host, fields["node"], event.ReportingInstance)}
+	if json.Unmarshal([]byte(event.Annotations[api.AnnotationIncident]), &incident.Incident) != nil || incident.ID == "" {
+		var ok bool
+		if incident.Incident, ok = incidentInMessage(event, fields); !ok {
+			return Incident{}, false
+		}
+	}
+	incident.Count = max(incident.Count, int(event.Count))
+	incident.Containers, incident.Lines = append([]api.Involved{}, incident.Containers...), []string{}
+	return incident, true
+}
+
+// messageFields returns the key=value words that end a message.
+func messageFields(message string) map[string]string {
+	fields := map[string]string{}
+	for _, word := range slices.Backward(strings.Fields(message)) {
+		key, value, ok := strings.Cut(word, "=")
+		if !ok {
+			break
+		}
+		fields[key] = value
+	}
+	return fields
+}
+
+var (
+	headline = regexp.MustCompile(`^\[gpu-health\] \[\w+\] (S?Xid \d+(?: \(.*?\))?) on `)
+	whoIsHit = regexp.MustCompile(`It hit container ([a-z0-9-]+)(?: of pod ([a-z0-9.-]+),)?`)
+
+	reachOfSeverity = map[string]model.Reach{"user": model.ReachesCulprit, "critical": model.ReachesHolders}
+)
+
+func incidentInMessage(event *corev1.Event, fields map[string]string) (api.Incident, bool) {
+	code, err := strconv.Atoi(cmp.Or(fields["xid"], fields["sxid"]))
+	if err != nil {
+		return api.Incident{}, false
+	}
+	pci, _ := model.ParsePCI(fields["pci"])
+	first := cmp.Or(event.FirstTimestamp.Time, event.EventTime.Time, event.CreationTimestamp.Time).UTC()
+	incident := api.Incident{
+		FirstSeen: first, LastSeen: cmp.Or(event.LastTimestamp.Time, first).UTC(),
+		GPU: cmp.Or(fields["gpu_uuid"], string(pci)), PCI: string(pci),
+		Switch: fields["sxid"] != "" && fields["gpu_uuid"] == "",
+		Codes:  []int{code}, Count: 1,
+		Cause: fmt.Sprintf("%s %d", strings.TrimSuffix(strings.TrimPrefix(event.Reason, "GPU"), "Error"), code),
+		Reach: reachOfSeverity[fields["severity"]].String(),
+	}
+	incident.ID = fmt.Sprintf("%s/%d/%s", incident.GPU, code, first.Format(time.RFC3339))
+	if index, err := strconv.Atoi(fields["gpu_index"]); err == nil {
+		incident.GPUIndex = &index
+	}
+	if match := headline.FindStringSubmatch(event.Message); match != nil {
+		incident.Cause = match[1]
+	}
+	if event.InvolvedObject.Kind != "Node" && fields["severity"] != "warn" {
+		incident.Containers = []api.Involved{involvedIn(event, fields["severity"] == "user")}
+	}
+	return incident, true
+}
+
+func involvedIn(event *corev1.Event, isOwnBug bool) api.Involved {
+	on := event.InvolvedObject
+	hit := api.Involved{Container: api.Container{Namespace: on.Namespace}, Role: model.Victim.String()}
+	if isOwnBug {
+		hit.Role = model.Culprit.String()
+	}
+	if match := whoIsHit.FindStringSubmatch(event.Message); match != nil {
+		hit.Container.Container, hit.Pod = match[1], match[2]
+	}
+	if on.Kind == "Pod" {
+		hit.Pod, hit.UID = on.Name, string(on.UID)
+	} else {
+		hit.Owner = on.Kind + "/" + on.Name
+	}
+	return hit
+}

@@ -1,0 +1,55 @@
+package cluster
+
+import (
+	"context"
+	"strconv"
+
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+)
+
+const pageSize = 2000
+
+// An object is a pointer to one of the API's types.
+type object[Item any] interface {
+	*Item
+	metav1.Object
+	runtime.Object
+}
+
+func fetchItems[Item any, Pointer object[Item]](ctx context.Context, r *reading, q Query) ([]Item, error) {
+	if q.name != "" {
+		items := make([]Item, 1)
+		err := r.get(q.resource, q.namespace).Name(q.name).Do(ctx).Into(Pointer(&items[0]))
+		Pointer(&items[0]).SetManagedFields(nil)
+		return items, err
+	}
+	var items []Item
+	for next := ""; ; {
+		request := r.get(q.resource, q.namespace).Param("limit", strconv.Itoa(pageSize))
+		for name, value := range map[string]string{"fieldSelector": q.fields, "labelSelector": q.labels, "continue": next} {
+			if value != "" {
+				request.Param(name, value)
+			}
+		}
+		page, err := request.Do(ctx).Get()
+		if err != nil {
+			return nil, err
+		}
+		err = meta.EachListItem(page, func(found runtime.Object) error {
+			if item, ok := found.(Pointer); ok {
+				item.SetManagedFields(nil)
+				items = append(items, *item)
+				r.count.Add(1)
+			}
+			return nil
+		})
+		if err != nil {
+			return nil, err
+		}
+		if next, err = meta.NewAccessor().Continue(page); next == "" {
+			return items, err
+		}
+	}
+}
