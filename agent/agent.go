@@ -8,13 +8,12 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
-	"net/http"
 	"strings"
 	"sync"
 
 	"github.com/gpuwitness/gpuwitness/agent/internal/journal"
 	"github.com/gpuwitness/gpuwitness/agent/internal/kube"
-	"github.com/gpuwitness/gpuwitness/agent/internal/server"
+	"github.com/gpuwitness/gpuwitness/agent/internal/rollcall"
 	"github.com/gpuwitness/gpuwitness/internal/clock"
 	"github.com/gpuwitness/gpuwitness/internal/health"
 	"github.com/gpuwitness/gpuwitness/internal/model"
@@ -69,16 +68,20 @@ func Run(ctx context.Context, config Config) error {
 	l := newLoop(tracker, k, sources, log)
 	wg.Go(func() { l.run(ctx) })
 	note := newReleaseNote(config.StateDir, verdicts.BootID)
-	c := sources.start(ctx, &wg, l, note.read(clock.Uptime()))
+	roll := rollcall.New()
+	c := sources.start(ctx, &wg, l, roll, note.read(clock.Uptime()))
 	(&admin{loop: l, custodian: c, log: log, note: note}).start(ctx, &wg, config.StateDir)
+	var reporter *kube.Reporter
 	if cluster != nil {
-		writers.start(ctx, &wg, cluster, kube.NewReporter(cluster, saved.Reports, k, log), l, log)
+		reporter = kube.NewReporter(cluster, saved.Reports, k, log)
+		writers.start(ctx, &wg, cluster, reporter, l, log)
+		wg.Go(func() { reportSilentProbes(ctx, roll, reporter, log) })
 	}
 	if position.Empty != 0 {
 		// A verdict that the last agent gave but had not saved is in the log's backlog.
 		awaitSources(ctx, l, backlogWait, model.KernelLog)
 	}
-	return serve(ctx, server.New(config.NodeName, l), listener)
+	return serve(ctx, newServer(config, l, roll, reporter), listener)
 }
 
 // connect returns nil if the agent is to run without an API server.
@@ -95,13 +98,4 @@ func connect(config Config) (*kube.Client, error) {
 	default:
 		return nil, nil
 	}
-}
-
-func serve(ctx context.Context, routes *http.Server, listener net.Listener) error {
-	// Every answer is immediate, and a probe that is cut off passes.
-	defer context.AfterFunc(ctx, func() { _ = routes.Close() })()
-	if err := routes.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
-		return fmt.Errorf("serve %s: %w", listener.Addr(), err)
-	}
-	return nil
 }

@@ -50,6 +50,8 @@ type Config struct {
 	RemedyDryRun bool
 	RemedyBudget int
 
+	MetricsPodLabels bool
+
 	// Log receives the agent's log. By default that is slog's.
 	Log *slog.Logger
 }
@@ -70,6 +72,7 @@ func DefaultConfig() Config {
 		StateDir:         "/var/lib/gpuwitness",
 		FailOn:           "fatal",
 		RemedyBudget:     1,
+		MetricsPodLabels: true,
 	}
 }
 

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/gpuwitness/gpuwitness/agent/internal/kube"
+	"github.com/gpuwitness/gpuwitness/agent/internal/rollcall"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 	"github.com/gpuwitness/gpuwitness/internal/plain"
 	"github.com/gpuwitness/gpuwitness/nvml"
@@ -85,12 +86,13 @@ func (s sources) initialStatuses() (statuses []model.SourceStatus) {
 }
 
 // start runs the sources, and returns the custodian of those that hold the driver.
-func (s sources) start(ctx context.Context, wg *sync.WaitGroup, l *loop, releaseUntil model.Moment) *custodian {
+func (s sources) start(ctx context.Context, wg *sync.WaitGroup, l *loop, roll *rollcall.Roll, releaseUntil model.Moment) *custodian {
 	pids := newPIDCache(s.procRoot)
 	var c *custodian
 	// This runs on the source's goroutine, and keeps I/O out of the loop.
 	report := func(observation model.Observation) {
 		c.notice(observation)
+		roll.Observe(observation, time.Now())
 		l.enqueue(ctx, pids.resolve(observation))
 		switch observation.(type) {
 		case model.Fault, model.Pod, model.PodGone:

@@ -47,6 +47,17 @@ func (s *Snapshot) Judge(query model.Query, now model.Uptime) model.Verdict {
 	return s.pass(subjects, failOn)
 }
 
+// IsFaulted reports whether a fault on one GPU has cost a container's current run
+// its work.
+func (s *Snapshot) IsFaulted(who model.ContainerRef, gpu model.PCI, now model.Uptime) bool {
+	query := model.Query{Who: who}
+	subjects, _ := s.subjectsOf(query)
+	return slices.ContainsFunc(subjects, func(asker *subject) bool {
+		started := asker.startFor(query, now)
+		return slices.ContainsFunc(asker.blows, func(b blow) bool { return b.gpu.PCI == gpu && b.hits(started, model.FailOnFatal) })
+	})
+}
+
 func (s *Snapshot) subjectsOf(query model.Query) (subjects []*subject, whyNone string) {
 	who := query.Who
 	switch {
@@ -85,11 +96,15 @@ func (s *subject) startFor(query model.Query, now model.Uptime) model.Uptime {
 
 func (s *subject) worstBlow(started model.Uptime, failOn model.FailOn) (worst blow, ok bool) {
 	for _, b := range s.blows {
-		if started <= b.after && b.counts(failOn) && (!ok || outranks(b.role, b.cause, worst.role, worst.cause)) {
+		if b.hits(started, failOn) && (!ok || outranks(b.role, b.cause, worst.role, worst.cause)) {
 			worst, ok = b, true
 		}
 	}
 	return worst, ok
+}
+
+func (b blow) hits(started model.Uptime, failOn model.FailOn) bool {
+	return started <= b.after && b.counts(failOn)
 }
 
 func (b blow) counts(failOn model.FailOn) bool {

@@ -104,6 +104,9 @@ type Container struct {
 	Name string
 	// Runs holds the previous and the current run, as far as there are any.
 	Runs []Run
+	// ProbeWithin is how soon the kubelet should have run gpuwitness-probe in it a
+	// few times. It is zero if it has no such probe, or is not being probed now.
+	ProbeWithin time.Duration
 }
 
 // A Run is one start of one container. Its times are whole seconds.

@@ -29,6 +29,11 @@ func TestEventsReachTheCulpritAndTheNodeThroughAnOutage(t *testing.T) {
 		if string(event.InvolvedObject.UID) != uid || event.ReportingInstance != simnode.Name || event.Type != "Warning" {
 			t.Errorf("got %+v", event)
 		}
+		annotation := event.Annotations["gpuwitness.io/incident"]
+		wantContains(t, annotation, `"codes":[31]`, `"pod":"chat"`, `"role":"culprit"`, `"lines":[]`)
+		if strings.Contains(annotation, "neighbour") {
+			t.Errorf("the Event on %s names the bystander: %s", name, annotation)
+		}
 	}
 	if events := cluster.eventsOn("neighbour", ""); len(events) != 0 {
 		t.Errorf("the bystander got %+v", events)

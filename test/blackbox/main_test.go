@@ -30,7 +30,8 @@ func run(m *testing.M) int {
 		return 1
 	}
 	defer os.RemoveAll(bin)
-	build := exec.CommandContext(context.Background(), "go", "build", fmt.Sprint("-race=", hasRaceDetector()), "-o", bin, "../../cmd/...")
+	build := exec.CommandContext(context.Background(), "go", "build", fmt.Sprint("-race=", hasRaceDetector()), "-o", bin,
+		"../../cmd/gpuwitness", "../../cmd/gpuwitness-driver", "../../cmd/gpuwitness-probe")
 	if output, err := build.CombinedOutput(); err != nil {
 		fmt.Fprintf(os.Stderr, "build the programs: %v\n%s", err, output)
 		return 1

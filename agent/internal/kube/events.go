@@ -37,11 +37,15 @@ func (c *Client) writeEvent(ctx context.Context, n notice, exists bool) error {
 }
 
 func (c *Client) patchEvent(ctx context.Context, event *corev1.Event) error {
+	type metadata struct {
+		Annotations map[string]string `json:"annotations,omitempty"`
+	}
 	patch, err := json.Marshal(struct {
+		Metadata      metadata    `json:"metadata"`
 		Message       string      `json:"message"`
 		Count         int32       `json:"count"`
 		LastTimestamp metav1.Time `json:"lastTimestamp"`
-	}{event.Message, event.Count, event.LastTimestamp})
+	}{metadata{event.Annotations}, event.Message, event.Count, event.LastTimestamp})
 	if err != nil {
 		return err
 	}
@@ -63,7 +67,7 @@ func (c *Client) eventOf(n notice) *corev1.Event {
 	const longestPrefix, mostCount = 200, 1<<31 - 1
 	prefix := strings.TrimRight(object.Name[:min(len(object.Name), longestPrefix)], "-.")
 	return &corev1.Event{
-		ObjectMeta:     metav1.ObjectMeta{Namespace: namespace, Name: prefix + ".gpuwitness-" + digest(c.node+n.key())},
+		ObjectMeta:     metav1.ObjectMeta{Namespace: namespace, Name: prefix + ".gpuwitness-" + digest(c.node+n.key()), Annotations: n.annotations()},
 		InvolvedObject: object,
 		Type:           n.eventType(),
 		Reason:         n.reason,

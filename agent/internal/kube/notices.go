@@ -32,6 +32,10 @@ type notice struct {
 	first, last time.Time
 	// standing marks what is still true, and so is written again before it expires.
 	standing bool
+	// incident is what the message tells of, for programs to read. On a pod or a
+	// workload, hit is its container.
+	incident *model.Incident
+	hit      *model.Involvement
 }
 
 // A target is the object that an Event goes on. The empty target is the node.
@@ -70,25 +74,29 @@ func incidentNotices(node string, incident *model.Incident) []notice {
 		return nil
 	}
 	var notices []notice
-	add := func(on target, about string, cause model.Diagnosis, message string) {
+	add := func(on target, hit *model.Involvement, message string) {
+		about, cause := "", incident.Cause
+		if hit != nil {
+			about, cause = hit.UID+hit.Container, hit.Cause
+		}
 		tally := incident.TallyOf(cause.Signal)
 		notices = append(notices, notice{
 			subject: fmt.Sprint(incident.ID, cause.Signal, about), on: on, reason: faultReasons[cause.Kind], message: message,
 			count: max(tally.Count, 1), first: cmp.Or(tally.First, incident.First), last: cmp.Or(tally.Last, incident.Last),
+			incident: incident, hit: hit,
 		})
 	}
 	text := xidMessage{node: node, incident: incident}
 	if faultReasons[incident.Cause.Kind] != "" {
-		add(target{}, "", incident.Cause, text.forNode())
+		add(target{}, nil, text.forNode())
 	}
-	for _, hit := range incident.Containers {
+	for i, hit := range incident.Containers {
 		if hit.Role == model.Bystander || hit.UID == "" || hit.Pod == "" || faultReasons[hit.Cause.Kind] == "" {
 			continue
 		}
-		about := hit.UID + hit.Container
-		add(podTarget(hit.ContainerRef), about, hit.Cause, text.forContainer(hit, "container "+hit.Container))
+		add(podTarget(hit.ContainerRef), &incident.Containers[i], text.forContainer(hit, "container "+hit.Container))
 		if owner := hit.Owner; owner.UID != "" {
-			add(target{owner.APIVersion, owner.Kind, hit.Namespace, owner.Name, owner.UID}, about, hit.Cause,
+			add(target{owner.APIVersion, owner.Kind, hit.Namespace, owner.Name, owner.UID}, &incident.Containers[i],
 				text.forContainer(hit, fmt.Sprintf("container %s of pod %s, on node %s", hit.Container, hit.Pod, node)))
 		}
 	}

@@ -43,7 +43,7 @@ func podOf(pod *corev1.Pod) model.Pod {
 		PluginTrouble: pluginTrouble(pod),
 	}
 	for _, status := range slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses, pod.Status.EphemeralContainerStatuses) {
-		seen.Containers = append(seen.Containers, model.Container{Name: status.Name, Runs: runsOf(status)})
+		seen.Containers = append(seen.Containers, model.Container{Name: status.Name, Runs: runsOf(status), ProbeWithin: probeWithin(pod, status)})
 	}
 	return seen
 }

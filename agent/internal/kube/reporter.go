@@ -4,6 +4,7 @@ import (
 	"context"
 	"log/slog"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/time/rate"
@@ -54,6 +55,8 @@ type Reporter struct {
 	worded   map[*model.Incident][]wanted
 	progress map[string]*progress
 	remarks  remarks
+
+	written, failed atomic.Uint64
 }
 
 // A wanted is a notice with its digests, which are worked out once.
@@ -93,6 +96,9 @@ func NewReporter(client *Client, made map[string]record.Report, ledger Ledger, l
 func (r *Reporter) Run(ctx context.Context, snapshot func() *model.Snapshot, changed <-chan struct{}) {
 	repeat(ctx, changed, r.remarks.added, func(ctx context.Context) time.Time { return r.reconcile(ctx, snapshot()) })
 }
+
+// Writes returns how many attempts to write an Event have worked, and have not.
+func (r *Reporter) Writes() (written, failed uint64) { return r.written.Load(), r.failed.Load() }
 
 // reconcile writes what is due, and returns when to look again.
 func (r *Reporter) reconcile(ctx context.Context, snapshot *model.Snapshot) (next time.Time) {
@@ -179,6 +185,11 @@ func (r *Reporter) send(ctx context.Context, w wanted, p *progress) {
 		w.count, w.last = p.sent.Count+1, time.Now()
 	}
 	err := r.write(ctx, w.notice, p.sent.Count > 0)
+	if err == nil {
+		r.written.Add(1)
+	} else {
+		r.failed.Add(1)
+	}
 	if err != nil && !r.failing && ctx.Err() == nil {
 		r.log.Warn("cannot write an Event", "reason", w.reason, "kind", w.on.kind, "name", w.on.name, "retry", !isHopeless(err), "error", err)
 	}

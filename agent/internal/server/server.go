@@ -33,20 +33,22 @@ type Agent interface {
 }
 
 type routes struct {
-	node  string
-	agent Agent
+	node     string
+	agent    Agent
+	answered func(model.Query, model.Verdict)
 	// archiveReads keeps callers from spending the node's CPU on the journal.
 	archiveReads *rate.Limiter
 }
 
-// New returns the agent's HTTP server.
-func New(node string, agent Agent) *http.Server {
-	r := routes{node, agent, rate.NewLimiter(1, 10)}
+// New returns the agent's HTTP server. It tells answered of each probe.
+func New(node string, agent Agent, metrics http.Handler, answered func(model.Query, model.Verdict)) *http.Server {
+	r := routes{node, agent, answered, rate.NewLimiter(1, 10)}
 	mux := http.NewServeMux()
 	mux.Handle("GET /probe/live", probe.Handler(model.Liveness, r.judge))
 	mux.Handle("GET /probe/ready", probe.Handler(model.Readiness, r.judge))
 	mux.HandleFunc("GET /gpus", r.gpus)
 	mux.HandleFunc("GET /incidents", r.incidents)
+	mux.Handle("GET /metrics", metrics)
 	mux.HandleFunc("GET /healthz", r.healthz)
 	mux.HandleFunc("GET /readyz", r.readyz)
 	mux.HandleFunc("GET /{$}", r.index)
@@ -60,11 +62,13 @@ func New(node string, agent Agent) *http.Server {
 }
 
 func (r routes) judge(query model.Query) model.Verdict {
-	return r.agent.Snapshot().Judge(query, clock.Uptime())
+	verdict := r.agent.Snapshot().Judge(query, clock.Uptime())
+	r.answered(query, verdict)
+	return verdict
 }
 
 func (r routes) index(w http.ResponseWriter, _ *http.Request) {
-	fmt.Fprintf(w, "gpuwitness on %s: /gpus /incidents /probe/live /probe/ready /healthz /readyz\n", r.node)
+	fmt.Fprintf(w, "gpuwitness on %s: /gpus /incidents /metrics /probe/live /probe/ready /healthz /readyz\n", r.node)
 }
 
 func (r routes) healthz(w http.ResponseWriter, request *http.Request) {

@@ -56,7 +56,7 @@ func get(t *testing.T, from, path string) *httptest.ResponseRecorder {
 	request.RemoteAddr = from
 	request.Header.Set("X-Forwarded-For", "127.0.0.1")
 	response := httptest.NewRecorder()
-	New("n1", stuckAgent{}).Handler.ServeHTTP(response, request)
+	New("n1", stuckAgent{}, http.NotFoundHandler(), func(model.Query, model.Verdict) {}).Handler.ServeHTTP(response, request)
 	return response
 }
 

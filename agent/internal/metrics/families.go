@@ -1,0 +1,146 @@
+package metrics
+
+import (
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/gpuwitness/gpuwitness/internal/clock"
+	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/version"
+)
+
+var (
+	xids     = counter("xids_total", "Xids on a GPU since the node booted.")
+	gpuState = gauge("gpu_state", "1 for the GPU's state, 0 for the others.")
+	action   = gauge("gpu_action", "1 for what the GPU needs now.")
+	mismatch = gauge("gpu_mismatch", "1 while the device plugin offers a failed GPU, or withholds a healthy one.")
+
+	faulted      = gauge("container_faulted", "1 while a fault has cost the current run of a GPU's holder its work.")
+	lastIncident = gauge("last_incident_timestamp_seconds", "When an incident with this root cause was last seen on a GPU.")
+	lastFault    = gauge("container_last_fault_timestamp_seconds", "When a fault last hit a container, within the last hour.")
+	silentProbe  = gauge("probe_silent", "1 for a container whose probe is set up and has never reached the agent.")
+
+	sourceUp   = gauge("source_up", "1 if a source works, 0 if it is down; absent if it is off.")
+	blind      = gauge("blind", "1 while faults would go unseen or unassigned.")
+	registered = gauge("device_plugin_registered", "1 if the kubelet has a working GPU plugin, 0 if it is down; absent while that is unknown.")
+
+	queueLength   = gauge("queue_length", "Observations that wait for the agent.")
+	queueCapacity = gauge("queue_capacity", "How many may wait. Beyond that, the sources wait too.")
+	dropped       = counter("kmsg_dropped_records_total", "Records that the kernel overwrote unread, since the node booted.")
+	eventWrites   = counter("event_writes_total", "Attempts to write an Event.")
+	buildInfo     = gauge("build_info", "1, with the agent's version.")
+)
+
+// commonXids start at zero, so that increase() sees the first of each. For all
+// codes that would be too many series.
+var commonXids = [...]int{13, 31, 43, 48, 63, 64, 74, 79, 94, 95, 119, 120}
+
+const (
+	// highestXid is well beyond the catalog. What is higher counts as "other".
+	highestXid = 255
+	// Pods come and go, so only so many of their faults are shown, for so long.
+	faultMemory = time.Hour
+	mostFaults  = 256
+)
+
+func (s *scrape) showGPUs() {
+	for _, gpu := range s.GPUs {
+		name := gpuLabels(gpu.Device)
+		for state := range model.Failed + 1 {
+			s.flag(gpuState, name.with("state", state.String()), state == gpu.State)
+		}
+		s.set(action, name.with("action", gpu.Action.String()), 1)
+		if gpu.Mismatch.Kind != "" {
+			s.set(mismatch, name.with("kind", string(gpu.Mismatch.Kind)), 1)
+		}
+		for code, count := range countsByLabel(gpu.Xids) {
+			s.set(xids, name.with("xid", code), float64(count))
+		}
+	}
+}
+
+func countsByLabel(byCode map[int]int) map[string]int {
+	counts := map[string]int{}
+	for _, code := range commonXids {
+		counts[strconv.Itoa(code)] = 0
+	}
+	for code, count := range byCode {
+		if code > highestXid {
+			counts["other"] += count
+		} else {
+			counts[strconv.Itoa(code)] = count
+		}
+	}
+	return counts
+}
+
+// showHolders goes by the fault, whatever the probes are set to fail on.
+func (s *scrape) showHolders() {
+	now := clock.Uptime()
+	for _, gpu := range s.GPUs {
+		for _, holder := range gpu.Holders {
+			s.flag(faulted, gpuLabels(gpu.Device).with(s.containerLabels(holder.ContainerRef)...), s.IsFaulted(holder.ContainerRef, gpu.PCI, now))
+		}
+	}
+	for _, ref := range s.SilentProbes {
+		s.set(silentProbe, s.containerLabels(ref), 1)
+	}
+}
+
+// showIncidents leaves out drills and history, neither of which is to alert.
+func (s *scrape) showIncidents() {
+	faults := 0
+	for _, incident := range slices.Backward(s.Incidents) {
+		if incident.Drill || incident.Historic {
+			continue
+		}
+		name := gpuLabels(s.deviceOf(incident.GPU))
+		s.set(lastIncident, name.with("cause", incident.Cause.Signal.String(), "layer", layerOf(incident),
+			"action", incident.Action.String()), seconds(incident.Last))
+		for _, hit := range incident.Containers {
+			if hit.Role == model.Bystander || time.Since(incident.Last) > faultMemory || faults == mostFaults {
+				continue
+			}
+			faults++
+			s.set(lastFault, name.with(s.containerLabels(hit.ContainerRef)...).with("role", hit.Role.String(),
+				"cause", hit.Cause.Signal.String(), "layer", layerOf(incident)), seconds(incident.Last))
+		}
+	}
+}
+
+// deviceOf returns the GPU of that name, or the name alone if it has been replaced.
+func (s *scrape) deviceOf(name model.GPUName) model.Device {
+	if i := slices.IndexFunc(s.GPUs, func(gpu model.GPU) bool { return gpu.Name().ID() == name.ID() }); i >= 0 {
+		return s.GPUs[i].Device
+	}
+	return model.Device{Index: name.Index, UUID: name.UUID, PCI: name.PCI}
+}
+
+// layerOf names one owner for a whole incident, so that it pages only one.
+func layerOf(incident *model.Incident) string {
+	if incident.Cause.Reach == model.ReachesCulprit && incident.State == model.Healthy {
+		return "application"
+	}
+	return "hardware"
+}
+
+func seconds(at time.Time) float64 { return float64(at.UnixMilli()) / 1000 }
+
+func (s *scrape) showAgent() {
+	for name, source := range s.Sources {
+		if source.State != model.SourceOff {
+			s.flag(sourceUp, labels{"source", string(name)}, source.State == model.SourceOK)
+		}
+	}
+	s.flag(blind, nil, s.Blindness != "")
+	if s.Plugin.State != model.PluginUnknown {
+		s.flag(registered, nil, s.Plugin.State == model.PluginRegistered)
+	}
+	s.set(queueLength, nil, float64(s.Queued))
+	s.set(queueCapacity, nil, float64(s.QueueCapacity))
+	s.set(dropped, nil, float64(s.DroppedRecords))
+	s.set(eventWrites, labels{"result", "ok"}, float64(s.EventsWritten))
+	s.set(eventWrites, labels{"result", "error"}, float64(s.EventsFailed))
+	s.set(buildInfo, labels{"version", version.Version}, 1)
+}

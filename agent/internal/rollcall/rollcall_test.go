@@ -1,0 +1,45 @@
+package rollcall
+
+import (
+	"testing"
+	"time"
+
+	"github.com/gpuwitness/gpuwitness/internal/model"
+)
+
+var start = time.Unix(1000, 0)
+
+func at(seconds time.Duration) time.Time { return start.Add(seconds * time.Second) }
+
+func probed(uid string, within time.Duration) model.Pod {
+	return model.Pod{Namespace: "ml", Name: "chat", UID: uid, Containers: []model.Container{{Name: "main", ProbeWithin: within}, {Name: "sidecar"}}}
+}
+
+func TestOnlyAProbeThatHadItsChanceIsSilent(t *testing.T) {
+	kubeletDown := model.SourceStatus{Source: model.PodResources, State: model.SourceDown}
+	for name, c := range map[string]struct {
+		then     func(*Roll)
+		isSilent bool
+	}{
+		"nothing comes":        {func(*Roll) {}, true},
+		"its status changes":   {func(r *Roll) { r.Observe(probed("a", 30*time.Second), at(50)) }, true},
+		"its sidecar asks":     {func(r *Roll) { r.Hear(model.ContainerRef{UID: "a", Container: "sidecar"}) }, true},
+		"its namesake asks":    {func(r *Roll) { r.Hear(model.ContainerRef{Namespace: "ml", Pod: "chat", UID: "b"}) }, true},
+		"it asks by UID":       {func(r *Roll) { r.Hear(model.ContainerRef{UID: "a", Container: "main"}) }, false},
+		"it asks by name":      {func(r *Roll) { r.Hear(model.ContainerRef{Namespace: "ml", Pod: "chat"}) }, false},
+		"it stops running":     {func(r *Roll) { r.Observe(probed("a", 0), at(50)) }, false},
+		"it is deleted":        {func(r *Roll) { r.Observe(model.PodGone{UID: "a"}, at(50)) }, false},
+		"it is deleted unseen": {func(r *Roll) { r.Observe(model.PodList{}, at(50)) }, false},
+		"the kubelet is away":  {func(r *Roll) { r.Observe(kubeletDown, at(50)) }, false},
+	} {
+		r := New()
+		r.Observe(probed("a", 30*time.Second), start)
+		if silent, next := r.Silent(at(59)); len(silent) > 0 || !next.Equal(at(60)) {
+			t.Fatalf("before its time: %v, next at %v", silent, next)
+		}
+		c.then(r)
+		if silent, _ := r.Silent(at(60)); (len(silent) == 1) != c.isSilent || len(silent) > 1 {
+			t.Errorf("%s: silent are %v", name, silent)
+		}
+	}
+}

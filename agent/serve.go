@@ -1,0 +1,41 @@
+package agent
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"time"
+
+	"github.com/gpuwitness/gpuwitness/agent/internal/kube"
+	"github.com/gpuwitness/gpuwitness/agent/internal/metrics"
+	"github.com/gpuwitness/gpuwitness/agent/internal/rollcall"
+	"github.com/gpuwitness/gpuwitness/agent/internal/server"
+	"github.com/gpuwitness/gpuwitness/internal/model"
+)
+
+// newServer ties the routes to the rest of the agent. There may be no reporter.
+func newServer(config Config, l *loop, roll *rollcall.Roll, reporter *kube.Reporter) *http.Server {
+	exporter := metrics.New(config.NodeName, config.MetricsPodLabels, func() metrics.State {
+		state := metrics.State{Snapshot: l.Snapshot(), Queued: len(l.queue), QueueCapacity: cap(l.queue), DroppedRecords: l.position().Lost}
+		state.SilentProbes, _ = roll.Silent(time.Now())
+		if reporter != nil {
+			state.EventsWritten, state.EventsFailed = reporter.Writes()
+		}
+		return state
+	})
+	return server.New(config.NodeName, l, exporter, func(query model.Query, verdict model.Verdict) {
+		roll.Hear(query.Who)
+		exporter.CountProbe(query.Check, verdict.Outcome)
+	})
+}
+
+func serve(ctx context.Context, routes *http.Server, listener net.Listener) error {
+	// Every answer is immediate, and a probe that is cut off passes.
+	defer context.AfterFunc(ctx, func() { _ = routes.Close() })()
+	if err := routes.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
+		return fmt.Errorf("serve %s: %w", listener.Addr(), err)
+	}
+	return nil
+}

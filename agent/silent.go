@@ -1,0 +1,40 @@
+package agent
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"slices"
+	"time"
+
+	"github.com/gpuwitness/gpuwitness/agent/internal/kube"
+	"github.com/gpuwitness/gpuwitness/agent/internal/rollcall"
+	"github.com/gpuwitness/gpuwitness/internal/api"
+	"github.com/gpuwitness/gpuwitness/internal/model"
+)
+
+// reportSilentProbes tells, once, of each probe that never arrives, until ctx ends.
+func reportSilentProbes(ctx context.Context, roll *rollcall.Roll, reporter *kube.Reporter, log *slog.Logger) {
+	var told []model.ContainerRef
+	kube.Reconcile(ctx, roll.Added(), func(context.Context) time.Time {
+		silent, next := roll.Silent(time.Now())
+		for _, ref := range silent {
+			if !slices.Contains(told, ref) {
+				log.Warn("a probe never arrives", "namespace", ref.Namespace, "pod", ref.Pod, "container", ref.Container)
+				reporter.Tell(silentRemark(ref))
+			}
+		}
+		told = silent
+		return next
+	})
+}
+
+func silentRemark(ref model.ContainerRef) kube.Remark {
+	return kube.Remark{
+		Subject: ref.UID + ref.Container, Reason: api.ReasonProbeSilent,
+		Pod: kube.Pod{Namespace: ref.Namespace, Name: ref.Pod, UID: ref.UID},
+		Message: fmt.Sprintf("The gpuwitness probe of %s has never reached the agent, so a GPU fault will not restart it. "+
+			"Look for a NetworkPolicy that blocks the node's address, or a missing GPUWITNESS_HOST. "+
+			"To see which, run the probe's program in that container with `check` in place of `live`.", ref),
+	}
+}
