@@ -1,16 +1,37 @@
-# The manifests under deploy/ name the image by this version.
-VERSION ?= 0.1.0
+# The chart, the manifests and internal/version name this version too: see docs/releasing.md.
+VERSION := $(or $(VERSION),0.1.0)
 
-# Each program is a directory under cmd/. Only those that load a C library use
-# cgo; the others are static.
-STATIC_PROGRAMS := gpuwitness gpuwitness-probe kubectl-gpuwitness
+# The node's programs, each a directory under cmd/. Only those that load a C
+# library use cgo; the others are static.
+STATIC_PROGRAMS := gpuwitness gpuwitness-probe
 CGO_PROGRAMS    := gpuwitness-driver
+
+HOST_ARCH := $(shell go env GOHOSTARCH 2>/dev/null)
+ARCH      ?= $(HOST_ARCH)
+BIN       ?= bin
+
+# Debian's C compilers for another architecture.
+CROSS_CC_amd64 := x86_64-linux-gnu-gcc
+CROSS_CC_arm64 := aarch64-linux-gnu-gcc
+CROSS_DEBS_amd64 := gcc-x86-64-linux-gnu libc6-dev-amd64-cross
+CROSS_DEBS_arm64 := gcc-aarch64-linux-gnu libc6-dev-arm64-cross
+ifneq ($(ARCH),$(HOST_ARCH))
+CROSS_CC ?= $(CROSS_CC_$(ARCH))
+endif
+
+DIST             ?= dist
+NODE_PLATFORMS   ?= linux/amd64 linux/arm64
+PLUGIN_PLATFORMS ?= linux/amd64 linux/arm64 darwin/amd64 darwin/arm64 windows/amd64
+# Where the archives will be served, for the krew manifest.
+RELEASE_URL      ?= https://example.com/gpuwitness/v$(VERSION)
 
 CONTAINER_TOOL ?= docker
 IMAGE          ?= gpuwitness:$(VERSION)
 IMAGE_FLAGS    ?=
 E2E_FLAGS      ?=
 CHAOS_FLAGS    ?=
+BENCH_FLAGS    ?=
+GO_LDFLAGS     ?=
 SEED           ?= $(shell date +%s)
 
 # -trimpath is part of the build cache's key. In the environment it reaches
@@ -19,14 +40,36 @@ export GOFLAGS := $(sort $(shell go env GOFLAGS 2>/dev/null) -trimpath)
 # go-nvml wraps NVML's deprecated calls too, and gcc would warn of each.
 export CGO_CFLAGS ?= -O2 -g -Wno-deprecated-declarations
 
-GO_BUILD := go build -ldflags '-X github.com/gpuwitness/gpuwitness/internal/version.Version=$(VERSION)' -o bin/
-SCRIPTS   = .ci/run $(shell find . -name '*.sh' -not -path './.git/*')
+GO_BUILD   := go build -ldflags '$(GO_LDFLAGS) -X github.com/gpuwitness/gpuwitness/internal/version.Version=$(VERSION)' -o '$(BIN)/'
+# Helm and Prometheus: your own, or those of `test/e2e/cluster.sh install`.
+WITH_TOOLS := PATH="$$PATH:$${E2E_TOOLS:-/opt/gpuwitness-e2e}/bin"
+# Every shell script, whatever its name.
+SCRIPTS     = $(shell grep -rlIE --exclude='*.go' --exclude='*.md' $(addprefix --exclude-dir=,.git bin dist) '^.!/.*[/ ](ba)?sh$$' .)
 
-.PHONY: build simnode test test-deploy test-gpu chaos fuzz docs lint demo demo-up image e2e clean help
+.PHONY: build build-node build-plugin compiler install-compiler simnode test test-deploy test-gpu chaos fuzz
+.PHONY: bench docs manifests lint vuln demo demo-up image dist e2e clean help
 
-build: ## Build the programs into bin/
-	CGO_ENABLED=0 $(GO_BUILD) $(addprefix ./cmd/,$(STATIC_PROGRAMS))
-	CGO_ENABLED=1 $(GO_BUILD) $(addprefix ./cmd/,$(CGO_PROGRAMS))
+build: build-node build-plugin ## Build the programs into bin/
+
+build-node: compiler ## Build only the agent, its driver child and the probe (ARCH=arm64 cross-compiles)
+	GOARCH=$(ARCH) CGO_ENABLED=0 $(GO_BUILD) $(addprefix ./cmd/,$(STATIC_PROGRAMS))
+	GOARCH=$(ARCH) CGO_ENABLED=1 $(if $(CROSS_CC),CC='$(CROSS_CC)') $(GO_BUILD) $(addprefix ./cmd/,$(CGO_PROGRAMS))
+
+build-plugin: ## Build only the kubectl plugin
+	GOARCH=$(ARCH) CGO_ENABLED=0 $(GO_BUILD) ./cmd/kubectl-gpuwitness
+
+# Says what is missing before minutes are spent on the programs that need no C.
+compiler:
+	@command -v go >/dev/null || { echo "Go is not on PATH: install the version in go.mod" >&2; exit 1; }
+ifneq ($(ARCH),$(HOST_ARCH))
+	@test -n '$(CROSS_DEBS_$(ARCH))' || { echo "ARCH=$(ARCH): the node programs build for amd64 and arm64" >&2; exit 1; }
+	@command -v $(firstword $(CROSS_CC)) >/dev/null || { echo "gpuwitness-driver for $(ARCH) needs the C cross compiler" \
+	  "$(CROSS_CC). On Debian: apt-get install $(CROSS_DEBS_$(ARCH))" >&2; exit 1; }
+endif
+
+install-compiler: ## Install Debian's C cross compiler for ARCH (root)
+	apt-get update -qq
+	apt-get install -qq --no-install-recommends $(CROSS_DEBS_$(ARCH))
 
 simnode: ## Build the simulated GPU node into bin/
 	CGO_ENABLED=0 $(GO_BUILD) ./test/simnode/cmd/simnode
@@ -35,10 +78,10 @@ simnode: ## Build the simulated GPU node into bin/
 test: ## Run the tests that need only Go and gcc
 	go test -race -count=1 ./...
 
-test-deploy: ## Test the chart, alerts and dashboard (needs helm, prometheus, promtool and amtool)
-	PATH=$$PATH:$${E2E_TOOLS:-/opt/gpuwitness-e2e}/bin go test -tags deploy -count=1 ./test/deploy/...
+test-deploy: ## Test the chart, alerts, dashboard and release (needs Helm, Prometheus and Alertmanager)
+	$(WITH_TOOLS) go test -tags deploy -count=1 ./test/deploy/...
 
-test-gpu: build ## Raise real Xids on an idle GPU; skips where there is none
+test-gpu: build-node ## Raise real Xids on an idle GPU; skips where there is none
 	go test -tags gpu -count=1 -v ./test/gpu
 
 chaos: ## Inject faults at full size and print the figures (SEED=N repeats a run)
@@ -46,6 +89,12 @@ chaos: ## Inject faults at full size and print the figures (SEED=N repeats a run
 
 fuzz: ## Fuzz the log parser for ten minutes
 	go test ./internal/scan -run '^$$' -fuzz FuzzLog -fuzztime 10m -fuzzminimizetime 20x
+
+bench: build simnode ## Measure the agent on a simulated node (NPD=PATH and GPUD=PATH add those peers)
+	go run ./test/bench --bin bin $(if $(NPD),--npd '$(NPD)') $(if $(GPUD),--gpud '$(GPUD)') $(BENCH_FLAGS)
+
+manifests: ## Render the plain manifests from the chart (needs Helm)
+	$(WITH_TOOLS) deploy/render.sh
 
 docs: ## Generate docs/xids.md from the catalog
 	go test ./internal/xid -run TestTheReferenceIsUpToDate -update
@@ -55,14 +104,21 @@ lint: ## Run go vet, golangci-lint and shellcheck
 	golangci-lint run ./...
 	shellcheck $(SCRIPTS)
 
-demo: build simnode ## Raise faults on a simulated node and show what the agent says
+vuln: ## Run govulncheck, or say that its database cannot be reached
+	release/vuln.sh
+
+demo: build-node simnode ## Raise faults on a simulated node and show what the agent says
 	CGO_ENABLED=0 go run ./test/demo --bin bin
 
-demo-up: build simnode ## Run the demo and leave the node up until Ctrl-C
+demo-up: build-node simnode ## Run the demo and leave the node up until Ctrl-C
 	CGO_ENABLED=0 go run ./test/demo --bin bin --stay
 
 image: ## Build the container image (CONTAINER_TOOL=docker, podman or buildah)
 	$(CONTAINER_TOOL) build --build-arg VERSION=$(VERSION) --tag $(IMAGE) $(IMAGE_FLAGS) .
+
+dist: ## Build the archives, the packaged chart and the krew manifest into dist/ (needs Helm)
+	$(WITH_TOOLS) NODE_PLATFORMS='$(NODE_PLATFORMS)' PLUGIN_PLATFORMS='$(PLUGIN_PLATFORMS)' RELEASE_URL='$(RELEASE_URL)' \
+	  release/dist.sh '$(VERSION)' '$(DIST)'
 
 e2e: ## Test the image and manifests on a real kubelet (root, cgroup v1)
 	test/e2e/run.sh $(VERSION) $(E2E_FLAGS)
@@ -71,4 +127,4 @@ clean: ## Remove what was built
 	rm -rf bin dist
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "%-9s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "%-12s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
