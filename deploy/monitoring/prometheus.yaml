@@ -1,0 +1,17 @@
+# For a Prometheus without the operator: what the chart's PodMonitor and
+# PrometheusRule do. Merge it into your own configuration.
+rule_files:
+  - ../chart/files/rules.yaml
+
+scrape_configs:
+  - job_name: gpuwitness # GPUWitnessDown looks for this name
+    scrape_interval: 30s
+    honor_labels: true
+    kubernetes_sd_configs:
+      - role: pod
+        selectors:
+          - {role: pod, label: app.kubernetes.io/name=gpuwitness}
+    relabel_configs:
+      - {source_labels: [__meta_kubernetes_pod_container_port_name], regex: http, action: keep}
+      # So that a scrape which fails still names its node.
+      - {source_labels: [__meta_kubernetes_pod_node_name], target_label: hostname}
