@@ -1,0 +1,25 @@
+{{- if .Values.podMonitor.enabled }}
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: {{ include "gpuwitness.fullname" . | quote }}
+  namespace: {{ include "gpuwitness.namespace" . | quote }}
+  labels:
+    {{- merge (dict) (.Values.podMonitor.labels | default dict) (include "gpuwitness.labels" . | fromYaml) | toYaml | nindent 4 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "gpuwitness.selectorLabels" . | nindent 6 }}
+  podMetricsEndpoints:
+    - port: http
+      {{- with .Values.podMonitor.interval }}
+      interval: {{ . | quote }}
+      {{- end }}
+      honorLabels: true
+      relabelings:
+        # The alert GPUWitnessDown needs both, to name the node of a scrape that fails.
+        - {action: replace, targetLabel: job, replacement: gpuwitness}
+        - {action: replace, targetLabel: hostname, sourceLabels: [__meta_kubernetes_pod_node_name]}
+        # So these name only workloads, and an upgrade of the agent starts no new series.
+        - {action: labeldrop, regex: namespace|pod|container}
+{{- end }}
