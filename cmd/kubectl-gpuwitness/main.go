@@ -5,13 +5,15 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
+	"log/slog"
 	"os"
-	"os/signal"
 	"strings"
 
 	"github.com/spf13/cobra"
 	"k8s.io/cli-runtime/pkg/genericclioptions"
 	_ "k8s.io/client-go/plugin/pkg/client/auth" // the logins that kubectl knows
+	"k8s.io/klog/v2"
 
 	"github.com/gpuwitness/gpuwitness/internal/plain"
 	"github.com/gpuwitness/gpuwitness/internal/version"
@@ -23,16 +25,26 @@ type exitCode int //nolint:errname // it is no failure of the program
 func (c exitCode) Error() string { return fmt.Sprintf("exit code %d", int(c)) }
 
 func main() {
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
-	err := newRootCommand().ExecuteContext(ctx)
-	stop()
+	// client-go logs what it also returns, and what is no business of the user's.
+	klog.SetSlogLogger(slog.New(slog.DiscardHandler))
+	os.Exit(execute(context.Background(), commandLine(os.Args), os.Stdout, os.Stderr))
+}
+
+// execute runs a command line, and returns its exit code.
+func execute(ctx context.Context, args []string, stdout, stderr io.Writer) int {
+	root := newRootCommand()
+	root.SetArgs(args)
+	root.SetOut(stdout)
+	root.SetErr(stderr)
+	err := root.ExecuteContext(ctx)
 	if code, ok := errors.AsType[exitCode](err); ok {
-		os.Exit(int(code))
+		return int(code)
 	}
 	if err != nil {
-		fmt.Fprintln(os.Stderr, "error:", plain.Line(strings.Join(strings.Fields(err.Error()), " ")))
-		os.Exit(1)
+		fmt.Fprintln(stderr, "error:", plain.Line(strings.Join(strings.Fields(err.Error()), " ")))
+		return 1
 	}
+	return 0
 }
 
 func newRootCommand() *cobra.Command {
@@ -43,6 +55,8 @@ func newRootCommand() *cobra.Command {
 		Version:       version.Version,
 		SilenceUsage:  true,
 		SilenceErrors: true,
+		// Its scripts would complete another program. kubectl runs the completer.
+		CompletionOptions: cobra.CompletionOptions{DisableDefaultCmd: true},
 	}
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w: see `%s --help`", err, cmd.CommandPath())
@@ -50,5 +64,43 @@ func newRootCommand() *cobra.Command {
 	kubectl := genericclioptions.NewConfigFlags(true)
 	kubectl.AddFlags(root.PersistentFlags())
 	root.AddCommand(newWhyCommand(kubectl), newStatusCommand(kubectl), newHistoryCommand(kubectl), newAuditCommand(kubectl), newAddProbeCommand())
+	root.AddCommand(newVersionCommand(), newOptionsCommand())
+	completeKubectlFlags(root, kubectl)
+	shortenHelp(root)
 	return root
+}
+
+// shortenHelp leaves kubectl's many flags to `options`, as kubectl itself does.
+func shortenHelp(root *cobra.Command) {
+	root.SetUsageTemplate(`Usage:
+  {{if .Runnable}}{{.UseLine}}{{else}}{{.CommandPath}} COMMAND{{end}}
+{{- if .HasExample}}
+
+Examples:
+{{.Example}}{{end}}
+{{- if .HasAvailableSubCommands}}
+
+Commands:{{range .Commands}}{{if .IsAvailableCommand}}
+  {{rpad .Name .NamePadding}} {{.Short}}{{end}}{{end}}{{end}}
+
+Flags:
+{{.LocalNonPersistentFlags.FlagUsages}}
+"{{.Root.CommandPath}} options" lists the flags shared with kubectl, such as -n and --context.
+`)
+}
+
+func newOptionsCommand() *cobra.Command {
+	return &cobra.Command{
+		Use: "options", Short: "List the flags shared with kubectl", Args: cobra.NoArgs, ValidArgsFunction: cobra.NoFileCompletions,
+		Run: func(cmd *cobra.Command, _ []string) { fmt.Fprint(cmd.OutOrStdout(), cmd.InheritedFlags().FlagUsages()) },
+	}
+}
+
+func newVersionCommand() *cobra.Command {
+	return &cobra.Command{
+		Use: "version", Short: "Print the plugin's version", Args: cobra.NoArgs, ValidArgsFunction: cobra.NoFileCompletions,
+		Run: func(cmd *cobra.Command, _ []string) {
+			fmt.Fprintln(cmd.OutOrStdout(), "kubectl-gpuwitness", version.Version)
+		},
+	}
 }

@@ -80,3 +80,21 @@ func (c *Client) LogTail(ctx context.Context, namespace, pod, container string, 
 	tail, err := io.ReadAll(io.LimitReader(stream, mostRead))
 	return string(tail[max(len(tail)-kept, 0):]), err
 }
+
+// Names returns the names of what a query finds, and asks for little else.
+func (c *Client) Names(ctx context.Context, q Query) ([]string, error) {
+	const onlyMetadata = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
+	body, err := c.list(q).SetHeader("Accept", onlyMetadata).DoRaw(ctx)
+	if err != nil {
+		return nil, err
+	}
+	var list struct {
+		Items []struct{ Metadata struct{ Name string } }
+	}
+	err = json.Unmarshal(body, &list)
+	names := make([]string, len(list.Items))
+	for i, item := range list.Items {
+		names[i] = item.Metadata.Name
+	}
+	return names, err
+}

@@ -7,6 +7,7 @@ import (
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/client-go/rest"
 )
 
 const pageSize = 2000
@@ -27,11 +28,9 @@ func fetchItems[Item any, Pointer object[Item]](ctx context.Context, r *reading,
 	}
 	var items []Item
 	for next := ""; ; {
-		request := r.get(q.resource, q.namespace).Param("limit", strconv.Itoa(pageSize))
-		for name, value := range map[string]string{"fieldSelector": q.fields, "labelSelector": q.labels, "continue": next} {
-			if value != "" {
-				request.Param(name, value)
-			}
+		request := r.list(q).Param("limit", strconv.Itoa(pageSize))
+		if next != "" {
+			request.Param("continue", next)
 		}
 		page, err := request.Do(ctx).Get()
 		if err != nil {
@@ -52,4 +51,14 @@ func fetchItems[Item any, Pointer object[Item]](ctx context.Context, r *reading,
 			return items, err
 		}
 	}
+}
+
+func (c *Client) list(q Query) *rest.Request {
+	request := c.get(q.resource, q.namespace)
+	for name, selector := range map[string]string{"fieldSelector": q.fields, "labelSelector": q.labels} {
+		if selector != "" {
+			request.Param(name, selector)
+		}
+	}
+	return request
 }
