@@ -52,7 +52,7 @@ func TestMetricsTellWhichGPUAndContainerWereHit(t *testing.T) {
 	n.awaitFailure("chat")
 	n.awaitFailure("train")
 
-	n.awaitSample(1, "xids_total", "xid=31", "gpu=2", "UUID="+n.GPUs[2].UUID, "pci_bus_id=00000000:43:00.0", "device=nvidia"+strconv.Itoa(n.GPUs[2].Minor), "hostname="+simnode.Name)
+	n.awaitSample(1, "xids_total", "xid=31", "gpu=2", "UUID="+n.GPUs[2].UUID, "pci_bus_id=00000000:4C:00.0", "device=nvidia"+strconv.Itoa(n.GPUs[2].Minor), "hostname="+simnode.Name)
 	n.awaitSample(1, "gpu_state", "gpu=5", "state=failed")
 	n.awaitSample(0, "gpu_state", "gpu=5", "state=healthy")
 	n.awaitSample(1, "gpu_state", "gpu=2", "state=healthy")
