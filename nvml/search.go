@@ -27,6 +27,7 @@ func libraryDirs() []string {
 	return []string{
 		"/usr/lib64", "/usr/lib/" + multiarch, "/lib64", "/lib/" + multiarch, "/usr/lib",
 		"/home/kubernetes/bin/nvidia/lib64",                                  // GKE
+		"/usr/lib/nvidia/tesla",                                              // Bottlerocket
 		"/usr/local/lib", "/usr/local/glibc/usr/lib", "/usr/local/glibc/lib", // Talos
 	}
 }

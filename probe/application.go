@@ -1,10 +1,12 @@
 package probe
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
 	"fmt"
+	"net"
 	"net/http"
 	"net/url"
 	"os/exec"
@@ -17,10 +19,10 @@ import (
 
 // startApplicationChecks starts --also and -- COMMAND. The channel has room for
 // exactly one verdict from each, which comes promptly once ctx ends.
-func startApplicationChecks(ctx context.Context, check model.Check, opts options) <-chan model.Verdict {
+func (p program) startApplicationChecks(ctx context.Context, check model.Check, opts options) <-chan model.Verdict {
 	var checks []func(context.Context) model.Verdict
 	for _, target := range opts.also {
-		checks = append(checks, func(ctx context.Context) model.Verdict { return checkURL(ctx, target) })
+		checks = append(checks, func(ctx context.Context) model.Verdict { return checkURL(ctx, p.withHost(*target)) })
 	}
 	if len(opts.command) > 0 {
 		checks = append(checks, func(ctx context.Context) model.Verdict { return checkCommand(ctx, check, opts.command) })
@@ -35,6 +37,14 @@ func startApplicationChecks(ctx context.Context, check model.Check, opts options
 		}()
 	}
 	return verdicts
+}
+
+// withHost gives a URL with no host the pod's address, which the kubelet would dial.
+func (p program) withHost(target url.URL) *url.URL {
+	if target.Hostname() == "" {
+		target.Host = net.JoinHostPort(cmp.Or(strings.TrimSpace(p.getenv(podIPVariable)), "localhost"), target.Port())
+	}
+	return &target
 }
 
 // checkURL judges target as the kubelet judges an httpGet probe. Like the

@@ -38,7 +38,7 @@ func (p program) check(ctx context.Context, opts options) int {
 	if opts.devices {
 		show("devices", p.deviceVerdict(ctx, opts))
 	}
-	application := startApplicationChecks(ctx, model.Liveness, opts)
+	application := p.startApplicationChecks(ctx, model.Liveness, opts)
 	for range cap(application) {
 		show("application", <-application)
 	}
@@ -53,7 +53,7 @@ func (p program) check(ctx context.Context, opts options) int {
 
 // checkAgent shows whether the agent answers and, if query names a pod, what.
 func (p program) checkAgent(ctx context.Context, query model.Query, opts options, show func(string, model.Verdict)) {
-	agent, err := p.findAgent(opts.agent)
+	agent, err := p.findAgent(opts)
 	if err != nil {
 		show("agent", failed("%v", err))
 		return

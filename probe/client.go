@@ -18,13 +18,14 @@ import (
 )
 
 const (
-	hostVariable = "GPUWITNESS_HOST"
-	defaultPort  = "9479"
+	hostVariable  = "GPUWITNESS_HOST"
+	podIPVariable = "GPUWITNESS_POD_IP"
+	defaultPort   = "9479"
 )
 
 // findAgent returns the agent's base URL.
-func (p program) findAgent(flag string) (string, error) {
-	source, text := "--agent", flag
+func (p program) findAgent(opts options) (string, error) {
+	source, text := "--agent", opts.agent
 	if text == "" {
 		source, text = "$"+hostVariable, strings.TrimSpace(p.getenv(hostVariable))
 	}
@@ -35,26 +36,27 @@ func (p program) findAgent(flag string) (string, error) {
 	if strings.Contains(text, "$") {
 		return "", fmt.Errorf("%s is %q, with a variable that was not expanded; %s", source, text, cure)
 	}
-	agent, ok := parseAgent(text)
+	agent, ok := parseAgent(text, opts.port)
 	if !ok {
 		return "", fmt.Errorf("%s is %q; want an address such as 10.0.0.7, [fd00::7]:9479 or http://10.0.0.7:9479", source, text)
 	}
 	return agent, nil
 }
 
-func parseAgent(text string) (string, bool) {
+// parseAgent takes port for an address that names none.
+func parseAgent(text, port string) (string, bool) {
 	text, _, _ = strings.Cut(text, ",") // status.hostIPs lists one address per family
 	if address, err := netip.ParseAddr(text); err == nil {
-		return (&url.URL{Scheme: "http", Host: net.JoinHostPort(address.String(), defaultPort)}).String(), true
+		return (&url.URL{Scheme: "http", Host: net.JoinHostPort(address.String(), port)}).String(), true
 	}
 	if !strings.Contains(text, "://") {
 		text = "http://" + text
 	}
 	u, err := url.Parse(text)
-	if err != nil || !isHTTP(u) || strings.Trim(u.Path, "/") != "" || u.RawQuery != "" {
+	if err != nil || !isHTTP(u) || u.Hostname() == "" || strings.Trim(u.Path, "/") != "" || u.RawQuery != "" {
 		return "", false
 	}
-	port := cmp.Or(u.Port(), defaultPort)
+	port = cmp.Or(u.Port(), port)
 	_, err = strconv.ParseUint(port, 10, 16)
 	return (&url.URL{Scheme: u.Scheme, Host: net.JoinHostPort(u.Hostname(), port)}).String(), err == nil
 }
@@ -97,7 +99,8 @@ func get(ctx context.Context, client *http.Client, target string) (*http.Respons
 	if err != nil {
 		return nil, err
 	}
-	request.Header.Set("User-Agent", "gpuwitness-probe/"+version.Version)
+	// Applications let the kubelet's probes past their logins by this prefix.
+	request.Header.Set("User-Agent", "kube-probe/1 gpuwitness-probe/"+version.Version)
 	request.Header.Set("Accept", "*/*")
 	response, err := client.Do(request)
 	if urlErr, ok := errors.AsType[*url.Error](err); ok {

@@ -22,11 +22,13 @@ Usage:
   gpuwitness-probe version
 
 Flags:
-  --agent URL          the agent, as a URL or HOST[:PORT] (default $GPUWITNESS_HOST, port 9479)
+  --agent URL          the agent, as a URL or HOST[:PORT] (default $GPUWITNESS_HOST)
+  --port NUMBER        the agent's port, if its address names none (default 9479)
   --fail-on WHICH      fatal, any, hardware or none (default: the agent's setting)
   --timeout DURATION   give up on the GPU check, and pass it, after this long (default 2s)
   --devices            also fail if the container has lost access to /dev/nvidiactl
   --also URL           the application's own HTTP check; 200-399 passes (repeatable)
+                       with no host, as in http://:8000/health, it goes to $GPUWITNESS_POD_IP
   -- COMMAND           the application's own command; exit status 0 passes
   --also-timeout DURATION
                        fail the application's checks after this long (default 30s)

@@ -7,6 +7,7 @@ import (
 	"io"
 	"net/url"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -21,6 +22,7 @@ type options struct {
 	dir  string // of install
 
 	agent   string
+	port    string
 	who     model.ContainerRef
 	age     model.Optional[time.Duration]
 	failOn  model.FailOn
@@ -40,7 +42,7 @@ func parseOptions(args []string) options {
 	if len(args) == 0 {
 		return options{verb: "help"}
 	}
-	opts := options{timeout: 2 * time.Second, alsoTimeout: 30 * time.Second}
+	opts := options{port: defaultPort, timeout: 2 * time.Second, alsoTimeout: 30 * time.Second}
 	if i := slices.Index(args, "--"); i >= 0 {
 		args, opts.command = args[:i], args[i+1:]
 	}
@@ -84,6 +86,13 @@ func (o *options) flagSet() *flag.FlagSet {
 	flags.StringVar(&o.who.Pod, "pod", "", "")
 	flags.StringVar(&o.who.Container, "container", "", "")
 	flags.BoolVar(&o.devices, "devices", false, "")
+	flags.Func("port", "", func(text string) error {
+		if number, err := strconv.ParseUint(text, 10, 16); err != nil || number == 0 {
+			return errors.New("want a number from 1 to 65535")
+		}
+		o.port = text
+		return nil
+	})
 	flags.Func("timeout", "", setTimeout(&o.timeout))
 	flags.Func("also-timeout", "", setTimeout(&o.alsoTimeout))
 	flags.Func("fail-on", "", func(text string) (err error) {
@@ -97,7 +106,7 @@ func (o *options) flagSet() *flag.FlagSet {
 	})
 	flags.Func("also", "", func(text string) error {
 		target, err := url.Parse(text)
-		if err != nil || !isHTTP(target) {
+		if err != nil || !isHTTP(target) || target.Hostname() == "" && target.Port() == "" {
 			return errors.New("want a URL such as http://localhost:8000/health")
 		}
 		o.also = append(o.also, target)
@@ -118,7 +127,7 @@ func setTimeout(timeout *time.Duration) func(string) error {
 }
 
 func isHTTP(u *url.URL) bool {
-	return (u.Scheme == "http" || u.Scheme == "https") && u.Hostname() != ""
+	return u.Scheme == "http" || u.Scheme == "https"
 }
 
 // explainFlagError spells flags as the manual does, with two dashes.

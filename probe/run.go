@@ -13,7 +13,7 @@ import (
 func (p program) probe(ctx context.Context, check model.Check, opts options) int {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	application := startApplicationChecks(ctx, check, opts)
+	application := p.startApplicationChecks(ctx, check, opts)
 
 	verdicts := p.gpuVerdicts(ctx, check, opts)
 	for range cap(application) {
@@ -53,7 +53,7 @@ func (p program) gpuVerdicts(ctx context.Context, check model.Check, opts option
 }
 
 func (p program) agentVerdict(ctx context.Context, check model.Check, opts options) model.Verdict {
-	agent, err := p.findAgent(opts.agent)
+	agent, err := p.findAgent(opts)
 	if err != nil {
 		return unknown("%v", err)
 	}

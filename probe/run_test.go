@@ -271,7 +271,7 @@ func TestTheAgentsAddressTakesEveryUsualForm(t *testing.T) {
 		"node-1:port":              "",
 		":9479":                    "",
 	} {
-		if got, ok := parseAgent(text); ok != (want != "") || ok && got != want {
+		if got, ok := parseAgent(text, defaultPort); ok != (want != "") || ok && got != want {
 			t.Errorf("%q: got %q, %v; want %q", text, got, ok, want)
 		}
 	}

@@ -1,5 +1,5 @@
 // Package version names the build.
 package version
 
-// Version is set by the Makefile, through the linker.
-var Version = "dev"
+// Version is the release. The Makefile may set another, through the linker.
+var Version = "0.1.0"

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 	"github.com/gpuwitness/gpuwitness/internal/plain"
 )
@@ -59,17 +60,8 @@ func parseSince(text string, now time.Time) (time.Time, error) {
 	if text == "" {
 		return time.Time{}, nil
 	}
-	if ago, err := time.ParseDuration(strings.ToLower(text)); err == nil && ago >= 0 {
-		return now.Add(-ago), nil
-	}
-	if number, isDays := strings.CutSuffix(strings.ToLower(text), "d"); isDays {
-		if days, err := strconv.ParseUint(number, 10, 16); err == nil {
-			return now.AddDate(0, 0, -int(days)), nil
-		}
-	}
-	// A "+" that was typed into a URL arrives as a space.
-	if at, err := time.Parse(time.RFC3339, strings.ReplaceAll(strings.ToUpper(text), " ", "+")); err == nil {
-		return at, nil
+	if since, ok := api.ParseSince(text, now); ok {
+		return since, nil
 	}
 	return time.Time{}, fmt.Errorf("since=%s is neither a duration such as 90m or 3d, nor a time such as 2026-01-02T15:04:05Z", quote(text))
 }
