@@ -26,6 +26,8 @@ type Finding struct {
 	Evidence []Evidence `json:"evidence"`
 	// Fix holds what to do, in order: commands, and comments that start with "# ".
 	Fix []string `json:"fix"`
+	// Pods names the pods that it is about, as NAMESPACE/NAME.
+	Pods []string `json:"pods,omitempty"`
 }
 
 // Evidence is one fact, and when it happened if that is known.

@@ -1,0 +1,135 @@
+package why
+
+import (
+	"regexp"
+	"slices"
+	"strings"
+
+	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+)
+
+func ownersIn(facts *Facts) map[Target]*metav1.ObjectMeta {
+	owners := map[Target]*metav1.ObjectMeta{}
+	add := func(kind string, meta *metav1.ObjectMeta) { owners[Target{kind, meta.Namespace, meta.Name}] = meta }
+	for i := range facts.Others {
+		add(facts.Others[i].Kind, &facts.Others[i].ObjectMeta)
+	}
+	for i := range facts.Jobs {
+		add("Job", &facts.Jobs[i].ObjectMeta)
+	}
+	for i := range facts.ReplicaSets {
+		add("ReplicaSet", &facts.ReplicaSets[i].ObjectMeta)
+	}
+	for i := range facts.Deployments {
+		add("Deployment", &facts.Deployments[i].ObjectMeta)
+	}
+	for i := range facts.StatefulSets {
+		add("StatefulSet", &facts.StatefulSets[i].ObjectMeta)
+	}
+	for i := range facts.DaemonSets {
+		add("DaemonSet", &facts.DaemonSets[i].ObjectMeta)
+	}
+	for i := range facts.Pods { // a LeaderWorkerSet's leader owns its workers, and so does Spark's driver
+		add(kindPod, &facts.Pods[i].ObjectMeta)
+	}
+	return owners
+}
+
+// parent returns an object's controller, or else its first owner, or nil.
+func parent(meta *metav1.ObjectMeta) *metav1.OwnerReference {
+	if controller := metav1.GetControllerOfNoCopy(meta); controller != nil || len(meta.OwnerReferences) == 0 {
+		return controller
+	}
+	return &meta.OwnerReferences[0]
+}
+
+// ancestors returns an object's owners, the nearest first, as far as they are known.
+func (in *inquiry) ancestors(meta *metav1.ObjectMeta) (chain []metav1.OwnerReference) {
+	const longestChain = 8
+	for namespace := meta.Namespace; meta != nil && len(chain) < longestChain; {
+		owner := parent(meta)
+		if owner == nil || owner.Kind == "Node" {
+			break
+		}
+		chain, meta = append(chain, *owner), in.owners[Target{owner.Kind, namespace, owner.Name}]
+	}
+	return chain
+}
+
+// ownersOf adds the owners that a pod's labels tell of, where the objects between are not known.
+func (in *inquiry) ownersOf(pod *corev1.Pod) []metav1.OwnerReference {
+	chain := in.ancestors(&pod.ObjectMeta)
+	if len(chain) != 1 {
+		return chain
+	}
+	if name, ok := strings.CutSuffix(chain[0].Name, "-"+pod.Labels[appsv1.DefaultDeploymentUniqueLabelKey]); ok && chain[0].Kind == "ReplicaSet" {
+		return append(chain, metav1.OwnerReference{Kind: "Deployment", Name: name})
+	}
+	if name := pod.Labels["jobset.sigs.k8s.io/jobset-name"]; name != "" && chain[0].Kind == "Job" {
+		return append(chain, metav1.OwnerReference{Kind: "JobSet", Name: name})
+	}
+	return chain
+}
+
+// leadsTo reports whether a chain of owners has the workload, and not an earlier one of its name.
+func (in *inquiry) leadsTo(chain []metav1.OwnerReference, workload Target) bool {
+	meta := in.owners[workload]
+	return slices.ContainsFunc(chain, func(owner metav1.OwnerReference) bool {
+		return owner.Kind == workload.Kind && owner.Name == workload.Name && (meta == nil || meta.UID == "" || owner.UID == "" || owner.UID == meta.UID)
+	})
+}
+
+// podsOf returns a workload's pods, by name.
+func (in *inquiry) podsOf(workload Target) (pods []*corev1.Pod) {
+	for _, pod := range in.pods {
+		if pod.Namespace == workload.Namespace && in.leadsTo(in.ownersOf(pod), workload) {
+			pods = append(pods, pod)
+		}
+	}
+	slices.SortFunc(pods, byName)
+	return pods
+}
+
+func byName(a, b *corev1.Pod) int { return strings.Compare(fullName(a), fullName(b)) }
+
+// family returns a workload and all that it owns, but for pods.
+func (in *inquiry) family(workload Target) []Target {
+	family := []Target{workload}
+	for member, meta := range in.owners {
+		if member.Kind != kindPod && member.Namespace == workload.Namespace && in.leadsTo(in.ancestors(meta), workload) {
+			family = append(family, member)
+		}
+	}
+	for _, pod := range in.podsOf(workload) {
+		if owner := parent(&pod.ObjectMeta); owner.Kind != kindPod {
+			family = append(family, Target{owner.Kind, pod.Namespace, owner.Name})
+		}
+	}
+	slices.SortFunc(family[1:], func(a, b Target) int { return strings.Compare(a.String(), b.String()) })
+	return distinct(family)
+}
+
+// generated matches what controllers add to their own names to name a pod.
+var generated = regexp.MustCompile(`(-\d+|-[bcdfghjklmnpqrstvwxz2456789]{5,10})+$`)
+
+// workloadOf names the workload that a fault hit. Without a record of its owner,
+// pods whose names differ only by a generated ending count as one.
+func (in *inquiry) workloadOf(f *fault) string {
+	who := f.who
+	var chain []metav1.OwnerReference
+	if pod := in.pods[Target{kindPod, who.Namespace, who.Pod}]; pod != nil {
+		chain = in.ownersOf(pod)
+	} else if kind, name, ok := strings.Cut(who.Owner, "/"); ok {
+		chain = []metav1.OwnerReference{{Kind: kind, Name: name}}
+		if meta := in.owners[Target{kind, who.Namespace, name}]; meta != nil {
+			chain = append(chain, in.ancestors(meta)...)
+		}
+	}
+	name := who.Pod
+	if len(chain) > 0 {
+		name = chain[len(chain)-1].Name
+	}
+	return who.Namespace + "/" + generated.ReplaceAllString(name, "")
+}
