@@ -28,7 +28,7 @@ const (
 )
 
 var (
-	errTooLarge = fmt.Errorf("it is over the limit of %d MiB: save one namespace, or fewer kinds", largestFile>>20)
+	errTooLarge = fmt.Errorf("it is over the limit of %d MiB: save less of it", largestFile>>20)
 	errCutShort = errors.New("it ends in the middle of an object, so it was cut short: save it again")
 )
 
@@ -101,7 +101,7 @@ func readText(path string, stdin io.Reader) ([]byte, error) {
 		case err != nil:
 			return nil, errors.Unwrap(err)
 		case info.IsDir():
-			return nil, errors.New("it is a directory with no .json or .yaml file")
+			return nil, errors.New("it is a directory, with nothing to read in it")
 		case info.Size() > largestFile:
 			return nil, errTooLarge
 		}

@@ -177,7 +177,7 @@ func (p *podCase) recoveryAfter(f *fault) []finding.Evidence {
 	if f.GPU == "" || f.State != model.Failed.String() {
 		return nil
 	}
-	if gpus := p.Agents[f.Node].GPUs; gpus != nil {
+	if gpus := p.Agents[f.Node]; gpus != nil {
 		if slices.ContainsFunc(gpus, func(gpu api.GPU) bool { return gpu.UUID == f.GPU && gpu.State == model.Healthy.String() }) {
 			return []finding.Evidence{fact(time.Time{}, "The agent says that %s is healthy now.", f.gpuName())}
 		}

@@ -15,12 +15,8 @@ import (
 	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/show"
 )
 
-var (
-	// ErrNoPod says that there is no pod at all to explain.
-	ErrNoPod = errors.New("no pod")
-	// ErrNotFound says that neither the target nor any trace of it is known.
-	ErrNotFound = errors.New("not found")
-)
+// ErrNotFound says that neither the target nor any trace of it is known.
+var ErrNotFound = errors.New("not found")
 
 // shortNames are kubectl's, for the kinds that own pods.
 var shortNames = map[string]string{"po": "pod", "deploy": "deployment", "rs": "replicaset", "sts": "statefulset", "ds": "daemonset", "cj": "cronjob", "rc": "replicationcontroller"}
@@ -123,7 +119,7 @@ func (in *inquiry) explainTroubled(namespace string) (report, error) {
 	pods := slices.SortedFunc(maps.Values(in.pods), byName)
 	pods = slices.DeleteFunc(pods, func(pod *corev1.Pod) bool { return namespace != "" && pod.Namespace != namespace })
 	if len(pods) == 0 {
-		return report{}, ErrNoPod
+		return report{}, ErrNotFound
 	}
 	if len(pods) == 1 {
 		return in.explainPod(pods[0]), nil

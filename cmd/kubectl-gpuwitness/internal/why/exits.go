@@ -235,3 +235,8 @@ func (p *podCase) likelyProbeKill(r run, wasStopped bool) (lead, bool) {
 	d.says = "was probably" + strings.TrimPrefix(d.says, "was")
 	return p.aboutContainer(c, d, fact(r.end, "It was stopped after %s, and the probe allows it %s to pass.", lasted, allowed)), true
 }
+
+// isVague tells the causes that say how a run ended, and not why.
+func isVague(cause string) bool {
+	return slices.Contains([]string{"exit-error", "killed", "terminated", "aborted", "job-failed", crashLoop.cause, cudaError.cause, startFailed.cause}, cause)
+}

@@ -12,7 +12,6 @@ import (
 
 	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/capacity"
 	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/finding"
-	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/wiring"
 	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
@@ -21,7 +20,7 @@ const causeGPUFailed = "gpu-failed"
 
 // heldGPUs returns what the agent says of the GPUs that the pod holds.
 func (p *podCase) heldGPUs() (held []api.GPU) {
-	for _, gpu := range p.Agents[p.pod.Spec.NodeName].GPUs {
+	for _, gpu := range p.Agents[p.pod.Spec.NodeName] {
 		if slices.ContainsFunc(gpu.Holders, func(h api.Holder) bool { return p.isNamedIn(h.Container, time.Time{}) }) {
 			held = append(held, gpu)
 		}

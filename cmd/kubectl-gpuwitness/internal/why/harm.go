@@ -2,10 +2,7 @@ package why
 
 import (
 	"cmp"
-	"fmt"
-	"maps"
 	"slices"
-	"strings"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -14,7 +11,6 @@ import (
 	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/finding"
 	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/wiring"
 	"github.com/gpuwitness/gpuwitness/internal/api"
-	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
 // addHarm adds what is wrong with a pod that lives on: its GPU, its current runs
@@ -122,4 +118,3 @@ func (p *podCase) probeAdvice(c container) (leads []lead) {
 	}
 	return leads
 }
-

@@ -30,7 +30,7 @@ type Facts struct {
 	GivenLog string
 
 	// Agents holds what each agent that was asked says of its GPUs, by node.
-	Agents    map[string]Agent
+	Agents    map[string][]api.GPU
 	Incidents []cluster.Incident
 
 	// Now is zero for saved objects, which are then judged as of the latest time in them.
@@ -41,12 +41,6 @@ type Facts struct {
 type Log struct {
 	Namespace, Pod, Container string
 	Previous                  bool
-}
-
-// An Agent is one agent's pod, and its view of the node.
-type Agent struct {
-	Namespace, Pod string
-	GPUs           []api.GPU
 }
 
 // A Target is what the user asked about. The empty one stands for whichever pods
