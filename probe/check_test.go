@@ -7,6 +7,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/gpuwitness/gpuwitness/internal/version"
+
 	"github.com/google/go-cmp/cmp"
 
 	"github.com/gpuwitness/gpuwitness/internal/model"
@@ -59,8 +61,8 @@ func TestCheckIsStrictWhereTheProbeIsLenient(t *testing.T) {
 
 func TestHelpAndTheManualNameEveryFlag(t *testing.T) {
 	c := newContainer(t)
-	c.run("version").want(t, exitOK, "gpuwitness-probe dev\n", "")
-	c.run("--version").want(t, exitOK, "gpuwitness-probe dev\n", "")
+	c.run("version").want(t, exitOK, "gpuwitness-probe "+version.Version+"\n", "")
+	c.run("--version").want(t, exitOK, "gpuwitness-probe "+version.Version+"\n", "")
 	help, manual := c.run("live", "--help").stdout, readFile(t, "../docs/probe.md")
 	new(options).flagSet().VisitAll(func(f *flag.Flag) {
 		if !strings.Contains(help, "--"+f.Name+" ") || !strings.Contains(manual, "`--"+f.Name) {
