@@ -82,7 +82,7 @@ func mayHaveGPU(spec *splice.Value) bool {
 func gpuContainers(spec *corev1.PodSpec, written *splice.Value) []container {
 	var all []container
 	for i, c := range written.Get("initContainers").Items() {
-		if policy := spec.InitContainers[i].RestartPolicy; policy != nil && *policy == corev1.ContainerRestartPolicyAlways {
+		if wiring.IsSidecar(&spec.InitContainers[i]) {
 			all = append(all, container{&spec.InitContainers[i], c, i})
 		}
 	}
