@@ -39,14 +39,15 @@ func Index(nodes []corev1.Node, pods []corev1.Pod) []*Node {
 	}
 	for i := range pods {
 		if node := byName[pods[i].Spec.NodeName]; node != nil && !IsFinished(&pods[i]) {
-			node.add(&pods[i])
+			node.Add(&pods[i])
 		}
 	}
 	slices.SortFunc(index, func(a, b *Node) int { return cmp.Compare(a.Name, b.Name) })
 	return index
 }
 
-func (n *Node) add(pod *corev1.Pod) {
+// Add charges a pod to the node.
+func (n *Node) Add(pod *corev1.Pod) {
 	requests := Requests(pod)
 	n.Pods = append(n.Pods, Pod{pod, requests})
 	for name, amount := range requests {
