@@ -1,7 +1,9 @@
 package cluster
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"strconv"
 
 	"k8s.io/apimachinery/pkg/api/meta"
@@ -32,9 +34,10 @@ func fetchItems[Item any, Pointer object[Item]](ctx context.Context, r *reading,
 		if next != "" {
 			request.Param("continue", next)
 		}
-		page, err := request.Do(ctx).Get()
+		result := request.Do(ctx)
+		page, err := result.Get()
 		if err != nil {
-			return nil, err
+			return nil, cmp.Or(result.Error(), errors.New("it does not answer as an API server: check your kubeconfig and proxy"))
 		}
 		err = meta.EachListItem(page, func(found runtime.Object) error {
 			if item, ok := found.(Pointer); ok {

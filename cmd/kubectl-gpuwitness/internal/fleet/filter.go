@@ -50,11 +50,13 @@ func (f Filter) coversNode(node string) bool {
 	return len(f.Nodes) == 0 || slices.Contains(f.Nodes, node)
 }
 
+func (f Filter) isByPod() bool { return f.Namespace != "" || f.Workload != nil }
+
 func (f Filter) matches(incident *cluster.Incident) bool {
 	if !f.coversNode(incident.Node) || incident.LastSeen.Before(f.Since) || f.GPU != "" && !gpuOf(&incident.Incident).Matches(f.GPU) {
 		return false
 	}
-	return f.Namespace == "" && f.Workload == nil || slices.ContainsFunc(incident.Containers, func(c api.Involved) bool {
+	return !f.isByPod() || slices.ContainsFunc(incident.Containers, func(c api.Involved) bool {
 		return (f.Namespace == "" || c.Namespace == f.Namespace) && (f.Workload == nil || f.Workload.has(c.Container))
 	})
 }

@@ -7,6 +7,8 @@ import (
 	"slices"
 	"time"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+
 	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/cluster"
 	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/show"
 	"github.com/gpuwitness/gpuwitness/internal/api"
@@ -14,6 +16,8 @@ import (
 
 // usualNamespace is where to look for agents when the cluster may not be searched.
 const usualNamespace = "gpuwitness"
+
+const shortLived = " Events are kept for an hour by default."
 
 // History is what `history` says.
 type History struct {
@@ -62,6 +66,7 @@ func Recall(ctx context.Context, client *cluster.Client, filter Filter) (*Histor
 	h.Worst = rank(h.Incidents)
 	h.noteEvents(&objects, agents, filter, maySearch)
 	if len(h.Incidents) == 0 {
+		h.noteAbsence(ctx, client, filter)
 		return h, filter.checkNodes(ctx, client, agents)
 	}
 	return h, nil
@@ -95,6 +100,9 @@ func (h *History) ask(ctx context.Context, client *cluster.Client, byNode map[st
 		}
 	}
 	h.noteNameless(nameless)
+	if len(nameless) > 0 && filter.isByPod() {
+		h.Notes = append(h.Notes, "So an incident there is listed only while it has an Event."+shortLived)
+	}
 	if len(truncated) > 0 {
 		h.Notes = append(h.Notes, "The agents on "+show.Some(truncated, mostNames)+" have more incidents than one answer holds, and left out the oldest: narrow it with --gpu or --since.")
 	}
@@ -131,9 +139,18 @@ func isSame(known, told *api.Incident) bool {
 
 func isNameless(c api.Involved) bool { return c.Container == api.Container{} }
 
+// noteAbsence tells a misspelt workload from one with no incidents. It is no error:
+// one that is gone still has a history.
+func (h *History) noteAbsence(ctx context.Context, client *cluster.Client, filter Filter) {
+	if w := filter.Workload; w != nil && filter.Namespace != "" {
+		if _, err := client.Metadata(ctx, w.Kind, filter.Namespace, w.Name); apierrors.IsNotFound(err) {
+			h.Notes = append(h.Notes, "There is no "+w.Kind+"/"+w.Name+" in that namespace now: check the name, or try -A.")
+		}
+	}
+}
+
 // noteEvents says where the answer rests on Events alone, and so may be short.
 func (h *History) noteEvents(objects *cluster.Objects, agents map[string]cluster.Agent, filter Filter, maySearch bool) {
-	const shortLived = " Events are kept for an hour by default."
 	unwatched := slices.DeleteFunc(slices.Clone(filter.Nodes), func(node string) bool { return agents[node].Pod != nil })
 	switch {
 	case len(agents) == 0 && !maySearch:

@@ -19,7 +19,11 @@ const roomForGPUs, roomForIncidents = 5, 15
 func (v View) History(h *History) {
 	scope := h.scope + " in the last " + show.Age(h.Since, v.Now)
 	if len(h.Incidents) == 0 {
-		v.Paragraph("", show.Bold, "No incidents found"+scope+". "+show.Count(h.Answered, "agent")+" answered.")
+		answer := "No incidents found" + scope + ". " + show.Count(h.Answered, "agent") + " answered."
+		if h.Answered == 0 {
+			answer = "No agent answered, and no Event that you may read tells of an incident" + h.scope + "."
+		}
+		v.Paragraph("", show.Bold, answer)
 		v.gaps(h.Gaps)
 		return
 	}

@@ -77,7 +77,7 @@ func describeGPUs(gpus []api.GPU) string {
 		return ""
 	}
 	worst := slices.MaxFunc(gpus, func(a, b api.GPU) int { return cmp.Compare(actionNamed(a.Action), actionNamed(b.Action)) })
-	sentences := []string{fmt.Sprintf("%s is %s.", nameOf(worst).Short(), worst.State)}
+	sentences := []string{strings.Replace(nameOf(worst).Short()+" is "+worst.State+".", "is failed", "has failed", 1)}
 	sentences = append(sentences, worst.Reasons[:min(len(worst.Reasons), 1)]...)
 	var others []string
 	for _, gpu := range gpus {

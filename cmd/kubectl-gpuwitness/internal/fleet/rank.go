@@ -86,17 +86,21 @@ const (
 const xidRecoveryAction = 154
 
 func classOf(incident *api.Incident) class {
+	// An Event without the annotation gives only the reach.
 	isUnharmed := incident.State == "" || incident.State == model.Healthy.String()
+	isOwnBug := incident.Reach == model.ReachesCulprit.String()
 	switch {
 	case incident.Drill:
 		return drill
-	case incident.Action == model.NoAction.String(), slices.Equal(incident.Codes, []int{xidRecoveryAction}):
+	case slices.Equal(incident.Codes, []int{xidRecoveryAction}):
 		return harmless
-	case incident.Reach == model.ReachesCulprit.String() && isUnharmed:
-		return applicationBug
-	case incident.State == model.Failed.String(), incident.Reach != model.ReachesNobody.String() && incident.Reach != model.ReachesCulprit.String():
+	case incident.State == model.Failed.String(), !isOwnBug && incident.Reach != model.ReachesNobody.String():
 		return failure
-	default:
+	case !isUnharmed, actionNamed(incident.Action) >= model.Inspect:
 		return warning
+	case isOwnBug:
+		return applicationBug
+	default:
+		return harmless
 	}
 }

@@ -91,8 +91,14 @@ func sitesOf(objects *cluster.Objects, selection Selection, now time.Time) ([]*s
 			return nil, fmt.Errorf("node %s has no GPU resource, GPU label or agent: if it has GPUs, label it gpuwitness.io/enabled=true", node.Name)
 		}
 	}
+	if objects.CouldNotRead(cluster.Nodes) {
+		return sites, nil
+	}
+	if len(sites) == 0 && selection.Labels != "" {
+		return nil, fmt.Errorf("no GPU node matches -l %q: `kubectl get nodes --show-labels` lists their labels", selection.Labels)
+	}
 	for _, name := range selection.Nodes {
-		if !objects.CouldNotRead(cluster.Nodes) && !slices.ContainsFunc(sites, func(s *site) bool { return s.Name == name }) {
+		if !slices.ContainsFunc(sites, func(s *site) bool { return s.Name == name }) {
 			return nil, noSuchNode(name)
 		}
 	}
