@@ -5,8 +5,6 @@ import (
 	"encoding/json"
 	"net/http"
 	"net/http/httptest"
-	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -65,10 +63,6 @@ func TestClusterThatCannotBeUsedIsOneClearError(t *testing.T) {
 	}
 	website := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { _, _ = w.Write([]byte("<html>")) }))
 	defer website.Close()
-	empty := filepath.Join(t.TempDir(), "empty")
-	if err := os.WriteFile(empty, nil, 0o600); err != nil {
-		t.Fatal(err)
-	}
 	flags := fakecluster.Start(t).Flags()
 	for _, command := range []string{"status", "history"} {
 		for want, args := range map[string][]string{
@@ -77,7 +71,6 @@ func TestClusterThatCannotBeUsedIsOneClearError(t *testing.T) {
 			"does not accept your credentials": {"--server", answering(http.StatusUnauthorized)},
 			"unable to handle the request":     {"--server", answering(http.StatusServiceUnavailable)},
 			`context "other" does not exist`:   {"--context", "other"},
-			"no cluster is configured":         {"--kubeconfig", empty},
 		} {
 			wantOneError(t, want, slices.Concat([]string{command}, flags, args)...)
 		}

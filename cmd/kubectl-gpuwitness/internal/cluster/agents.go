@@ -149,7 +149,7 @@ func (c *Client) ask(ctx context.Context, agent Agent, route *url.URL) (body []b
 		if body, forwardErr = c.forward(ctx, agent, route); forwardErr == nil {
 			return body, false, nil
 		}
-		if apierrors.IsForbidden(forwardErr) {
+		if errors.Is(forwardErr, ErrForbidden) {
 			c.cannotForward.Store(agent.Pod.Namespace, true)
 			forwardErr = nil
 		}

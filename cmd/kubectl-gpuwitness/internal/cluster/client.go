@@ -39,8 +39,8 @@ type Client struct {
 // request. Long reads show their progress on stderr, if that is a terminal.
 func Connect(flags *genericclioptions.ConfigFlags, stderr io.Writer) (*Client, error) {
 	config, err := flags.ToRESTConfig()
-	if clientcmd.IsEmptyConfig(err) {
-		return nil, errors.New("no cluster is configured: set KUBECONFIG, or give --kubeconfig")
+	if clientcmd.IsEmptyConfig(err) || err == nil && isGuess(flags, config.Host) {
+		return nil, errors.New("no cluster is configured: set KUBECONFIG, or give --kubeconfig or --context")
 	}
 	if err != nil {
 		return nil, fmt.Errorf("read the kubeconfig: %w", err)
@@ -60,6 +60,21 @@ func Connect(flags *genericclioptions.ConfigFlags, stderr io.Writer) (*Client, e
 		return nil, fmt.Errorf("read the kubeconfig: %w", err)
 	}
 	return c, nil
+}
+
+// isGuess reports whether host is only where client-go turns when it is told of no
+// cluster. Whatever listens there, it is not what the user meant.
+func isGuess(flags *genericclioptions.ConfigFlags, host string) bool {
+	if host != "http://localhost:8080" || flags.APIServer != nil && *flags.APIServer != "" {
+		return false
+	}
+	kubeconfig, _ := flags.ToRawKubeConfigLoader().RawConfig() // it has just been read
+	for _, cluster := range kubeconfig.Clusters {
+		if cluster.Server == host {
+			return false
+		}
+	}
+	return true
 }
 
 // get starts a request for a resource of any API group.

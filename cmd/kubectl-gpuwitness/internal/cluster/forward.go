@@ -22,7 +22,8 @@ import (
 // forward makes one request of an agent through pods/portforward. It opens no
 // local port, which any other user of this machine could call.
 func (c *Client) forward(ctx context.Context, agent Agent, route *url.URL) ([]byte, error) {
-	dialer, err := c.dialer(agent)
+	refusal := &refusalWatch{}
+	dialer, err := c.dialer(agent, refusal)
 	if err != nil {
 		return nil, err
 	}
@@ -34,6 +35,9 @@ func (c *Client) forward(ctx context.Context, agent Agent, route *url.URL) ([]by
 	done := make(chan outcome, 1)
 	go func() {
 		conn, _, err := dialer.Dial(portforward.PortForwardProtocolV1Name)
+		if refusal.isForbidden {
+			err = ErrForbidden
+		}
 		if err != nil {
 			done <- outcome{nil, err}
 			return
@@ -52,20 +56,32 @@ func (c *Client) forward(ctx context.Context, agent Agent, route *url.URL) ([]by
 }
 
 // dialer tries WebSockets and then SPDY, as kubectl does.
-func (c *Client) dialer(agent Agent) (httpstream.Dialer, error) {
+func (c *Client) dialer(agent Agent, refusal *refusalWatch) (httpstream.Dialer, error) {
 	target := c.get(Pods.resource, agent.Pod.Namespace).Name(agent.Pod.Name).SubResource("portforward").URL()
 	tunnel, err := portforward.NewSPDYOverWebsocketDialerForStreaming(target, c.config)
 	if err != nil {
 		return nil, err
 	}
-	transport, upgrader, err := spdy.RoundTripperFor(c.config)
-	if err != nil {
+	var upgrader spdy.Upgrader
+	if refusal.next, upgrader, err = spdy.RoundTripperFor(c.config); err != nil {
 		return nil, err
 	}
-	direct := spdy.NewDialerForStreaming(upgrader, &http.Client{Transport: transport}, http.MethodPost, target)
+	direct := spdy.NewDialerForStreaming(upgrader, &http.Client{Transport: refusal}, http.MethodPost, target)
 	return portforward.NewFallbackDialerForStreaming(tunnel, direct, func(err error) bool {
 		return httpstream.IsUpgradeFailure(err) || httpstream.IsHTTPSProxyError(err)
 	}), nil
+}
+
+// A refusalWatch keeps the status code, which the dialer turns into mere words.
+type refusalWatch struct {
+	next        http.RoundTripper
+	isForbidden bool
+}
+
+func (w *refusalWatch) RoundTrip(request *http.Request) (*http.Response, error) {
+	response, err := w.next.RoundTrip(request)
+	w.isForbidden = err == nil && response.StatusCode == http.StatusForbidden
+	return response, err
 }
 
 // exchange opens the pair of streams that stands for one TCP connection.

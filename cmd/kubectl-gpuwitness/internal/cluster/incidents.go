@@ -25,25 +25,29 @@ type Incident struct {
 // IncidentsOf returns the incidents that Events tell of, newest first. The Events
 // of one incident, on its node, pods and workloads, become one.
 func IncidentsOf(events []corev1.Event) []Incident {
+	type account struct {
+		Incident
+		weight int
+	}
+	var accounts []account
+	for i := range events {
+		// A pod's Event has the cause of that pod's part. The node's latest has the root cause.
+		if told, ok := IncidentOf(&events[i]); ok && events[i].InvolvedObject.Kind == "Node" {
+			accounts = append(accounts, account{told, 1 + told.Count})
+		} else if ok {
+			accounts = append(accounts, account{told, 0})
+		}
+	}
+	slices.SortStableFunc(accounts, func(a, b account) int { return cmp.Compare(b.weight, a.weight) })
 	var incidents []Incident
 	places := map[[2]string]int{}
-	for i := range events {
-		told, ok := IncidentOf(&events[i])
-		if !ok {
-			continue
-		}
+	for _, told := range accounts {
 		key := [2]string{told.Node, told.ID}
-		place, isKnown := places[key]
-		if !isKnown {
-			places[key], incidents = len(incidents), append(incidents, told)
-			continue
+		if place, isKnown := places[key]; isKnown {
+			incidents[place] = incidents[place].with(told.Incident)
+		} else {
+			places[key], incidents = len(incidents), append(incidents, told.Incident)
 		}
-		// A pod's Event has the cause of that pod's part, and the node's has the root cause.
-		known := incidents[place]
-		if events[i].InvolvedObject.Kind == "Node" && told.Count >= known.Count {
-			known, told = told, known
-		}
-		incidents[place] = known.with(told)
 	}
 	SortNewestFirst(incidents)
 	return incidents
