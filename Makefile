@@ -7,8 +7,8 @@ STATIC_PROGRAMS := gpuwitness gpuwitness-probe
 CGO_PROGRAMS    := gpuwitness-driver
 
 HOST_ARCH := $(shell go env GOHOSTARCH 2>/dev/null)
-ARCH      ?= $(HOST_ARCH)
-BIN       ?= bin
+ARCH      := $(HOST_ARCH)
+BIN       := bin
 
 # Debian's C compilers for another architecture.
 CROSS_CC_amd64 := x86_64-linux-gnu-gcc
@@ -19,7 +19,7 @@ ifneq ($(ARCH),$(HOST_ARCH))
 CROSS_CC ?= $(CROSS_CC_$(ARCH))
 endif
 
-DIST             ?= dist
+DIST             := dist
 NODE_PLATFORMS   ?= linux/amd64 linux/arm64
 PLUGIN_PLATFORMS ?= linux/amd64 linux/arm64 darwin/amd64 darwin/arm64 windows/amd64
 # Where the archives will be served, for the krew manifest.

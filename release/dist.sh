@@ -76,6 +76,7 @@ stage_files() {
 node_archive() {
   local dir=$work/gpuwitness_${version}_${1/\//_}
   cp -R "$work/files" "$dir"
+  sed -i "s,@PLATFORM@,$1," "$dir/README.md"
   build build-node "$1" "$dir/bin"
   pack "$dir" tar.gz
 }

@@ -19,8 +19,9 @@ jobs:
           go-version-file: go.mod
       - run: make test
       - run: make demo
-      # The only build from the Dockerfile's default base images.
+      # The only builds from the Dockerfile's default base images.
       - run: make image
+      - run: make image IMAGE_FLAGS='--platform linux/arm64'
 
   lint:
     runs-on: ubuntu-24.04 # comes with shellcheck
@@ -32,6 +33,7 @@ jobs:
           go-version-file: go.mod
       - run: go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.12.2
       - run: make lint
+      - run: make vuln VULN_REQUIRED=1
 
   # GitHub's hosted runners have cgroup v2 alone, and the test cluster needs
   # cgroup v1. This job needs a runner of your own: Debian 12 booted with cgroup
@@ -42,7 +44,7 @@ jobs:
     if: github.event_name == 'push'
     runs-on: [self-hosted, linux, cgroup-v1]
     concurrency: e2e
-    timeout-minutes: 30
+    timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-go@v5
@@ -50,6 +52,7 @@ jobs:
           go-version-file: go.mod
           cache: false
       - run: test/e2e/cluster.sh install
+      - run: make test-deploy
       - run: make e2e
       - if: failure()
         uses: actions/upload-artifact@v4

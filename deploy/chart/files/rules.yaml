@@ -3,7 +3,8 @@
 #
 # An agent that restarts takes its series with it for a while. So no alert keeps
 # a label of the scrape target, a state keeps firing for 15 minutes after it was
-# last seen, and whatever silences an alert is remembered for as long.
+# last seen, and whatever silences an alert is remembered for as long. A GPU goes
+# by its PCI address, the one name that a lost GPU is sure to keep.
 groups:
   # One group, so that each alert sees the records of the same evaluation.
   - name: gpuwitness
@@ -16,7 +17,7 @@ groups:
       # would miss it: a counter's series is born at 1.
       - record: gpuwitness:incident:recent
         expr: |
-          max by (cluster, hostname, gpu, UUID, pci_bus_id, cause, layer, action) (
+          max by (cluster, hostname, pci_bus_id, cause, layer, action) (
             max_over_time(gpuwitness_last_incident_timestamp_seconds{action!~"none|watch"}[15m])
           ) > time() - 15 * 60
 
@@ -61,21 +62,21 @@ groups:
 
       - alert: GPUFailed
         expr: |
-          max by (cluster, hostname, gpu, UUID, pci_bus_id, action) (
+          max by (cluster, hostname, pci_bus_id, action) (
             gpuwitness_gpu_action == 1
             and on (cluster, hostname, pci_bus_id) gpuwitness_gpu_state{state="failed"} == 1
           )
         keep_firing_for: 15m
         labels: {service: gpuwitness, layer: hardware, severity: critical}
         annotations:
-          summary: "GPU {{ or $labels.gpu $labels.pci_bus_id }} on {{ $labels.hostname }} has failed: {{ $labels.action }}"
+          summary: "GPU {{ $labels.pci_bus_id }} on {{ $labels.hostname }} has failed: {{ $labels.action }}"
           description: "Cordon the node, then repair it. For the cause and the pods hit: kubectl describe node {{ $labels.hostname }}"
           runbook_url: docs/alerts.md#gpufailed
 
       # After a failure, the driver may ask for a reboot on the node's other GPUs too.
       - alert: GPUNeedsMaintenance
         expr: |
-          max by (cluster, hostname, gpu, UUID, pci_bus_id, action) (
+          max by (cluster, hostname, pci_bus_id, action) (
             gpuwitness_gpu_action{action!~"none|watch|fix-access"} == 1
             and on (cluster, hostname, pci_bus_id) gpuwitness_gpu_state{state=~"degraded|draining"} == 1
           )
@@ -84,7 +85,7 @@ groups:
         keep_firing_for: 15m
         labels: {service: gpuwitness, layer: hardware, severity: warning}
         annotations:
-          summary: "GPU {{ or $labels.gpu $labels.pci_bus_id }} on {{ $labels.hostname }} needs maintenance: {{ $labels.action }}"
+          summary: "GPU {{ $labels.pci_bus_id }} on {{ $labels.hostname }} needs maintenance: {{ $labels.action }}"
           description: "It still works, so running pods can finish. For the cause: kubectl describe node {{ $labels.hostname }}"
           runbook_url: docs/alerts.md#gpuneedsmaintenance
 
@@ -97,7 +98,7 @@ groups:
             max_over_time(gpuwitness_gpu_action{action!~"none|watch|fix-access"}[15m]) == 1
         labels: {service: gpuwitness, layer: hardware, severity: warning}
         annotations:
-          summary: "{{ $labels.cause }} on GPU {{ or $labels.gpu $labels.pci_bus_id }} of {{ $labels.hostname }}: {{ $labels.action }}"
+          summary: "{{ $labels.cause }} on GPU {{ $labels.pci_bus_id }} of {{ $labels.hostname }}: {{ $labels.action }}"
           description: "The hardware faulted, and the GPU is still in service. For the pods hit: kubectl describe node {{ $labels.hostname }}"
           runbook_url: docs/alerts.md#gpuhardwarefault
 
@@ -124,7 +125,7 @@ groups:
         for: 2m
         labels: {service: gpuwitness, layer: application, severity: warning}
         annotations:
-          summary: "{{ $labels.cause }} on GPU {{ or $labels.gpu $labels.pci_bus_id }} of {{ $labels.hostname }} came from code that the metrics do not name"
+          summary: "{{ $labels.cause }} on GPU {{ $labels.pci_bus_id }} of {{ $labels.hostname }} came from code that the metrics do not name"
           description: "This is an application's fault. For what the agent knows: kubectl describe node {{ $labels.hostname }}"
           runbook_url: docs/alerts.md#gpuapplicationfaultunattributed
 

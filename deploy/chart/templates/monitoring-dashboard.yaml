@@ -5,7 +5,7 @@ metadata:
   name: {{ printf "%s-dashboard" (include "gpuwitness.fullname" .) | quote }}
   namespace: {{ include "gpuwitness.namespace" . | quote }}
   labels:
-    {{- merge (dict) (.Values.dashboard.labels | default dict) (include "gpuwitness.labels" . | fromYaml) | toYaml | nindent 4 }}
+    {{- merge (dict) (.Values.dashboard.labels | default dict) (dict "grafana_dashboard" "1") (include "gpuwitness.labels" . | fromYaml) | toYaml | nindent 4 }}
 data:
   gpuwitness.json: |
     {{- .Files.Get "files/dashboard.json" | trim | nindent 4 }}
