@@ -1,20 +1,29 @@
-# The gpuwitness agent, on every GPU node. docs/install.md says what to change.
+# The gpuwitness agent, for Kubernetes 1.30 and later: see docs/install.md.
+# Rendered from the chart by render.sh, so change the chart instead.
+---
 apiVersion: v1
 kind: Namespace
 metadata:
-  name: gpuwitness
+  name: "gpuwitness"
   labels:
-    # The agent is privileged, and uses the host's network, processes and files.
+    app.kubernetes.io/instance: gpuwitness
+    app.kubernetes.io/name: gpuwitness
+    app.kubernetes.io/version: 0.1.0
+    # The agent uses the host's network, processes and files.
     pod-security.kubernetes.io/enforce: privileged
     pod-security.kubernetes.io/audit: privileged
     pod-security.kubernetes.io/warn: privileged
 ---
-# GKE admits system-node-critical pods only where a quota names that class.
+# GKE admits a pod of a system priority class only where a quota names that class.
 apiVersion: v1
 kind: ResourceQuota
 metadata:
   name: gpuwitness
-  namespace: gpuwitness
+  namespace: "gpuwitness"
+  labels:
+    app.kubernetes.io/instance: gpuwitness
+    app.kubernetes.io/name: gpuwitness
+    app.kubernetes.io/version: 0.1.0
 spec:
   hard:
     pods: 100k
@@ -25,14 +34,22 @@ spec:
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  name: gpuwitness
-  namespace: gpuwitness
+  name: "gpuwitness"
+  namespace: "gpuwitness"
+  labels:
+    app.kubernetes.io/instance: gpuwitness
+    app.kubernetes.io/name: gpuwitness
+    app.kubernetes.io/version: 0.1.0
 ---
-# RBAC cannot say "this node only". The agent asks only about its own.
+# RBAC cannot say "this node only". The admission policies do, for writes.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: gpuwitness
+  labels:
+    app.kubernetes.io/instance: gpuwitness
+    app.kubernetes.io/name: gpuwitness
+    app.kubernetes.io/version: 0.1.0
 rules:
   # The kubelet names a GPU's holder; its UID and start times are in the Pod.
   - apiGroups: [""]
@@ -63,45 +80,51 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
   name: gpuwitness
+  labels:
+    app.kubernetes.io/instance: gpuwitness
+    app.kubernetes.io/name: gpuwitness
+    app.kubernetes.io/version: 0.1.0
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
   name: gpuwitness
 subjects:
   - kind: ServiceAccount
-    name: gpuwitness
-    namespace: gpuwitness
+    name: "gpuwitness"
+    namespace: "gpuwitness"
 ---
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
   name: gpuwitness
-  namespace: gpuwitness
+  namespace: "gpuwitness"
   labels:
+    app.kubernetes.io/instance: gpuwitness
     app.kubernetes.io/name: gpuwitness
+    app.kubernetes.io/version: 0.1.0
 spec:
   selector:
     matchLabels:
       app.kubernetes.io/name: gpuwitness
+      app.kubernetes.io/instance: "gpuwitness"
   updateStrategy:
-    type: RollingUpdate
     rollingUpdate:
-      # Not all at once: a plain httpGet probe fails while the agent is away.
-      # Not one at a time: blind agents are unready, and use up this allowance.
       maxUnavailable: 10%
+    type: RollingUpdate
   template:
     metadata:
       labels:
+        app.kubernetes.io/instance: gpuwitness
         app.kubernetes.io/name: gpuwitness
     spec:
-      serviceAccountName: gpuwitness
-      # A full node must still make room for the agent, and never evict it.
-      priorityClassName: system-node-critical
+      serviceAccountName: "gpuwitness"
+      priorityClassName: "system-node-critical"
       # A hostPort would hide the caller, and only the node may see pod names.
       hostNetwork: true
       # An Xid names a host pid, whose cgroup says which container faulted.
       hostPID: true
-      # A tainted or cordoned GPU node is the one that most needs watching.
+      # A Service named gpuwitness-… must not set the agent's variables.
+      enableServiceLinks: false
       tolerations:
         - operator: Exists
       nodeSelector:
@@ -109,29 +132,54 @@ spec:
       affinity:
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
-            # Any one of these is enough.
             nodeSelectorTerms:
-              - matchExpressions: # your own choice
-                  - {key: gpuwitness.io/enabled, operator: In, values: ["true"]}
-              - matchExpressions: # GPU Operator
-                  - {key: nvidia.com/gpu.present, operator: In, values: ["true"]}
-              - matchExpressions: # Node Feature Discovery, by vendor
-                  - {key: feature.node.kubernetes.io/pci-10de.present, operator: In, values: ["true"]}
-              - matchExpressions: # Node Feature Discovery, 3D controller
-                  - {key: feature.node.kubernetes.io/pci-0302_10de.present, operator: In, values: ["true"]}
-              - matchExpressions: # Node Feature Discovery, VGA controller
-                  - {key: feature.node.kubernetes.io/pci-0300_10de.present, operator: In, values: ["true"]}
-              - matchExpressions: # GKE
-                  - {key: cloud.google.com/gke-accelerator, operator: Exists}
-              - matchExpressions: # Karpenter on AWS
-                  - {key: karpenter.k8s.aws/instance-gpu-manufacturer, operator: In, values: [nvidia]}
-              - matchExpressions: # EKS Auto Mode
-                  - {key: eks.amazonaws.com/instance-gpu-manufacturer, operator: In, values: [nvidia]}
-              - matchExpressions: # AKS
-                  - {key: kubernetes.azure.com/accelerator, operator: In, values: [nvidia]}
+            - matchExpressions:
+              - key: gpuwitness.io/enabled
+                operator: In
+                values:
+                - "true"
+            - matchExpressions:
+              - key: nvidia.com/gpu.present
+                operator: In
+                values:
+                - "true"
+            - matchExpressions:
+              - key: feature.node.kubernetes.io/pci-10de.present
+                operator: In
+                values:
+                - "true"
+            - matchExpressions:
+              - key: feature.node.kubernetes.io/pci-0302_10de.present
+                operator: In
+                values:
+                - "true"
+            - matchExpressions:
+              - key: feature.node.kubernetes.io/pci-0300_10de.present
+                operator: In
+                values:
+                - "true"
+            - matchExpressions:
+              - key: cloud.google.com/gke-accelerator
+                operator: Exists
+            - matchExpressions:
+              - key: karpenter.k8s.aws/instance-gpu-manufacturer
+                operator: In
+                values:
+                - nvidia
+            - matchExpressions:
+              - key: eks.amazonaws.com/instance-gpu-manufacturer
+                operator: In
+                values:
+                - nvidia
+            - matchExpressions:
+              - key: kubernetes.azure.com/accelerator
+                operator: In
+                values:
+                - nvidia
       containers:
         - name: agent
           image: gpuwitness:0.1.0
+          imagePullPolicy: IfNotPresent
           # Each flag of `gpuwitness agent` is also GPUWITNESS_<FLAG>.
           env:
             - name: GPUWITNESS_NODE_NAME
@@ -151,19 +199,17 @@ spec:
             httpGet: {path: /readyz, port: http}
             periodSeconds: 5
             timeoutSeconds: 5
-          # No nvidia.com/gpu: that would take a GPU from the workloads. No CPU
-          # limit: a throttled agent answers probes late.
           resources:
+            limits:
+              memory: 512Mi
             requests:
               cpu: 50m
               memory: 128Mi
-            limits:
-              memory: 512Mi
           securityContext:
+            runAsUser: 0 # the kubelet's socket is root's
+            readOnlyRootFilesystem: true
             # No capability lets a container open /dev/kmsg or /dev/nvidia*.
             privileged: true
-            runAsUser: 0
-            readOnlyRootFilesystem: true
           # The default, /dev/termination-log, would be created in the host's /dev.
           terminationMessagePath: /termination-log
           terminationMessagePolicy: FallbackToLogsOnError
@@ -196,8 +242,265 @@ spec:
         - name: host
           hostPath: {path: /, type: Directory}
         - name: pod-resources
-          hostPath: {path: /var/lib/kubelet/pod-resources, type: Directory}
+          hostPath: {path: "/var/lib/kubelet/pod-resources", type: Directory}
         - name: device-plugins
-          hostPath: {path: /var/lib/kubelet/device-plugins, type: Directory}
+          hostPath: {path: "/var/lib/kubelet/device-plugins", type: Directory}
         - name: state
-          hostPath: {path: /var/lib/gpuwitness, type: DirectoryOrCreate}
+          hostPath: {path: "/var/lib/gpuwitness", type: DirectoryOrCreate}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpuwitness-own-node
+  labels:
+    app.kubernetes.io/instance: gpuwitness
+    app.kubernetes.io/name: gpuwitness
+    app.kubernetes.io/version: 0.1.0
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [nodes, nodes/status]
+        operations: [UPDATE]
+  matchConditions:
+    - name: is-the-agent
+      expression: request.userInfo.username == "system:serviceaccount:gpuwitness:gpuwitness"
+  variables:
+    # The API server vouches for this, in a token that is bound to a pod.
+    - name: node
+      expression: request.userInfo.extra[?"authentication.kubernetes.io/node-name"][?0].orValue("(no node)")
+    - name: conditions
+      expression: '["GPUProblem","GPUDevicePluginProblem","AcceleratedHardwareReady"]'
+  validations:
+    - expression: oldObject.metadata.name == variables.node
+      messageExpression: '"the agent of " + variables.node + " may not change another node"'
+      reason: Forbidden
+    - expression: >-
+        [dyn(object).metadata, dyn(oldObject).metadata].all(part, part.all(field, field in ["managedFields","resourceVersion","generation"] ||
+          dyn(object).metadata[?field] == dyn(oldObject).metadata[?field])) &&
+        [dyn(object).spec, dyn(oldObject).spec].all(part, part.all(field, field in ["taints"] ||
+          dyn(object).spec[?field] == dyn(oldObject).spec[?field])) &&
+        [dyn(object).status, dyn(oldObject).status].all(part, part.all(field, field in ["conditions"] ||
+          dyn(object).status[?field] == dyn(oldObject).status[?field]))
+      message: the agent may change only a node's taints and conditions
+      reason: Forbidden
+    - expression: >-
+        object.spec.?taints.orValue([]).filter(t, t.key != "gpuwitness.io/gpu-failed" || t.effect != "NoSchedule") ==
+        oldObject.spec.?taints.orValue([]).filter(t, t.key != "gpuwitness.io/gpu-failed" || t.effect != "NoSchedule")
+      message: the agent may change no taint but gpuwitness.io/gpu-failed:NoSchedule
+      reason: Forbidden
+    - expression: >-
+        object.status.?conditions.orValue([]).filter(c, !(c.type in variables.conditions)) ==
+        oldObject.status.?conditions.orValue([]).filter(c, !(c.type in variables.conditions))
+      messageExpression: >-
+        "the agent may change no condition but " + variables.conditions.join(", ") +
+        ": add the type of --repair-condition to this policy"
+      reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpuwitness-own-pods
+  labels:
+    app.kubernetes.io/instance: gpuwitness
+    app.kubernetes.io/name: gpuwitness
+    app.kubernetes.io/version: 0.1.0
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [pods/status]
+        operations: [UPDATE]
+  matchConditions:
+    - name: is-the-agent
+      expression: request.userInfo.username == "system:serviceaccount:gpuwitness:gpuwitness"
+  variables:
+    # The API server vouches for this, in a token that is bound to a pod.
+    - name: node
+      expression: request.userInfo.extra[?"authentication.kubernetes.io/node-name"][?0].orValue("(no node)")
+  validations:
+    - expression: oldObject.spec.?nodeName.orValue("") == variables.node
+      messageExpression: '"the agent of " + variables.node + " may not change a pod that is not on that node"'
+      reason: Forbidden
+    # A write to the status can change labels too, and so a Service's endpoints.
+    - expression: >-
+        [dyn(object).metadata, dyn(oldObject).metadata].all(part, part.all(field, field in ["managedFields","resourceVersion","generation"] ||
+          dyn(object).metadata[?field] == dyn(oldObject).metadata[?field])) &&
+        [dyn(object).status, dyn(oldObject).status].all(part, part.all(field, field in ["conditions"] ||
+          dyn(object).status[?field] == dyn(oldObject).status[?field])) &&
+        object.status.?conditions.orValue([]).filter(c, c.type != "gpuwitness.io/GPUFault") ==
+        oldObject.status.?conditions.orValue([]).filter(c, c.type != "gpuwitness.io/GPUFault")
+      message: the agent may change nothing in a pod but the condition gpuwitness.io/GPUFault
+      reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpuwitness-own-events
+  labels:
+    app.kubernetes.io/instance: gpuwitness
+    app.kubernetes.io/name: gpuwitness
+    app.kubernetes.io/version: 0.1.0
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [events]
+        operations: [CREATE, UPDATE]
+  matchConditions:
+    - name: is-the-agent
+      expression: request.userInfo.username == "system:serviceaccount:gpuwitness:gpuwitness"
+  variables:
+    # The API server vouches for this, in a token that is bound to a pod.
+    - name: node
+      expression: request.userInfo.extra[?"authentication.kubernetes.io/node-name"][?0].orValue("(no node)")
+    - name: versions
+      expression: '[dyn(object), dyn(oldObject)].filter(event, event != null)'
+  validations:
+    - expression: >-
+        variables.versions.all(event,
+          event.?source.?component.orValue("") == "gpuwitness" && event.?source.?host.orValue("") == variables.node &&
+          event.?reportingComponent.orValue("") == "gpuwitness.io/agent" && event.?reportingInstance.orValue("") == variables.node &&
+          event.?reason.orValue("").startsWith("GPU"))
+      messageExpression: '"the agent of " + variables.node + " may write only GPU Events, in its own name"'
+      reason: Forbidden
+    - expression: >-
+        variables.versions.all(event,
+          event.involvedObject.?kind.orValue("") != "Node" || event.involvedObject.?name.orValue("") == variables.node)
+      messageExpression: '"the agent of " + variables.node + " may not write an Event about another node"'
+      reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpuwitness-own-leases
+  labels:
+    app.kubernetes.io/instance: gpuwitness
+    app.kubernetes.io/name: gpuwitness
+    app.kubernetes.io/version: 0.1.0
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: ["coordination.k8s.io"]
+        apiVersions: [v1]
+        resources: [leases]
+        operations: [CREATE, UPDATE, DELETE]
+  matchConditions:
+    - name: is-the-agent
+      expression: request.userInfo.username == "system:serviceaccount:gpuwitness:gpuwitness"
+  variables:
+    # The API server vouches for this, in a token that is bound to a pod.
+    - name: node
+      expression: request.userInfo.extra[?"authentication.kubernetes.io/node-name"][?0].orValue("(no node)")
+    # An update may take over the slot of a node that has recovered or gone.
+    - name: lease
+      expression: 'request.operation == "DELETE" ? oldObject : object'
+  validations:
+    - expression: >-
+        variables.lease.metadata.name.startsWith("gpuwitness-remedy-") &&
+        variables.lease.spec.?holderIdentity.orValue("") == variables.node
+      messageExpression: '"the agent of " + variables.node + " may write only slots of the budget, for that node"'
+      reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpuwitness-evictions
+  labels:
+    app.kubernetes.io/instance: gpuwitness
+    app.kubernetes.io/name: gpuwitness
+    app.kubernetes.io/version: 0.1.0
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [pods/eviction]
+        operations: [CREATE]
+  matchConditions:
+    - name: is-the-agent
+      expression: request.userInfo.username == "system:serviceaccount:gpuwitness:gpuwitness"
+  variables:
+    # The API server vouches for this, in a token that is bound to a pod.
+    - name: node
+      expression: request.userInfo.extra[?"authentication.kubernetes.io/node-name"][?0].orValue("(no node)")
+  validations:
+    - expression: >-
+        variables.node != "(no node)" && dyn(object).?deleteOptions.?preconditions.?uid.hasValue() &&
+        dyn(object).deleteOptions.all(option, option in ["preconditions", "dryRun"])
+      message: the agent may evict a pod only by its UID, and with its whole grace period
+      reason: Forbidden
+---
+# These policies narrow what RBAC grants the agent. They grant nothing.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpuwitness-own-node
+  labels:
+    app.kubernetes.io/instance: gpuwitness
+    app.kubernetes.io/name: gpuwitness
+    app.kubernetes.io/version: 0.1.0
+spec:
+  policyName: gpuwitness-own-node
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpuwitness-own-pods
+  labels:
+    app.kubernetes.io/instance: gpuwitness
+    app.kubernetes.io/name: gpuwitness
+    app.kubernetes.io/version: 0.1.0
+spec:
+  policyName: gpuwitness-own-pods
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpuwitness-own-events
+  labels:
+    app.kubernetes.io/instance: gpuwitness
+    app.kubernetes.io/name: gpuwitness
+    app.kubernetes.io/version: 0.1.0
+spec:
+  policyName: gpuwitness-own-events
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpuwitness-own-leases
+  labels:
+    app.kubernetes.io/instance: gpuwitness
+    app.kubernetes.io/name: gpuwitness
+    app.kubernetes.io/version: 0.1.0
+spec:
+  policyName: gpuwitness-own-leases
+  validationActions: [Deny]
+  matchResources:
+    namespaceSelector:
+      matchLabels:
+        kubernetes.io/metadata.name: "gpuwitness"
+---
+# Admission sees the Eviction and not its pod, so it cannot tell the pod's node.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpuwitness-evictions
+  labels:
+    app.kubernetes.io/instance: gpuwitness
+    app.kubernetes.io/name: gpuwitness
+    app.kubernetes.io/version: 0.1.0
+spec:
+  policyName: gpuwitness-evictions
+  validationActions: [Deny]

@@ -1,10 +1,14 @@
-# What the agent needs for --remedy, on top of gpuwitness.yaml. Applying this
-# turns nothing on: docs/remedies.md says how. Leave out the rule of a remedy
-# that you do not use.
+# The rights that --remedy needs, on top of gpuwitness.yaml. They turn nothing on: see docs/remedies.md.
+# Rendered from the chart by render.sh, so change the chart instead.
+---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: gpuwitness-remedies
+  labels:
+    app.kubernetes.io/instance: gpuwitness
+    app.kubernetes.io/name: gpuwitness
+    app.kubernetes.io/version: 0.1.0
 rules:
   # See whether a node that holds a slot of the budget is still under remedy.
   - apiGroups: [""]
@@ -23,20 +27,28 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
   name: gpuwitness-remedies
+  labels:
+    app.kubernetes.io/instance: gpuwitness
+    app.kubernetes.io/name: gpuwitness
+    app.kubernetes.io/version: 0.1.0
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
   name: gpuwitness-remedies
 subjects:
   - kind: ServiceAccount
-    name: gpuwitness
-    namespace: gpuwitness
+    name: "gpuwitness"
+    namespace: "gpuwitness"
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   name: gpuwitness-remedies
-  namespace: gpuwitness
+  namespace: "gpuwitness"
+  labels:
+    app.kubernetes.io/instance: gpuwitness
+    app.kubernetes.io/name: gpuwitness
+    app.kubernetes.io/version: 0.1.0
 rules:
   # The fleet's budget: one Lease for each node under remedy.
   - apiGroups: [coordination.k8s.io]
@@ -47,12 +59,16 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
   name: gpuwitness-remedies
-  namespace: gpuwitness
+  namespace: "gpuwitness"
+  labels:
+    app.kubernetes.io/instance: gpuwitness
+    app.kubernetes.io/name: gpuwitness
+    app.kubernetes.io/version: 0.1.0
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: Role
   name: gpuwitness-remedies
 subjects:
   - kind: ServiceAccount
-    name: gpuwitness
-    namespace: gpuwitness
+    name: "gpuwitness"
+    namespace: "gpuwitness"

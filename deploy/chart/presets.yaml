@@ -19,21 +19,60 @@ default:
     - {key: eks.amazonaws.com/instance-gpu-manufacturer, operator: In, values: [nvidia]}
     - {key: kubernetes.azure.com/accelerator, operator: In, values: [nvidia]}
 
+# A runtime class is used only without `privileged`, and only for NVML.
 gpu-operator:
   nvidiaRuntimeClass: nvidia
+  # There the GPUs belong to virtual machines, and the agent would be blind.
+  exceptNodes:
+    - {key: nvidia.com/gpu.workload.config, operator: NotIn, values: [vm-passthrough, vm-vgpu]}
+
+# Look only at the node's own files, and not at what a driver container has left.
 host-driver:
   driverRoot: /host
-gke:
-  driverRoot: /host
-eks: {}
+
+# The defaults have its node label, its driver's directory and its quota.
+gke: {}
+
+eks:
+  # A node group need not have any label that marks its GPUs.
+  instanceTypes:
+    g4dn: [xlarge, 2xlarge, 4xlarge, 8xlarge, 12xlarge, 16xlarge, metal]
+    g5: [xlarge, 2xlarge, 4xlarge, 8xlarge, 12xlarge, 16xlarge, 24xlarge, 48xlarge]
+    g5g: [xlarge, 2xlarge, 4xlarge, 8xlarge, 16xlarge, metal]
+    g6: [xlarge, 2xlarge, 4xlarge, 8xlarge, 12xlarge, 16xlarge, 24xlarge, 48xlarge]
+    g6e: [xlarge, 2xlarge, 4xlarge, 8xlarge, 12xlarge, 16xlarge, 24xlarge, 48xlarge]
+    g6f: [large, xlarge, 2xlarge, 4xlarge]
+    gr6: [4xlarge, 8xlarge]
+    gr6f: [4xlarge]
+    p3: [2xlarge, 8xlarge, 16xlarge]
+    p3dn: [24xlarge]
+    p4d: [24xlarge]
+    p4de: [24xlarge]
+    p5: [4xlarge, 48xlarge]
+    p5e: [48xlarge]
+    p5en: [48xlarge]
+    p6-b200: [48xlarge]
+    p6-b300: [48xlarge]
+    p6e-gb200: [36xlarge]
+    p6e-gb300: [36xlarge]
+
 k3s:
   nvidiaRuntimeClass: nvidia
+
 k0s:
   podResources: /var/lib/k0s/kubelet/pod-resources
+
 microk8s:
   podResources: /var/snap/microk8s/common/var/lib/kubelet/pod-resources
+
 talos:
-  enforcesPodSecurity: true
   nvidiaRuntimeClass: nvidia
+  # A namespace with no label has the level baseline.
+  enforcesPodSecurity: true
+  # The kubelet cannot see the state directory, so the runtime must create it.
+  kubeletIsContained: true
+
 openshift:
   securityContextConstraints: privileged
+  # SELinux keeps an ordinary container from the kubelet's socket.
+  seLinuxType: spc_t

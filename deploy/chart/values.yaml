@@ -35,10 +35,14 @@ remedy:
 injection:
   # auto: where the cluster serves MutatingAdmissionPolicy. true: fail elsewhere.
   enabled: auto
-  # A container is a GPU container if the whole name of one of its resources
-  # matches one of these regular expressions,
-  resources: ['nvidia\.com/.*gpu.*', 'nvidia\.com/mig-.*']
-  # or if it uses a DRA claim. A pod does not say whether that is for a GPU.
+  # The resources that make a GPU container, as regular expressions for the whole
+  # name. A renamed GPU can be called anything, so it is the others that are
+  # listed: HAMi's measures of one GPU, and network devices.
+  resources: ['nvidia\.com/.+', 'volcano\.sh/vgpu-number']
+  exceptResources:
+    - '(?i)nvidia\.com/(v?gpu[-_.]?(mem|core).*|priority|bf_.*|ib([-_0-9].*)?)'
+    - '(?i)nvidia\.com/.*(host_?dev|rdma|roce|sriov|mlnx|mellanox|infiniband|nvswitch|imex).*'
+  # A container with a DRA claim is one too: a pod does not say what a claim is for.
   claims: true
   # Also add the readiness probe, if the container has none.
   readiness: true
@@ -97,6 +101,7 @@ podMonitor:
 prometheusRule:
   enabled: false
   labels: {}
+  runbookURL: "" # where you serve docs/alerts.md
 # A ConfigMap for Grafana's sidecar.
 dashboard:
   enabled: false

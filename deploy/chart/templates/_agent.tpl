@@ -4,8 +4,11 @@
 {{- $preset := include "gpuwitness.preset" . | fromYaml -}}
 {{- $remedies := include "gpuwitness.remedies" . -}}
 {{- $readsKmsg := and $v.kmsg.enabled (or $v.privileged $v.kmsg.path) | empty | not -}}
+{{- $address := ternary "" (printf ":%d" (int $v.port)) (eq (int $v.port) 9479) -}}
+{{- /* HOST is for `gpuwitness gpus` and the like, when run in the agent's pod. */ -}}
 {{- $settings := dict
-  "LISTEN" (ternary "" (printf ":%d" (int $v.port)) (eq (int $v.port) 9479))
+  "LISTEN" $address
+  "HOST" $address
   "KMSG" (ternary $v.kmsg.path "off" $readsKmsg)
   "NVML_LIBRARY" (ternary $v.nvml.library "off" $v.nvml.enabled)
   "DRIVER_ROOT" ($v.nvml.driverRoot | default (ternary $preset.driverRoot "" $v.privileged))
@@ -37,8 +40,16 @@ GPUWITNESS_{{ $name }}: {{ $value | quote }}
 {{- $required := "requiredDuringSchedulingIgnoredDuringExecution" -}}
 {{- if not (dig "nodeAffinity" $required "" $affinity) -}}
   {{- $preset := include "gpuwitness.preset" . | fromYaml -}}
+  {{- $labels := $preset.nodeLabels -}}
+  {{- $types := list -}}
+  {{- range $family, $sizes := $preset.instanceTypes -}}
+    {{- range $sizes }}{{ $types = append $types (print $family "." .) }}{{ end -}}
+  {{- end -}}
+  {{- with $types -}}
+    {{- $labels = append $labels (dict "key" "node.kubernetes.io/instance-type" "operator" "In" "values" .) -}}
+  {{- end -}}
   {{- $terms := list -}}
-  {{- range concat $preset.nodeLabels ($preset.moreNodeLabels | default list) -}}
+  {{- range $labels -}}
     {{- $terms = append $terms (dict "matchExpressions" (prepend ($preset.exceptNodes | default list) .)) -}}
   {{- end -}}
   {{- $_ := set $affinity "nodeAffinity" (set ($affinity.nodeAffinity | default dict) $required (dict "nodeSelectorTerms" $terms)) -}}

@@ -174,7 +174,7 @@ spec:
         - name: device-plugins
           hostPath: {path: {{ .Values.hostPaths.devicePlugins | default $preset.devicePlugins | quote }}, type: Directory}
         - name: state
-          hostPath: {path: {{ .Values.hostPaths.state | default $preset.state | quote }}, type: DirectoryOrCreate}
+          hostPath: {path: {{ .Values.hostPaths.state | default $preset.state | quote }}{{ if not $preset.kubeletIsContained }}, type: DirectoryOrCreate{{ end }}}
         {{- if .Values.policy }}
         - name: policy
           configMap:

@@ -1,0 +1,74 @@
+{{- /* What the schema cannot say. This renders nothing. */}}
+{{- $v := .Values }}
+{{- $namespace := include "gpuwitness.namespace" . }}
+{{- $preset := include "gpuwitness.preset" . | fromYaml }}
+
+{{- if and (eq (toString $v.injection.enabled) "true") (not (include "gpuwitness.injectionAPI" .)) }}
+  {{- fail "injection.enabled is true, but the cluster does not serve MutatingAdmissionPolicy, which is on from Kubernetes 1.36 and can be turned on from 1.34. Set it to auto, and use `kubectl gpuwitness add-probe`. With `helm template`, add --api-versions admissionregistration.k8s.io/v1/MutatingAdmissionPolicy" }}
+{{- end }}
+{{- if and (eq (toString $v.confinement.enabled) "true") (not (include "gpuwitness.isConfined" .)) }}
+  {{- fail (printf "confinement.enabled is true, which needs Kubernetes 1.30, but this is %s. Set it to auto" .Capabilities.KubeVersion.Version) }}
+{{- end }}
+
+{{- if and $v.remedy.dryRun (not (include "gpuwitness.remedies" .)) }}
+  {{- fail "remedy.dryRun has nothing to try: set remedy.taint or remedy.evict too" }}
+{{- end }}
+{{- $repair := $v.repairCondition | splitList "=" | first }}
+{{- if has (lower $repair) (list "ready" "memorypressure" "diskpressure" "pidpressure" "networkunavailable" "gpuproblem" "gpudevicepluginproblem") }}
+  {{- fail (printf "repairCondition: %s is already written by Kubernetes or by the agent. Choose another type, such as AcceleratedHardwareReady=False" $repair) }}
+{{- end }}
+
+{{- if and (eq (get (include "gpuwitness.settings" . | fromYaml) "GPUWITNESS_KMSG") "off") (not $v.nvml.enabled) (not $v.dcgm.address) }}
+  {{- fail "the agent would see no Xid: set nvml.enabled, or dcgm.address, or both kmsg.enabled and privileged" }}
+{{- end }}
+{{- if and $v.kmsg.path (not $v.kmsg.enabled) }}
+  {{- fail "kmsg.path is set, but kmsg.enabled is false" }}
+{{- end }}
+{{- if and (or $v.nvml.library $v.nvml.driverRoot) (not $v.nvml.enabled) }}
+  {{- fail "nvml.library or nvml.driverRoot is set, but nvml.enabled is false" }}
+{{- end }}
+{{- if and $v.dcgm.library (not $v.dcgm.address) }}
+  {{- fail "dcgm.library is set, but DCGM is off until dcgm.address is" }}
+{{- end }}
+{{- if not $v.privileged }}
+  {{- range $name, $path := dict "kmsg.path" $v.kmsg.path "nvml.library" $v.nvml.library "nvml.driverRoot" $v.nvml.driverRoot "dcgm.library" $v.dcgm.library }}
+    {{- if regexMatch "^/(host(/|$)|dev/kmsg$)" $path }}
+      {{- fail (printf "%s is %s, which the agent cannot open while privileged is false" $name $path) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+
+{{- /* The port, the mounts, RBAC and the policies follow these flags' values. */}}
+{{- $valueOf := dict "listen" "port" "state-dir" "hostPaths.state" "remedy" "remedy.taint and remedy.evict" "remedy-dry-run" "remedy.dryRun" "repair-condition" "repairCondition" }}
+{{- range $flag, $value := $valueOf }}
+  {{- range $v.extraArgs }}
+    {{- if eq (splitList "=" . | first) (print "--" $flag) }}
+      {{- fail (printf "extraArgs has --%s: set %s instead" $flag $value) }}
+    {{- end }}
+  {{- end }}
+  {{- range $v.extraEnv }}
+    {{- if eq .name (print "GPUWITNESS_" ($flag | upper | replace "-" "_")) }}
+      {{- fail (printf "extraEnv has %s: set %s instead" .name $value) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- range $v.extraEnv }}
+  {{- if or (eq .name "GPUWITNESS_NODE_NAME") (hasKey (include "gpuwitness.settings" $ | fromYaml) .name) }}
+    {{- fail (printf "extraEnv has %s, which the chart's other values already set" .name) }}
+  {{- end }}
+{{- end }}
+{{- if and (not $v.serviceAccount.create) (not $v.serviceAccount.name) }}
+  {{- fail "serviceAccount.create is false, so give serviceAccount.name" }}
+{{- end }}
+
+{{- /* Pod Security would let the DaemonSet in, and then refuse each of its pods. */}}
+{{- if not $v.createNamespace }}
+  {{- $label := "pod-security.kubernetes.io/enforce" }}
+  {{- $level := lookup "v1" "Namespace" "" $namespace | dig "metadata" "labels" $label "" }}
+  {{- if and (not $level) $preset.enforcesPodSecurity (ne $namespace "kube-system") (lookup "v1" "Namespace" "" "kube-system") }}
+    {{- $level = "baseline" }}
+  {{- end }}
+  {{- if and $level (ne $level "privileged") }}
+    {{- fail (printf "namespace %s has the Pod Security level %s, which refuses the agent's pods. Create it if need be, and run: kubectl label --overwrite namespace %s %s=privileged" $namespace $level $namespace $label) }}
+  {{- end }}
+{{- end }}

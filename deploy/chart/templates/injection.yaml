@@ -1,0 +1,180 @@
+{{- $api := include "gpuwitness.injectionAPI" . }}
+{{- if $api }}
+{{- $name := printf "%s-probe" (include "gpuwitness.fullname" .) }}
+{{- $port := ternary list (list "--port" (int .Values.port | toString)) (eq (int .Values.port) 9479) }}
+{{- $timing := printf "periodSeconds: %d, timeoutSeconds: %d, failureThreshold: %d" (int .Values.injection.periodSeconds) (int .Values.injection.timeoutSeconds) (int .Values.injection.failureThreshold) }}
+# Adds the probe to each GPU container that has no liveness probe of its own.
+apiVersion: {{ $api }}
+kind: MutatingAdmissionPolicy
+metadata:
+  name: {{ $name }}
+  labels:
+    {{- include "gpuwitness.labels" . | nindent 4 }}
+spec:
+  # A pod without the probe is better than no pod.
+  failurePolicy: Ignore
+  # A webhook, which runs later, may be what gives the pod its GPU.
+  reinvocationPolicy: IfNeeded
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        operations: [CREATE]
+        resources: [pods]
+  matchConditions:
+    # Either the pod is wired already, or a second use of a name would be invalid.
+    - name: names-are-free
+      expression: >-
+        !object.spec.?volumes.orValue([]).exists(v, v.name == "gpuwitness") &&
+        !(object.spec.containers + object.spec.?initContainers.orValue([])).exists(c, c.name == "install-gpuwitness-probe")
+    - name: runs-on-linux
+      expression: object.spec.?os.?name.orValue("linux") == "linux"
+    # A mirror pod only describes what a kubelet runs.
+    - name: is-no-mirror
+      expression: '!("kubernetes.io/config.mirror" in object.metadata.?annotations.orValue({}))'
+  variables:
+    # Of init containers, only sidecars may have probes.
+    - name: containers
+      expression: >-
+        object.spec.containers.transformList(i, c,
+          {"path": dyn("/spec/containers/" + string(i)), "spec": dyn(c)}) +
+        object.spec.?initContainers.orValue([]).transformList(i, c, c.?restartPolicy.orValue("") == "Always",
+          {"path": dyn("/spec/initContainers/" + string(i)), "spec": dyn(c)})
+    # An extended resource always has a limit, so requests need no look.
+    - name: gpuContainers
+      expression: >-
+        variables.containers.filter(c,
+          {{- if .Values.injection.claims }}
+          size(c.spec.?resources.?claims.orValue([])) > 0 ||
+          {{- end }}
+          c.spec.?resources.?limits.orValue({}).exists(name,
+            name.matches({{ printf "^(%s)$" (join "|" .Values.injection.resources) | toJson }}) &&
+            {{- range .Values.injection.exceptResources }}
+            !name.matches({{ printf "^(%s)$" . | toJson }}) &&
+            {{- end }}
+            string(c.spec.resources.limits[name]) != "0"))
+    - name: targets
+      expression: >-
+        variables.gpuContainers.filter(c, !has(c.spec.livenessProbe) &&
+          !c.spec.?volumeMounts.orValue([]).exists(m, m.mountPath.matches("^/*gpuwitness(/|$)")) &&
+          !c.spec.?volumeDevices.orValue([]).exists(d, d.devicePath.matches("^/*gpuwitness(/|$)")))
+    # The installer runs before all else, and asks for what this container does.
+    # So the pod's QoS class and effective request stay as they are, and it passes
+    # any quota, LimitRange and Pod Security level that this container passes.
+    - name: model
+      expression: variables.targets[0].spec
+    - name: requests
+      expression: >-
+        variables.model.?resources.?requests.orValue({}).transformMap(name, amount,
+          name in ["cpu", "memory", "ephemeral-storage"], string(amount))
+    - name: limits
+      expression: >-
+        variables.model.?resources.?limits.orValue({}).transformMap(name, amount,
+          name in ["cpu", "memory", "ephemeral-storage"], string(amount))
+    {{- if .Values.injection.avoidCPUPinning }}
+    # The kubelet may pin a whole number of CPUs, and then holds the workload to
+    # the installer's NUMA node, whichever its GPU is on. 1m less is never pinned.
+    - name: wholeCPUs
+      expression: >-
+        "cpu" in variables.limits && variables.requests[?"cpu"].orValue("") == variables.limits["cpu"] &&
+        variables.limits["cpu"].matches("^[0-9]+$") ? int(variables.limits["cpu"]) : 0
+    {{- end }}
+    # OpenShift has already given the workload a user from the namespace's range.
+    - name: user
+      expression: >-
+        variables.model.?securityContext.?runAsUser.or(object.spec.?securityContext.?runAsUser).orValue(0)
+    # The cluster autoscaler keeps a node for an emptyDir that is not listed here.
+    - name: evictableKey
+      expression: '"cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"'
+  mutations:
+    # One patch, so that a failure leaves the pod as it was.
+    - patchType: JSONPatch
+      jsonPatch:
+        expression: >-
+          size(variables.targets) == 0 ? [] :
+
+          variables.targets.filter(c, !has(c.spec.env)).map(c, JSONPatch{op: "add", path: c.path + "/env", value: []}) +
+          variables.targets.filter(c, !c.spec.?env.orValue([]).exists(e, e.name == "GPUWITNESS_HOST")).map(c,
+            JSONPatch{op: "add", path: c.path + "/env/-", value: Object.spec.containers.env{
+              name: "GPUWITNESS_HOST", valueFrom: Object.spec.containers.env.valueFrom{
+                fieldRef: Object.spec.containers.env.valueFrom.fieldRef{fieldPath: "status.hostIP"}}}}) +
+
+          variables.targets.filter(c, !has(c.spec.volumeMounts)).map(c, JSONPatch{op: "add", path: c.path + "/volumeMounts", value: []}) +
+          variables.targets.map(c,
+            JSONPatch{op: "add", path: c.path + "/volumeMounts/-", value: Object.spec.containers.volumeMounts{
+              name: "gpuwitness", mountPath: "/gpuwitness", readOnly: true}}) +
+
+          variables.targets.map(c,
+            JSONPatch{op: "add", path: c.path + "/livenessProbe", value: Object.spec.containers.livenessProbe{
+              exec: Object.spec.containers.livenessProbe.exec{command: {{ concat (list "/gpuwitness/gpuwitness-probe" "live") $port | toJson }}},
+              {{ $timing }}}}) +
+          {{- if .Values.injection.readiness }}
+          variables.targets.filter(c, !has(c.spec.readinessProbe)).map(c,
+            JSONPatch{op: "add", path: c.path + "/readinessProbe", value: Object.spec.containers.readinessProbe{
+              exec: Object.spec.containers.readinessProbe.exec{command: {{ concat (list "/gpuwitness/gpuwitness-probe" "ready") $port | toJson }}},
+              {{ $timing }}}}) +
+          {{- end }}
+
+          ["initContainers", "volumes"{{ if .Values.injection.imagePullSecrets }}, "imagePullSecrets"{{ end }}].filter(list, !(list in object.spec)).map(list,
+            JSONPatch{op: "add", path: "/spec/" + list, value: []}) +
+          (has(object.metadata.annotations) ? [] : [JSONPatch{op: "add", path: "/metadata/annotations", value: {}}]) +
+          [
+            JSONPatch{op: "add", path: "/spec/initContainers/0", value: Object.spec.initContainers{
+              name: "install-gpuwitness-probe",
+              image: "{{ include "gpuwitness.image" . }}",
+              imagePullPolicy: "IfNotPresent",
+              command: ["/usr/local/bin/gpuwitness-probe", "install", "/gpuwitness"],
+              volumeMounts: [Object.spec.initContainers.volumeMounts{name: "gpuwitness", mountPath: "/gpuwitness"}],
+              securityContext: Object.spec.initContainers.securityContext{
+                runAsNonRoot: true,
+                runAsUser: variables.user == 0 ? 65532 : variables.user,
+                readOnlyRootFilesystem: true,
+                allowPrivilegeEscalation: false,
+                capabilities: Object.spec.initContainers.securityContext.capabilities{drop: ["ALL"]}}}},
+            JSONPatch{op: "add", path: "/spec/initContainers/0/resources", value: {"requests": variables.requests, "limits": variables.limits}},
+            JSONPatch{op: "add", path: "/spec/volumes/-", value: Object.spec.volumes{name: "gpuwitness", emptyDir: Object.spec.volumes.emptyDir{}}},
+            JSONPatch{op: "add", path: "/metadata/annotations/" + jsonpatch.escapeKey(variables.evictableKey),
+              value: object.metadata.?annotations[?variables.evictableKey].optMap(others, others + ",").orValue("") + "gpuwitness"}
+          ] +
+          {{- with .Values.injection.imagePullSecrets }}
+          {{ toJson . }}.filter(secret,
+            !object.spec.?imagePullSecrets.orValue([]).exists(own, own.?name.orValue("") == secret.name)).map(secret,
+            JSONPatch{op: "add", path: "/spec/imagePullSecrets/-", value: secret}) +
+          {{- end }}
+          {{- if .Values.injection.avoidCPUPinning }}
+          (variables.wholeCPUs < 2 ? [] : ["requests", "limits"].map(list,
+            JSONPatch{op: "add", path: "/spec/initContainers/0/resources/" + list + "/cpu", value: string(variables.wholeCPUs * 1000 - 1) + "m"})) +
+          {{- end }}
+          (variables.model.?securityContext.?seccompProfile.?type.orValue("Unconfined") == "Unconfined" ? [] : [
+            JSONPatch{op: "add", path: "/spec/initContainers/0/securityContext/seccompProfile", value: {"type": "RuntimeDefault"}}])
+---
+# A pod's own label outranks its namespace's, and any value but "true" opts out.
+apiVersion: {{ $api }}
+kind: MutatingAdmissionPolicyBinding
+metadata:
+  name: {{ $name }}-namespaces
+  labels:
+    {{- include "gpuwitness.labels" . | nindent 4 }}
+spec:
+  policyName: {{ $name }}
+  matchResources:
+    namespaceSelector:
+      matchLabels:
+        gpuwitness.io/inject: "true"
+    objectSelector:
+      matchExpressions:
+        - {key: gpuwitness.io/inject, operator: DoesNotExist}
+---
+apiVersion: {{ $api }}
+kind: MutatingAdmissionPolicyBinding
+metadata:
+  name: {{ $name }}-pods
+  labels:
+    {{- include "gpuwitness.labels" . | nindent 4 }}
+spec:
+  policyName: {{ $name }}
+  matchResources:
+    objectSelector:
+      matchLabels:
+        gpuwitness.io/inject: "true"
+{{- end }}

@@ -1,0 +1,25 @@
+#!/usr/bin/env bash
+# Renders the plain manifests from the chart, into DIR or else beside this script.
+set -euo pipefail
+
+here=$(dirname "${BASH_SOURCE[0]}")
+out=${1:-$here}
+
+# render FILE HEADING [helm template flags]
+render() {
+  local objects
+  # Helm's own labels would be untrue of what kubectl applies.
+  objects=$(helm template gpuwitness "$here/chart" --namespace gpuwitness --kube-version 1.30.0 "${@:3}" |
+    sed -E '/^# Source: |helm\.sh\/chart: |app\.kubernetes\.io\/managed-by: |^$/d')
+  printf '# %s\n# Rendered from the chart by render.sh, so change the chart instead.\n%s\n' "$2" "$objects" >"$out/$1"
+}
+
+# With the usual repair condition allowed, a variable is enough to turn it on.
+render gpuwitness.yaml "The gpuwitness agent, for Kubernetes 1.30 and later: see docs/install.md." \
+  --set createNamespace=true --set 'confinement.extraConditions={AcceleratedHardwareReady}'
+
+render remedies.yaml "The rights that --remedy needs, on top of gpuwitness.yaml. They turn nothing on: see docs/remedies.md." \
+  --set remedy.taint=true,remedy.evict=true --show-only templates/remedies.yaml
+
+render injection.yaml "Probe injection, for Kubernetes 1.36 and later: see docs/injection.md." \
+  --api-versions admissionregistration.k8s.io/v1/MutatingAdmissionPolicy --show-only templates/injection.yaml

@@ -1,0 +1,196 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/gpuwitness/gpuwitness/test/simnode"
+)
+
+const (
+	chartDir        = "../../deploy/chart"
+	uninstallScript = "../../deploy/uninstall.sh"
+	injectLabel     = "gpuwitness.io/inject"
+
+	// Neither is the plain manifest's, whose other objects stay meanwhile.
+	helmRelease, helmNamespace = "watch", "platform"
+	helmDaemonSet              = "daemonset/watch-gpuwitness"
+)
+
+// A chartNode is a node whose agent comes from the packaged chart.
+type chartNode struct {
+	*node
+	archive string
+}
+
+func newChartNode(t *testing.T, gpus int) chartNode {
+	t.Helper()
+	sim, err := simnode.Create(t.TempDir(), simnode.Options{GPUs: gpus, LogFile: true})
+	if err != nil {
+		t.Fatal(err)
+	}
+	packaged := strings.Fields(mustRun(t, "helm", "package", chartDir, "--destination", t.TempDir()))
+	n := chartNode{&node{t: t, sim: sim}, packaged[len(packaged)-1]}
+	// A node has room for one agent. Each test that needs this one applies it again.
+	kubectl(t, "delete", "-n", agentNamespace, agentDaemonSet, "--ignore-not-found")
+	n.startPlugin(1)
+	n.createNamespace("restricted")
+	kubectl(t, "label", "node", nodeName, "nvidia.com/gpu.present=true")
+	t.Cleanup(func() {
+		if t.Failed() {
+			for _, args := range []string{"logs -n platform " + helmDaemonSet, "describe pods -n platform", "describe pods -n " + n.namespace} {
+				output, err := run(nil, strings.Fields("kubectl "+args)...)
+				t.Logf("$ kubectl %s\n%s%v", args, output, err)
+			}
+		}
+		kubectl(t, "delete", "deployments", "-n", n.namespace, "--all")
+		mustRun(t, "helm", "uninstall", helmRelease, "-n", helmNamespace, "--ignore-not-found")
+		kubectl(t, "label", "node", nodeName, "nvidia.com/gpu.present-")
+		mustRun(t, uninstallScript, "--keep-state")
+		waitForNoPods(t, n.namespace)
+		kubectl(t, "delete", "--raw", "/api/v1/namespaces/default/events")
+		if err := os.RemoveAll(agentStateDir); err != nil {
+			t.Error(err)
+		}
+	})
+	return n
+}
+
+// helm installs or upgrades the release. To save time, it probes every second.
+func (n chartNode) helm(verb string, flags ...string) (string, error) {
+	return run(nil, append([]string{"helm", verb, helmRelease, n.archive, "-n", helmNamespace, "--set=injection.periodSeconds=1"}, flags...)...)
+}
+
+func (n chartNode) mustHelm(verb string, flags ...string) string {
+	n.t.Helper()
+	notes, err := n.helm(verb, flags...)
+	if err != nil {
+		n.t.Fatal(err)
+	}
+	kubectl(n.t, "rollout", "status", "-n", helmNamespace, helmDaemonSet)
+	return notes
+}
+
+// deployOrdinary labels the namespace, and runs a Deployment that knows nothing of gpuwitness.
+func (n chartNode) deployOrdinary(name string) *workload {
+	n.t.Helper()
+	const spec = `{"securityContext": {"runAsNonRoot": true, "runAsUser": 1000, "seccompProfile": {"type": "RuntimeDefault"}},
+		"containers": [{"name": "main", "image": "busybox:e2e", "command": ["sh", "-c", "trap 'exit 143' TERM; sleep 3600 & wait"],
+			"resources": {"limits": {"nvidia.com/gpu": 1}},
+			"securityContext": {"allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}}}]}`
+	kubectl(n.t, "label", "namespace", n.namespace, injectLabel+"=true")
+	awaitInjection(n.t, n.namespace, spec)
+	deployment := fmt.Sprintf(`{"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": %[1]q}, "spec": {
+		"selector": {"matchLabels": {"app": %[1]q}}, "template": {"metadata": {"labels": {"app": %[1]q}}, "spec": %s}}}`, name, spec)
+	if _, err := run(strings.NewReader(deployment), "kubectl", "apply", "-n", n.namespace, "-f", "-"); err != nil {
+		n.t.Fatal(err)
+	}
+	return &workload{t: n.t, namespace: n.namespace, name: name}
+}
+
+func TestHelmProtectsAnOrdinaryDeploymentAndLeavesWithoutATrace(t *testing.T) {
+	n := newChartNode(t, 2)
+	addForeignMarks(t)
+	addStandInNodes(t, "spare")
+	notes := n.mustHelm("install", "--create-namespace", "--set=kmsg.path=/host"+n.sim.Kmsg(), "--set=nvml.library=/host"+n.sim.Library())
+	if !hasLine(notes, "kubectl label namespace", injectLabel+"=true") {
+		t.Errorf("the notes do not say how to turn on injection:\n%s", notes)
+	}
+	n.waitForAgent()
+	server := n.deployOrdinary("server")
+	n.settle(server)
+
+	n.raise(server.gpu(), 31, server.pid())
+	if reason := server.wantRestart(); !strings.Contains(reason, "Xid 31") {
+		t.Errorf("the run ended with %q", reason)
+	}
+	server.wantDescribed("GPUXidError", "Xid 31")
+
+	t.Log("upgrading, to an agent with a policy, a remedy and a repair condition")
+	old := listPods(t, helmNamespace)[0].UID
+	n.mustHelm("upgrade", "--reuse-values", "--set=policy.xids.92=reset-gpu,remedy.taint=true,repairCondition=GPUReady=False")
+	n.waitForAgent()
+	if listPods(t, helmNamespace)[0].UID == old {
+		t.Fatal("the upgrade did not replace the agent")
+	}
+	n.raise(n.sim.GPUs[1-server.gpu().Index], 92, 0) // harmless, but for the policy
+	awaitCondition(t, "GPUReady", "False")
+	awaitTaint(t, true)
+	awaitSlots(t, helmNamespace, 1)
+	wantUndisturbed(t, enoughProbes, server)
+
+	t.Log("uninstalling")
+	if _, err := run(nil, uninstallScript); err == nil || !strings.Contains(err.Error(), "still installed") {
+		t.Errorf("with the agent installed, uninstall.sh says: %v", err)
+	}
+	kubectl(t, "patch", "pod", "-n", n.namespace, server.pod, "--subresource=status",
+		"-p", `{"status": {"conditions": [{"type": "gpuwitness.io/GPUFault", "status": "True"}]}}`)
+	mustRun(t, "helm", "uninstall", helmRelease, "-n", helmNamespace)
+	t.Log(mustRun(t, uninstallScript, "--image=busybox:e2e"))
+	wantUndisturbed(t, enoughProbes, server)
+	wantNoTrace(t, server.getPod())
+}
+
+func wantNoTrace(t *testing.T, pod corev1.Pod) {
+	t.Helper()
+	if node := readNode(t); isTainted(node) || strings.Contains(fmt.Sprint(node.Status.Conditions, pod.Status.Conditions), "GPU") {
+		t.Errorf("left: the taints %v, and the conditions %v and %v", node.Spec.Taints, node.Status.Conditions, pod.Status.Conditions)
+	}
+	const kinds = "daemonsets,pods,configmaps,serviceaccounts,resourcequotas,roles,rolebindings,clusterroles,clusterrolebindings," +
+		"validatingadmissionpolicies,validatingadmissionpolicybindings,mutatingadmissionpolicies,mutatingadmissionpolicybindings"
+	if left := kubectl(t, "get", kinds, "-A", "-l", "app.kubernetes.io/instance="+helmRelease, "-o", "name"); left != "" {
+		t.Errorf("left: %s", left)
+	}
+	awaitSlots(t, helmNamespace, 0)
+	if _, err := os.Stat(agentStateDir); !errors.Is(err, fs.ErrNotExist) {
+		t.Errorf("%s is left (%v)", agentStateDir, err)
+	}
+}
+
+func TestUnprivilegedAgentOnAnotherPortStillRestartsWhatAFaultHits(t *testing.T) {
+	n := newChartNode(t, 1)
+	_, _ = run(nil, "kubectl", "create", "namespace", helmNamespace) // another test may have
+	kubectl(t, "label", "namespace", helmNamespace, "--overwrite", "pod-security.kubernetes.io/enforce=baseline")
+	_, err := n.helm("install")
+	kubectl(t, "label", "namespace", helmNamespace, "--overwrite", "pod-security.kubernetes.io/enforce=privileged")
+	if err == nil || !strings.Contains(err.Error(), "kubectl label --overwrite namespace "+helmNamespace) {
+		t.Fatalf("in a namespace that refuses the agent, helm says: %v", err)
+	}
+
+	// The mount stands in for NVIDIA's runtime, which would add the library.
+	driver := strconv.Quote(n.sim.Dir)
+	n.mustHelm("install", "--set=privileged=false,port=9500,nvml.library="+n.sim.Library(),
+		`--set-json=extraVolumes=[{"name": "driver", "hostPath": {"path": `+driver+`}}]`,
+		`--set-json=extraVolumeMounts=[{"name": "driver", "mountPath": `+driver+`}]`)
+	agent := hostPID(t, listPods(t, helmNamespace)[0].Status.ContainerStatuses[0])
+	if status := mustRun(t, "cat", filepath.Join("/proc", strconv.Itoa(agent), "status")); !hasLine(status, "CapBnd", "0000000000000000") {
+		t.Errorf("the agent has capabilities:\n%s", status)
+	}
+
+	server := n.deployOrdinary("server")
+	server.waitForPod()
+	waitFor(t, "the agent to see the holder", func() error {
+		if table := kubectl(t, "exec", "-n", helmNamespace, helmDaemonSet, "--", "gpuwitness", "gpus"); !strings.Contains(table, server.pod) {
+			return errors.New(table)
+		}
+		return nil
+	})
+	wantUndisturbed(t, enoughProbes, server)
+	if err := n.sim.Raise(simnode.Xid{Code: 48}); err != nil {
+		t.Fatal(err)
+	}
+	if reason := server.wantRestart(); !strings.Contains(reason, "Xid 48") {
+		t.Errorf("the run ended with %q", reason)
+	}
+	awaitCondition(t, "GPUProblem", "True")
+}
