@@ -270,7 +270,7 @@ spec:
   variables:
     # The API server vouches for this, in a token that is bound to a pod.
     - name: node
-      expression: request.userInfo.extra[?"authentication.kubernetes.io/node-name"][?0].orValue("(no node)")
+      expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][?0].orValue("(no node)")
     - name: conditions
       expression: '["GPUProblem","GPUDevicePluginProblem","AcceleratedHardwareReady"]'
   validations:
@@ -321,7 +321,7 @@ spec:
   variables:
     # The API server vouches for this, in a token that is bound to a pod.
     - name: node
-      expression: request.userInfo.extra[?"authentication.kubernetes.io/node-name"][?0].orValue("(no node)")
+      expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][?0].orValue("(no node)")
   validations:
     - expression: oldObject.spec.?nodeName.orValue("") == variables.node
       messageExpression: '"the agent of " + variables.node + " may not change a pod that is not on that node"'
@@ -359,7 +359,7 @@ spec:
   variables:
     # The API server vouches for this, in a token that is bound to a pod.
     - name: node
-      expression: request.userInfo.extra[?"authentication.kubernetes.io/node-name"][?0].orValue("(no node)")
+      expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][?0].orValue("(no node)")
     - name: versions
       expression: '[dyn(object), dyn(oldObject)].filter(event, event != null)'
   validations:
@@ -398,7 +398,7 @@ spec:
   variables:
     # The API server vouches for this, in a token that is bound to a pod.
     - name: node
-      expression: request.userInfo.extra[?"authentication.kubernetes.io/node-name"][?0].orValue("(no node)")
+      expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][?0].orValue("(no node)")
     # An update may take over the slot of a node that has recovered or gone.
     - name: lease
       expression: 'request.operation == "DELETE" ? oldObject : object'
@@ -431,7 +431,7 @@ spec:
   variables:
     # The API server vouches for this, in a token that is bound to a pod.
     - name: node
-      expression: request.userInfo.extra[?"authentication.kubernetes.io/node-name"][?0].orValue("(no node)")
+      expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][?0].orValue("(no node)")
   validations:
     - expression: >-
         variables.node != "(no node)" && dyn(object).?deleteOptions.?preconditions.?uid.hasValue() &&

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Removes what the agents left behind, once they are gone. Needs only kubectl, and
 # can be run again if it stops halfway.
+# shellcheck disable=SC2016 # a $ in single quotes is a Go template's or a patch's
 set -euo pipefail
 
 TAINT=gpuwitness.io/gpu-failed
@@ -11,8 +12,21 @@ state_dir=/var/lib/gpuwitness
 keep_state=false
 timeout=120
 nodes=()
+status=0
 
 die() { echo "uninstall: $*" >&2; exit 1; }
+
+# One failure must not leave the other nodes as they are.
+complain() { echo "uninstall: $*" >&2; status=1; }
+
+# retry CMD...: until it succeeds, or the time is up.
+retry() {
+  local deadline=$((SECONDS + timeout))
+  until "$@"; do
+    ((SECONDS < deadline)) || return 1
+    sleep 1
+  done
+}
 
 usage() {
   cat <<USAGE
@@ -55,20 +69,23 @@ parse() {
     die "--state-dir is $state_dir: give a whole path, such as /var/lib/gpuwitness"
 }
 
+# list_agents KIND
+list_agents() {
+  kubectl get "$1" --all-namespaces --selector app.kubernetes.io/name=gpuwitness \
+    --output 'jsonpath={range .items[*]} {.metadata.namespace}/{.metadata.name}{end}'
+}
+
+agents_are_gone() { agents=$(list_agents pods) && [[ -z $agents ]]; }
+
 # A running agent would put its conditions back.
 await_no_agents() {
-  local found deadline=$((SECONDS + timeout))
-  local agents=(--all-namespaces --selector app.kubernetes.io/name=gpuwitness --output 'jsonpath={range .items[*]}{.metadata.namespace}/{.metadata.name} {end}')
-  found=$(kubectl get daemonsets "${agents[@]}")
-  [[ -z $found ]] || die "the DaemonSet ${found% } is still installed: first run helm uninstall, or kubectl delete"
-  while found=$(kubectl get pods "${agents[@]}") || exit; [[ -n $found ]]; do
-    ((SECONDS < deadline)) || die "agents are still stopping: ${found% }. If a pod's node is dead, delete the pod with --force"
-    sleep 1
-  done
+  local agents
+  agents=$(list_agents daemonsets)
+  [[ -z $agents ]] || die "the DaemonSet$agents is still installed: first run helm uninstall, or kubectl delete"
+  retry agents_are_gone || die "agents are still stopping:$agents. If a pod's node is dead, delete the pod with --force"
 }
 
 # A repair condition may have any type, and another writer, so it goes by its reason.
-# shellcheck disable=SC2016 # the variables are the template's
 list_node_conditions() {
   kubectl get nodes --output go-template='{{range $node := .items}}{{range .status.conditions}}
     {{- $reason := or .reason "" -}}
@@ -79,23 +96,27 @@ list_node_conditions() {
 
 # remove_condition TYPE OBJECT...: the patch merges by type, so the others stay.
 remove_condition() {
-  kubectl patch "${@:2}" --subresource=status --patch "{\"status\": {\"conditions\": [{\"type\": \"$1\", \"\$patch\": \"delete\"}]}}" >/dev/null
-  echo "removed the condition $1 from $2"
+  if kubectl patch "${@:2}" --subresource=status --patch '{"status": {"conditions": [{"type": "'"$1"'", "$patch": "delete"}]}}' >/dev/null; then
+    echo "removed the condition $1 from $2"
+  else
+    complain "cannot remove the condition $1 from $2"
+  fi
 }
 
-# shellcheck disable=SC2016
 remove_taints() {
   local tainted node
   tainted=$(kubectl get nodes --output go-template='{{range $node := .items}}{{range .spec.taints}}
     {{- if eq .key "'$TAINT'"}}{{$node.metadata.name}} {{end}}{{end}}{{end}}')
   for node in $tainted; do
-    # Unlike `kubectl taint` on a stale copy, this cannot undo another's write.
-    until untaint "$node"; do ((SECONDS < timeout * 2)) || die "cannot remove the taint from node $node"; sleep 1; done
-    echo "removed the taint $TAINT from node/$node"
+    if retry untaint "$node"; then
+      echo "removed the taint $TAINT from node/$node"
+    else
+      complain "cannot remove the taint $TAINT from node/$node"
+    fi
   done
 }
 
-# shellcheck disable=SC2016
+# `kubectl taint` writes the whole list, and could undo another's change to it.
 untaint() {
   local index
   index=$(kubectl get node "$1" --output go-template='{{range $i, $t := .spec.taints}}{{if eq .key "'$TAINT'"}}{{$i}} {{end}}{{end}}') || return
@@ -105,7 +126,6 @@ untaint() {
     --patch "[{\"op\": \"test\", \"path\": \"$path/key\", \"value\": \"$TAINT\"}, {\"op\": \"remove\", \"path\": \"$path\"}]"
 }
 
-# shellcheck disable=SC2016
 remove_pod_conditions() {
   local marked namespace pod
   marked=$(kubectl get pods --all-namespaces --output go-template='{{range $pod := .items}}{{range .status.conditions}}
@@ -115,7 +135,8 @@ remove_pod_conditions() {
   done <<<"$marked"
 }
 
-# sweeper NODE: a pod that removes the directory, if it is empty or an agent's.
+# sweeper NODE: a pod that removes the agent's own files, and then the directory if
+# that is empty. So a mistaken --state-dir does no harm.
 sweeper() {
   cat <<YAML
 ---
@@ -131,7 +152,7 @@ spec:
   containers:
     - name: sweep
       image: "$image"
-      command: [sh, -c, 'cd /parent; [ ! -e "\$0" ] || rmdir "./\$0" 2>/dev/null || { ls "./\$0"/journal* && rm -r "./\$0"; }', "${state_dir##*/}"]
+      command: [sh, -c, 'cd /parent; [ ! -e "\$0" ] || { (cd "./\$0" && rm -f journal.db* release.json* admin.sock) && rmdir "./\$0"; }', "${state_dir##*/}"]
       securityContext: {runAsUser: 0, seLinuxOptions: {type: spc_t}}
       volumeMounts: [{name: parent, mountPath: /parent}]
   volumes: [{name: parent, hostPath: {path: "${state_dir%/*}"}}]
@@ -143,17 +164,20 @@ nodes_in_phase() {
   kubectl get pods --namespace "$scratch" --field-selector "$1" --output 'jsonpath={.items[*].spec.nodeName}'
 }
 
+sweepers_are_done() { [[ -z $(nodes_in_phase status.phase!=Succeeded,status.phase!=Failed) ]]; }
+
 remove_state() {
-  local node left deadline=$((SECONDS + timeout))
+  local node left
   scratch=$(kubectl create --filename - --output 'jsonpath={.metadata.name}' <<<'{"apiVersion": "v1", "kind": "Namespace",
     "metadata": {"generateName": "gpuwitness-uninstall-", "labels": {"pod-security.kubernetes.io/enforce": "privileged"}}}')
-  trap 'kubectl delete namespace "$scratch" --wait=false >/dev/null' EXIT
-  kubectl wait --namespace "$scratch" serviceaccount/default --for=create --timeout="${timeout}s" >/dev/null
+  # Without --force, a pod on a dead node would keep the namespace for ever.
+  trap 'kubectl delete pods --namespace "$scratch" --all --force &>/dev/null; kubectl delete namespace "$scratch" --wait=false >/dev/null' EXIT
+  retry kubectl get --namespace "$scratch" serviceaccount/default &>/dev/null || die "namespace $scratch got no service account"
   for node; do sweeper "$node"; done | kubectl create --namespace "$scratch" --filename - >/dev/null
-  while [[ -n $(nodes_in_phase status.phase!=Succeeded,status.phase!=Failed) ]] && ((SECONDS < deadline)); do sleep 1; done
+  retry sweepers_are_done || true # the next line names the rest
   left=$(nodes_in_phase status.phase!=Succeeded)
   [[ -z $left ]] || die "$state_dir is still on: $left. Check that they are up, that they can pull $image (see --image)," \
-    "and that the directory is an agent's. Then run: $0 --image $image --state-dir $state_dir $left"
+    "and that the directory holds only the agent's files. Then run: $0 --image $image --state-dir $state_dir $left"
   echo "removed $state_dir from: $*"
 }
 
@@ -163,7 +187,7 @@ command -v kubectl >/dev/null || die "kubectl is not on PATH"
 await_no_agents
 
 remove_taints
-kubectl delete leases --all-namespaces --selector gpuwitness.io/remedy-slot --ignore-not-found --output name
+kubectl delete leases --all-namespaces --selector gpuwitness.io/remedy-slot --ignore-not-found --output name | sed 's/^/removed /'
 remove_pod_conditions
 conditions=$(list_node_conditions)
 while read -r node type; do
@@ -172,3 +196,5 @@ while read -r node type; do
   [[ " ${nodes[*]:-} " == *" $node "* ]] || nodes+=("$node")
 done <<<"$conditions"
 if ! $keep_state && ((${#nodes[@]})); then remove_state "${nodes[@]}"; fi
+((status)) || echo "no taint, condition or Lease of gpuwitness is left"
+exit $status

@@ -41,7 +41,7 @@ spec:
   variables:
     # The API server vouches for this, in a token that is bound to a pod.
     - name: node
-      expression: request.userInfo.extra[?"authentication.kubernetes.io/node-name"][?0].orValue("(no node)")
+      expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][?0].orValue("(no node)")
 {{- end }}
 
 {{/* CEL: one part of the object, such as spec, is as it was but for some fields. */}}

@@ -1,0 +1,227 @@
+//go:build deploy
+
+package deploy
+
+import (
+	"bufio"
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+
+	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
+	rbacv1 "k8s.io/api/rbac/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/serializer"
+	"k8s.io/apimachinery/pkg/util/yaml"
+	"k8s.io/client-go/kubernetes/scheme"
+)
+
+const (
+	chartSource     = "../../deploy/chart"
+	servesInjection = "--api-versions=admissionregistration.k8s.io/v1/MutatingAdmissionPolicy"
+)
+
+// helmTemplate renders the chart for Kubernetes 1.34, unless the flags say otherwise.
+func helmTemplate(flags ...string) (string, error) {
+	args := append([]string{"template", "gpuwitness", chartSource, "--namespace=gpuwitness", "--kube-version=1.34.0"}, flags...)
+	output, err := exec.Command("helm", args...).CombinedOutput()
+	if err != nil {
+		return "", fmt.Errorf("%w: %s", err, output)
+	}
+	return string(output), nil
+}
+
+// chartObjects refuses an unknown or repeated field, as the API server can.
+func chartObjects(t *testing.T, flags ...string) (objects []runtime.Object) {
+	t.Helper()
+	text, err := helmTemplate(flags...)
+	if err != nil {
+		t.Fatal(err)
+	}
+	strict := serializer.NewCodecFactory(scheme.Scheme, serializer.EnableStrict).UniversalDeserializer()
+	for documents := yaml.NewYAMLReader(bufio.NewReader(strings.NewReader(text))); ; {
+		document, err := documents.Read()
+		if errors.Is(err, io.EOF) {
+			return objects
+		}
+		object, _, err := strict.Decode(document, nil, nil)
+		if err != nil {
+			t.Fatalf("%v in:\n%s", err, document)
+		}
+		objects = append(objects, object)
+	}
+}
+
+func objectsOf[Kind runtime.Object](objects []runtime.Object) (found []Kind) {
+	for _, object := range objects {
+		if typed, ok := object.(Kind); ok {
+			found = append(found, typed)
+		}
+	}
+	return found
+}
+
+func agentTemplate(t *testing.T, flags ...string) corev1.PodTemplateSpec {
+	t.Helper()
+	return objectsOf[*appsv1.DaemonSet](chartObjects(t, flags...))[0].Spec.Template
+}
+
+func variablesOf(pod corev1.PodSpec) map[string]string {
+	variables := map[string]string{}
+	for _, variable := range pod.Containers[0].Env {
+		variables[variable.Name] = variable.Value
+	}
+	return variables
+}
+
+func TestPlainManifestsAreWhatTheChartRenders(t *testing.T) {
+	dir := t.TempDir()
+	if output, err := exec.Command("../../deploy/render.sh", dir).CombinedOutput(); err != nil {
+		t.Fatalf("%v: %s", err, output)
+	}
+	for _, name := range []string{"gpuwitness.yaml", "remedies.yaml", "injection.yaml"} {
+		if output, err := exec.Command("diff", "-u", filepath.Join("../../deploy", name), filepath.Join(dir, name)).CombinedOutput(); err != nil {
+			t.Errorf("deploy/%s is out of date: run deploy/render.sh\n%s", name, output)
+		}
+	}
+}
+
+func TestChartPassesHelmsLint(t *testing.T) {
+	if output, err := exec.Command("helm", "lint", "--strict", chartSource).CombinedOutput(); err != nil {
+		t.Errorf("%v: %s", err, output)
+	}
+}
+
+func TestChartReachesEveryFlagOfTheAgent(t *testing.T) {
+	pod := agentTemplate(t, "--set=port=9500,failOn=any,repairCondition=GPUReady=False,metrics.podLabels=false,policy.xids.92=none",
+		"--set=remedy.taint=true,remedy.evict=true,remedy.dryRun=true,remedy.budget=0",
+		"--set=kmsg.path=/k,nvml.library=/n,nvml.driverRoot=/r,dcgm.address=localhost:5555,dcgm.library=/d",
+		"--set=extraArgs={--kube=on}").Spec
+	want := map[string]string{
+		"node-name": "", "listen": ":9500", "fail-on": "any", "repair-condition": "GPUReady=False", "metrics-pod-labels": "false",
+		"policy": "/etc/gpuwitness/policy.yaml", "remedy": "taint,evict", "remedy-dry-run": "true", "remedy-budget": "0",
+		"kmsg": "/k", "nvml-library": "/n", "driver-root": "/r", "dcgm": "localhost:5555", "dcgm-library": "/d",
+	}
+	variables := map[string]string{"GPUWITNESS_HOST": ":9500"}
+	for flag, value := range want {
+		variables["GPUWITNESS_"+strings.ToUpper(strings.ReplaceAll(flag, "-", "_"))] = value
+	}
+	if got := variablesOf(pod); !maps.Equal(got, variables) {
+		t.Errorf("the agent's variables are %v, want %v", got, variables)
+	}
+	if got := pod.Containers[0].Args; !slices.Equal(got, []string{"agent", "--kube=on"}) {
+		t.Errorf("the agent's arguments are %q", got)
+	}
+
+	// The chart moves a directory by its mount, and leaves the rest to extraArgs.
+	known := slices.AppendSeq([]string{"pod-resources-dir", "device-plugins-dir", "state-dir", "kube", "kubeconfig", "proc-root", "sys-root", "help"}, maps.Keys(want))
+	help, err := exec.Command("go", "run", "../../cmd/gpuwitness", "agent", "--help").Output()
+	if err != nil {
+		t.Fatal(err)
+	}
+	var flags []string
+	for _, match := range regexp.MustCompile(`(?m)^ +(?:-., )?--(\S+)`).FindAllSubmatch(help, -1) {
+		flags = append(flags, string(match[1]))
+	}
+	if slices.Sort(known); !slices.Equal(flags, known) {
+		t.Errorf("the agent has the flags\n%q, and the chart knows\n%q", flags, known)
+	}
+}
+
+func TestPolicyFileArrivesWholeAndANewOneReplacesTheAgent(t *testing.T) {
+	text := []byte("\xff\xfex\x00i\x00d\x00s\x00:\x00\r\x00\n\x00") // as Windows saves it
+	path := filepath.Join(t.TempDir(), "policy.yaml")
+	if err := os.WriteFile(path, text, 0o600); err != nil {
+		t.Fatal(err)
+	}
+	if got := objectsOf[*corev1.ConfigMap](chartObjects(t, "--set-file=policy="+path))[0].BinaryData["policy.yaml"]; !bytes.Equal(got, text) {
+		t.Errorf("the agent gets %q, want %q", got, text)
+	}
+	if maps.Equal(agentTemplate(t, "--set=policy.xids.92=none").Annotations, agentTemplate(t, "--set=policy.xids.92=watch").Annotations) {
+		t.Error("two policies give the same pod")
+	}
+}
+
+func TestRightsComeOnlyWithTheirRemedy(t *testing.T) {
+	const (
+		always = "create events, patch events, patch nodes/status, patch pods/status"
+		budget = "create leases, delete leases, update leases"
+	)
+	for values, want := range map[string]string{
+		"remedy.budget=5": always,
+		"remedy.taint=true,remedy.evict=true,remedy.dryRun=true": always,
+		"remedy.taint=true": always + ", " + budget + ", patch nodes",
+		"remedy.evict=true": always + ", " + budget + ", create pods/eviction",
+	} {
+		objects := chartObjects(t, "--set="+values)
+		var rules []rbacv1.PolicyRule
+		for _, role := range objectsOf[*rbacv1.ClusterRole](objects) {
+			rules = append(rules, role.Rules...)
+		}
+		for _, role := range objectsOf[*rbacv1.Role](objects) {
+			rules = append(rules, role.Rules...)
+		}
+		var writes []string
+		for _, rule := range rules {
+			for _, verb := range rule.Verbs {
+				if !slices.Contains([]string{"get", "list", "watch"}, verb) {
+					writes = append(writes, verb+" "+strings.Join(rule.Resources, "+"))
+				}
+			}
+		}
+		if slices.Sort(writes); !slices.Equal(writes, slices.Sorted(strings.SplitSeq(want, ", "))) {
+			t.Errorf("with %s the agent may %q, want %s", values, writes, want)
+		}
+	}
+}
+
+func TestAdmissionPoliciesFollowWhatTheClusterServes(t *testing.T) {
+	const (
+		servesBeta = "--api-versions=admissionregistration.k8s.io/v1beta1/MutatingAdmissionPolicy"
+		confines   = "v1 ValidatingAdmissionPolicy"
+	)
+	for flags, want := range map[string][]string{
+		"--kube-version=1.29.9":              nil,
+		"--kube-version=v1.30.2-eks-db838b0": {confines},
+		servesBeta:                           {confines, "v1beta1 MutatingAdmissionPolicy"},
+		servesBeta + " " + servesInjection:   {"v1 MutatingAdmissionPolicy", confines},
+		servesInjection + " --set=injection.enabled=false,confinement.enabled=false": nil,
+	} {
+		policies := map[string]bool{}
+		for _, object := range chartObjects(t, strings.Fields(flags)...) {
+			if kind := object.GetObjectKind().GroupVersionKind(); strings.HasSuffix(kind.Kind, "AdmissionPolicy") {
+				policies[kind.Version+" "+kind.Kind] = true
+			}
+		}
+		if got := slices.Sorted(maps.Keys(policies)); !slices.Equal(got, want) {
+			t.Errorf("with %s the policies are %q, want %q", flags, got, want)
+		}
+	}
+}
+
+func TestEveryObjectFollowsTheReleasesNameAndNamespace(t *testing.T) {
+	// YAML would take either name for a number.
+	text, err := exec.Command("helm", "template", "007", chartSource, "--namespace=1e3", servesInjection, "--kube-version=1.36.0",
+		"--set=preset=openshift,remedy.taint=true,policy.xids.92=none").Output()
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, want := range []string{`namespace: "1e3"`, `instance: "007"`, "system:serviceaccount:1e3:007-gpuwitness"} {
+		if !bytes.Contains(text, []byte(want)) {
+			t.Errorf("nothing has %s", want)
+		}
+	}
+	if stray := regexp.MustCompile(`(?m)^ {2,6}(name|namespace|serviceAccountName|policyName): "?(gpuwitness.*|1e3)$`).Find(text); stray != nil {
+		t.Errorf("this does not follow them: %s", stray)
+	}
+}

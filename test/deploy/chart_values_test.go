@@ -1,0 +1,142 @@
+//go:build deploy
+
+package deploy
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/component-helpers/scheduling/corev1/nodeaffinity"
+)
+
+func TestWrongValueFailsAndIsNamed(t *testing.T) {
+	for values, name := range map[string]string{
+		"remedies=taint":                          "remedies",
+		"remedy.tiant=true":                       "tiant",
+		"remedy.taint=yes":                        "taint",
+		"remedy.budget=-1":                        "budget",
+		"remedy=null":                             "remedy",
+		"preset=aws":                              "preset",
+		"failOn=all":                              "failOn",
+		"port=70000":                              "port",
+		"image.repository=example.com/agent:1":    "repository",
+		"image.digest=abc":                        "digest",
+		"imagePullSecrets={registry}":             "imagePullSecrets",
+		"injection.enabled=on":                    "enabled",
+		"injection.timeoutSeconds=1":              "timeoutSeconds",
+		"injection.resources={nvidia.com/(}":      "resources",
+		"policy.xids.109=reset":                   "109",
+		"policy.sxids.20034=restart-application":  "20034",
+		"repairCondition=GPUReady":                "repairCondition",
+		"dcgm.address=localhost":                  "address",
+		"hostPaths.state=state":                   "state",
+		"resources.limits.memory=1GB":             "memory",
+		`resources.limits.nvidia\.com/gpu=1`:      "nvidia.com/gpu",
+		"nodeSelector.gpu=true":                   "nodeSelector",
+		"podMonitor.interval=30":                  "interval",
+		"updateStrategy.rollingUpdate.maxSurge=1": "maxSurge",
+
+		"injection.enabled=true":                 "injection.enabled",
+		"confinement.enabled=true":               "confinement.enabled",
+		"remedy.dryRun=true":                     "remedy.dryRun",
+		"repairCondition=Ready=False":            "repairCondition",
+		"privileged=false,nvml.enabled=false":    "nvml.enabled",
+		"privileged=false,kmsg.path=/dev/kmsg":   "kmsg.path",
+		"privileged=false,nvml.driverRoot=/host": "nvml.driverRoot",
+		"kmsg.enabled=false,kmsg.path=/log":      "kmsg.path",
+		"nvml.enabled=false,nvml.library=/l":     "nvml.library",
+		"dcgm.library=/l":                        "dcgm.address",
+		"extraArgs={--remedy=taint}":             "remedy.taint",
+		"extraEnv[0].name=GPUWITNESS_LISTEN":     "set port",
+		"extraEnv[0].name=GPUWITNESS_NODE_NAME":  "GPUWITNESS_NODE_NAME",
+		"serviceAccount.create=false":            "serviceAccount.name",
+	} {
+		t.Run(values, func(t *testing.T) {
+			t.Parallel()
+			if _, err := helmTemplate("--kube-version=1.29.0", "--set="+values); err == nil || !strings.Contains(err.Error(), name) {
+				t.Errorf("want an error that names %s, got: %v", name, err)
+			}
+		})
+	}
+}
+
+func TestAgentLandsOnGPUNodesOnly(t *testing.T) {
+	const pool = `--set-json=affinity={"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution":
+		{"nodeSelectorTerms": [{"matchExpressions": [{"key": "pool", "operator": "Exists"}]}]}}}`
+	const preference = `--set-json=affinity={"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution":
+		[{"weight": 1, "preference": {"matchExpressions": [{"key": "pool", "operator": "Exists"}]}}]}}`
+	for _, c := range []struct{ flag, yes, no string }{
+		{"--set=preset=", "nvidia.com/gpu.present=true", "pool=cpu"},
+		{"--set=preset=gke", "cloud.google.com/gke-accelerator=nvidia-l4", "cloud.google.com/gke-nodepool=cpu"},
+		{"--set=preset=eks", "node.kubernetes.io/instance-type=p5.48xlarge", "node.kubernetes.io/instance-type=g4ad.xlarge"},
+		{"--set=preset=gpu-operator", "nvidia.com/gpu.present=true", "nvidia.com/gpu.present=true nvidia.com/gpu.workload.config=vm-passthrough"},
+		{"--set=nodeSelector.pool=a", "gpuwitness.io/enabled=true pool=a", "pool=a"},
+		{pool, "pool=a", "nvidia.com/gpu.present=true"},
+		{preference, "nvidia.com/gpu.present=true", "pool=a"},
+	} {
+		required := nodeaffinity.GetRequiredNodeAffinity(&corev1.Pod{Spec: agentTemplate(t, c.flag).Spec})
+		for labels, want := range map[string]bool{c.yes: true, c.no: false} {
+			node := &corev1.Node{ObjectMeta: metav1.ObjectMeta{Labels: map[string]string{"kubernetes.io/os": "linux"}}}
+			for label := range strings.FieldsSeq(labels) {
+				key, value, _ := strings.Cut(label, "=")
+				node.Labels[key] = value
+			}
+			if got, err := required.Match(node); got != want || err != nil {
+				t.Errorf("with %s, a node with %s matches: %t (%v)", c.flag, labels, got, err)
+			}
+		}
+	}
+}
+
+func TestEachPresetRendersWithAndWithoutPrivileges(t *testing.T) {
+	for preset, want := range map[string]struct{ privileged, not string }{
+		"gpu-operator": {"path: /dev", `runtimeClassName: "nvidia"`},
+		"host-driver":  {`value: "/host"`, "NVIDIA_VISIBLE_DEVICES"},
+		"gke":          {"kind: ResourceQuota", "kind: ResourceQuota"},
+		"eks":          {"p5.48xlarge", "p5.48xlarge"},
+		"k3s":          {`path: "/var/lib/kubelet/pod-resources"`, `runtimeClassName: "nvidia"`},
+		"k0s":          {"/var/lib/k0s/kubelet/pod-resources", `path: "/var/lib/kubelet/device-plugins"`},
+		"microk8s":     {"/var/snap/microk8s/common/var/lib/kubelet/pod-resources", `path: "/var/lib/kubelet/device-plugins"`},
+		"talos":        {`{path: "/var/lib/gpuwitness"}`, `runtimeClassName: "nvidia"`},
+		"openshift":    {"system:openshift:scc:privileged", "type: spc_t"},
+	} {
+		for isPrivileged, line := range map[bool]string{true: want.privileged, false: want.not} {
+			values := fmt.Sprintf("preset=%s,privileged=%t", preset, isPrivileged)
+			t.Run(values, func(t *testing.T) {
+				t.Parallel()
+				if text, err := helmTemplate("--set=" + values); !strings.Contains(text, line) {
+					t.Errorf("nothing has %s (%v)", line, err)
+				}
+				pod := agentTemplate(t, "--set="+values).Spec
+				security := pod.Containers[0].SecurityContext
+				hasHostRoot := slices.ContainsFunc(pod.Volumes, func(v corev1.Volume) bool { return v.HostPath.Path == "/" || v.HostPath.Path == "/dev" })
+				if !*security.ReadOnlyRootFilesystem || (security.Privileged != nil) != isPrivileged || hasHostRoot != isPrivileged {
+					t.Errorf("the agent has %v and %v", security, pod.Volumes)
+				}
+				// NVIDIA's runtime starts no container while the driver is broken.
+				if isPrivileged && pod.RuntimeClassName != nil {
+					t.Errorf("the agent depends on the runtime %s", *pod.RuntimeClassName)
+				}
+			})
+		}
+	}
+}
+
+func TestUsersValuesWinButCannotHideTheAgent(t *testing.T) {
+	digest := "sha256:" + strings.Repeat("0", 64)
+	pod := agentTemplate(t, "--set=preset=k0s,hostPaths.podResources=/data/pod-resources,image.repository=example.com:5000/gpu/witness,image.digest="+digest,
+		`--set=podLabels.team=gpu,podLabels.app\.kubernetes\.io/name=other,commonLabels.cost=shared,resources.limits=null,updateStrategy.type=OnDelete`)
+	if got := fmt.Sprint(pod.Labels); got != "map[app.kubernetes.io/instance:gpuwitness app.kubernetes.io/name:gpuwitness cost:shared team:gpu]" {
+		t.Errorf("the pod's labels are %s", got)
+	}
+	if agent := pod.Spec.Containers[0]; agent.Image != "example.com:5000/gpu/witness@"+digest || agent.Resources.Limits != nil || agent.Ports[0].Name != "http" {
+		t.Errorf("the agent is %v", &agent)
+	}
+	if !slices.ContainsFunc(pod.Spec.Volumes, func(v corev1.Volume) bool { return v.HostPath.Path == "/data/pod-resources" }) {
+		t.Errorf("the volumes are %v", pod.Spec.Volumes)
+	}
+}
