@@ -2,6 +2,7 @@
 # Removes what the agents left behind, once they are gone. Needs only kubectl, and
 # can be run again if it stops halfway.
 # shellcheck disable=SC2016 # a $ in single quotes is a Go template's or a patch's
+# shellcheck disable=SC2329 # retry calls those functions
 set -euo pipefail
 
 TAINT=gpuwitness.io/gpu-failed
@@ -106,7 +107,7 @@ remove_condition() {
 remove_taints() {
   local tainted node
   tainted=$(kubectl get nodes --output go-template='{{range $node := .items}}{{range .spec.taints}}
-    {{- if eq .key "'$TAINT'"}}{{$node.metadata.name}} {{end}}{{end}}{{end}}')
+    {{- if eq .key "'"$TAINT"'"}}{{$node.metadata.name}} {{end}}{{end}}{{end}}')
   for node in $tainted; do
     if retry untaint "$node"; then
       echo "removed the taint $TAINT from node/$node"
@@ -119,7 +120,7 @@ remove_taints() {
 # `kubectl taint` writes the whole list, and could undo another's change to it.
 untaint() {
   local index
-  index=$(kubectl get node "$1" --output go-template='{{range $i, $t := .spec.taints}}{{if eq .key "'$TAINT'"}}{{$i}} {{end}}{{end}}') || return
+  index=$(kubectl get node "$1" --output go-template='{{range $i, $t := .spec.taints}}{{if eq .key "'"$TAINT"'"}}{{$i}} {{end}}{{end}}') || return
   [[ -n $index ]] || return 0
   local path=/spec/taints/${index%% *}
   kubectl patch node "$1" --type=json >/dev/null \
@@ -129,7 +130,7 @@ untaint() {
 remove_pod_conditions() {
   local marked namespace pod
   marked=$(kubectl get pods --all-namespaces --output go-template='{{range $pod := .items}}{{range .status.conditions}}
-    {{- if eq .type "'$POD_CONDITION'"}}{{$pod.metadata.namespace}} {{$pod.metadata.name}}{{"\n"}}{{end}}{{end}}{{end}}')
+    {{- if eq .type "'"$POD_CONDITION"'"}}{{$pod.metadata.namespace}} {{$pod.metadata.name}}{{"\n"}}{{end}}{{end}}{{end}}')
   while read -r namespace pod; do
     [[ -z $pod ]] || remove_condition "$POD_CONDITION" "pod/$pod" --namespace "$namespace"
   done <<<"$marked"
