@@ -16,7 +16,7 @@ import (
 const (
 	// queueLength bounds what waits for the loop, and so what one turn takes in.
 	// A full queue makes the sources wait; nothing is dropped.
-	queueLength = 1024
+	queueLength = 64
 	// savePeriod is how often the journal is written when only readings change.
 	savePeriod = 30 * time.Second
 	// slowDisk is how long Events, and the end of the agent, wait for the journal.

@@ -26,12 +26,14 @@ func newPIDCache(procRoot string) *pidCache {
 	return &pidCache{procRoot: procRoot, found: map[int]*model.Process{}}
 }
 
-func (c *pidCache) resolve(observation model.Observation) model.Observation {
+// resolve fills in an observation's processes.
+func (c *pidCache) resolve(observation model.Observation) {
 	switch seen := observation.(type) {
-	case model.Fault:
-		if seen.PID != 0 && !seen.Historic {
-			seen.Process = c.lookUp(seen.PID)
-			return seen
+	case model.Faults:
+		for i, fault := range seen {
+			if fault.PID != 0 && !fault.Historic {
+				seen[i].Process = c.lookUp(fault.PID)
+			}
 		}
 	case model.Inventory:
 		// Not through the cache: a long list must not hold up a fault.
@@ -41,7 +43,6 @@ func (c *pidCache) resolve(observation model.Observation) model.Observation {
 			}
 		}
 	}
-	return observation
 }
 
 func (c *pidCache) lookUp(pid int) *model.Process {

@@ -93,9 +93,10 @@ func (s sources) start(ctx context.Context, wg *sync.WaitGroup, l *loop, roll *r
 	report := func(observation model.Observation) {
 		c.notice(observation)
 		roll.Observe(observation, time.Now())
-		l.enqueue(ctx, pids.resolve(observation))
+		pids.resolve(observation)
+		l.enqueue(ctx, observation)
 		switch observation.(type) {
-		case model.Fault, model.Pod, model.PodGone:
+		case model.Fault, model.Faults, model.Pod, model.PodGone:
 			s.kubelet.Nudge() // who holds what matters now, or has just changed
 		case model.DriverLoaded:
 			c.pollSoon() // which may find a GPU well again

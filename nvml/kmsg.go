@@ -23,6 +23,8 @@ const (
 	promptly = time.Second
 	// longestRecord is eight times what the kernel writes. Longer lines are cut.
 	longestRecord = 64 << 10
+	// recordRoom is what the device wants of a buffer, before it gives a record.
+	recordRoom = 8 << 10
 )
 
 // KernelLog is the source that follows /dev/kmsg, or a file or FIFO of records
@@ -63,7 +65,8 @@ func (k *KernelLog) Watch(ctx context.Context, report func(model.Observation)) e
 	}
 	defer file.close()
 
-	r := &logReader{KernelLog: k, file: file, report: report, buffer: make([]byte, 0, longestRecord)}
+	r := &logReader{KernelLog: k, file: file, buffer: make([]byte, 0, longestRecord+recordRoom)}
+	r.batch = batch{report: report, kinds: map[string]*kind{}}
 	if r.empty = k.at.Empty; r.empty == 0 {
 		r.empty, r.history = began, file.backlog
 	}
@@ -90,52 +93,54 @@ func (k *KernelLog) Watch(ctx context.Context, report func(model.Observation)) e
 // A logReader turns one open log into observations.
 type logReader struct {
 	*KernelLog
-	file   *logFile
-	report func(model.Observation)
-	parser xid.Parser
+	file *logFile
+	batch
 
 	buffer   []byte       // starts with the part of a line that is still to be finished
 	overlong bool         // the rest of the current line is to be dropped
 	empty    model.Uptime // when the log last held nothing new
 	history  int64        // bytes still to come that were there before the agent
 
-	fault        model.Optional[model.Fault] // held back, in case its line repeats
-	faultMessage []byte
-	faultStamp   time.Duration
-
 	sawRecord, sawOther bool
 	status              model.SourceStatus
 }
 
-// read handles what one read returns, and reports whether that emptied the log.
+// read handles a buffer of records, and reports whether that emptied the log.
 func (r *logReader) read() (caughtUp bool, err error) {
-	before := clock.Uptime()
-	space := r.buffer[len(r.buffer):cap(r.buffer)]
-	n, err := unix.Read(r.file.fd, space)
-	switch {
-	case errors.Is(err, unix.EINTR), errors.Is(err, unix.EPIPE): // the next sequence number tells the loss
-		return false, nil
-	case errors.Is(err, unix.EAGAIN), err == nil && n == 0:
-		r.empty, r.history = before, 0
-		return true, nil
-	case err != nil:
-		return false, err
+	before, held := clock.Uptime(), len(r.buffer)
+	caughtUp, err = r.fill()
+	if len(r.buffer) > held {
+		r.splitLines(model.Window{After: r.empty, By: clock.Uptime()})
+		r.flush()
 	}
+	if caughtUp {
+		r.empty, r.history = before, 0
+	}
+	return caughtUp, err
+}
 
-	r.splitLines(n, model.Window{After: r.empty, By: clock.Uptime()})
-	r.flush()
-	if !r.file.isDevice && n < len(space) { // the device gives one record at a time
-		r.empty = before
-		return true, nil
+// fill reads until the buffer is full or the log is empty. The device gives one
+// record at a time.
+func (r *logReader) fill() (caughtUp bool, err error) {
+	for cap(r.buffer)-len(r.buffer) >= recordRoom {
+		n, err := unix.Read(r.file.fd, r.buffer[len(r.buffer):cap(r.buffer)])
+		switch {
+		case err == nil && n > 0:
+			r.buffer = r.buffer[:len(r.buffer)+n]
+		case err == nil, errors.Is(err, unix.EAGAIN):
+			return true, nil
+		case errors.Is(err, unix.EINTR), errors.Is(err, unix.EPIPE): // the next sequence number tells the loss
+		default:
+			return false, err
+		}
 	}
 	return false, nil
 }
 
-func (r *logReader) splitLines(read int, window model.Window) {
-	rest := r.buffer[:len(r.buffer)+read]
-	for {
+func (r *logReader) splitLines(window model.Window) {
+	for rest := r.buffer; ; {
 		line, after, isWhole := bytes.Cut(rest, []byte("\n"))
-		if !isWhole && len(rest) < cap(r.buffer) {
+		if !isWhole && len(rest) < longestRecord {
 			r.buffer = append(r.buffer[:0], rest...)
 			return
 		}
@@ -160,36 +165,17 @@ func (r *logReader) handleLine(line []byte, window model.Window) {
 	if !r.advanceTo(record) || !record.FromKernel {
 		return
 	}
-	historic := r.history > 0
-	var likely model.Window
+	at := sighting{stamp: record.Stamp, record: r.at.Last.Value, window: window, historic: r.history > 0}
 	switch {
-	case historic:
-		window = model.Window{By: min(record.Stamp, window.By)} // good enough to show, never to judge by
+	case at.historic:
+		at.window = model.Window{By: min(record.Stamp, window.By)} // good enough to show, never to judge by
 	case window.By-window.After <= promptly:
 		r.at.AnchorStamp, r.at.Anchor = record.Stamp, window
 	default:
-		likely = r.estimate(record.Stamp, window)
+		at.likely = r.estimate(record.Stamp, window)
 	}
-	if held := &r.fault.Value; r.fault.Known && held.Historic == historic && bytes.Equal(record.Message, r.faultMessage) &&
-		(record.Stamp-r.faultStamp).Abs() <= promptly {
-		held.Repeats, held.Record = held.Repeats+1, r.at.Last.Value
-		return
-	}
-	seen := r.parser.Parse(record.Message)
-	if seen == nil {
-		return
-	}
-	r.flush()
-	switch seen := seen.(type) {
-	case model.Fault:
-		seen.Window, seen.Likely, seen.Historic, seen.Record = window, likely, historic, r.at.Last.Value
-		r.faultStamp = record.Stamp
-		r.fault, r.faultMessage = model.Some(seen), append(r.faultMessage[:0], record.Message...)
-	case model.DriverLoaded:
-		seen.At = window.By
-		r.report(seen)
-	default:
-		r.report(seen)
+	if xid.IsFromDriver(record.Message) {
+		r.add(record.Message, at)
 	}
 }
 
@@ -216,13 +202,6 @@ func (r *logReader) advanceTo(record xid.Record) bool {
 	}
 	r.at.Last = model.Some(model.LogRecord{Sequence: record.Sequence, Stamp: max(record.Stamp, last.Stamp)})
 	return true
-}
-
-func (r *logReader) flush() {
-	if r.fault.Known {
-		r.report(r.fault.Value)
-		r.fault = model.Optional[model.Fault]{}
-	}
 }
 
 func (r *logReader) reportStatus() {

@@ -14,13 +14,13 @@ import (
 
 // A logFile is an open kernel log: the device, a FIFO or a regular file.
 //
-// It uses bare descriptors, because only a read that returns "nothing yet"
+// It reads a bare descriptor, because only a read that returns "nothing yet"
 // proves the log empty, and os.File hides those.
 type logFile struct {
 	path     string
 	info     fs.FileInfo
 	fd       int
-	wakeup   int // polls readable when there may be more: fd, or an inotify watch
+	wakeup   *os.File // is readable when there may be more: fd, or an inotify watch, or nil
 	isDevice bool
 	backlog  int64 // bytes that were waiting when it was opened
 }
@@ -60,44 +60,67 @@ func openLogFile(path string) (*logFile, error) {
 	if err != nil {
 		return nil, err
 	}
-	f := &logFile{path: path, info: info, fd: fd, wakeup: fd, isDevice: info.Mode()&fs.ModeDevice != 0}
+	f := &logFile{path: path, info: info, fd: fd, isDevice: info.Mode()&fs.ModeDevice != 0}
 	switch {
 	case f.isDevice:
-		f.backlog = math.MaxInt64 // until it first runs dry
+		f.backlog, f.wakeup = math.MaxInt64, os.NewFile(uintptr(fd), path) // until it first runs dry
 	case info.Mode().IsRegular():
 		f.backlog, f.wakeup = info.Size(), watchForWrites(path)
 	default:
 		waiting, _ := unix.IoctlGetUint32(fd, unix.TIOCINQ) // cannot fail on a FIFO
-		f.backlog = int64(waiting)
+		f.backlog, f.wakeup = int64(waiting), os.NewFile(uintptr(fd), path)
 	}
 	return f, nil
 }
 
-// watchForWrites returns an inotify descriptor. If the node has run out of them
-// it returns -1, which poll ignores, and the heartbeat finds the writes.
-func watchForWrites(path string) int {
+// watchForWrites returns an inotify watch. If the node has run out of them it
+// returns nil, and the heartbeat finds the writes.
+func watchForWrites(path string) *os.File {
 	watch, err := unix.InotifyInit1(unix.IN_NONBLOCK | unix.IN_CLOEXEC)
 	if err != nil {
-		return -1
+		return nil
 	}
 	_, _ = unix.InotifyAddWatch(watch, path, unix.IN_MODIFY) // likewise
-	return watch
+	return os.NewFile(uintptr(watch), path)
 }
 
 // wait returns when there may be more to read, or after timeout.
 func (f *logFile) wait(timeout time.Duration) error {
-	ready, err := unix.Poll([]unix.PollFd{{Fd: int32(f.wakeup), Events: unix.POLLIN}}, int(timeout.Milliseconds()))
-	if err != nil && !errors.Is(err, unix.EINTR) {
+	wasWritten, err := f.awaitWakeup(timeout)
+	switch {
+	case err != nil:
 		return fmt.Errorf("wait for the kernel log %s: %w", f.path, err)
-	}
-	if ready > 0 && f.wakeup != f.fd {
-		var events [4096]byte
-		_, _ = unix.Read(f.wakeup, events[:]) // only their arrival matters
-	}
-	if f.isDevice {
+	case f.isDevice, wasWritten && !f.info.Mode().IsRegular():
 		return nil
+	default:
+		return f.checkStillThere(wasWritten)
 	}
-	return f.checkStillThere(ready > 0)
+}
+
+// awaitWakeup waits in Go's poller, and not in a system call. The goroutine that
+// was just sent a fault then runs at once, on this same thread.
+func (f *logFile) awaitWakeup(timeout time.Duration) (wasWritten bool, err error) {
+	if f.wakeup == nil {
+		time.Sleep(timeout)
+		return false, nil
+	}
+	conn, err := f.wakeup.SyscallConn()
+	if err = errors.Join(err, f.wakeup.SetReadDeadline(time.Now().Add(timeout))); err != nil {
+		return false, err
+	}
+	err = conn.Read(func(fd uintptr) bool {
+		if f.info.Mode().IsRegular() {
+			var events [4096]byte
+			n, _ := unix.Read(int(fd), events[:]) // only their arrival matters
+			return n > 0
+		}
+		ready, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
+		return ready != 0 // after an error too, which the next read will show
+	})
+	if errors.Is(err, os.ErrDeadlineExceeded) {
+		return false, nil
+	}
+	return err == nil, err
 }
 
 func (f *logFile) checkStillThere(wasWritten bool) error {
@@ -115,8 +138,8 @@ func (f *logFile) checkStillThere(wasWritten bool) error {
 }
 
 func (f *logFile) close() {
-	if f.wakeup != f.fd && f.wakeup >= 0 {
-		_ = unix.Close(f.wakeup)
+	_ = f.wakeup.Close()
+	if f.info.Mode().IsRegular() { // for the others, that was fd
+		_ = unix.Close(f.fd)
 	}
-	_ = unix.Close(f.fd)
 }

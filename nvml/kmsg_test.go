@@ -37,7 +37,7 @@ func (l *followedLog) follow() {
 	source := NewKernelLog(l.path, l.from)
 	wg.Go(func() {
 		for ctx.Err() == nil {
-			if err := source.Watch(ctx, func(o model.Observation) { l.seen <- o }); err != nil {
+			if err := source.Watch(ctx, l.take); err != nil {
 				select {
 				case l.failed <- err:
 				case <-ctx.Done():
@@ -46,6 +46,16 @@ func (l *followedLog) follow() {
 		}
 	})
 	l.t.Cleanup(func() { stop(); wg.Wait() })
+}
+
+func (l *followedLog) take(seen model.Observation) {
+	faults, ok := seen.(model.Faults)
+	if !ok {
+		l.seen <- seen
+	}
+	for _, fault := range faults {
+		l.seen <- fault
+	}
 }
 
 func (l *followedLog) write(text string) {

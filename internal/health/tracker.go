@@ -94,6 +94,10 @@ func (t *Tracker) Observe(now model.Moment, observation model.Observation) {
 		t.keepOnlyPods(seen.UIDs)
 	case model.Fault:
 		t.observeFault(seen)
+	case model.Faults:
+		for _, fault := range seen {
+			t.observeFault(fault)
+		}
 	case model.Announcement:
 		t.observeAnnouncement(seen)
 	case model.DriverLoaded:

@@ -48,7 +48,7 @@ type Fault struct {
 	// It is good enough to name who was there, and never to fail a run.
 	Likely Window
 
-	// Repeats counts the identical reports that a reader folded into this one.
+	// Repeats counts the reports of the same gist that a reader folded into this one.
 	Repeats int
 	// Historic marks what was already in the log when the agent first read it.
 	Historic bool
@@ -64,6 +64,10 @@ type Fault struct {
 	Line    string
 	Record  LogRecord // of the last line that this stands for
 }
+
+// Faults is every fault in a stretch of the kernel log. It is taken in whole, or the
+// log's cursor could pass a line that was folded into a later fault.
+type Faults []Fault
 
 // A Drill is an operator's order to fail one container's current run as a fault
 // would. With no target it only proves that Events arrive.

@@ -17,6 +17,7 @@ type Observation interface{ observation() }
 
 func (SourceStatus) observation() {}
 func (Fault) observation()        {}
+func (Faults) observation()       {}
 func (Announcement) observation() {}
 func (DriverLoaded) observation() {}
 func (LogPosition) observation()  {}

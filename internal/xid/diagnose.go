@@ -222,12 +222,29 @@ func recoveryEntry(recovery model.Recovery) entry {
 	}
 }
 
-var channelWord = regexp.MustCompile(`\b(?:Ch|ChID|[Cc]hannel)\b`)
-
 // NamesChannel reports whether a fault's line speaks of a channel. Its pid is
 // then that channel's owner. On other lines it may be whoever was calling the
 // driver at the time.
-func NamesChannel(fault model.Fault) bool { return channelWord.MatchString(fault.Detail) }
+func NamesChannel(fault model.Fault) bool {
+	text := fault.Detail
+	return hasWord(text, "channel") || hasWord(text, "Ch") || hasWord(text, "ChID") || hasWord(text, "Channel")
+}
+
+// hasWord is a pattern's \bword\b, at a speed that suits every line of a storm.
+func hasWord(text, word string) bool {
+	isInWord := func(i int) bool {
+		return 0 <= i && i < len(text) && (text[i] == '_' || '0' <= text[i] && text[i] <= '9' || 'a' <= text[i]|0x20 && text[i]|0x20 <= 'z')
+	}
+	for from := 0; ; from++ {
+		i := strings.Index(text[from:], word)
+		if i < 0 {
+			return false
+		}
+		if from += i; !isInWord(from-1) && !isInWord(from+len(word)) {
+			return true
+		}
+	}
+}
 
 // hex reads digits that a pattern has already checked.
 func hex(digits string) uint32 {

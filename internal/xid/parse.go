@@ -2,7 +2,6 @@
 package xid
 
 import (
-	"bytes"
 	"math"
 	"regexp"
 	"strings"
@@ -16,6 +15,8 @@ const (
 	SwitchPrefix = "nvidia-nvswitch"
 )
 
+const xidPrefix = "Xid ("
+
 // A Parser reads the messages of one log, in order: a few of them take their
 // meaning from the one before.
 type Parser struct {
@@ -27,15 +28,15 @@ type Parser struct {
 // nil. The message must start where the kernel's text does. Nothing later in a
 // line is searched for a prefix, because other programs' names appear there.
 func (p *Parser) Parse(message []byte) model.Observation {
-	if !bytes.HasPrefix(message, []byte(GPUPrefix)) && !bytes.HasPrefix(message, []byte(SwitchPrefix)) {
+	if !IsFromDriver(message) {
 		return nil
 	}
-	line := strings.TrimRight(string(message), " \t\r\n")
+	line := trimEnd(string(message))
 	if strings.HasPrefix(line, SwitchPrefix) {
 		return parseSXid(line)
 	}
 	text := strings.TrimPrefix(line, GPUPrefix)
-	if rest, ok := strings.CutPrefix(text, "Xid ("); ok {
+	if rest, ok := strings.CutPrefix(text, xidPrefix); ok {
 		return parseXid(line, rest)
 	}
 	return p.parseNotice(line, text)
@@ -47,22 +48,32 @@ func parseXid(line, text string) model.Observation {
 	if !ok {
 		return nil
 	}
-	if rest, ok := strings.CutPrefix(text, "pid="); ok {
-		var pidText string
-		pidText, text, _ = strings.Cut(rest, ", ")
-		if pid, rest, ok := cutNumber(pidText); ok && rest == "" && pid <= math.MaxInt32 {
-			fault.PID = int(pid)
-		}
-		if rest, ok := strings.CutPrefix(text, "name="); ok {
-			fault.Comm, text = cutComm(rest)
-		}
-		if fault.Comm == "<unknown>" && fault.PID == 0 {
-			fault.Comm = ""
-		}
-	}
-	fault.Detail = text
+	fault.PID, fault.Comm, fault.Detail = cutProcess(text)
 	return fault
 }
+
+// cutProcess splits "pid=7, name=python, " from the driver's own words.
+func cutProcess(text string) (pid int, comm, detail string) {
+	rest, ok := strings.CutPrefix(text, "pid=")
+	if !ok {
+		return 0, "", text
+	}
+	pidText, detail, _ := strings.Cut(rest, ", ")
+	if number, rest, ok := cutNumber(pidText); ok && rest == "" && number <= math.MaxInt32 {
+		pid = int(number)
+	}
+	if rest, ok := strings.CutPrefix(detail, "name="); ok {
+		comm, detail = cutComm(rest)
+	}
+	if comm == "<unknown>" && pid == 0 {
+		comm = ""
+	}
+	return pid, comm, detail
+}
+
+func trimEnd(line string) string { return strings.TrimRight(line, " \t\r\n") }
+
+func trimSeparator(text string) string { return strings.TrimLeft(text, ", ") }
 
 // cutComm splits a thread's name from the driver's words, at the last ", " that a
 // name can reach. The name may itself hold one, so the split is a best guess,
@@ -128,7 +139,7 @@ func parseHead(kind model.FaultKind, line, text string) (fault model.Fault, rest
 	fault.Code = int(code)
 	fault.GPUInstance = numberAfter(instances, "GPU-I:")
 	fault.ComputeInstance = numberAfter(instances, "GPU-CI:")
-	return fault, strings.TrimLeft(text, ", "), true
+	return fault, trimSeparator(text), true
 }
 
 func numberAfter(text, label string) model.Optional[int] {

@@ -21,9 +21,10 @@ SEARCH_PATH=$E2E_TOOLS/bin:$PATH:/usr/sbin:/sbin
 CONDA_PACKAGES=(kubernetes-server=1.34.3 kubernetes-node=1.34.3
   kubernetes-client=1.34.3 etcd kubernetes-helm=4)
 # Unpacked into E2E_TOOLS, so they cannot clash with the machine's own runtime.
-UNPACKED_DEBS=(containerd runc containernetworking-plugins busybox-static catatonit
-  prometheus prometheus-alertmanager)
-SYSTEM_DEBS=(buildah curl gcc iproute2 iptables libc6-dev libseccomp2 make openssl util-linux)
+UNPACKED_DEBS=(containerd runc containernetworking-plugins busybox-static catatonit prometheus)
+# Debian's Alertmanager starts only where it is installed.
+SYSTEM_DEBS=(buildah curl gcc iproute2 iptables libc6-dev libseccomp2 make openssl
+  prometheus-alertmanager util-linux)
 
 die() { echo "cluster: $*" >&2; exit 1; }
 
@@ -88,7 +89,7 @@ fetch_tools() {
     ln -sf "../conda/bin/$name" "$E2E_TOOLS/bin/"
   done
   for name in bin/busybox usr/sbin/runc usr/bin/{catatonit,containerd,containerd-shim-runc-v2,ctr} \
-    usr/bin/{prometheus,promtool,prometheus-alertmanager,amtool}; do
+    usr/bin/{prometheus,promtool}; do
     ln -sf "../debian/$name" "$E2E_TOOLS/bin/"
   done
   wanted_tools >"$E2E_TOOLS/installed"

@@ -1,0 +1,88 @@
+package nvml
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/google/go-cmp/cmp"
+
+	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/xid"
+)
+
+var stormLines = []string{
+	"13, Graphics Exception: ESR 0x%s",
+	"31, pid=7, name=python3, channel 0x%08s, intr 00000000",
+	"31, pid=7, name=python3, MMU Fault @ 0x%s",
+	"31, pid=8, name=python3, channel 0x%08s, intr 00000000",
+	"45, pid=7, name=python3, Ch %08s",
+	"45, pid=7, name=python3, Ch %08s caused by previous Xid 48",
+	"48, An uncorrectable double bit error at %s",
+	"94, pid=7, name=python3, Contained: SM (0x%.0s1). RST: No, D-RST: Yes",
+	"109, pid=7, name=python3, Ch %.0s8, errorString CTX SWITCH TIMEOUT",
+	"154, GPU recovery action changed from 0x1 (Reset%.0s) to 0x0 (None)",
+}
+
+// A stretch is what the faults between two ordered ones come to.
+type stretch map[string]int
+
+func stretchesOf(faults []model.Fault) []stretch {
+	var stretches []stretch
+	last := ""
+	for _, fault := range faults {
+		_, isRemoval := xid.CausedBy(fault)
+		meaning := fmt.Sprint(fault.PCI, fault.PID, xid.Policy{}.Diagnose(fault, ""), xid.NamesChannel(fault), isRemoval)
+		place := "among the others"
+		if fault.Code == 109 || fault.Code == 154 {
+			place = meaning
+		}
+		if place != last {
+			stretches, last = append(stretches, stretch{}), place
+		}
+		stretches[len(stretches)-1][meaning] += 1 + fault.Repeats
+	}
+	return stretches
+}
+
+func TestFoldingAStormKeepsEveryCountAndMeaning(t *testing.T) {
+	random := rand.New(rand.NewPCG(8, 8))
+	var each, folded []model.Fault
+	b := batch{kinds: map[string]*kind{}, report: func(seen model.Observation) {
+		faults, _ := seen.(model.Faults)
+		folded = append(folded, faults...)
+		newest := slices.MaxFunc(faults, func(a, b model.Fault) int { return int(a.Record.Sequence) - int(b.Record.Sequence) })
+		counted := 0
+		for _, fault := range folded {
+			counted += 1 + fault.Repeats
+		}
+		if counted != int(newest.Record.Sequence) {
+			t.Fatalf("the cursor is at %d, and %d lines are counted", newest.Record.Sequence, counted)
+		}
+	}}
+	for len(each) < 20_000 {
+		shape, times := stormLines[random.IntN(len(stormLines)-2)], 1
+		if random.IntN(400) == 0 {
+			shape, times = stormLines[len(stormLines)-1-random.IntN(2)], 1+random.IntN(20)
+		}
+		for range times {
+			message := fmt.Appendf(nil, "NVRM: Xid (PCI:0000:3%d:00): "+shape, random.IntN(2)/times, fmt.Sprint(random.IntN(999)))
+			fault, _ := new(xid.Parser).Parse(message).(model.Fault)
+			each = append(each, fault)
+			b.add(message, sighting{stamp: time.Duration(len(each)) * time.Millisecond, record: model.LogRecord{Sequence: uint64(len(each))}})
+		}
+		if random.IntN(300) == 0 {
+			b.flush()
+		}
+	}
+	b.flush()
+
+	if diff := cmp.Diff(stretchesOf(each), stretchesOf(folded)); diff != "" {
+		t.Error(diff)
+	}
+	if len(folded) > len(each)/2 {
+		t.Errorf("%d lines were folded into %d", len(each), len(folded))
+	}
+}
