@@ -122,8 +122,5 @@ func removeOrders(s state) {
 }
 
 func (n *Node) tellLibrary(name string, change func(state)) error {
-	if err := n.update(name, func(s state) error { change(s); return nil }); err != nil {
-		return err
-	}
-	return n.ringBell()
+	return n.update(name, func(s state) error { change(s); return nil })
 }

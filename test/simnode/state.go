@@ -84,11 +84,14 @@ func (n *Node) update(name string, change func(state) error) error {
 	if err := change(s); err != nil {
 		return err
 	}
-	return s.write(path)
+	if err := s.write(path); err != nil || name == kernelState {
+		return err
+	}
+	return n.ringBell()
 }
 
-// ringBell wakes the library's waiting calls in every process. A futex in a
-// shared file works across containers, and is not rationed as inotify is.
+// ringBell has the library read its files again, and wakes its waiting calls, in every process.
+// A futex in a shared file works across containers, and is not rationed as inotify is.
 func (n *Node) ringBell() error {
 	file, err := os.OpenFile(n.path("sim", bellFile), os.O_RDWR, 0)
 	if err != nil {

@@ -6,6 +6,7 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <linux/futex.h>
+#include <pthread.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -57,21 +58,48 @@ static const char *part_key(const char *part, int index, const char *key) {
 	return whole;
 }
 
+static uint32_t bell_count(void) { return __atomic_load_n(bell, __ATOMIC_ACQUIRE); }
+
+// A file is read again only once the bell has rung. Otherwise the stand-in's own
+// work would be most of what a benchmark sees.
+static struct copy {
+	char name[16];
+	uint32_t rung;
+	char *text; // starts with a newline
+} copies[MAX_GPUS + 8];
+static pthread_mutex_t copies_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static const char *text_of(const char *name) {
+	struct copy *copy = copies;
+	while (copy->text && strcmp(copy->name, name) != 0 && copy + 1 < copies + sizeof copies / sizeof *copies)
+		copy++;
+	uint32_t rung = bell ? bell_count() : copy->rung + 1;
+	if (copy->text && copy->rung == rung && strcmp(copy->name, name) == 0)
+		return copy->text;
+
+	free(copy->text);
+	size_t size;
+	FILE *to = open_memstream(&copy->text, &size), *from = open_state(name);
+	fputc('\n', to);
+	for (int c; from && (c = getc_unlocked(from)) != EOF;)
+		putc_unlocked(c, to);
+	if (from)
+		fclose(from);
+	fclose(to);
+	snprintf(copy->name, sizeof copy->name, "%s", name);
+	copy->rung = rung;
+	return copy->text;
+}
+
 static int find_text(const char *name, const char *key, char value[MAX_LINE]) {
-	FILE *file = open_state(name);
-	if (!file)
-		return 0;
-	size_t length = strlen(key);
-	char line[MAX_LINE];
-	int found = 0;
-	while (!found && fgets(line, sizeof line, file))
-		found = strncmp(line, key, length) == 0 && line[length] == '=';
-	fclose(file);
-	if (found) {
-		line[strcspn(line, "\n")] = '\0';
-		strcpy(value, line + length + 1);
-	}
-	return found;
+	char start[MAX_LINE + 2];
+	int length = snprintf(start, sizeof start, "\n%s=", key);
+	pthread_mutex_lock(&copies_lock);
+	const char *found = strstr(text_of(name), start);
+	if (found)
+		snprintf(value, MAX_LINE, "%.*s", (int)strcspn(found + length, "\n"), found + length);
+	pthread_mutex_unlock(&copies_lock);
+	return found != NULL;
 }
 
 static int find_number(const char *name, const char *key, unsigned long long *value) {
@@ -87,8 +115,6 @@ static unsigned long long number_or_zero(const char *name, const char *key) {
 	find_number(name, key, &value);
 	return value;
 }
-
-static uint32_t bell_count(void) { return __atomic_load_n(bell, __ATOMIC_ACQUIRE); }
 
 // await_change returns once the bell has rung since it read seen, or at the
 // deadline, if there is one.
