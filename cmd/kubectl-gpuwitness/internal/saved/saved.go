@@ -18,6 +18,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/cluster"
+	"github.com/gpuwitness/gpuwitness/internal/plain"
 	"github.com/gpuwitness/gpuwitness/internal/textfile"
 )
 
@@ -121,7 +122,6 @@ var mistakes = []struct {
 }{
 	{regexp.MustCompile(`(?m)^Name: +\S+\s*\n(Namespace|Roles|Labels): +\S`), "the text of `kubectl describe`"},
 	{regexp.MustCompile(`(?m)^(NAMESPACE|NAME|LAST SEEN) {2,}[A-Z]`), "a table from `kubectl get`"},
-	{regexp.MustCompile(`^\s*(Error from server|error:|No resources found|The connection to the server|Unable to connect)`), "an error message from kubectl"},
 	{regexp.MustCompile(`^(\x1f|PK\x03\x04)`), "compressed data"},
 }
 
@@ -129,12 +129,39 @@ func notObjects(what string) error {
 	return fmt.Errorf("it holds %s, not API objects: save them with `kubectl get pod,events,nodes -o yaml`", what)
 }
 
+// chatter matches the lines that a terminal or a bug report has around objects:
+// the command, kubectl's messages and the fences of a code block.
+var (
+	chatter    = regexp.MustCompile("^(\\$ |```|Warning: |[IWE]\\d{4} \\d\\d:)")
+	complaints = regexp.MustCompile(`^(Error from server|error: |No resources found|The connection to the server|Unable to connect)`)
+)
+
+// withoutChatter blanks such lines in place, so that line numbers stay right.
+func withoutChatter(text []byte) (_ []byte, complaint string) {
+	kept := text[:0]
+	for line := range bytes.Lines(text) {
+		switch {
+		case line[0] == ' ':
+		case complaints.Match(line):
+			complaint, line = string(bytes.TrimSpace(line)), []byte("\n")
+		case chatter.Match(line):
+			line = []byte("\n")
+		}
+		kept = append(kept, line...)
+	}
+	return kept, complaint
+}
+
 func (c *Contents) parse(text []byte) error {
 	const sniffLength = 4 << 10
 	// Files that were joined may each have had a byte-order mark.
 	text = bytes.ReplaceAll(text, []byte("\n\ufeff"), []byte("\n"))
+	text, complaint := withoutChatter(text)
 	trimmed := bytes.TrimSpace(text)
-	if len(trimmed) == 0 {
+	switch {
+	case len(trimmed) == 0 && complaint != "":
+		return notObjects("an error message from kubectl (" + plain.Cut(complaint, 200) + ")")
+	case len(trimmed) == 0:
 		return nil
 	}
 	if trimmed[0] == '{' || trimmed[0] == '[' {

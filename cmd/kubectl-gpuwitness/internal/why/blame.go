@@ -7,6 +7,8 @@ import (
 	"strings"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
+
 	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/capacity"
 	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/finding"
 	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/show"
@@ -105,7 +107,7 @@ func (f *fault) diagnosis() diagnosis {
 	case f.isApplications():
 		return diagnosis{finding.Application, causeNeighbourFault, "lost its work to a neighbour's bug, which raised " + what + ". Under MPS, one client's fault ends them all.", []string{
 			"# Find the culprit:",
-			"kubectl gpuwitness history --node {node}",
+			seeHistory,
 			"# Give this pod a GPU or a MIG instance of its own, or share by time-slicing.",
 		}}
 	default:
@@ -134,7 +136,7 @@ func repair(action, gpu string) []string {
 	case model.ResetWhenIdle.String():
 		return []string{"# Let running work finish, then reset the GPU.", cordon, reset}
 	}
-	steps := []string{"kubectl gpuwitness history --node {node}"}
+	steps := []string{seeHistory}
 	for known := model.Watch; known <= model.ReplaceGPU; known++ {
 		if known.String() == action {
 			steps = slices.Insert(steps, 0, "# "+known.Advice())
@@ -147,10 +149,16 @@ func repair(action, gpu string) []string {
 func (p *podCase) blame(c container, faults []*fault) lead {
 	worst := faults[0]
 	d := worst.diagnosis()
-	if recovered := p.recoveryAfter(worst); recovered != nil && d.layer == finding.Hardware {
-		d.fix = []string{"# The GPU is healthy again, so the node needs nothing now. To see whether it has a record:", "kubectl gpuwitness history --node {node}"}
+	recovery := p.recoveryAfter(worst)
+	_, isStateKnown := p.Agents[worst.Node]
+	switch {
+	case d.layer != finding.Hardware:
+	case recovery != nil:
+		d.fix = []string{"# The GPU is healthy again, so the node needs nothing now. To see whether it has a record:", seeHistory}
+	case !isStateKnown && p.nodeTrouble(api.NodeGPUProblem) == nil && p.now.Sub(worst.LastSeen) > time.Hour && !worst.LastSeen.IsZero():
+		d.fix = slices.Concat([]string{"# The node may have been repaired since. Go on only if this still lists it:", "kubectl gpuwitness status"}, d.fix)
 	}
-	l := p.aboutContainer(c, d, p.recoveryAfter(worst)...)
+	l := p.aboutContainer(c, d, recovery...)
 	l.fault, l.at = worst, worst.FirstSeen
 	told := map[string]bool{}
 	for _, f := range faults {
@@ -182,6 +190,9 @@ func (p *podCase) recoveryAfter(f *fault) []finding.Evidence {
 			return []finding.Evidence{fact(time.Time{}, "The agent says that %s is healthy now.", f.gpuName())}
 		}
 		return nil
+	}
+	if c := p.nodeCondition(api.NodeGPUProblem); c != nil && c.Status == corev1.ConditionFalse && c.LastTransitionTime.After(f.FirstSeen) && !f.FirstSeen.IsZero() {
+		return []finding.Evidence{fact(c.LastTransitionTime.Time, "Node %s has had no failed GPU since.", f.Node)}
 	}
 	news := p.stateEvents()[f.GPU]
 	if news != nil && news.Reason == api.ReasonRecovered && lastSeen(news).After(f.FirstSeen) {
@@ -232,11 +243,11 @@ func (p *podCase) noFault() (notes []string) {
 	if len(others) > 0 {
 		notes = append(notes, "Other faults on the node, which are not known to have hit this pod: "+show.Some(distinct(others), 3)+".")
 	}
-	return lastOfEach(notes)
+	return firstOfEach(notes)
 }
 
-// lastOfEach keeps one note of a fault that several witnesses date differently.
-func lastOfEach(notes []string) []string {
+// firstOfEach keeps one note of a fault that several witnesses date differently.
+func firstOfEach(notes []string) []string {
 	seen := map[string]bool{}
 	return slices.DeleteFunc(notes, func(note string) bool {
 		what, _, _ := strings.Cut(note, " at 2")

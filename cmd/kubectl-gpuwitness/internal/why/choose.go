@@ -217,9 +217,10 @@ func group(leads []lead) (grouped []lead) {
 			key += l.Fix[0] // each node needs its own repair
 		}
 		if place, ok := places[key]; ok {
-			grouped[place].Pods = append(slices.Clip(grouped[place].Pods), l.Pods...)
+			grouped[place].Pods = append(grouped[place].Pods, l.Pods...)
 			continue
 		}
+		l.Pods = slices.Clone(l.Pods)
 		places[key], grouped = len(grouped), append(grouped, l)
 	}
 	for i := range grouped {

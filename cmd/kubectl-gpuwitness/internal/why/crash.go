@@ -158,7 +158,7 @@ func (p *podCase) falselyComplete(c container, blamed lead) lead {
 		blamed.Layer, causeFalselyComplete,
 		"exited 0 after " + f.Cause + " on " + f.place() + ", so it counts as completed, but its work is probably unfinished or wrong.",
 		[]string{
-			"# Check its output before anything uses it, and run it again.",
+			checkOutput,
 			"{logs}",
 			"# Make the process exit non-zero on a CUDA error, and 143 on SIGTERM, so that a Job retries it.",
 		},
@@ -170,7 +170,10 @@ func (p *podCase) falselyComplete(c container, blamed lead) lead {
 	return l
 }
 
-const causeFalselyComplete = "completed-after-fault"
+const (
+	causeFalselyComplete = "completed-after-fault"
+	checkOutput          = "# Check its output before anything uses it, and run it again."
+)
 
 // wasEndedFromOutside reports whether the run ended because its pod was stopped.
 func (p *podCase) wasEndedFromOutside(r run) bool {
@@ -196,13 +199,16 @@ func (p *podCase) unseenCrash(c container) []lead {
 	if !isLooping && !hasNoStatus {
 		return nil
 	}
-	r := run{container: c, isOver: true}
-	logged, passing := p.logLeads(c, p.logOfEnd(c, &corev1.ContainerStateTerminated{}), false)
+	r, unseen := run{container: c, isOver: true}, &corev1.ContainerStateTerminated{}
+	logged, passing := p.logLeads(c, p.logOfEnd(c, unseen), false)
 	if faults := p.faultsOf(r); len(faults) > 0 && faults[0].isHarm() {
 		return weigh(r, p.withPattern(p.blame(c, faults)), nil, logged)
 	}
-	if killed, ok := p.probeKill(r, &corev1.ContainerStateTerminated{}, nil); ok {
+	if killed, ok := p.probeKill(r, unseen, nil); ok {
 		logged = slices.Insert(logged, 0, killed)
+	}
+	if logged == nil && p.saysStopped(c, unseen) {
+		logged = []lead{p.aboutContainer(c, byCode[exitTerminated], fact(time.Time{}, "Its log says: %s", quote(lastWords(p.logOfEnd(c, unseen)))))}
 	}
 	if isLooping && logged == nil {
 		logged = []lead{p.aboutContainer(c, crashLoop, fact(time.Time{}, "It waits in CrashLoopBackOff. %s", quote(c.status.State.Waiting.Message)))}

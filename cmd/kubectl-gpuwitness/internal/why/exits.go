@@ -1,7 +1,6 @@
 package why
 
 import (
-	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -10,7 +9,6 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/finding"
-	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/wiring"
 )
 
 // A process that a signal ends exits with 128 and the signal's number.
@@ -37,9 +35,10 @@ var byCode = map[int32]diagnosis{
 	}},
 	128 + 4: {finding.Application, "illegal-instruction", "died of SIGILL (exit code 132): it was built for another CPU than that of node {node}.", []string{
 		"# Rebuild it without the missing extension, such as AVX-512, or select nodes that have it.",
+		"{logs}",
 	}},
 	128 + 6: {finding.Application, "aborted", "aborted itself (SIGABRT, exit code 134), as after a failed assertion or an uncaught C++ exception.", []string{"{logs}"}},
-	128 + 7: {finding.Application, "bus-error", "died of SIGBUS (exit code 135), which mostly means that /dev/shm is full.", []string{shmFix}},
+	128 + 7: {finding.Application, "bus-error", "died of SIGBUS (exit code 135), which mostly means that /dev/shm is full.", []string{shmFix, "{logs}"}},
 	exitKilled: {finding.Kubelet, "killed", "was killed with SIGKILL (exit code 137), and nothing says by what: it is not marked OOMKilled, and no probe is known to have failed.", []string{
 		"# The runtime can miss an OOM kill of a child process. The kernel logs every one; on node {node}: dmesg -T | grep -i 'killed process'",
 		"# Otherwise look for a restart of the runtime, or a person: journalctl -u kubelet -u containerd",
@@ -49,9 +48,10 @@ var byCode = map[int32]diagnosis{
 		"{logs}",
 		"# Suspect native libraries that do not match each other. For Python, PYTHONFAULTHANDLER=1 prints where it died.",
 	}},
-	exitTerminated: {finding.Kubelet, "terminated", "was told to stop with SIGTERM (exit code 143), and nothing says by what. It did not crash.", []string{
+	exitTerminated: {finding.Kubelet, "terminated", "was told to stop with SIGTERM, and nothing says by what. It did not crash.", []string{
 		"# Look for a rollout, a drain, a failed probe or a node shutdown at that time.",
 		"kubectl -n {ns} events --for pod/{pod}",
+		"{logs}",
 	}},
 }
 
@@ -64,24 +64,6 @@ var (
 	nodeRestarted = diagnosis{finding.Kubelet, "node-restarted", "was lost when node {node}, or its container runtime, restarted. It did not exit by itself.", []string{
 		"kubectl events -n default --for node/{node}",
 	}}
-	startupKill = diagnosis{finding.Kubelet, "startup-probe-kill", "was killed by its startup probe before it had come up. It did not crash.", []string{
-		"# If it is only slow, as in loading a model, raise the startupProbe's failureThreshold. If not, check the probe's port and path.",
-		"{logs}",
-	}}
-	livenessKill = diagnosis{finding.Kubelet, "liveness-probe-kill", "was killed by its liveness probe. It did not crash.", []string{
-		"# If it was still starting, add a startupProbe. If it was busy, raise timeoutSeconds or failureThreshold.",
-		"{logs}",
-	}}
-	drillKill = diagnosis{finding.Kubelet, "drill", "was restarted by a drill that an operator ran. Nothing is wrong with it, or with any GPU.", []string{
-		"# Nothing needs to be done.",
-	}}
-	bystanderKill = diagnosis{finding.Kubelet, "probe-fails-on-any", "was killed by its probe for a GPU fault that did it no known harm, because the probe fails on any Xid.", []string{
-		"# Remove fail-on=any from the probe. On a shared GPU, neighbours restart each other with it.",
-	}}
-	outageKill = diagnosis{finding.Kubelet, "agent-unreachable-kill", "was killed because its httpGet probe could not reach the gpuwitness agent. No GPU fault was reported.", []string{
-		"kubectl gpuwitness status",
-		"# Use the exec probe, which passes while the agent is away: `kubectl gpuwitness add-probe` adds it.",
-	}}
 )
 
 func (p *podCase) byExitCode(r run, ended *corev1.ContainerStateTerminated) lead {
@@ -90,6 +72,8 @@ func (p *podCase) byExitCode(r run, ended *corev1.ContainerStateTerminated) lead
 	switch {
 	case ended.Reason == "Unknown" || ended.Reason == "ContainerStatusUnknown":
 		d = nodeRestarted
+	case code != exitKilled && code != exitSegfault && p.saysStopped(c, ended):
+		d, isKnown = byCode[exitTerminated], true
 	case !isKnown && c.isInit:
 		d = diagnosis{finding.Application, "init-container-failed", fmt.Sprintf("exited with code %d, so the pod cannot start.", code), []string{"{logs}"}}
 	case !isKnown:
@@ -124,6 +108,7 @@ func (p *podCase) nodeEventsDuring(r run, reasons ...string) (evidence []finding
 	return evidence
 }
 
+// hostOOM blames the application for passing its own limit, and else the node.
 func (p *podCase) hostOOM(c container) lead {
 	limit, hasLimit := c.Resources.Limits[corev1.ResourceMemory]
 	if !hasLimit {
@@ -132,108 +117,10 @@ func (p *podCase) hostOOM(c container) lead {
 			"kubectl describe node {node}",
 		}}, p.nodeTrouble(corev1.NodeMemoryPressure)...)
 	}
-	return p.aboutContainer(c, diagnosis{finding.Kubelet, causeHostOOM, fmt.Sprintf("was killed by the kernel for lack of host memory (OOMKilled), not of GPU memory. Its limit is %s.", &limit), []string{
+	return p.aboutContainer(c, diagnosis{finding.Application, causeHostOOM, fmt.Sprintf("was killed by the kernel for lack of host memory (OOMKilled), not of GPU memory. Its limit is %s.", &limit), []string{
 		"# Raise resources.limits.memory of container {container}, or use less: data-loader workers, pinned memory and /dev/shm all count.",
 		"# A larger GPU will not help.",
 	}}, p.nodeTrouble(corev1.NodeMemoryPressure)...)
-}
-
-// probeKill says whether a probe ended a run. A failed probe alone does not show
-// that: it also fails while a process crashes.
-func (p *podCase) probeKill(r run, ended *corev1.ContainerStateTerminated, faults []*fault) (lead, bool) {
-	c := r.container
-	for _, f := range faults {
-		if f.witness == byTermination || f.witness == byProbe {
-			if f.Drill {
-				return p.aboutContainer(c, drillKill, fact(f.FirstSeen, "Its probe failed for a drill.")), true
-			}
-			if !f.isHarm() {
-				return p.aboutContainer(c, bystanderKill, f.evidence()), true
-			}
-		}
-	}
-	wasStopped := ended.ExitCode == exitKilled || ended.ExitCode == exitTerminated || stopped.MatchString(p.logOfEnd(c, ended))
-	for _, kind := range []struct {
-		name  string
-		probe *corev1.Probe
-		diagnosis
-	}{{"startup", c.StartupProbe, startupKill}, {"liveness", c.LivenessProbe, livenessKill}} {
-		failure := p.eventNearEnd(r, "Unhealthy", kind.name+" probe failed")
-		kill := p.eventNearEnd(r, "Killing", "failed "+kind.name+" probe")
-		if kill == nil && (failure == nil || !wasStopped) {
-			continue
-		}
-		d, evidence := kind.diagnosis, []finding.Evidence{}
-		if failure != nil {
-			d, evidence = probeFailure(kind.probe, failure.Message, d), append(evidence, told(failure))
-		}
-		if kill != nil {
-			evidence = append(evidence, told(kill))
-		}
-		return p.aboutContainer(c, d, evidence...), true
-	}
-	if lostDevice.pattern.MatchString(ended.Message) {
-		return lead{}, false // the log's signature says more
-	}
-	return p.likelyProbeKill(r, wasStopped)
-}
-
-// probeFailure looks closer at what the probe said.
-func probeFailure(probe *corev1.Probe, message string, usual diagnosis) diagnosis {
-	switch {
-	case lostDevice.pattern.MatchString(message):
-		return lostDevice.diagnosis
-	case wiring.Asks(probe) && probe.HTTPGet != nil && !strings.Contains(message, "statuscode"):
-		return outageKill
-	default:
-		return usual
-	}
-}
-
-// eventNearEnd returns the newest Event with a reason and words that came as a run ended.
-func (p *podCase) eventNearEnd(r run, reason, words string) *corev1.Event {
-	if closing := r.end.Add(-p.gracePeriod() - time.Minute); closing.After(r.start) {
-		r.start = closing
-	}
-	for _, event := range slices.Backward(p.podEvents) {
-		message, named := strings.ToLower(event.Message), containerOf(event)
-		if name, ok := strings.CutPrefix(message, "container "); ok && named == "" {
-			named, _, _ = strings.Cut(name, " ")
-		}
-		if event.Reason == reason && strings.Contains(message, words) && (named == "" || named == r.container.Name) && r.meets(firstSeen(event), lastSeen(event)) {
-			return event
-		}
-	}
-	return nil
-}
-
-func (p *podCase) gracePeriod() time.Duration {
-	if seconds := p.pod.Spec.TerminationGracePeriodSeconds; seconds != nil {
-		return time.Duration(*seconds) * time.Second
-	}
-	return corev1.DefaultTerminationGracePeriodSeconds * time.Second
-}
-
-// likelyProbeKill knows a probe that never passed by the length of the run. The
-// Events may have expired, and the kubelet drops those of a long crash loop.
-func (p *podCase) likelyProbeKill(r run, wasStopped bool) (lead, bool) {
-	c := r.container
-	probe, d := c.StartupProbe, startupKill
-	if probe == nil {
-		probe, d = c.LivenessProbe, livenessKill
-	}
-	if probe == nil || !wasStopped || r.start.IsZero() || r.end.IsZero() || wiring.Asks(probe) && probe.Exec != nil {
-		return lead{}, false
-	}
-	const usualPeriod, usualThreshold = 10, 3
-	period := time.Duration(cmp.Or(probe.PeriodSeconds, usualPeriod)) * time.Second
-	allowed := time.Duration(probe.InitialDelaySeconds)*time.Second + time.Duration(cmp.Or(probe.FailureThreshold, usualThreshold))*period
-	lasted := r.end.Sub(r.start)
-	if lasted < allowed-period-time.Second || lasted > allowed+period+p.gracePeriod()+lag {
-		return lead{}, false
-	}
-	d.says = "was probably" + strings.TrimPrefix(d.says, "was")
-	return p.aboutContainer(c, d, fact(r.end, "It was stopped after %s, and the probe allows it %s to pass.", lasted, allowed)), true
 }
 
 // isVague tells the causes that say how a run ended, and not why.

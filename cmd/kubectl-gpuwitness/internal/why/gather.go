@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"sync"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -207,6 +208,18 @@ func (g *gathering) readSurroundings(ctx context.Context) error {
 		return err
 	}
 	return g.askNodes(ctx, nodes)
+}
+
+// askNodes reads the logs and asks the agents at once, since each waits for a node.
+func (g *gathering) askNodes(ctx context.Context, nodes []string) error {
+	subjects := g.subjects()
+	var unreadLogs []string
+	var logs sync.WaitGroup
+	logs.Go(func() { unreadLogs = g.readLogs(ctx, subjects) })
+	err := g.askAgents(ctx, subjects, nodes)
+	logs.Wait()
+	g.Unread = append(g.Unread, unreadLogs...)
+	return err
 }
 
 func claimQueries(subjects []*podCase) (queries []cluster.Query) {

@@ -2,6 +2,7 @@ package why
 
 import (
 	"cmp"
+	"path"
 	"slices"
 	"time"
 
@@ -9,6 +10,7 @@ import (
 
 	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/capacity"
 	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/finding"
+	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/show"
 	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/wiring"
 	"github.com/gpuwitness/gpuwitness/internal/api"
 )
@@ -91,17 +93,17 @@ func (p *podCase) probeAdvice(c container) (leads []lead) {
 	if c.isInit || !capacity.ContainerAsksForGPU(c.Container) {
 		return nil
 	}
-	const check = "kubectl -n {ns} exec {pod} -c {container} -- " + wiring.Directory + "/" + wiring.Program + " check"
+	check := "kubectl -n {ns} exec {pod} -c {container} -- " + show.Quote(c.probeProgram()) + " check"
 	wired := wiring.Of(c.Container)
 	silent := newest(p.podEvents, api.ReasonProbeSilent)
 	switch {
 	case !wired.Liveness && silent == nil:
-		leads = append(leads, p.aboutContainer(c, diagnosis{finding.Application, "no-probe", "is running, but has no gpuwitness liveness probe, so a GPU fault will not restart it.", []string{
+		leads = append(leads, p.aboutContainer(c, diagnosis{finding.Application, "no-probe", "has no gpuwitness liveness probe, so a GPU fault will not restart it.", []string{
 			"# Add the probe to its manifest:", "kubectl gpuwitness add-probe < MANIFEST",
 		}}, fact(time.Time{}, "Container %s has a GPU, and no livenessProbe that asks the agent.", c.Name)))
 	case len(wired.Flaws) > 0:
 		flaw := wired.Flaws[0]
-		l := p.aboutContainer(c, diagnosis{finding.Application, "probe-miswired", "is running, but", nil})
+		l := p.aboutContainer(c, diagnosis{finding.Application, "probe-miswired", "has the gpuwitness probe, but", nil})
 		l.Summary += " " + flaw.Problem + "."
 		for _, flaw := range wired.Flaws {
 			l.Evidence, l.Fix = append(l.Evidence, fact(time.Time{}, "In container %s, %s.", c.Name, flaw.Problem)), append(l.Fix, "# "+quote(flaw.Fix))
@@ -114,7 +116,14 @@ func (p *podCase) probeAdvice(c container) (leads []lead) {
 		}}, told(silent)))
 	}
 	for i := range leads {
-		leads[i].standing = advice
+		leads[i].standing, leads[i].isAside = advice, true
 	}
 	return leads
+}
+
+func (c container) probeProgram() string {
+	if probe := c.LivenessProbe; probe != nil && probe.Exec != nil && len(probe.Exec.Command) > 0 && path.Base(probe.Exec.Command[0]) == wiring.Program {
+		return probe.Exec.Command[0]
+	}
+	return wiring.Directory + "/" + wiring.Program
 }

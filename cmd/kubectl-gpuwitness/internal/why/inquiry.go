@@ -10,6 +10,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/cluster"
 	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/finding"
 	"github.com/gpuwitness/gpuwitness/internal/plain"
 )
@@ -75,12 +76,7 @@ func firstSeen(event *corev1.Event) time.Time {
 	return cmp.Or(event.FirstTimestamp.Time, event.EventTime.Time, event.LastTimestamp.Time, event.CreationTimestamp.Time)
 }
 
-func lastSeen(event *corev1.Event) time.Time {
-	if event.Series != nil && !event.Series.LastObservedTime.IsZero() {
-		return event.Series.LastObservedTime.Time
-	}
-	return cmp.Or(event.LastTimestamp.Time, firstSeen(event))
-}
+func lastSeen(event *corev1.Event) time.Time { return cluster.EventTime(event) }
 
 // containerOf returns the container that an Event is about, if it says.
 func containerOf(event *corev1.Event) string {

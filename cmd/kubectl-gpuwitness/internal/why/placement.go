@@ -107,6 +107,8 @@ func (p *podCase) addMisplacement() {
 		p.leads = slices.Insert(p.leads, 0, l)
 		return
 	}
-	l.standing = advice
+	if p.isReady() {
+		l.standing = advice
+	}
 	p.leads = append(p.leads, l)
 }

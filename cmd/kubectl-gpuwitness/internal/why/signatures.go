@@ -7,6 +7,11 @@ const (
 	seePlugin  = "kubectl get pods -A -o wide --field-selector spec.nodeName={node} | grep -E 'nvidia|device-plugin'"
 )
 
+const (
+	lostGPU = `GPU is lost|GPU_?IS_?LOST|fallen off the bus|Unable to determine the device handle for GPU|GPU requires reset`
+	hangUp  = `(Connection (reset|closed) by (remote )?peer|Connection refused|Broken pipe)`
+)
+
 // The diagnoses that the code refers to. The rest are in the tables.
 var (
 	gpuErrorInLog = diagnosis{finding.Hardware, "gpu-error-in-log", "logged an error that only a faulty GPU or link gives, on node {node}.", []string{
@@ -58,12 +63,11 @@ var (
 		},
 	}}
 	mismatchWords = anyOf(`driver/library version mismatch`, `unsupported display driver / cuda driver combination`, `SYSTEM_DRIVER_MISMATCH`, `forward compatibility was attempted on non supported HW`, `NVML_?ERROR_LIB_?RM_?VERSION_?MISMATCH`)
-	lostGPUWords  = anyOf(`GPU is lost`, `GPU_?IS_?LOST`, `fallen off the bus`, `Unable to determine the device handle for GPU`, `GPU requires reset`)
 )
 
 // logSignatures has causes before the symptoms that they bring about.
 var logSignatures = []signature{
-	{anyOf(lostGPUWords.String(), `uncorrectable (ECC|NVLink) error`, `ECC_?UNCORRECTABLE`, `NVLINK_?UNCORRECTABLE`), gpuErrorInLog},
+	{anyOf(lostGPU, `uncorrectable (ECC|NVLink) error`, `ECC_?UNCORRECTABLE`, `NVLINK_?UNCORRECTABLE`), gpuErrorInLog},
 	{mismatchWords, driverMismatch},
 	lostDevice,
 	{anyOf(`system not yet initialized`, `SYSTEM_?NOT_?READY`), diagnosis{finding.Hardware, "fabric-not-ready", "cannot use its GPU because the NVLink fabric of node {node} is not up.", []string{
@@ -102,7 +106,7 @@ var logSignatures = []signature{
 			"# Check NCCL_SOCKET_IFNAME and NCCL_IB_HCA. For RDMA, the pod needs the device as a resource, and the capability IPC_LOCK.",
 		},
 	}},
-	{anyOf(`ncclRemoteError`, `remote process exited`, `(NCCL|gloo|c10d|TCPStore).*(Connection (reset|closed) by (remote )?peer|Connection refused|Broken pipe)`, `NCCL WARN NET/IB.*completion.*(error|status)`), ncclPeerLost},
+	{anyOf(`ncclRemoteError`, `remote process exited`, `NCCL.*`+hangUp, `gloo.*`+hangUp, `c10d.*`+hangUp, `TCPStore.*`+hangUp, `NCCL WARN NET/IB.*completion.*(error|status)`), ncclPeerLost},
 	{anyOf(`Watchdog caught collective operation timeout`, `NCCL.*(timed out|timeout at)`, `RendezvousTimeoutError`, `Dist(Store|Network)Error`, `client socket has timed out`), ncclTimeout},
 	{anyOf(`nccl(System|Internal|UnhandledCuda)Error`, `ncclInvalid(Usage|Argument)`, `NCCL error`), ncclError},
 }

@@ -76,7 +76,7 @@ var runtimeSignatures = []signature{
 			"# Without it, on the node: nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml",
 		},
 	}},
-	{lostGPUWords, diagnosis{finding.Hardware, "gpu-lost", "cannot start: a GPU of node {node} no longer answers the driver.", repair("reboot-node", "")}},
+	{anyOf(lostGPU), diagnosis{finding.Hardware, "gpu-lost", "cannot start: a GPU of node {node} no longer answers the driver.", repair("reboot-node", "")}},
 	{mismatchWords, driverMismatch},
 	{anyOf(`unsatisfied condition: cuda`), driverTooOld},
 	{anyOf(`device error: .*unknown device`, `failed to get device handle from UUID`), diagnosis{
@@ -134,11 +134,7 @@ func (p *podCase) startFailures() (leads []lead) {
 	case strings.Contains(strings.ToLower(event.Message), "pull"):
 		return []lead{p.pullFailure(p.mainContainer(), event.Message, told(event))}
 	default:
-		d, ok := recognise(runtimeSignatures, event.Reason+": "+event.Message)
-		if !ok {
-			d = startFailed
-		}
-		return []lead{p.about(d, told(event))}
+		return []lead{p.runtimeFailure(p.mainContainer(), event.Reason+": "+event.Message, told(event))}
 	}
 }
 
@@ -158,19 +154,23 @@ func (p *podCase) startFailure(c container) (lead, bool) {
 	case !isFailure:
 		return lead{}, false
 	}
+	return p.runtimeFailure(c, text, said), true
+}
+
+func (p *podCase) runtimeFailure(c container, text string, said finding.Evidence) lead {
 	d, ok := recognise(runtimeSignatures, text)
 	switch {
 	case !ok:
 		d = startFailed
 	case d.cause == noDevice.cause:
-		return p.whyNoGPU(c, d, said)[0], true
+		return p.whyNoGPU(c, d, said)[0]
 	}
 	l := p.aboutContainer(c, d, said)
 	l.Fix = slices.DeleteFunc(l.Fix, func(step string) bool { return strings.Contains(step, " logs ") }) // it has none
 	if capacity.ContainerAsksForGPU(c.Container) && d.layer != finding.Application {
 		l.Evidence = append(l.Evidence, p.nodeTrouble(api.NodePluginProblem)...)
 	}
-	return l, true
+	return l
 }
 
 // pullFailure looks to the Events too: in back-off, older kubelets drop the error

@@ -108,7 +108,9 @@ type lead struct {
 	at time.Time
 	// mayFollow marks an end that a peer's failure can bring about.
 	mayFollow bool
-	fault     *fault
+	// isAside marks what does not answer the question, so that the good news comes first.
+	isAside bool
+	fault   *fault
 }
 
 // A report is an Answer in the making.
@@ -149,6 +151,9 @@ func (r *report) answer(unread []string) Answer {
 	switch {
 	case len(r.leads) > 0 && (r.isWell || r.leads[0].standing == current):
 		a.Summary, a.Verdict = r.leads[0].Summary, Explained
+		if r.leads[0].isAside {
+			a.Summary = r.state + " " + a.Summary
+		}
 	case r.isWell:
 		a.Verdict = Healthy
 	}

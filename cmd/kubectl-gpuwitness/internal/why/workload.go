@@ -3,19 +3,13 @@ package why
 import (
 	"cmp"
 	"fmt"
-	"maps"
-	"regexp"
 	"slices"
-	"strings"
 	"time"
 
 	batchv1 "k8s.io/api/batch/v1"
 	corev1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/capacity"
-	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/cluster"
 	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/finding"
 	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/pending"
 	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/show"
@@ -35,11 +29,23 @@ func (in *inquiry) explainWorkload(workload Target) (report, error) {
 	}
 	job := in.job(workload)
 	isComplete := jobCondition(job, batchv1.JobComplete) != nil
+	for i := range gone {
+		if isComplete && endedOn(job, gone[i].fault) {
+			gone[i].Cause = causeFalselyComplete
+			gone[i].Summary = fmt.Sprintf("Job %s counts as completed, but its work is probably unfinished or wrong. %s", job.Name, gone[i].Summary)
+			gone[i].Fix = slices.Concat([]string{checkOutput}, gone[i].Fix)
+		}
+	}
 	found.leads = append(found.leads, gone...)
 	in.age(found.leads, pods, isComplete)
 	found.leads = slices.Concat(in.notCreated(family), group(inOrderOfFailure(found.leads)), jobLeads(workload, job))
 	found.sort()
 	switch name := workload.Kind + " " + workload.Name; {
+	case len(found.leads) > 0 && found.leads[0].standing == past && (isComplete || in.allReady(pods)):
+		found.state, found.isWell, found.leads[0].isAside = name+" is running, after earlier trouble.", true, true
+		if isComplete {
+			found.state = name + " completed, after earlier trouble."
+		}
 	case isComplete:
 		found.state, found.isWell = name+" completed, and nothing shows that it was harmed.", true
 	case len(pods) == 0:
@@ -47,200 +53,24 @@ func (in *inquiry) explainWorkload(workload Target) (report, error) {
 	case found.isWell:
 		found.state = fmt.Sprintf("%s has %s, and nothing shows that any is harmed.", name, show.Count(len(pods), "pod"))
 	}
-	if len(pods) == 0 && len(gone) == 0 && !in.CouldNotRead(cluster.Events) {
-		found.ruledOut = append(found.ruledOut, "A GPU fault: none that is known hit its pods.")
+	if len(pods) == 0 && len(gone) == 0 && !in.Now.IsZero() && len(in.Unread) == 0 {
+		found.ruledOut = append(found.ruledOut, "A GPU fault: neither the agents nor the Events know of one that hit its pods.")
 	}
 	return found, nil
 }
 
-// age puts in the past the failures that a workload has got over: those before its
-// latest spell of trouble, and all if its pods have since settled.
-func (in *inquiry) age(leads []lead, pods []*corev1.Pod, isComplete bool) {
-	var times []time.Time
-	for _, l := range leads {
-		if l.standing == current && !l.at.IsZero() {
-			times = append(times, l.at)
-		}
-	}
-	isOver := isComplete
-	for _, pod := range pods {
-		if !capacity.IsFinished(pod) {
-			times = append(times, pod.CreationTimestamp.Time)
-			isOver = isOver || in.now.Sub(pod.CreationTimestamp.Time) > settled
-		}
-	}
-	slices.SortFunc(times, func(a, b time.Time) int { return b.Compare(a) })
-	var began time.Time
-	for i, at := range times {
-		if i > 0 && began.Sub(at) > longestHang {
-			break
-		}
-		began = at
-	}
-	isFinished := func(l lead) bool {
-		namespace, name, _ := strings.Cut(l.Pods[0], "/")
-		pod := in.pods[Target{kindPod, namespace, name}]
-		return pod == nil || capacity.IsFinished(pod) || l.fault != nil && l.fault.who.UID != "" && l.fault.who.UID != string(pod.UID)
-	}
-	isStillBroken := slices.ContainsFunc(leads, func(l lead) bool { return l.standing == current && !isFinished(l) })
-	for i, l := range leads {
-		isOld := l.at.Before(began) && !l.at.IsZero() || isOver && !isStillBroken && (isComplete || in.now.Sub(l.at) > longestHang)
-		if l.standing == current && isOld && isFinished(l) && l.Cause != causeFalselyComplete {
-			leads[i].standing = past
-		}
-	}
+func (in *inquiry) allReady(pods []*corev1.Pod) bool {
+	return !slices.ContainsFunc(pods, func(pod *corev1.Pod) bool { return !capacity.IsFinished(pod) && !in.newCase(pod).isReady() })
 }
 
-// inOrderOfFailure puts first the pod that failed first, and folds into it those
-// that only followed.
-func inOrderOfFailure(leads []lead) []lead {
-	// A GPU fault beats an exit that is dated just before it: the nodes' clocks differ.
-	brokeAt := func(l lead) time.Time {
-		if l.fault != nil {
-			return l.at.Add(-lag)
-		}
-		return l.at
-	}
-	// Each pod's findings stay in their own order, so only its first takes part.
-	var firsts, rest []lead
-	seen := map[string]bool{}
-	for _, l := range leads {
-		if l.standing == current && !seen[l.Pods[0]] {
-			firsts, seen[l.Pods[0]] = append(firsts, l), true
-		} else {
-			rest = append(rest, l)
-		}
-	}
-	slices.SortStableFunc(firsts, func(a, b lead) int {
-		return cmp.Or(compareFalseFirst(isSymptom(a), isSymptom(b)), compareFalseFirst(a.at.IsZero() && a.Layer != finding.Hardware, b.at.IsZero() && b.Layer != finding.Hardware), brokeAt(a).Compare(brokeAt(b)))
-	})
-	if len(firsts) < 2 {
-		return append(firsts, rest...)
-	}
-	// An exit that says nothing is a cause only if nothing better came close behind it.
-	if i := slices.IndexFunc(firsts, func(l lead) bool { return !l.mayFollow }); i > 0 && firsts[i].at.Sub(firsts[0].at) < time.Minute {
-		firsts[0], firsts[i] = firsts[i], firsts[0]
-	}
-	first, kept := firsts[0], []lead{}
-	var followers []string
-	for _, l := range firsts[1:] {
-		isSoonAfter := first.at.IsZero() && isSymptom(l) || !first.at.IsZero() && !l.at.Before(first.at.Add(-time.Minute)) && (isSymptom(l) || l.at.Sub(first.at) < longestHang)
-		if !l.mayFollow || !isSoonAfter || l.Cause == first.Cause {
-			kept = append(kept, l)
-			continue
-		}
-		const mostShown = 8
-		if followers = append(followers, l.Pods[0]); len(followers) <= mostShown {
-			first.Evidence = append(slices.Clip(first.Evidence), fact(l.at, "Pod %s followed (%s).", l.Pods[0], l.Cause))
-		}
-	}
-	if len(followers) > 0 {
-		first.Summary += fmt.Sprintf(" It failed first, and %s only followed.", show.Count(len(followers), "other pod"))
-	} else if len(kept) > 0 && !first.at.IsZero() && kept[0].at.After(first.at) {
-		first.Summary += " It failed first."
-	}
-	return slices.Concat([]lead{first}, kept, rest)
-}
-
-// isSymptom tells the ends that need another pod to have failed, or somebody to have stopped this one.
-func isSymptom(l lead) bool {
-	return slices.Contains([]string{ncclPeerLost.cause, ncclTimeout.cause, "terminated", "terminating"}, l.Cause)
-}
-
-var createdPod = regexp.MustCompile(`^(?:Created pod: |create Pod )([a-z0-9.-]+)`)
-
-// goneLeads explains the pods of a workload that are no more, as far as their
-// faults and Events are on record.
-func (in *inquiry) goneLeads(family []Target) (leads []lead) {
-	workload := family[0]
-	var born time.Time
-	if meta := in.owners[workload]; meta != nil {
-		born = meta.CreationTimestamp.Time
-	}
-	isMember := map[string]bool{}
-	for _, member := range family {
-		isMember[member.Kind+"/"+member.Name] = true
-		for _, event := range in.eventsOn(member, in.uidOf(member)) {
-			if match := createdPod.FindStringSubmatch(event.Message); match != nil {
-				isMember[match[1]] = true
-			}
-		}
-	}
-	type gonePod struct{ name, uid string }
-	var gone []gonePod
-	for _, f := range in.faults {
-		who := f.who
-		if who.Namespace != workload.Namespace || !f.isHarm() || f.LastSeen.Before(born) && !f.LastSeen.IsZero() || !isMember[who.Owner] && !isMember[who.Pod] && !in.wasChild(who.Owner, workload) {
-			continue
-		}
-		if pod := in.pods[Target{kindPod, who.Namespace, who.Pod}]; pod == nil || !in.newCase(pod).isNamedIn(who.Container, f.LastSeen) {
-			gone = append(gone, gonePod{who.Pod, who.UID})
-		}
-	}
-	for _, name := range slices.Sorted(maps.Keys(isMember)) {
-		target := Target{kindPod, workload.Namespace, name}
-		if in.pods[target] == nil && newest(in.events[target], goneReasons...) != nil {
-			gone = append(gone, gonePod{name: name})
-		}
-	}
-	gone = distinct(gone)
-	for _, pod := range gone {
-		isKnownByUID := pod.uid == "" && slices.ContainsFunc(gone, func(other gonePod) bool { return other.name == pod.name && other.uid != "" })
-		if !isKnownByUID {
-			leads = append(leads, in.explainGone(Target{kindPod, workload.Namespace, pod.name}, pod.uid).leads...)
-		}
-	}
-	// Of pods that took the same name in turn, the latest speaks first.
-	slices.SortStableFunc(leads, func(a, b lead) int { return b.at.Compare(a.at) })
-	return leads
-}
-
-// wasChild guesses by name whether a Job that is gone belonged to a workload that makes Jobs.
-func (in *inquiry) wasChild(owner string, workload Target) bool {
-	name, isJob := strings.CutPrefix(owner, "Job/")
-	rest, isPrefixed := strings.CutPrefix(name, workload.Name+"-")
-	if !isJob || !isPrefixed || in.owners[Target{"Job", workload.Namespace, name}] != nil {
+// endedOn reports whether a Job completed with no new attempt after a fault: it
+// had no time for one, or would have counted it.
+func endedOn(job *batchv1.Job, f *fault) bool {
+	if f == nil {
 		return false
 	}
-	return workload.Kind == "CronJob" && strings.Trim(rest, "0123456789") == "" || workload.Kind == "JobSet" && generated.MatchString(rest)
-}
-
-func (in *inquiry) uidOf(object Target) types.UID {
-	if meta := in.owners[object]; meta != nil {
-		return meta.UID
-	}
-	return ""
-}
-
-// goneReasons are the Events that say how a pod was ended.
-var goneReasons = []string{"Evicted", "Preempted", "UnexpectedAdmissionError", "TopologyAffinityError"}
-
-// explainGone explains a pod that no longer exists.
-func (in *inquiry) explainGone(target Target, uid string) report {
-	pod := &corev1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: target.Namespace, Name: target.Name, UID: types.UID(uid)}}
-	p := in.newCase(pod)
-	p.state = "Pod " + pod.Name + " is gone, and its Events do not say why."
-	faults := slices.DeleteFunc(p.podFaults, func(f *fault) bool { return !f.isHarm() })
-	if len(faults) > 0 {
-		last := slices.MaxFunc(faults, func(a, b *fault) int { return a.FirstSeen.Compare(b.FirstSeen) })
-		faults = slices.DeleteFunc(faults, func(f *fault) bool { return last.FirstSeen.Sub(f.FirstSeen) > longestHang })
-		slices.SortStableFunc(faults, func(a, b *fault) int { return cmp.Compare(b.weight(), a.weight()) })
-		pod.Spec.NodeName = faults[0].Node
-		c := container{Container: &corev1.Container{Name: faults[0].who.Container.Container}}
-		p.leads = p.withPattern(p.blame(c, faults))
-	} else if event := newest(p.podEvents, goneReasons...); event != nil {
-		pod.Spec.NodeName, pod.Status.Reason = event.Source.Host, event.Reason
-		p.leads = p.podFailure()
-		for i := range p.leads {
-			p.leads[i].at = lastSeen(event)
-		}
-	}
-	for i := range p.leads {
-		l := &p.leads[i]
-		l.Summary += " The pod is gone."
-		l.Fix = slices.DeleteFunc(l.Fix, func(step string) bool { return isAboutMoving(step) || strings.Contains(step, " logs ") })
-	}
-	return p.report
+	isSudden := job.Status.CompletionTime != nil && job.Status.CompletionTime.Sub(f.FirstSeen) < time.Minute
+	return isSudden || job.Status.Failed == 0 && job.Spec.PodFailurePolicy == nil && job.Spec.Template.Spec.RestartPolicy == corev1.RestartPolicyNever
 }
 
 func (in *inquiry) notCreated(family []Target) (leads []lead) {

@@ -1,0 +1,188 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"errors"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"os"
+	"strings"
+	"testing"
+)
+
+// An explanation is what the tests read of `why -o json`.
+type explanation struct {
+	Summary, Verdict string
+	Findings         []struct {
+		Layer, Cause, Summary string
+		Pods                  []string
+	}
+	Unread []string
+}
+
+// first returns "LAYER CAUSE" of the first finding, or else the verdict.
+func (e explanation) first() string {
+	if len(e.Findings) == 0 {
+		return e.Verdict
+	}
+	return e.Findings[0].Layer + " " + e.Findings[0].Cause
+}
+
+// wantExplained waits until why puts a layer and cause first, with all the words in its summary.
+func (n *node) wantExplained(args, want string, words ...string) (answer explanation) {
+	n.t.Helper()
+	command := append([]string{"kubectl", "gpuwitness", "why", "-n", n.namespace}, strings.Fields(args)...)
+	waitFor(n.t, "why "+args, func() error {
+		output, err := run(nil, append(command, "-o", "json")...)
+		if err != nil {
+			return err
+		}
+		if answer = decode[explanation](n.t, output); answer.first() != want || !hasLine(answer.Summary, words...) {
+			return fmt.Errorf("want %s and the words %q in:\n%s", want, words, output)
+		}
+		return nil
+	})
+	if os.Getenv("E2E_EXPLAIN") != "" {
+		n.t.Logf("$ why %s\n%s", args, mustRun(n.t, command...))
+	}
+	return answer
+}
+
+func (n *node) applyText(manifest string) {
+	n.t.Helper()
+	if _, err := run(strings.NewReader(manifest), "kubectl", "apply", "-n", n.namespace, "-f", "-"); err != nil {
+		n.t.Fatal(err)
+	}
+}
+
+// refusingRegistry answers each pull as the repository's name says.
+func refusingRegistry(t *testing.T) (host string) {
+	t.Helper()
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		switch {
+		case strings.Contains(r.URL.Path, "/private/"):
+			w.Header().Set("WWW-Authenticate", `Basic realm="registry"`)
+			w.WriteHeader(http.StatusUnauthorized)
+		case strings.Contains(r.URL.Path, "/popular/"):
+			w.WriteHeader(http.StatusTooManyRequests)
+		default:
+			w.WriteHeader(http.StatusNotFound)
+		}
+	}))
+	t.Cleanup(server.Close)
+	return server.Listener.Addr().String()
+}
+
+// A brokenPod has one container. Its fields are members of YAML flow mappings.
+type brokenPod struct {
+	name, want            string
+	script, image         string
+	meta, spec, container string
+}
+
+func (b brokenPod) manifest() string {
+	if b.image == "" {
+		b.image = "busybox:e2e"
+	}
+	if b.script != "" {
+		b.container += fmt.Sprintf("command: [sh, -c, %q],", b.script)
+	}
+	return fmt.Sprintf("---\n{apiVersion: v1, kind: Pod, metadata: {%s name: %s}, spec: {%s terminationGracePeriodSeconds: 1, automountServiceAccountToken: false, containers: [{%s name: main, image: %q}]}}\n",
+		b.meta, b.name, b.spec, b.container, b.image)
+}
+
+func brokenPods(registry string) []brokenPod {
+	const (
+		idle, never  = "sleep 3600", "restartPolicy: Never,"
+		gpu          = "resources: {limits: {nvidia.com/gpu: 1}},"
+		failingProbe = "Probe: {tcpSocket: {port: 9}, periodSeconds: 1, failureThreshold: 2},"
+		noDevice     = "echo 'cudaGetDeviceCount: no CUDA-capable device is detected'; exit 1"
+	)
+	return []brokenPod{
+		{name: "exits-0", want: "application exited-zero", script: "true"},
+		{name: "exits-1", want: "application exit-error", script: "echo 'KeyError: lr'; exit 1", spec: never},
+		{name: "exits-126", want: "application not-executable", script: "/dev/null", spec: never},
+		{name: "exits-127", want: "application command-not-found", script: "torchrun", spec: never},
+		{name: "exits-137", want: "kubelet killed", script: "sh -c 'kill -KILL $$$$'; exit $?", spec: never},
+		{name: "exits-139", want: "application segfault", script: "sh -c 'kill -SEGV $$$$'; exit $?", spec: never},
+		{name: "exits-143", want: "kubelet terminated", script: "sh -c 'kill -TERM $$$$'; exit $?", spec: never},
+		{name: "host-oom", want: "application host-out-of-memory", script: "sleep 2; exec dd if=/dev/zero of=/dev/null bs=2G", container: "resources: {limits: {memory: 32Mi}},"},
+		{name: "cuda-oom", want: "application cuda-out-of-memory", script: "echo 'torch.OutOfMemoryError: CUDA out of memory.' >&2; exit 1", container: gpu},
+		{name: "slow-start", want: "kubelet startup-probe-kill", script: idle, container: "startup" + failingProbe, spec: never},
+		{name: "hangs", want: "kubelet liveness-probe-kill", script: "trap 'exit 0' TERM; sleep 3600 & wait", container: "liveness" + failingProbe},
+		{name: "bad-init", want: "application init-container-failed", script: idle, spec: `initContainers: [{name: fetch, image: "busybox:e2e", command: [sh, -c, "exit 3"]}],`},
+		{name: "no-command", want: "application command-not-found", container: "command: [/opt/serve],"},
+		{name: "no-runtime-class", want: "kubelet runtime-class-missing", script: noDevice, container: gpu, spec: never},
+		{name: "no-request", want: "application no-gpu-request", script: noDevice, spec: never},
+		{name: "no-handler", want: "kubelet runtime-not-configured", script: idle, spec: "runtimeClassName: why-nvidia,"},
+		{name: "no-image", want: "kubelet image-not-found", image: registry + "/absent:1"},
+		{name: "private-image", want: "kubelet image-unauthorized", image: registry + "/private:1"},
+		{name: "popular-image", want: "kubelet image-rate-limited", image: registry + "/popular:1"},
+		{name: "no-secret", want: "kubelet container-config", script: idle, container: "envFrom: [{secretRef: {name: absent}}],"},
+		{name: "no-volume", want: "kubelet volume-mount-failed", script: idle, container: "volumeMounts: [{name: v, mountPath: /v}],", spec: "volumes: [{name: v, configMap: {name: absent}}],"},
+		{name: "too-many-gpus", want: "device-plugin no-free-gpu", script: idle, container: "resources: {limits: {nvidia.com/gpu: 9}},", spec: "nodeName: " + nodeName + ","},
+		{name: "too-many-cpus", want: "kubelet rejected", script: idle, container: "resources: {requests: {cpu: 9000}},", spec: "nodeName: " + nodeName + ","},
+		{name: "late", want: "kubelet deadline-exceeded", script: idle, spec: "activeDeadlineSeconds: 5,"},
+		{name: "unready", want: "application not-ready", script: idle, container: "readiness" + failingProbe},
+		{name: "unwatched", want: "application no-probe", script: idle, container: gpu},
+		{name: "fine", want: "healthy", script: idle},
+		{name: "held", want: "healthy", script: idle, meta: "finalizers: [example.com/backup],"},
+		{name: "misplaced", want: "scheduler misplaced", script: idle, spec: "nodeName: why-cpu, tolerations: [{key: nvidia.com/gpu, operator: Exists}],"},
+		{name: "fills-disk", want: "kubelet evicted-storage-limit", script: "dd if=/dev/zero of=/model bs=1M count=4; sleep 3600", container: "resources: {limits: {ephemeral-storage: 1Mi}},"},
+	}
+}
+
+func TestWhyNamesWhatBrokeEachPodOnTheKubelet(t *testing.T) {
+	n := newNode(t, nodeOptions{gpus: 4, podSecurity: "privileged"})
+	manifest := `{apiVersion: node.k8s.io/v1, kind: RuntimeClass, metadata: {name: why-nvidia}, handler: nvidia}
+---
+{apiVersion: v1, kind: Node, metadata: {name: why-cpu}, spec: {unschedulable: true}}
+`
+	pods := brokenPods(refusingRegistry(t))
+	for _, pod := range pods {
+		manifest += pod.manifest()
+	}
+	t.Cleanup(func() {
+		_, _ = run(nil, "kubectl", "patch", "-n", n.namespace, "pod/held", "--type=merge", "-p", `{"metadata":{"finalizers":null}}`) // it may be gone
+		kubectl(t, "delete", "-n", n.namespace, "pod/misplaced", "--force", "--ignore-not-found")
+		kubectl(t, "delete", "-n", n.namespace, "pods", "--all", "--wait=false")
+		kubectl(t, "delete", "runtimeclass/why-nvidia", "node/why-cpu")
+	})
+	n.applyText(manifest)
+
+	// The controller manager soon calls a node with no kubelet unreachable.
+	n.wantExplained("misplaced", "scheduler misplaced")
+	for _, pod := range pods {
+		if pod.name != "misplaced" {
+			n.wantExplained(pod.name, pod.want)
+		}
+	}
+
+	kubectl(t, "delete", "-n", n.namespace, "pod/held", "pod/misplaced", "--wait=false")
+	n.wantExplained("held", "kubelet finalizers", "example.com/backup")
+	kubectl(t, "patch", "node", "why-cpu", "--subresource=status", "-p", `{"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}}`)
+	n.wantExplained("pod/misplaced", "kubelet node-unreachable")
+
+	t.Log("saved objects give the same answers, with no cluster")
+	for _, format := range []string{"yaml", "json"} {
+		file := n.saveObjects(format)
+		n.wantExplained("host-oom --kubeconfig=/absent -f "+file, "application host-out-of-memory")
+		n.wantExplained("private-image --kubeconfig=/absent -f "+file, "kubelet image-unauthorized")
+	}
+}
+
+// saveObjects saves what a bug report would have, and returns the file's path.
+func (n *node) saveObjects(format string) string {
+	n.t.Helper()
+	file, err := os.CreateTemp(n.t.TempDir(), "saved")
+	if err == nil {
+		_, err = file.WriteString(kubectl(n.t, "get", "-n", n.namespace, "pod,events,nodes", "-o", format))
+		err = errors.Join(err, file.Close())
+	}
+	if err != nil {
+		n.t.Fatal(err)
+	}
+	return file.Name()
+}
