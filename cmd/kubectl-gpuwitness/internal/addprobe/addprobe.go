@@ -3,6 +3,7 @@ package addprobe
 
 import (
 	"bufio"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -66,14 +67,11 @@ type filter struct {
 	kind, name, group string
 }
 
-// caveats says what adding the probe means to some operators, by API group.
-var caveats = map[string]struct {
-	text  string
-	leave bool
-}{
-	"ray.io":              {text: "KubeRay adds its own health check only where there is no probe, so this one takes its place; the manual's recipe keeps both"},
-	"serving.knative.dev": {text: "Knative refuses init containers and fieldRef unless they are switched on", leave: true},
-}
+// The API groups whose operators need a word.
+const (
+	kubeRay = "ray.io"
+	knative = "serving.knative.dev"
+)
 
 func (f *filter) document(object *splice.Value) error {
 	if object.IsNull() {
@@ -148,15 +146,30 @@ func (f *filter) unreadable(spec *splice.Value, err error) error {
 	place, problem := spec, err.Error()
 	if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
 		problem = fmt.Sprintf("%s cannot be a %s", wrong.Field, wrong.Value)
-		if field, _, _ := strings.Cut(wrong.Field, "."); spec.Get(field) != nil {
-			place = spec.Get(field)
-		}
+		place = placeOf(spec, wrong.Field)
 	}
 	if f.isBuiltIn() {
 		return errors.New(f.about(place, "not a valid pod spec: "+problem))
 	}
 	f.warn(place, "left alone: not a valid pod spec: "+problem)
 	return nil
+}
+
+// placeOf follows the path of a field that could not be read, as far as it can.
+// The path does not say which container it goes through, so each is read to see.
+func placeOf(spec *splice.Value, path string) *splice.Value {
+	isUnreadable := func(c *splice.Value) bool { return splice.Decode(c, new(corev1.Container)) != nil }
+	place := spec
+	for key := range strings.SplitSeq(path, ".") {
+		place = cmp.Or(place.Get(key), place)
+		if key != "containers" && key != "initContainers" {
+			continue
+		}
+		if i := slices.IndexFunc(place.Items(), isUnreadable); i >= 0 {
+			place = place.Items()[i]
+		}
+	}
+	return place
 }
 
 func (f *filter) warn(place *splice.Value, text string) {

@@ -26,7 +26,9 @@ const (
 	// alsoTimeoutSeconds is the probe's own limit on the application's check.
 	alsoTimeoutSeconds = 30
 
-	newProbe = "exec:\n command:\nperiodSeconds: 5\ntimeoutSeconds: 5\nfailureThreshold: 2"
+	// newProbe has the timings of an injected probe. They allow for a container so
+	// short of CPU that a process takes seconds to start.
+	newProbe = "exec:\n command:\nperiodSeconds: 5\ntimeoutSeconds: 10\nfailureThreshold: 3"
 )
 
 // A check is one of a container's probes, which does not yet ask the agent.
@@ -57,6 +59,9 @@ func (f *filter) add(ch check, c container, spec *corev1.PodSpec) error {
 		probe := splice.Literal(newProbe)
 		probe.Get("exec").Set("command", splice.Strings(command...))
 		c.written.Set(ch.field, probe)
+		if f.group == kubeRay {
+			f.warn(c.written, "container "+c.Name+" loses the "+ch.field+" that KubeRay adds where there is none; deploy/recipes/kuberay.yaml keeps both")
+		}
 		return nil
 	}
 

@@ -47,9 +47,6 @@ func (f *filter) pod(pod *splice.Value) error {
 	if len(wired) == 0 {
 		return nil
 	}
-	if caveat, ok := caveats[f.group]; ok {
-		f.warn(written, caveat.text)
-	}
 	if installerIndex(&spec) < 0 {
 		written.Insert("initContainers", wired[0].initIndex, f.installer(wired[0], &spec))
 	}
@@ -107,8 +104,8 @@ func (f *filter) obstacle(c container, spec *corev1.PodSpec) string {
 		return !isOurMount(m) && strings.HasPrefix(path.Clean(m.MountPath)+"/", wiring.Directory+"/")
 	}
 	switch {
-	case caveats[f.group].leave:
-		return caveats[f.group].text
+	case f.group == knative:
+		return "Knative refuses init containers and fieldRef unless they are switched on"
 	case spec.OS != nil && spec.OS.Name == corev1.Windows:
 		return "the probe runs only on Linux"
 	case slices.ContainsFunc(spec.Volumes, takesName):

@@ -32,7 +32,7 @@ var checks = []check{
 	},
 	{
 		name: "cpu-pod-on-gpu-node", severity: Warning, noun: "workload", summary: "on GPU nodes with no GPU request",
-		advice: "They take CPU and memory from GPU pods, and keep a dear node from scaling down. Taint the nodes or remove " +
+		advice: "They take CPU and memory from GPU pods, and keep a costly node from scaling down. Taint the nodes or remove " +
 			"the toleration, and then restart them. Label a namespace gpuwitness.io/fence=exempt if its pods belong there.",
 		needs: []source{nodes, pods}, find: cpuPodsOnGPUNodes,
 	},
@@ -60,8 +60,9 @@ var checks = []check{
 	},
 	{
 		name: "no-probe", severity: Warning, noun: "GPU workload", summary: "with no probe",
-		advice: "After a GPU fault they stay Running. Pipe each manifest through `kubectl gpuwitness add-probe`, which keeps a probe that is there.",
-		needs:  []source{pods}, find: missingProbes,
+		advice: "After a GPU fault they stay Running. Pipe each manifest through `kubectl gpuwitness add-probe`, which keeps a probe that is there. " +
+			"Where injection is installed, the namespace's label gpuwitness.io/inject=true covers new pods that have no livenessProbe.",
+		needs: []source{pods}, find: missingProbes,
 	},
 	{
 		name: "probe-timeout", severity: Error, noun: "GPU workload", summary: "whose probe times out in under 5 s",
