@@ -24,7 +24,6 @@ const (
 type auditEntry struct {
 	Stage          string
 	Verb           string
-	RequestURI     string
 	StageTimestamp time.Time
 	ObjectRef      struct{ Resource, Name string }
 	ResponseStatus struct{ Code int }

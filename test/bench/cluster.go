@@ -35,10 +35,11 @@ type cluster struct {
 	etcd, server *process
 	admin        *http.Client
 	templates    templates
+	isEmpty      bool
 }
 
 func startCluster(ctx context.Context, o options, dir string) (*cluster, error) {
-	c := &cluster{dir: dir, tools: o.tools, adminToken: rand.Text(), agentToken: rand.Text()}
+	c := &cluster{dir: dir, tools: o.tools, adminToken: rand.Text(), agentToken: rand.Text(), isEmpty: true}
 	c.adminConfig, c.agentConfig = c.path("admin.kubeconfig"), c.path("agent.kubeconfig")
 	for _, step := range []func(context.Context) error{
 		c.configure, c.startEtcd, c.startServer, c.loadTemplates,

@@ -8,7 +8,7 @@ import (
 )
 
 // idleFigures is what one program costs while nothing happens.
-type idleFigures struct{ rss, ownRSS, anonymous, pss, cpu figure }
+type idleFigures struct{ rss, ownRSS, anonymous, pss, cpu, ownCPU figure }
 
 // idle leaves all the programs alone, side by side, through the same minutes.
 func (b *bench) idle(ctx context.Context) error {
@@ -60,8 +60,10 @@ func (b *bench) watchIdle(ctx context.Context, all []*instance) error {
 				if err != nil {
 					return err
 				}
+				ownCPU := (now.ownCPU - last[i.program].ownCPU).Seconds()
 				figures[i.program] = idleFigures{
-					f.rss.with(now.rss), f.ownRSS.with(now.ownRSS), f.anonymous.with(now.anonymous), f.pss.with(now.pss), f.cpu.with(cpu / period.Minutes()),
+					f.rss.with(now.rss), f.ownRSS.with(now.ownRSS), f.anonymous.with(now.anonymous), f.pss.with(now.pss),
+					f.cpu.with(cpu / period.Minutes()), f.ownCPU.with(ownCPU / period.Minutes()),
 				}
 			}
 			last[i.program] = now
@@ -72,6 +74,7 @@ func (b *bench) watchIdle(ctx context.Context, all []*instance) error {
 	b.report.compare("Idle RSS, anonymous", byteSize, target{}, func(p *program) figure { return figures[p].anonymous })
 	b.report.compare("Idle PSS", byteSize, target{}, func(p *program) figure { return figures[p].pss })
 	b.report.compare("Idle CPU a minute", duration, target{ratioAtMost: 1}, func(p *program) figure { return figures[p].cpu.averaged() })
+	b.report.add(row{measure: "Idle CPU a minute, without the children", unit: duration, ours: figures[witness].ownCPU.averaged()})
 	return ctx.Err()
 }
 

@@ -35,6 +35,8 @@ var measures = []measure{
 	{"scan", (*bench).scan},
 	{"start", (*bench).start},
 	{"growth", (*bench).growth},
+	{"fleet", (*bench).fleet},
+	{"plugin", (*bench).plugin},
 }
 
 type options struct {
@@ -175,7 +177,7 @@ func (b *bench) run(ctx context.Context) error {
 	if err := b.prepare(ctx); err != nil {
 		return err
 	}
-	defer b.cluster.stop()
+	defer func() { b.cluster.stop() }() // the last one
 	var failures []error
 	for _, m := range measures {
 		if !slices.Contains(b.only, m.name) || ctx.Err() != nil {
@@ -198,7 +200,7 @@ func (b *bench) run(ctx context.Context) error {
 }
 
 // prepare finds out what can run here, and notes what cannot.
-func (b *bench) prepare(ctx context.Context) (err error) {
+func (b *bench) prepare(ctx context.Context) error {
 	if os.Getenv(isolatedVariable) != "" {
 		if err := raiseLoopback(); err != nil {
 			return err
@@ -221,7 +223,16 @@ func (b *bench) prepare(ctx context.Context) (err error) {
 	if slices.Equal(b.only, []string{"scan"}) {
 		return nil
 	}
+	return b.renewCluster(ctx)
+}
+
+// renewCluster gives the run an API server that holds no node.
+func (b *bench) renewCluster(ctx context.Context) (err error) {
+	if b.cluster != nil && b.cluster.isEmpty {
+		return nil
+	}
+	b.cluster.stop()
 	log.Print("starting etcd and kube-apiserver")
-	b.cluster, err = startCluster(ctx, b.options, filepath.Join(b.dir, "cluster"))
+	b.cluster, err = startCluster(ctx, b.options, filepath.Join(b.dir, fmt.Sprint("cluster-", b.rigs)))
 	return err
 }

@@ -10,12 +10,15 @@ import (
 const (
 	gpusPerNode = 8
 	// A storm's application faults are on the first GPUs. It spares the next, and
-	// ends with a hardware fault on the last.
+	// ends with a contained error on the last.
 	stormyGPUs = 6
 	sparedGPU  = 6
 	lastGPU    = 7
 
 	hardwareXid = 48
+	// closingXid fails its container, and needs no reset. While one is due the
+	// agent's children let go of the driver, and their memory would not be counted.
+	closingXid = 94
 
 	// How many lines there are for each Xid.
 	allXid   = 1
@@ -99,5 +102,5 @@ func (s *script) storm(lines, linesPerXid int) []string {
 	for range lines - 1 {
 		messages = append(messages, s.line(linesPerXid))
 	}
-	return append(messages, s.hardwareFault(lastGPU))
+	return append(messages, s.xid(lastGPU, closingXid, "Contained: SM (0x1). RST: No, D-RST: No"))
 }

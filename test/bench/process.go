@@ -106,8 +106,11 @@ func pause(ctx context.Context, period time.Duration) {
 type usage struct {
 	pids                      []int
 	rss, anonymous, pss, peak float64 // bytes
-	ownRSS                    float64 // without the children
 	cpu                       time.Duration
+
+	// These leave out the children.
+	ownRSS float64
+	ownCPU time.Duration
 }
 
 func (p *process) usage() (usage, error) {
@@ -124,7 +127,7 @@ func (p *process) usage() (usage, error) {
 			return total, err
 		}
 		total.pids = append(total.pids, member.PID)
-		total.ownRSS = cmp.Or(total.ownRSS, float64(memory.Rss))
+		total.ownRSS, total.ownCPU = cmp.Or(total.ownRSS, float64(memory.Rss)), cmp.Or(total.ownCPU, cpu)
 		total.rss += float64(memory.Rss)
 		total.anonymous += float64(memory.Anonymous)
 		total.pss += float64(memory.Pss)

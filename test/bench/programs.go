@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"maps"
 	"os"
@@ -60,7 +59,8 @@ type instance struct {
 	*program
 	*process
 	*asker
-	rig *rig
+	rig       *rig
+	whenReady usage
 }
 
 // launch starts a program, and does not wait for it.
@@ -89,10 +89,18 @@ func (b *bench) runOn(ctx context.Context, p *program, r *rig, use func(*instanc
 		return err
 	}
 	defer i.stop()
-	if err := i.await(ctx, 5*time.Millisecond, func() error { return p.ready(i, ctx) }); err != nil {
-		return fmt.Errorf("start %s: %w", p.name, err)
+	if err := i.awaitReady(ctx); err != nil {
+		return err
 	}
 	return use(i)
+}
+
+func (i *instance) awaitReady(ctx context.Context) (err error) {
+	if err := i.await(ctx, 5*time.Millisecond, func() error { return i.ready(i, ctx) }); err != nil {
+		return fmt.Errorf("start %s: %w", i.name, err)
+	}
+	i.whenReady, err = i.usage()
+	return err
 }
 
 // runFresh is runOn with a new node of the usual size.
@@ -187,16 +195,21 @@ func (b *bench) gpudCommand(ctx context.Context, r *rig, address string) (*exec.
 	return cmd, nil
 }
 
-// gpudCounted looks only at the hardware faults, which end each storm: gpud
-// counts like Xids within a second as one.
+// gpudCounted leaves out a storm's application faults, and looks at the one that
+// closes it: gpud counts like Xids within a second as one.
 func (i *instance) gpudCounted(ctx context.Context) error {
 	got, err := i.get(ctx, "/metrics")
-	want := 0
-	for gpu := range gpusPerNode {
-		want += i.rig.told[xidOn{gpu, hardwareXid}]
+	if err != nil {
+		return err
 	}
-	if count, _ := sumSeries(got.body, "accelerator_nvidia_xid_errors_total", fmt.Sprintf(`xid="%d"`, hardwareXid)); err == nil && count != want {
-		return errors.New("gpud has not counted the last hardware fault")
+	for _, code := range [...]int{hardwareXid, closingXid} {
+		want := 0
+		for gpu := range gpusPerNode {
+			want += i.rig.told[xidOn{gpu, code}]
+		}
+		if count, _ := sumSeries(got.body, "accelerator_nvidia_xid_errors_total", fmt.Sprintf(`xid="%d"`, code)); count != want {
+			return fmt.Errorf("gpud counted %d of Xid %d, not %d", count, code, want)
+		}
 	}
-	return err
+	return nil
 }

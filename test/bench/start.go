@@ -74,9 +74,9 @@ func (b *bench) restart(ctx context.Context, size size, incidents, missed int, u
 	}
 	result.took = time.Since(i.started)
 	err = i.await(ctx, 10*time.Millisecond, func() error {
-		return errors.Join(i.agentReady(ctx), i.agentCounted(ctx), i.wantVerdict(ctx, sparedGPU, "ok"))
+		return errors.Join(i.agentCounted(ctx), i.wantVerdict(ctx, sparedGPU, "ok"))
 	})
-	if err := errors.Join(err, <-released); err != nil {
+	if err := errors.Join(err, i.awaitReady(ctx), <-released); err != nil {
 		return result, err
 	}
 	if err := use(i); err != nil {

@@ -146,7 +146,11 @@ func (b *bench) flood(ctx context.Context) error {
 func (b *bench) rested(ctx context.Context, i *instance) (usage, error) {
 	i.close()
 	pause(ctx, b.settle)
-	return i.usage()
+	used, err := i.usage()
+	if err == nil && len(used.pids) != len(i.whenReady.pids) {
+		return used, fmt.Errorf("it had %d processes, and has %d, so its memory cannot be compared", len(i.whenReady.pids), len(used.pids))
+	}
+	return used, err
 }
 
 // probeThroughFlood feeds storm after storm, and probes only while one lasts.
