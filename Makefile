@@ -46,7 +46,7 @@ WITH_TOOLS := PATH="$$PATH:$${E2E_TOOLS:-/opt/gpuwitness-e2e}/bin"
 # Every shell script, whatever its name.
 SCRIPTS     = $(shell grep -rlIE --exclude='*.go' --exclude='*.md' $(addprefix --exclude-dir=,.git bin dist) '^.!/.*[/ ](ba)?sh$$' .)
 
-.PHONY: build build-node build-plugin compiler install-compiler simnode test test-deploy test-gpu chaos fuzz
+.PHONY: build build-node build-plugin compiler install-compiler simnode test test-deploy test-release test-gpu chaos fuzz
 .PHONY: bench docs manifests lint vuln demo demo-up image dist e2e clean help
 
 build: build-node build-plugin ## Build the programs into bin/
@@ -78,8 +78,11 @@ simnode: ## Build the simulated GPU node into bin/
 test: ## Run the tests that need only Go and gcc
 	go test -race -count=1 ./...
 
-test-deploy: ## Test the chart, alerts, dashboard and release (needs Helm, Prometheus and Alertmanager)
-	$(WITH_TOOLS) go test -tags deploy -count=1 ./test/deploy/...
+test-deploy: ## Test the chart, alerts and dashboard (needs Helm, Prometheus and Alertmanager)
+	$(WITH_TOOLS) go test -tags deploy -count=1 -skip '^TestRelease' ./test/deploy/...
+
+test-release: ## Build a release for this platform and use it outside the checkout (needs Helm, git and the cross compiler)
+	$(WITH_TOOLS) go test -tags deploy -count=1 -timeout 20m -run '^TestRelease' ./test/deploy/...
 
 test-gpu: build-node ## Raise real Xids on an idle GPU; skips where there is none
 	go test -tags gpu -count=1 -v ./test/gpu
@@ -127,4 +130,4 @@ clean: ## Remove what was built
 	rm -rf bin dist
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "%-12s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "%-17s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)

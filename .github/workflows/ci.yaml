@@ -52,7 +52,8 @@ jobs:
           go-version-file: go.mod
           cache: false
       - run: test/e2e/cluster.sh install
-      - run: make test-deploy
+      - run: make compiler ARCH=arm64 || make install-compiler ARCH=arm64
+      - run: make test-deploy test-release
       - run: make e2e
       - if: failure()
         uses: actions/upload-artifact@v4

@@ -50,7 +50,7 @@ func wantText(t *testing.T, text string, parts ...string) {
 	}
 }
 
-func TestRelease(t *testing.T) {
+func TestReleaseWorksOutsideTheCheckout(t *testing.T) {
 	dist := makeDist(t, "PLUGIN_PLATFORMS="+thisPlatform, "RELEASE_URL=https://example.com/a&b/")
 	node, plugin := unpack(t, dist, "gpuwitness"+archiveTail), unpack(t, dist, "kubectl-gpuwitness"+archiveTail)
 
@@ -123,7 +123,7 @@ func followNodeReadme(t *testing.T, dir string) {
 	}
 }
 
-func TestDriverAndProbeCrossCompile(t *testing.T) {
+func TestReleaseCrossCompilesTheDriverAndTheProbe(t *testing.T) {
 	t.Parallel()
 	arch, machine := "arm64", elf.EM_AARCH64
 	if runtime.GOARCH == arch {
@@ -142,7 +142,7 @@ func TestDriverAndProbeCrossCompile(t *testing.T) {
 	}
 }
 
-func TestDistRefusesBeforeItBuilds(t *testing.T) {
+func TestReleaseIsRefusedBeforeAnythingIsBuilt(t *testing.T) {
 	t.Parallel()
 	for variable, want := range map[string]string{
 		"VERSION=v1.2":                 "VERSION=v1.2: Helm, krew and image tags need a form such as 1.2.3",
@@ -161,7 +161,23 @@ func TestDistRefusesBeforeItBuilds(t *testing.T) {
 	}
 }
 
-func TestGoInstallGivesTheProgramsOfThisVersion(t *testing.T) {
+// The repository is made from the working tree, so that uncommitted work is
+// tested, and a needed file that git ignores is missed.
+func TestReleaseByGitCloneRunsTheDemo(t *testing.T) {
+	t.Parallel()
+	repository, clone := t.TempDir(), t.TempDir()
+	git := func(args ...string) {
+		t.Helper()
+		runIn(t, checkout, "git", append([]string{"--git-dir", repository, "--work-tree=."}, args...)...)
+	}
+	runIn(t, repository, "git", "init", "--bare")
+	git("add", "--all")
+	git("-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "--no-gpg-sign", "--no-verify", "--message=Test")
+	runIn(t, clone, "git", "clone", "file://"+repository, ".")
+	wantText(t, runIn(t, clone, "make", "demo"), "Xid 31", "(culprit)", "Xid 79", "(victim)")
+}
+
+func TestReleaseByGoInstallHasThisVersion(t *testing.T) {
 	bin := t.TempDir()
 	runIn(t, checkout, "env", "GOBIN="+bin, "go", "install", "./cmd/...")
 	chart := parseAs[struct{ Version, AppVersion string }](t, textOf(t, checkout, "deploy/chart/Chart.yaml"))
@@ -174,4 +190,16 @@ func TestGoInstallGivesTheProgramsOfThisVersion(t *testing.T) {
 	wantText(t, runIn(t, bin, "./kubectl-gpuwitness", "--version"), " "+chart.Version+"\n")
 	_, err := os.Stat(filepath.Join(bin, "gpuwitness-driver"))
 	noError(t, err)
+}
+
+func TestReleaseCheckForVulnerabilitiesSaysWhenItIsSkipped(t *testing.T) {
+	t.Parallel()
+	for required, wantFailure := range map[string]bool{"": false, "1": true} {
+		said, err := exec.CommandContext(t.Context(), "make", "-s", "-C", checkout, "vuln",
+			"VULN_DATABASE=file://"+t.TempDir(), "VULN_REQUIRED="+required).CombinedOutput()
+		wantText(t, string(said), "SKIPPED, nothing was checked")
+		if (err != nil) != wantFailure {
+			t.Errorf("with VULN_REQUIRED=%s, make says %v", required, err)
+		}
+	}
 }

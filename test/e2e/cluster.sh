@@ -23,7 +23,7 @@ CONDA_PACKAGES=(kubernetes-server=1.34.3 kubernetes-node=1.34.3
 # Unpacked into E2E_TOOLS, so they cannot clash with the machine's own runtime.
 UNPACKED_DEBS=(containerd runc containernetworking-plugins busybox-static catatonit prometheus)
 # Debian's Alertmanager starts only where it is installed.
-SYSTEM_DEBS=(buildah curl gcc iproute2 iptables libc6-dev libseccomp2 make openssl
+SYSTEM_DEBS=(buildah curl gcc git iproute2 iptables libc6-dev libseccomp2 make openssl
   prometheus-alertmanager util-linux)
 
 die() { echo "cluster: $*" >&2; exit 1; }

@@ -58,6 +58,7 @@ func newChartNode(t *testing.T, gpus int) chartNode {
 		kubectl(t, "label", "node", nodeName, "nvidia.com/gpu.present-")
 		mustRun(t, uninstallScript, "--keep-state")
 		waitForNoPods(t, n.namespace)
+		kubectl(t, "delete", "namespace", helmNamespace, "--ignore-not-found")
 		kubectl(t, "delete", "--raw", "/api/v1/namespaces/default/events")
 		if err := os.RemoveAll(agentStateDir); err != nil {
 			t.Error(err)
@@ -159,7 +160,7 @@ func wantNoTrace(t *testing.T, pod corev1.Pod) {
 
 func TestUnprivilegedAgentOnAnotherPortStillRestartsWhatAFaultHits(t *testing.T) {
 	n := newChartNode(t, 1)
-	_, _ = run(nil, "kubectl", "create", "namespace", helmNamespace) // another test may have
+	kubectl(t, "create", "namespace", helmNamespace)
 	kubectl(t, "label", "namespace", helmNamespace, "--overwrite", "pod-security.kubernetes.io/enforce=baseline")
 	_, err := n.helm("install")
 	kubectl(t, "label", "namespace", helmNamespace, "--overwrite", "pod-security.kubernetes.io/enforce=privileged")
@@ -169,7 +170,8 @@ func TestUnprivilegedAgentOnAnotherPortStillRestartsWhatAFaultHits(t *testing.T)
 
 	// The mount stands in for NVIDIA's runtime, which would add the library.
 	driver := strconv.Quote(n.sim.Dir)
-	n.mustHelm("install", "--set=privileged=false,port=9500,nvml.library="+n.sim.Library(),
+	addStandInNodes(t, "spare")
+	n.mustHelm("install", "--set=privileged=false,port=9500,remedy.taint=true,remedy.evict=true,remedy.dryRun=true,nvml.library="+n.sim.Library(),
 		`--set-json=extraVolumes=[{"name": "driver", "hostPath": {"path": `+driver+`}}]`,
 		`--set-json=extraVolumeMounts=[{"name": "driver", "mountPath": `+driver+`}]`)
 	agent := hostPID(t, listPods(t, helmNamespace)[0].Status.ContainerStatuses[0])
@@ -193,4 +195,10 @@ func TestUnprivilegedAgentOnAnotherPortStillRestartsWhatAFaultHits(t *testing.T)
 		t.Errorf("the run ended with %q", reason)
 	}
 	awaitCondition(t, "GPUProblem", "True")
+
+	t.Log("a dry run, with only the right to read, says what it would do")
+	wantDescribed(t, n.namespace, "node/"+nodeName, "GPURemedyDryRun", "Would taint")
+	server.wantDescribed("GPURemedyDryRun", "Would evict")
+	awaitTaint(t, false)
+	awaitSlots(t, helmNamespace, 0)
 }

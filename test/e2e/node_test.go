@@ -130,6 +130,7 @@ func (n *node) createNamespace(podSecurity string) {
 		n.t.Fatal(err)
 	}
 	n.namespace = created
+	n.t.Cleanup(func() { kubectl(n.t, "delete", "namespace", created, "--wait=false", "--ignore-not-found") })
 	kubectl(n.t, "label", "namespace", n.namespace, "pod-security.kubernetes.io/enforce="+podSecurity)
 }
 
