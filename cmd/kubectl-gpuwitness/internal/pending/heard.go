@@ -1,7 +1,6 @@
 package pending
 
 import (
-	"cmp"
 	"fmt"
 	"maps"
 	"slices"
@@ -47,8 +46,20 @@ func (q *inquiry) heard(said statement, open []*candidate) finding.Finding {
 		found.Fix = []string{kubectl("get", "nodes")}
 		return found
 	}
-	name := cmp.Or(q.pod.Spec.SchedulerName, corev1.DefaultSchedulerName)
-	found := scheduler(causeRefused, "The scheduler %s turned the pod away for a reason of its own: %s.", name, said.text)
+	return q.heardOwnWords(said)
+}
+
+// heardOwnWords quotes every clause that is not understood: the one about fewest
+// nodes is often the one about the GPU nodes.
+func (q *inquiry) heardOwnWords(said statement) finding.Finding {
+	who, reasons := "The scheduler, or an extender of it,", said.text
+	if q.hasOwnScheduler() {
+		who = "The scheduler " + q.pod.Spec.SchedulerName
+	}
+	if unknown := where(q.said.statements, func(s statement) bool { return s.Cause == clauseOther && !isAboutOtherNodes(s) }); len(unknown) > 0 {
+		reasons = list(unknown, func(s statement) string { return fmt.Sprintf("%s (%s)", s.text, show.Count(s.Nodes, "node")) })
+	}
+	found := scheduler(causeRefused, "%s turned the pod away in words of its own: %s.", who, reasons)
 	found.Fix = []string{"# Read that scheduler's log, and these:", q.podEvents()}
 	return found
 }
@@ -76,6 +87,11 @@ func (q *inquiry) heardShortage(said statement, open []*candidate) finding.Findi
 		}, found.Fix...)
 	case q.hasGPUsToSpare():
 		found.Summary = fmt.Sprintf("GPUs are free, but the nodes that have them have too little %s left for the pod. Pods that ask for no GPU may have stranded them.", noun(name))
+	}
+	// The nodes that are short may be ones that the pod was never meant for.
+	fences := where(q.said.statements, func(s statement) bool { return s.Cause == clauseTaint && q.taintWeight(s) != background })
+	if fenced := (message{statements: fences}).count(clauseTaint, ""); fenced > 0 && len(q.nodes) == 0 {
+		found.Summary += fmt.Sprintf(" A taint keeps it off %s: if it belongs there, the cause is a missing toleration.", show.Count(fenced, "other node"))
 	}
 	return found
 }
@@ -111,7 +127,7 @@ func (q *inquiry) heardTaint(said statement) finding.Finding {
 	case kindOf(taint) == cordoned:
 		found = scheduler(causeCordoned, "The pod cannot use %s with the taint %s.", nodes, taint.Key)
 	default:
-		found.Summary = fmt.Sprintf("The pod does not tolerate the taint %s on %s.", taint.ToString(), nodes)
+		found.Summary = fmt.Sprintf("The pod does not tolerate the taint %s on %s.", strings.TrimSuffix(taint.ToString(), ":"), nodes)
 		for _, toleration := range where(q.pod.Spec.Tolerations, func(toleration corev1.Toleration) bool { return toleration.Key == taint.Key }) {
 			found.Evidence = facts("It has a toleration of that key, with the value %q and the effect %q. One of them does not match.", toleration.Value, toleration.Effect)
 		}

@@ -88,19 +88,25 @@ func groupBy(nodes []*candidate, isWanted func(kind) bool) []group {
 
 // explainRoomElsewhere tells of nodes that one change to the pod would open.
 func (q *inquiry) explainRoomElsewhere(ranked ranking) []finding.Finding {
-	if !q.objects.HasAllPods || len(ranked.open) > 0 {
+	// A pod that no other node could ever hold may have been meant for the GPU nodes.
+	fitsNowhere := slices.ContainsFunc(ranked.groups, func(g group) bool { return g.kind == tooSmall })
+	if !q.objects.HasAllPods && !fitsNowhere || len(ranked.open) > 0 {
 		return nil
 	}
 	oneStepAway := where(q.pool, func(node *candidate) bool {
-		isFenced := q.gpu == "" && q.hasGPUs(node) || slices.ContainsFunc(node.untolerated, isControlPlane)
+		isFenced := q.gpu == "" && q.hasGPUs(node) && !fitsNowhere || slices.ContainsFunc(node.untolerated, isControlPlane)
 		return len(node.obstacles) == 1 && !isFenced
 	})
+	room := "There is room elsewhere. "
+	if !q.objects.HasAllPods {
+		room = "There may be room elsewhere. "
+	}
 	var findings []finding.Finding
 	for _, g := range groupBy(oneStepAway, func(k kind) bool {
 		return k == notSelected || k == tainted || k == volumeElsewhere || k == affinityUnmet
 	}) {
 		found := q.explain(g)
-		found.Summary = "There is room elsewhere. " + found.Summary
+		found.Summary = room + found.Summary
 		findings = append(findings, found)
 	}
 	return findings

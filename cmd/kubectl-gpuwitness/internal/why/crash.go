@@ -196,7 +196,7 @@ func (p *podCase) isSidecarAtEnd(c container) bool {
 func (p *podCase) unseenCrash(c container) []lead {
 	isLooping := c.waitingReason() == "CrashLoopBackOff"
 	hasNoStatus := c.status.State == corev1.ContainerState{} && c.Name == p.mainContainer().Name && p.pod.Status.Phase != corev1.PodRunning
-	if !isLooping && !hasNoStatus {
+	if _, neverRan := p.startFailure(c); neverRan || !isLooping && !hasNoStatus {
 		return nil
 	}
 	r, unseen := run{container: c, isOver: true}, &corev1.ContainerStateTerminated{}

@@ -54,9 +54,10 @@ func (p *podCase) whyNoGPU(c container, d diagnosis, said finding.Evidence) []le
 }
 
 func (c container) hiddenBy() string {
-	for name, hiding := range map[string][]string{"CUDA_VISIBLE_DEVICES": {"", "-1"}, "NVIDIA_VISIBLE_DEVICES": {"void", "none"}} {
-		if value, isSet := c.env(name); isSet && slices.Contains(hiding, value) {
-			return name + "=" + value
+	for _, hiding := range []string{"CUDA_VISIBLE_DEVICES=", "CUDA_VISIBLE_DEVICES=-1", "NVIDIA_VISIBLE_DEVICES=void", "NVIDIA_VISIBLE_DEVICES=none"} {
+		name, _, _ := strings.Cut(hiding, "=")
+		if value, isSet := c.env(name); isSet && name+"="+value == hiding {
+			return hiding
 		}
 	}
 	return ""

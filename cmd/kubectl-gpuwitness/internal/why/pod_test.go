@@ -45,6 +45,7 @@ func TestNotKnowingIsSaid(t *testing.T) {
 			s.crashed(137, 1, 1.7)
 		}, "kubelet killed", []string{"nothing says by what", "!host-out-of-memory"}},
 		{"a loop with no exit code", func(s *scene) { s.waits("CrashLoopBackOff", "") }, "application crash-loop", nil},
+		{"but not of a loop that the runtime explains", func(s *scene) { s.waits("CrashLoopBackOff", "unresolvable CDI devices") }, "kubelet cdi-device-unresolved", []string{"!crash-loop"}},
 	})
 }
 
