@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
+	corev1 "k8s.io/api/core/v1"
 	"k8s.io/cli-runtime/pkg/genericclioptions"
 
 	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/audit"
@@ -93,7 +94,17 @@ func auditFiles(cmd *cobra.Command, files []string, options audit.Options) (*aud
 	if len(contents.Nodes)+len(contents.Pods) == 0 {
 		return nil, errors.New("the input has no nodes and no pods: save them with `" + saveForAudit + "`")
 	}
+	if !hasNamespace(&contents.Objects, options.Namespace) {
+		return nil, fmt.Errorf("the input has nothing of namespace %q", options.Namespace)
+	}
 	return audit.Run(&contents.Objects, options), nil
+}
+
+// hasNamespace keeps a misspelt namespace, which has no findings, from passing.
+func hasNamespace(objects *cluster.Objects, name string) bool {
+	return name == "" ||
+		slices.ContainsFunc(objects.Namespaces, func(n corev1.Namespace) bool { return n.Name == name }) ||
+		slices.ContainsFunc(objects.Pods, func(p corev1.Pod) bool { return p.Namespace == name })
 }
 
 func auditCluster(cmd *cobra.Command, kubectl *genericclioptions.ConfigFlags, options audit.Options) (*audit.Report, error) {
@@ -105,8 +116,7 @@ func auditCluster(cmd *cobra.Command, kubectl *genericclioptions.ConfigFlags, op
 	if err := client.Read(cmd.Context(), &objects, audit.Queries(options.Namespace)...); err != nil {
 		return nil, err
 	}
-	// A misspelt namespace has no findings, and must not pass for that.
-	if options.Namespace != "" && len(objects.Namespaces)+len(objects.Pods) == 0 && !objects.CouldNotRead(cluster.Namespaces) {
+	if !hasNamespace(&objects, options.Namespace) && !objects.CouldNotRead(cluster.Namespaces) {
 		return nil, fmt.Errorf("there is no namespace %q", options.Namespace)
 	}
 	report := audit.Run(&objects, options)

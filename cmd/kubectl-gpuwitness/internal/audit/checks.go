@@ -66,7 +66,7 @@ var checks = []check{
 	},
 	{
 		name: "probe-timeout", severity: Error, noun: "GPU workload", summary: "whose probe times out in under 5 s",
-		advice: "The kubelet counts a timeout as a failure, so a slow agent can restart a healthy container. Set timeoutSeconds to 5 or more.",
+		advice: "The probe gives up on a slow agent and passes, unless the kubelet times it out first. Then a healthy container can restart.",
 		needs:  []source{pods}, find: hastyProbes,
 	},
 	{
