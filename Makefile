@@ -40,7 +40,8 @@ export GOFLAGS := $(sort $(shell go env GOFLAGS 2>/dev/null) -trimpath)
 # go-nvml wraps NVML's deprecated calls too, and gcc would warn of each.
 export CGO_CFLAGS ?= -O2 -g -Wno-deprecated-declarations
 
-GO_BUILD   := go build -ldflags '$(GO_LDFLAGS) -X github.com/gpuwitness/gpuwitness/internal/version.Version=$(VERSION)' -o '$(BIN)/'
+# gRPC's debug pages use templates, for whose sake the linker would keep every method.
+GO_BUILD   := go build -tags grpcnotrace -ldflags '$(GO_LDFLAGS) -X github.com/gpuwitness/gpuwitness/internal/version.Version=$(VERSION)' -o '$(BIN)/'
 # Helm and Prometheus: your own, or those of `test/e2e/cluster.sh install`.
 WITH_TOOLS := PATH="$$PATH:$${E2E_TOOLS:-/opt/gpuwitness-e2e}/bin"
 # Every shell script, whatever its name.

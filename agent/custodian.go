@@ -79,8 +79,7 @@ func (c *custodian) settle(ctx context.Context) (plan, bool) {
 }
 
 func (c *custodian) run(ctx context.Context) {
-	planner, tick := planner{began: clock.Uptime()}, time.NewTicker(time.Second)
-	defer tick.Stop()
+	planner := planner{began: clock.Uptime()}
 	current := c.begin(ctx, plan{}, plan{})
 	changed := c.loop.current.subscribe()
 	var asker chan plan
@@ -96,13 +95,17 @@ func (c *custodian) run(ctx context.Context) {
 			asker <- current.plan
 		}
 		asker = nil
+		var tick <-chan time.Time
+		if current.grip != holding { // which only news can end
+			tick = time.After(time.Second)
+		}
 		select {
 		case <-ctx.Done():
 			current.endsWithin(exitPatience)
 			return
 		case asker = <-c.requests:
 		case <-changed:
-		case <-tick.C:
+		case <-tick:
 		}
 	}
 }

@@ -11,7 +11,6 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"slices"
 	"time"
 
 	"golang.org/x/time/rate"
@@ -137,11 +136,12 @@ func (k *Kubelet) poll(ctx context.Context, client api.PodResourcesListerClient)
 
 // fillGaps puts back what a kubelet that may still be starting has left out.
 func (k *Kubelet) fillGaps(answer model.Allocations) model.Allocations {
-	listed := answer.Claims
+	devices, containers := map[model.DeviceID]bool{}, map[string]bool{}
+	for _, listed := range answer.Claims {
+		devices[listed.Device], containers[listed.Container.String()] = true, true
+	}
 	for _, before := range k.believed.Claims {
-		if !slices.ContainsFunc(listed, func(now model.Claim) bool {
-			return now.Device == before.Device || now.Container.String() == before.Container.String()
-		}) {
+		if !devices[before.Device] && !containers[before.Container.String()] {
 			answer.Claims = append(answer.Claims, before)
 		}
 	}

@@ -5,6 +5,8 @@ import (
 	"log/slog"
 	"os"
 	"os/signal"
+	"runtime"
+	"runtime/debug"
 	"strings"
 	"syscall"
 
@@ -26,6 +28,7 @@ func newAgentCommand() *cobra.Command {
 			if err := applyEnvironment(cmd.Flags()); err != nil {
 				return err
 			}
+			takeLittle()
 			config.Log = slog.New(slog.NewJSONHandler(cmd.ErrOrStderr(), nil))
 			ctx, stop := signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM)
 			defer stop()
@@ -55,6 +58,17 @@ func newAgentCommand() *cobra.Command {
 	cmd.Flags().IntVar(&config.RemedyBudget, "remedy-budget", config.RemedyBudget, "the most `nodes` of the cluster that may be under remedy at once")
 	cmd.Flags().BoolVar(&config.MetricsPodLabels, "metrics-pod-labels", config.MetricsPodLabels, "name namespaces, pods and containers in /metrics")
 	return cmd
+}
+
+// takeLittle sizes the runtime for the agent's work, and not for the node's
+// hundreds of processors. The runtime's own variables still win.
+func takeLittle() {
+	if os.Getenv("GOMAXPROCS") == "" {
+		runtime.GOMAXPROCS(min(runtime.GOMAXPROCS(0), 4))
+	}
+	if os.Getenv("GOGC") == "" {
+		debug.SetGCPercent(50)
+	}
 }
 
 // applyEnvironment fills in the flags that the command line left out.

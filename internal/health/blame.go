@@ -174,7 +174,7 @@ func (t *Tracker) chargeProcess(c *charge) bool {
 	}
 	hit := c.strike
 	hit.after = max(hit.after, min(c.process.Started, hit.after+time.Second)) // its run had begun by then
-	if _, own, ok := t.findRun(c.process.ContainerID); ok {
+	if _, own, ok := t.findRun(*c.process); ok {
 		hit.after = min(hit.after, own.end.After-1) // and its successor had not
 	}
 

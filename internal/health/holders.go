@@ -22,10 +22,13 @@ type holder struct {
 }
 
 func (t *Tracker) observeAllocations(allocations model.Allocations) {
-	listed := t.holdersIn(allocations)
+	listed, places := t.holdersIn(allocations)
 	kept := 0
 	for _, before := range t.holders {
-		i := slices.IndexFunc(listed, func(h *holder) bool { return sameContainer(h.ref, before.ref) })
+		i, isUnchanged := places[before.ref]
+		if !isUnchanged { // it is gone, or only one of the two has its UID
+			i = slices.IndexFunc(listed, func(h *holder) bool { return sameContainer(h.ref, before.ref) })
+		}
 		switch {
 		case i >= 0:
 			uid := cmp.Or(listed[i].ref.UID, before.ref.UID)
@@ -49,25 +52,26 @@ func (t *Tracker) observeAllocations(allocations model.Allocations) {
 	t.grantsStale = true
 }
 
-func (t *Tracker) holdersIn(allocations model.Allocations) []*holder {
-	var holders []*holder
-	byRef := map[model.ContainerRef]*holder{}
+// holdersIn returns the holders in the kubelet's answer, and each one's index.
+func (t *Tracker) holdersIn(allocations model.Allocations) (holders []*holder, places map[model.ContainerRef]int) {
+	places = map[model.ContainerRef]int{}
 	for _, claim := range allocations.Claims {
 		ref := claim.Container
 		ref.UID = t.uidOf(ref, allocations.Asked)
 		if known := t.pods[ref.UID]; known != nil && known.Finished {
 			continue // kubelets before 1.34 go on listing it
 		}
-		if byRef[ref] == nil {
-			byRef[ref] = &holder{ref: ref, since: t.now, left: never}
+		if _, isListed := places[ref]; !isListed {
+			added := &holder{ref: ref, since: t.now, left: never}
 			if t.resumed.Known && t.lastAsked == 0 {
-				byRef[ref].since.Boot += lookLag // it came while nobody was asking
+				added.since.Boot += lookLag // it came while nobody was asking
 			}
-			holders = append(holders, byRef[ref])
+			places[ref], holders = len(holders), append(holders, added)
 		}
-		byRef[ref].devices = append(byRef[ref].devices, claim.Device)
+		h := holders[places[ref]]
+		h.devices = append(h.devices, claim.Device)
 	}
-	return holders
+	return holders, places
 }
 
 // uidOf returns the UID of the pod that the kubelet meant by a name. An answer
@@ -76,6 +80,8 @@ func (t *Tracker) uidOf(named model.ContainerRef, asked model.Uptime) string {
 	known := t.byName[podName{named.Namespace, named.Pod}]
 	switch {
 	case known == nil || known.firstSeen > asked:
+		return named.UID
+	case named.UID == known.UID:
 		return named.UID
 	case named.UID != "" && slices.ContainsFunc(t.holders, func(h *holder) bool { return h.ref.UID == named.UID }):
 		return named.UID // a pod that was deleted by force keeps its devices until it has stopped

@@ -73,9 +73,9 @@ func (t *Tracker) forgetPod(uid string) {
 	}
 }
 
-func (t *Tracker) keepOnlyPods(uids []string) {
+func (t *Tracker) keepOnlyPods(uids map[string]bool) {
 	for uid := range t.pods {
-		if !slices.Contains(uids, uid) {
+		if !uids[uid] {
 			t.forgetPod(uid)
 		}
 	}
@@ -119,14 +119,24 @@ func (w *workloads) runsOf(ref model.ContainerRef) (runs []run, listed bool) {
 	return runs, listed
 }
 
-// findRun returns the run that a container ID stands for.
-func (w *workloads) findRun(containerID string) (model.ContainerRef, run, bool) {
-	for _, known := range w.pods {
-		for container, runs := range known.runs {
-			i := slices.IndexFunc(runs, func(r run) bool { return r.ContainerID == containerID })
-			if i >= 0 && containerID != "" {
-				return known.ref(container), runs[i], true
-			}
+// findRun returns the run that a process is in.
+func (w *workloads) findRun(process model.Process) (model.ContainerRef, run, bool) {
+	if known := w.pods[process.PodUID]; known != nil {
+		return known.findRun(process.ContainerID)
+	}
+	for _, known := range w.pods { // a static pod has another UID in the API than on its node
+		if ref, found, ok := known.findRun(process.ContainerID); ok {
+			return ref, found, true
+		}
+	}
+	return model.ContainerRef{}, run{}, false
+}
+
+func (p *pod) findRun(containerID string) (model.ContainerRef, run, bool) {
+	for container, runs := range p.runs {
+		i := slices.IndexFunc(runs, func(r run) bool { return r.ContainerID == containerID })
+		if i >= 0 && containerID != "" {
+			return p.ref(container), runs[i], true
 		}
 	}
 	return model.ContainerRef{}, run{}, false

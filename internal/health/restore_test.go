@@ -47,7 +47,11 @@ func (n *node) reboot() {
 
 // catchUp has the API server and the kubelet say how things stand.
 func (n *node) catchUp() {
-	n.observe(model.PodList{UIDs: record.Each(n.pods, func(p *testPod) string { return p.UID })})
+	listed := map[string]bool{}
+	for _, p := range n.pods {
+		listed[p.UID] = true
+	}
+	n.observe(model.PodList{UIDs: listed})
 	for _, p := range n.pods {
 		n.observe(p.Pod)
 	}

@@ -58,7 +58,7 @@ func (t *Tracker) locate(process model.Process, g *gpu) (model.ContainerRef, pla
 	if process.PodUID == "" {
 		return model.ContainerRef{}, onHost
 	}
-	if ref, _, ok := t.findRun(process.ContainerID); ok {
+	if ref, _, ok := t.findRun(process); ok {
 		return ref, inContainer
 	}
 	if t.works(model.Kubernetes) && t.pods[process.PodUID].hasContainerIDs() {

@@ -78,7 +78,7 @@ type PodGone struct {
 
 // PodList names every pod of the node. Any other was deleted unseen.
 type PodList struct {
-	UIDs []string
+	UIDs map[string]bool
 }
 
 // An Owner is the workload that a pod belongs to. It is empty for a bare pod.

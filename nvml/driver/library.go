@@ -5,6 +5,7 @@ package driver
 import (
 	"fmt"
 	"slices"
+	"sync"
 
 	"github.com/NVIDIA/go-nvml/pkg/dl"
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
@@ -75,6 +76,7 @@ func threeVersions(symbol string) function { return function{symbol + "_v3", sym
 // missing ends the process, so every call is preceded by has or made by call.
 type library struct {
 	nvml.Interface
+	found *sync.Map // by a function's first symbol, whether the library has it
 }
 
 func openLibrary(path string) (library, error) {
@@ -89,7 +91,7 @@ func openLibrary(path string) (library, error) {
 		}
 	}
 
-	lib := library{nvml.New(nvml.WithLibraryPath(path))}
+	lib := library{nvml.New(nvml.WithLibraryPath(path)), new(sync.Map)}
 	switch result := lib.Init(); result {
 	case nvml.SUCCESS:
 		return lib, nil
@@ -100,8 +102,14 @@ func openLibrary(path string) (library, error) {
 	}
 }
 
+// has remembers its answers, since looking a symbol up costs more than most calls.
 func (lib library) has(f function) bool {
-	return slices.ContainsFunc(f, func(symbol string) bool { return lib.Extensions().LookupSymbol(symbol) == nil })
+	found, ok := lib.found.Load(f[0])
+	if !ok {
+		found = slices.ContainsFunc(f, func(symbol string) bool { return lib.Extensions().LookupSymbol(symbol) == nil })
+		lib.found.Store(f[0], found)
+	}
+	return found == true
 }
 
 // call calls get, which is the binding's name for f, if the library has f.

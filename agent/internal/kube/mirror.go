@@ -2,7 +2,6 @@ package kube
 
 import (
 	"maps"
-	"slices"
 	"sync"
 
 	corev1 "k8s.io/api/core/v1"
@@ -54,7 +53,7 @@ func (m *mirror) wroteNode(node *corev1.Node) {
 }
 
 // listedNodes trusts a list over all else: after a restore of etcd, versions go back.
-func (m *mirror) listedNodes(uids []string) {
+func (m *mirror) listedNodes(uids map[string]bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.written = nil
@@ -83,8 +82,8 @@ func (m *mirror) dropPod(uid string) {
 	delete(m.pods, uid)
 }
 
-func (m *mirror) listedPods(uids []string) {
+func (m *mirror) listedPods(uids map[string]bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	maps.DeleteFunc(m.pods, func(uid string, _ Pod) bool { return !slices.Contains(uids, uid) })
+	maps.DeleteFunc(m.pods, func(uid string, _ Pod) bool { return !uids[uid] })
 }

@@ -45,16 +45,14 @@ func repeat(ctx context.Context, changed, also <-chan struct{}, pass func(contex
 		if next := pass(ctx); !next.IsZero() {
 			due = time.After(time.Until(next))
 		}
-		select {
-		case <-ctx.Done():
-		case <-time.After(passPause):
-		}
+		rested := time.Now().Add(passPause)
 		select {
 		case <-ctx.Done():
 		case <-changed:
 		case <-also:
 		case <-due:
 		}
+		time.Sleep(time.Until(rested))
 	}
 }
 

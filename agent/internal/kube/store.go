@@ -10,7 +10,7 @@ import (
 type store[Object metav1.Object] struct {
 	changed func(Object)
 	gone    func(uid string)
-	listed  func(uids []string)
+	listed  func(uids map[string]bool)
 }
 
 func (s store[Object]) Add(item any) error { return s.Update(item) }
@@ -32,10 +32,10 @@ func (s store[Object]) Delete(item any) error {
 }
 
 func (s store[Object]) Replace(items []any, _ string) error {
-	var uids []string
+	uids := map[string]bool{}
 	for _, item := range items {
 		if object, ok := item.(Object); ok {
-			uids = append(uids, string(object.GetUID()))
+			uids[string(object.GetUID())] = true
 			s.changed(object)
 		}
 	}

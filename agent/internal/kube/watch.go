@@ -29,7 +29,7 @@ func (c *Client) Watch(ctx context.Context, report func(model.Observation)) erro
 	pods := store[*corev1.Pod]{
 		changed: func(pod *corev1.Pod) { c.seen.setPod(pod); report(podOf(pod)) },
 		gone:    func(uid string) { c.seen.dropPod(uid); report(model.PodGone{UID: uid}) },
-		listed:  func(uids []string) { c.seen.listedPods(uids); report(model.PodList{UIDs: uids}) },
+		listed:  func(uids map[string]bool) { c.seen.listedPods(uids); report(model.PodList{UIDs: uids}) },
 	}
 	nodes := store[*corev1.Node]{
 		changed: func(node *corev1.Node) {
@@ -39,7 +39,7 @@ func (c *Client) Watch(ctx context.Context, report func(model.Observation)) erro
 			status.set(&status.node, nil)
 		},
 		gone: func(string) { c.seen.setNode(nil); status.set(&status.node, c.noSuchNode()) },
-		listed: func(uids []string) {
+		listed: func(uids map[string]bool) {
 			c.seen.listedNodes(uids)
 			if len(uids) == 0 {
 				status.set(&status.node, c.noSuchNode())

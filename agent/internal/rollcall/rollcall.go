@@ -3,7 +3,6 @@
 package rollcall
 
 import (
-	"slices"
 	"sync"
 	"time"
 
@@ -54,7 +53,7 @@ func (r *Roll) Observe(observation model.Observation, now time.Time) {
 		r.forget(seen.UID)
 	case model.PodList:
 		for uid := range r.byUID {
-			if !slices.Contains(seen.UIDs, uid) {
+			if !seen.UIDs[uid] {
 				r.forget(uid)
 			}
 		}
