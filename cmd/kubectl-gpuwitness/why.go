@@ -52,6 +52,9 @@ also which pod failed first. It only reads, and exits 0 whenever it gave an answ
 			if q.log, err = saved.ReadLog(*logFile, cmd.InOrStdin()); err != nil {
 				return err
 			}
+			if q.log == "" {
+				cmd.PrintErrf("Warning: the log in %s is empty. After a restart, `kubectl logs --previous` has the run that ended.\n", saved.Name(*logFile))
+			}
 		}
 		ask := q.askCluster
 		if len(q.files) > 0 {

@@ -160,6 +160,15 @@ func TestWhyOfAFileHasTheContractsJSON(t *testing.T) {
 	}
 }
 
+func TestWhyWarnsOfAnEmptyLogAndStillAnswers(t *testing.T) {
+	var stdout, stderr strings.Builder
+	if code := execute(t.Context(), []string{"why", "-f", saveFile(t, savedCrash), "--logs", saveFile(t, "\n")}, &stdout, &stderr); code != 0 {
+		t.Fatalf("exit code %d: %s", code, &stderr)
+	}
+	wantInOrder(t, stderr.String(), "is empty", "--previous")
+	wantInOrder(t, stdout.String(), "exit-error")
+}
+
 func TestWhyRefusesAQuestionThatItCannotAnswer(t *testing.T) {
 	saved, flags := saveFile(t, savedCrash), watchedFleet(t, 1).Flags()
 	for want, args := range map[string][]string{

@@ -158,9 +158,12 @@ func (q *inquiry) explainBusy(g group) finding.Finding {
 	found := scheduler(causeInUse, "The GPUs on %s are all in use, by %s.", nodeNames(g.nodes), holdings(holders, name))
 	found.Fix = []string{"# Wait for one of them to finish, or ask its owner. A higher priorityClassName would preempt them."}
 	switch {
-	case free >= need && q.objects.HasAllPods:
+	case free >= need:
 		found = scheduler(causeFragmented, "The free GPUs are fragmented: %s free across %s, but the pod needs %d on one node, and the most is %d, on %s.",
 			isOrAre(free), show.Count(len(where(g.nodes, func(node *candidate) bool { return node.Free(name) > 0 })), "node"), need, roomiest.Free(name), roomiest.Name)
+		if !q.objects.HasAllPods {
+			found.Summary += " Pods that could not be read may hold more."
+		}
 		found.Fix = []string{
 			fmt.Sprintf("# Free %d more on %s by moving pods that can be interrupted, or ask for %d.", need-roomiest.Free(name), roomiest.Name, roomiest.Free(name)),
 			"# The scheduler's MostAllocated scoring packs small pods together, which keeps whole nodes free.",

@@ -86,7 +86,10 @@ var explainers = map[kind]func(*inquiry, group) finding.Finding{
 
 func (q *inquiry) explain(g group) finding.Finding { return explainers[g.kind](q, g) }
 
-// The causes of findings. They are promised: docs/why-pending.md lists each.
+// CauseSilent is the cause for a pod that no scheduler has tried.
+const CauseSilent = "scheduler-silent"
+
+// The other causes of findings. They are promised: docs/why-pending.md lists each.
 const (
 	causeInUse          = "gpus-in-use"
 	causeFragmented     = "gpus-fragmented"
@@ -120,7 +123,6 @@ const (
 	causeClaimMissing   = "dra-claim-missing"
 	causeClaimUnmet     = "dra-claim-unallocated"
 	causeGated          = "scheduling-gated"
-	causeSilent         = "scheduler-silent"
 	causeRefused        = "scheduler-refused"
 	causeNominated      = "node-nominated"
 	causeScalingUp      = "scaling-up"

@@ -212,7 +212,11 @@ func TestPodsThatCouldNotBeReadMayHoldWhatLooksFree(t *testing.T) {
 	a, etl, needy := node("a", "4"), running("etl", "a", asks("cpu: 7")), asks("nvidia.com/gpu: 1, cpu: 4")
 	wantEach(t, somePods, []wait{
 		{name: "GPUs", said: noGPU, objects: []string{a}, want: "scheduler insufficient-gpu|pods that could not be read hold them"},
-		{name: "so they are not called stranded", spec: needy, said: "1 Insufficient cpu, " + noGPU, objects: []string{a, etl}, want: "scheduler insufficient-cpu|at most 1|!stranded"},
+		{
+			name: "which leaves them fragmented at best", spec: gpus(4), said: "2 Insufficient nvidia.com/gpu", want: "scheduler gpus-fragmented|may hold more",
+			objects: []string{a, node("b", "4"), running("p", "a", gpus(1)), running("q", "b", gpus(1))},
+		},
+		{name: "they are not called stranded", spec: needy, said: "1 Insufficient cpu, " + noGPU, objects: []string{a, etl}, want: "scheduler insufficient-cpu|at most 1|!stranded"},
 		{name: "unless the scheduler missed none", spec: needy, said: "1 Insufficient cpu", objects: []string{a, etl}, want: "scheduler gpus-stranded"},
 	})
 }

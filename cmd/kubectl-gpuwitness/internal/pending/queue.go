@@ -68,7 +68,7 @@ func (q *inquiry) explainSilence(ranked ranking) []finding.Finding {
 		return nil
 	}
 	name := q.pod.Spec.SchedulerName
-	found := scheduler(causeSilent, "The scheduler has said nothing of this pod: it is very new, or the scheduler is down or far behind.")
+	found := scheduler(CauseSilent, "The scheduler has said nothing of this pod: it is very new, or the scheduler is down or far behind.")
 	found.Fix = []string{q.podEvents(), kubectl("get", "lease", "-n", "kube-system", "kube-scheduler", "-o", "yaml")}
 	if q.hasOwnScheduler() {
 		found.Summary = fmt.Sprintf("The pod names the scheduler %s, which has said nothing of it: check that one of that name is running.", name)

@@ -1,9 +1,9 @@
 package saved
 
 import (
-	"bytes"
 	"fmt"
 	"io"
+	"strings"
 )
 
 // ReadLog returns the end of a saved log, which is where a crash shows.
@@ -13,5 +13,6 @@ func ReadLog(path string, stdin io.Reader) (string, error) {
 	if err != nil {
 		return "", fmt.Errorf("cannot read the log %s: %w", Name(path), err)
 	}
-	return string(bytes.TrimSpace(text[max(len(text)-kept, 0):])), nil
+	// A log that was copied from a chat or a web page has no-break spaces.
+	return strings.TrimSpace(strings.ReplaceAll(string(text[max(len(text)-kept, 0):]), "\u00a0", " ")), nil
 }

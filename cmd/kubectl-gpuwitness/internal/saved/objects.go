@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"reflect"
 	"strings"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	eventsv1 "k8s.io/api/events/v1"
@@ -152,6 +153,9 @@ func keep[T any, P interface {
 	if err := doc.decode(object); err != nil {
 		if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
 			err = fmt.Errorf("%s has a value of the wrong type (%s)", wrong.Field, wrong.Value)
+		}
+		if wrong, ok := errors.AsType[*time.ParseError](err); ok { // which stops the decoder, often before the name
+			return fmt.Errorf("one %s has the time %q, which is not written as 2006-01-02T15:04:05Z", kind, wrong.Value)
 		}
 		return fmt.Errorf("the %s %q is malformed: %w", kind, object.GetName(), err)
 	}

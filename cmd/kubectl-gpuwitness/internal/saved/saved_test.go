@@ -52,6 +52,7 @@ func TestObjectsReadAlikeHoweverTheyWereSaved(t *testing.T) {
 		"YAML documents":   "# saved\n---\n" + asYAML(t, pod) + "---\n---\n" + asYAML(t, newEvent) + "...\n",
 		"appended YAML":    asYAML(t, pod) + asYAML(t, event),
 		"appended Lists":   asYAML(t, list) + asYAML(t, list),
+		"Python's times":   strings.Replace(asYAML(t, list), `"2024-03-01T08:00:00Z"`, "2024-03-01 08:00:00+00:00", 1),
 		"indented YAML":    "  " + strings.ReplaceAll(asYAML(t, list), "\n", "\n  "),
 		"CRLF and a mark":  "\ufeff" + strings.ReplaceAll(asYAML(t, list), "\n", "\r\n"),
 		"UTF-16 JSON":      utf16(list),
@@ -116,6 +117,7 @@ func TestWhatIsNotObjectsGetsAnErrorThatSaysWhatItIs(t *testing.T) {
 		pod + "\n\n{\"kind\": ]}":                                   "line 3",
 		"kind: Pod\nmetadata:\n\tname: chat":                        "line 3",
 		`{"kind": "Pod", "metadata": {"name": "chat"}, "spec": []}`: `the Pod "chat" is malformed: spec`,
+		strings.Replace(event, "08:00:00Z", "8am", 1):               `one Event has the time "2024-03-01T8am"`,
 		bomb:      "aliases",
 		"&a [*a]": "aliases",
 	} {
@@ -144,9 +146,23 @@ func TestFilesAndDirectoriesAreJoinedWithinALimit(t *testing.T) {
 	}
 }
 
-func FuzzReadNeverPanics(f *testing.F) {
+func TestALogReadsAlikeHoweverItWasSaved(t *testing.T) {
+	const want = "CUDA out of memory"
+	utf16, _ := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(want + "\r\n")
+	for _, text := range []string{utf16, "\ufeff" + want, "CUDA\u00a0out\u00a0of memory\n"} {
+		if got, err := ReadLog("-", strings.NewReader(text)); got != want || err != nil {
+			t.Errorf("%q reads as %q, with the error %v", text, got, err)
+		}
+	}
+}
+
+func FuzzReadFailsOnlyWithAnErrorThatNamesTheFile(f *testing.F) {
 	for _, seed := range []string{list, newEvent, "kind: Pod\nmetadata: {<<: [a], ? [x] : y}\n", "items: 3", "[null, [], 1]"} {
 		f.Add(seed)
 	}
-	f.Fuzz(func(_ *testing.T, text string) { _, _ = read(text) })
+	f.Fuzz(func(t *testing.T, text string) {
+		if _, err := read(text); err != nil && !strings.HasPrefix(err.Error(), "cannot read standard input: ") {
+			t.Errorf("%q gives %v", text, err)
+		}
+	})
 }

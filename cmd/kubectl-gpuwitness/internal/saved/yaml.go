@@ -12,6 +12,7 @@ import (
 	"sync"
 
 	"go.yaml.in/yaml/v3"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 )
 
 const (
@@ -180,6 +181,8 @@ func convert(node *yaml.Node, want reflect.Type) any {
 		return nil
 	case want.Kind() == reflect.String:
 		return node.Value
+	case want == reflect.TypeFor[metav1.Time](), want == reflect.TypeFor[metav1.MicroTime]():
+		return strings.Replace(node.Value, " ", "T", 1) // as Python writes a time
 	}
 	var value any
 	if node.ShortTag() == "!!timestamp" || node.Decode(&value) != nil {

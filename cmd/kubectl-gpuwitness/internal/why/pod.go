@@ -36,12 +36,7 @@ func (in *inquiry) newCase(pod *corev1.Pod) *podCase {
 func (in *inquiry) explainPod(pod *corev1.Pod) report {
 	p := in.newCase(pod)
 	if p.isUnscheduled() {
-		answer := pending.Explain(pod, &in.Objects)
-		for _, found := range answer.Findings {
-			found.Pods = []string{fullName(pod)}
-			p.leads = append(p.leads, lead{Finding: found})
-		}
-		p.clauses, p.ruledOut = answer.Clauses, answer.RuledOut
+		p.explainWait()
 	} else {
 		p.leads = slices.Concat(p.termination(), p.podFailure(), p.startFailures(), p.crashes())
 		p.addHarm()
@@ -51,6 +46,24 @@ func (in *inquiry) explainPod(pod *corev1.Pod) report {
 	p.state, p.isWell = p.describe()
 	p.sort()
 	return p.report
+}
+
+func (p *podCase) explainWait() {
+	answer := pending.Explain(p.pod, &p.Objects)
+	// No scheduler has seen a manifest, so its silence means nothing.
+	isManifest := p.pod.Status.Phase == "" && p.pod.CreationTimestamp.IsZero()
+	for _, found := range answer.Findings {
+		if found.Pods = []string{fullName(p.pod)}; !isManifest || found.Cause != pending.CauseSilent {
+			p.leads = append(p.leads, lead{Finding: found})
+		}
+	}
+	p.clauses, p.ruledOut = answer.Clauses, answer.RuledOut
+	if p.Now.IsZero() && len(p.Nodes) == 0 {
+		p.unread = append(p.unread, "nodes: not in the file")
+	}
+	if p.Now.IsZero() && !p.HasAllPods {
+		p.unread = append(p.unread, "other namespaces' pods, which may hold what looks free: save them with -A")
+	}
 }
 
 func (p *podCase) isUnscheduled() bool {

@@ -2,6 +2,7 @@ package why
 
 import (
 	"testing"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
@@ -39,6 +40,9 @@ func TestAHealthyPodIsGivenNoProblem(t *testing.T) {
 func TestNotKnowingIsSaid(t *testing.T) {
 	tell(t, chat, []story{
 		{"unready", func(s *scene) { s.status().Ready = false }, "unknown", []string{"not known", "it is Ready", "events: not in the file"}},
+		{"a manifest", func(s *scene) {
+			s.Spec.NodeName, s.Status, s.CreationTimestamp.Time, s.node = "", corev1.PodStatus{}, time.Time{}, nil
+		}, "unknown", []string{"has no status", "nodes: not in the file", "save them with -A"}},
 		{"being created", func(s *scene) { s.waits("ContainerCreating", "") }, "unknown", nil},
 		{"killed, with limits", func(s *scene) {
 			s.spec().Resources.Limits[corev1.ResourceMemory] = resource.MustParse("1Gi")
