@@ -46,9 +46,10 @@ func TestHealthDoesNoIO(t *testing.T) {
 
 func TestProgramsLinkOnlyWhatTheyNeed(t *testing.T) {
 	for program, banned := range map[string][]string{
-		"cmd/gpuwitness":        {"github.com/NVIDIA/", "k8s.io/client-go/kubernetes", module + "test/"},
-		"cmd/gpuwitness-probe":  {"github.com/NVIDIA/", "k8s.io/", "google.golang.org/", "github.com/spf13/", module + "test/"},
-		"cmd/gpuwitness-driver": {"k8s.io/", "google.golang.org/", module + "test/"},
+		"cmd/gpuwitness":         {"github.com/NVIDIA/", "k8s.io/client-go/kubernetes", module + "test/"},
+		"cmd/gpuwitness-probe":   {"github.com/NVIDIA/", "k8s.io/", "google.golang.org/", "github.com/spf13/", module + "test/"},
+		"cmd/kubectl-gpuwitness": {"github.com/NVIDIA/", module + "agent", module + "nvml", module + "test/"},
+		"cmd/gpuwitness-driver":  {"k8s.io/", "google.golang.org/", module + "test/"},
 	} {
 		for _, dependency := range goList(t, program, "Deps") {
 			if slices.ContainsFunc(banned, func(prefix string) bool { return strings.HasPrefix(dependency, prefix) }) {

@@ -116,11 +116,12 @@ func format1() Contents {
 		Links:     []record.Link{{Index: 5, RemotePCI: "0000:c3:00", RemotePort: new(33)}},
 		Users:     []record.User{{Process: process, Seen: 880 * s, MPSClient: true}},
 		State:     "failed", Was: "degraded", Since: at(2), Replaces: "GPU-9999",
-		Problems:   []record.Problem{{Cause: ecc, Historic: true, CuredIfAnswers: new(950 * s)}},
+		Problems:   []record.Problem{{Cause: ecc, Historic: true, At: 901 * s, CuredIfAnswers: new(950 * s)}},
 		Conditions: []record.Condition{{Name: "thermal", State: "degraded", Action: "inspect", Reason: "It is hot.", LastSeen: 870 * s}},
 		Xids:       map[int]int{31: 1, 48: 2},
 		Strikes:    []record.Strike{strike},
 		Recoveries: []time.Time{at(3)},
+		Offer:      record.Offer{Most: 4, Mismatch: "still-offered", Since: record.Moment{Boot: 905 * s, Wall: at(13)}, Raised: true},
 		Faulted:    map[string]time.Time{"ml/Deployment/train": at(4)},
 	}
 	holder := record.Holder{
@@ -146,13 +147,20 @@ func format1() Contents {
 		},
 		DriverVersion: "580.65.06", GPUs: []record.GPU{gpu}, Holders: []record.Holder{holder}, Pods: []record.Pod{pod},
 		MPS: true, NewestRun: 306 * s, NodeStrikes: []record.Strike{strike}, LastIncident: 7,
+		Plugin: record.Plugin{
+			KubeletStarted: at(14), SocketCreated: at(15), Registered: at(16), WasPaused: true, UsesDRA: true, Drops: []time.Duration{700 * s},
+			Gap: &record.OpenGap{
+				Began: record.Moment{Boot: 910 * s, Wall: at(17)}, Excuse: "The kubelet restarted.", Drops: 1, Back: new(920 * s), Cause: "crashed", Detail: "Its socket is stale.",
+			},
+			Ended: []record.EndedGap{{Began: at(18), Ended: at(19), Length: 60 * s, AtMost: true, Cause: "crashed", Alarm: "It was down.", Drops: 2}},
+		},
 		Charges: []record.Charge{{
 			Strike: strike, GPUInstance: new(1), ComputeInstance: new(2), Process: &process, Doubt: &record.Process{PID: 4243},
 			Comm: "python", Certain: true, Due: 1010 * s,
 		}},
 	}
 	incidents := []record.Incident{
-		{Serial: 6, ID: "incident-6", First: at(8), Last: at(9), Cause: pageFault, State: "healthy", Action: "restart-application"},
+		{Serial: 6, ID: "incident-6", Drill: true, First: at(8), Last: at(9), Cause: pageFault, State: "healthy", Action: "restart-application"},
 		{
 			Serial: 7, ID: "incident-7", PCI: "0000:3b:00", UUID: "GPU-aaaa", Index: new(0), Switch: true,
 			First: at(10), Last: at(11), Historic: true, Cause: ecc, State: "failed", Action: "reset-gpu", PID: 4242, Comm: "python",
