@@ -11,6 +11,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strings"
 	"time"
 
 	"golang.org/x/time/rate"
@@ -86,7 +87,7 @@ func (k *Kubelet) Watch(ctx context.Context, report func(model.Observation)) err
 			socket, k.doubtUntil = now, clock.Uptime()+settleTime
 		}
 		switch allocations, err := k.poll(ctx, client); {
-		case status.Code(err) == codes.ResourceExhausted && isUp: // other clients are busy
+		case status.Code(err) == codes.ResourceExhausted && !isTooLarge(err) && isUp: // other clients are busy
 		case err != nil:
 			return k.explain(err)
 		default:
@@ -151,8 +152,15 @@ func (k *Kubelet) fillGaps(answer model.Allocations) model.Allocations {
 	return answer
 }
 
+// isTooLarge goes by gRPC's words, since its code is also that of a busy kubelet.
+func isTooLarge(err error) bool {
+	return strings.Contains(status.Convert(err).Message(), "larger than max")
+}
+
 func (k *Kubelet) explain(err error) error {
 	switch {
+	case isTooLarge(err):
+		return fmt.Errorf("the kubelet's list of pods and devices is over the limit of %d MiB: offer fewer replicas of each GPU", largestAnswer>>20)
 	case errors.Is(err, fs.ErrNotExist):
 		return fmt.Errorf("%s does not exist: unless the kubelet is restarting, mount its pod-resources directory and name it with --pod-resources-dir", k.socket)
 	case errors.Is(err, fs.ErrPermission):

@@ -2,6 +2,7 @@ package podresources
 
 import (
 	"context"
+	"strings"
 	"testing"
 
 	"go.uber.org/goleak"
@@ -45,5 +46,21 @@ func TestEmptyAnswerIsBelievedOnlyIfItLasts(t *testing.T) {
 	}
 	if last.Asked-doubted.Asked < settleTime || last.Offered == nil {
 		t.Errorf("the answer %+v was believed %v after the first empty one", last, last.Asked-doubted.Asked)
+	}
+}
+
+func TestAnAnswerPastTheLimitIsNotTakenForABusyKubelet(t *testing.T) {
+	node := simnode.ForTest(t, simnode.Options{GPUs: 1})
+	kubelet := NewKubelet(node.PodResourcesDir(), node.DevicePluginsDir())
+	err := kubelet.Watch(t.Context(), func(seen model.Observation) {
+		if _, isUp := seen.(model.SourceStatus); isUp {
+			if err := node.Kubelet.AddPod(simnode.Pod{Name: strings.Repeat("x", largestAnswer)}); err != nil {
+				t.Fatal(err)
+			}
+			kubelet.Nudge()
+		}
+	})
+	if err == nil || !strings.Contains(err.Error(), "over the limit of 16 MiB") {
+		t.Errorf("Watch = %v, want the limit named", err)
 	}
 }

@@ -12,7 +12,6 @@ type Return int
 
 // The results that a test may want a call to give.
 const (
-	NotSupported    Return = 3
 	NoPermission    Return = 4
 	DriverNotLoaded Return = 9
 	GPUIsLost       Return = 15
