@@ -77,6 +77,16 @@ func TestReleaseWorksOutsideTheCheckout(t *testing.T) {
 		t.Setenv("PATH", plugin+":"+os.Getenv("PATH"))
 		wantText(t, runIn(t, dist, "kubectl_complete-gpuwitness", "wh"), "why")
 	})
+	t.Run("Helm takes the plugin as a post-renderer", func(t *testing.T) {
+		t.Setenv("PATH", plugin+":"+os.Getenv("PATH"))
+		t.Setenv("HELM_DATA_HOME", t.TempDir())
+		chart := filepath.Join(t.TempDir(), "server")
+		runIn(t, node, "helm", "create", chart)
+		runIn(t, node, "helm", "plugin", "install", "deploy/recipes/helm-plugin")
+		wantText(t, runIn(t, node, "helm", "template", chart, `--set=resources.limits.nvidia\.com/gpu=1`,
+			"--post-renderer=gpuwitness", "--post-renderer-args=--readiness"),
+			`live, --also, "http://:80/"`, `ready, --also, "http://:80/"`, "gpuwitness:"+candidate)
+	})
 	t.Run("krew is told of the archive", func(t *testing.T) {
 		manifest := parseAs[struct {
 			Spec struct {
@@ -114,7 +124,7 @@ func followNodeReadme(t *testing.T, dir string) {
 		}
 		return nil
 	})
-	wants := []string{"H100", "serving/chat/main (culprit)", "Xid 31", "fallen off the bus"}
+	wants := []string{"serving/chat/main", "serving/chat/main (culprit)", "Xid 31", "fallen off the bus"}
 	if len(commands) != 1+len(wants) {
 		t.Fatalf("the README has other commands: %q", commands)
 	}
