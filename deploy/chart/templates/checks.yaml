@@ -30,6 +30,10 @@
 {{- if and $v.dcgm.library (not $v.dcgm.address) }}
   {{- fail "dcgm.library is set, but DCGM is off until dcgm.address is" }}
 {{- end }}
+{{- $dcgmPort := $v.dcgm.address | splitList ":" | last | atoi }}
+{{- if and $v.dcgm.address (or (lt $dcgmPort 1) (gt $dcgmPort 65535)) }}
+  {{- fail (printf "dcgm.address is %s, and a port is from 1 to 65535" $v.dcgm.address) }}
+{{- end }}
 {{- if not $v.privileged }}
   {{- range $name, $path := dict "kmsg.path" $v.kmsg.path "nvml.library" $v.nvml.library "nvml.driverRoot" $v.nvml.driverRoot "dcgm.library" $v.dcgm.library }}
     {{- if regexMatch "^/(host(/|$)|dev/kmsg$)" $path }}
