@@ -141,7 +141,7 @@ func TestHistoryGivesWhatTheUsersRightsAllow(t *testing.T) {
 		"a namespace": {fakecluster.Outside("ml"), []string{"ml/train-0 (victim)", "events", "You may not look for the agents"}},
 		"no portforward": {
 			func(r fakecluster.Request) bool { return r.Subresource == "portforward" },
-			[]string{"ml/train-0 (victim)", "agent", "were reached by pods/proxy"},
+			[]string{"ml/train-0 (victim)", "agent", "by pods/proxy"},
 		},
 		"neither portforward nor proxy": {
 			func(r fakecluster.Request) bool { return r.Subresource != "" },

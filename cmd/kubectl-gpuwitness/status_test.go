@@ -143,7 +143,7 @@ func TestStatusPrefersTheAgentsWordAndKeepsItText(t *testing.T) {
 	}}})
 	wantInOrder(t, outputOf(t, c, "status", "node/Failed", "hot", "fine", "--context", "fake"),
 		"Problems on 2 of 3 GPU nodes", `failed: GPU 2 has failed. Xid 79\x1b[2J. Held by ml/train. Reboot.`, "--context fake cordon failed",
-		"fine: GPU 4 is draining.", "24 present, 22 offered, 10 in use, 14 free, 1 failed", "failed 2 GPU-2 failed reboot-node ml/train")
+		"--context fake drain failed --ignore-daemonsets", "fine: GPU 4 is draining.", "24 present, 22 offered, 10 in use, 14 free, 1 failed", "failed 2 GPU-2 failed reboot-node ml/train")
 }
 
 func TestStatusFitsOneScreenHoweverManyNodesFail(t *testing.T) {

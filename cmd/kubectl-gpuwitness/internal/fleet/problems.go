@@ -57,7 +57,8 @@ func gpuFailed(s *site) *Problem {
 	if s.failed() == 0 {
 		return nil
 	}
-	problem := &Problem{Summary: describeGPUs(s.gpusIn(model.Failed))}
+	failed := s.gpusIn(model.Failed)
+	problem := &Problem{Summary: describeGPUs(failed)}
 	if condition := s.condition(api.NodeGPUProblem); condition.Status == corev1.ConditionTrue {
 		problem.Since, problem.Summary = condition.LastTransitionTime.Time, cmp.Or(problem.Summary, condition.Message)
 	}
@@ -68,6 +69,10 @@ func gpuFailed(s *site) *Problem {
 		problem.Fix = []string{show.Shell("kubectl", "cordon", s.Name)}
 	}
 	problem.Fix = append(problem.Fix, show.Shell("kubectl", "gpuwitness", "history", "node/"+s.Name))
+	// A drain ends the healthy GPUs' work too, so it is offered only for a reboot.
+	if slices.ContainsFunc(failed, func(gpu api.GPU) bool { return actionNamed(gpu.Action) == model.RebootNode }) {
+		problem.Fix = append(problem.Fix, show.Shell("kubectl", "drain", s.Name, "--ignore-daemonsets", "--delete-emptydir-data"))
+	}
 	return problem
 }
 

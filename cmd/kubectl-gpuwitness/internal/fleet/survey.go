@@ -152,8 +152,8 @@ func (s *Status) ask(ctx context.Context, client *cluster.Client, sites []*site)
 
 func (g *Gaps) noteNameless(nodes []string) {
 	if len(nodes) > 0 {
-		g.Notes = append(g.Notes, "The agents on "+show.Some(nodes, mostNames)+
-			" were reached by pods/proxy, where they name no pods. For those, you need pods/portforward in their namespace.")
+		g.Notes = append(g.Notes, "Reached "+show.Some(nodes, mostNames)+
+			" by pods/proxy, where an agent names no pods. For those, you need pods/portforward in the agents' namespace.")
 	}
 }
 
