@@ -154,6 +154,11 @@ func (q question) notInFiles(namespace string, contents saved.Contents) error {
 		wanted += " of namespace " + namespace
 	}
 	missing := fmt.Sprintf("there is no %s in %s", wanted, strings.Join(files, " or "))
+	for _, event := range contents.Events {
+		if owner := event.InvolvedObject; event.Reason == "FailedCreate" && len(pods) == 0 {
+			return fmt.Errorf("%s, but its Events say that a pod could not be created: ask about %s/%s", missing, strings.ToLower(owner.Kind), owner.Name)
+		}
+	}
 	if len(pods) == 0 {
 		return fmt.Errorf("%s: save it with `kubectl get pod,events,nodes -o yaml`", missing)
 	}

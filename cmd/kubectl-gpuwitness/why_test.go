@@ -169,6 +169,13 @@ func TestWhyWarnsOfAnEmptyLogAndStillAnswers(t *testing.T) {
 	wantInOrder(t, stdout.String(), "exit-error")
 }
 
+func TestWhyOfAFileLeadsToTheWorkloadThatCouldNotCreateItsPod(t *testing.T) {
+	saved := saveFile(t, `{kind: Event, involvedObject: {kind: ReplicaSet, name: chat-5d, namespace: ml}, reason: FailedCreate,
+  message: "exceeded quota: team, requested: pods=1, used: pods=9, limited: pods=9"}`)
+	wantOneError(t, "ask about replicaset/chat-5d", "why", "-f", saved)
+	wantWhy(t, answerOf[why.Answer](t, fakecluster.Start(t), "why", "replicaset/chat-5d", "-f", saved), "quota-exceeded")
+}
+
 func TestWhyRefusesAQuestionThatItCannotAnswer(t *testing.T) {
 	saved, flags := saveFile(t, savedCrash), watchedFleet(t, 1).Flags()
 	for want, args := range map[string][]string{

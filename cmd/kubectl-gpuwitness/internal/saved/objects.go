@@ -112,8 +112,6 @@ func (c *Contents) addObject(doc document, is typeMeta) error {
 		return keep(c, newerEvent{doc}, &c.Events, namespaced)
 	case matches("", "Namespace"):
 		return keep(c, doc, &c.Namespaces, clusterWide)
-	case matches("", "ResourceQuota"):
-		return keep(c, doc, &c.Quotas, namespaced)
 	case matches("", "PersistentVolumeClaim"):
 		return keep(c, doc, &c.VolumeClaims, namespaced)
 	case matches("", "PersistentVolume"):

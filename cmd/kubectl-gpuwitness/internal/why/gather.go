@@ -190,7 +190,7 @@ func (g *gathering) readSurroundings(ctx context.Context) error {
 	switch {
 	case slices.ContainsFunc(subjects, (*podCase).isUnscheduled):
 		queries = []cluster.Query{
-			cluster.Nodes, cluster.UnfinishedPods, nodeEvents, cluster.Namespaces, cluster.Quotas.In(namespace),
+			cluster.Nodes, cluster.UnfinishedPods, nodeEvents, cluster.Namespaces,
 			cluster.Events.In(namespace).Where("involvedObject.kind", "PersistentVolumeClaim"),
 		}
 		queries = append(queries, claimQueries(subjects)...)
@@ -201,8 +201,6 @@ func (g *gathering) readSurroundings(ctx context.Context) error {
 	}
 	if g.target.Kind == kindPod {
 		queries = append(queries, cluster.Events.In(namespace).Where("reason", api.ReasonXid))
-	} else {
-		queries = append(queries, cluster.Quotas.In(namespace))
 	}
 	if err := g.read(ctx, queries...); err != nil {
 		return err
