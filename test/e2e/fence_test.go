@@ -199,10 +199,17 @@ func wantWorkloadsWarned(t *testing.T, namespace string) {
 		"apiVersion: apps/v1, kind: Deployment, spec: {selector: {matchLabels: {a: b}}, " + template + "}}}",
 		"apiVersion: batch/v1, kind: CronJob, spec: {schedule: '@daily', jobTemplate: {spec: {" + template + ", restartPolicy: Never}}}}}",
 	} {
-		_, err := applyText("{metadata: {name: a}, "+workload+"}", "-n", namespace, "--dry-run=server", "--warnings-as-errors")
-		if err == nil || !hasLine(err.Error(), "Warning:", fenceMessage+" the taint nvidia.com/gpu") {
-			t.Errorf("%s: got %v, want a warning", workload, err)
-		}
+		// The API server may hear of this binding later than of the one for pods.
+		waitFor(t, "a warning on "+workload, func() error {
+			_, err := applyText("{metadata: {name: a}, "+workload+"}", "-n", namespace, "--dry-run=server", "--warnings-as-errors")
+			if err == nil {
+				return errors.New("there is none")
+			}
+			if !hasLine(err.Error(), "Warning:", fenceMessage+" the taint nvidia.com/gpu") {
+				return hopelessError{err}
+			}
+			return nil
+		})
 	}
 }
 

@@ -195,10 +195,17 @@ func TestInjectionAddsTheProbeAndChangesNothingElse(t *testing.T) {
 	wantWired(t, n.namespace, injectionCases...)
 
 	t.Log("a pod's own label decides")
+	// The API server may hear of that binding later than of the namespaces'.
+	waitFor(t, "injection by the pod's label", func() error {
+		if !hasInstaller(admitPods(t, "default", "true", simplest)[0]) {
+			return errors.New("a pod gets no probe")
+		}
+		return nil
+	})
 	for _, c := range []struct {
 		namespace, label string
 		want             bool
-	}{{"default", "", false}, {"default", "true", true}, {n.namespace, "true", true}, {n.namespace, "no", false}} {
+	}{{"default", "", false}, {n.namespace, "true", true}, {n.namespace, "no", false}} {
 		if got := hasInstaller(admitPods(t, c.namespace, c.label, simplest)[0]); got != c.want {
 			t.Errorf("in %s, a pod labelled %q: injected is %t", c.namespace, c.label, got)
 		}
