@@ -11,8 +11,8 @@ die() { echo "dist: $*" >&2; exit 1; }
 (($# == 2)) || die "run this through make dist"
 version=$1
 out=$(realpath -m "$2")
-read -ra node_platforms <<<"$NODE_PLATFORMS"
-read -ra plugin_platforms <<<"$PLUGIN_PLATFORMS"
+read -ra node_platforms <<<"${NODE_PLATFORMS?}"
+read -ra plugin_platforms <<<"${PLUGIN_PLATFORMS?}"
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 umask 022
 export LC_ALL=C TZ=UTC
