@@ -15,6 +15,7 @@ import (
 	"syscall"
 	"time"
 
+	authenticationv1 "k8s.io/api/authentication/v1"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 	clientapi "k8s.io/client-go/tools/clientcmd/api"
@@ -26,11 +27,11 @@ const agentUser = "system:serviceaccount:gpuwitness:gpuwitness"
 
 // A cluster is a real etcd and API server on loopback, with no controllers.
 type cluster struct {
-	dir, tools               string
-	address, etcdURL         string
-	certificate              []byte
-	adminToken, agentToken   string
-	adminConfig, agentConfig string // paths of kubeconfigs
+	dir, tools       string
+	address, etcdURL string
+	certificate      []byte
+	adminToken       string
+	adminConfig      string // the path of a kubeconfig
 
 	etcd, server *process
 	admin        *http.Client
@@ -39,8 +40,8 @@ type cluster struct {
 }
 
 func startCluster(ctx context.Context, o options, dir string) (*cluster, error) {
-	c := &cluster{dir: dir, tools: o.tools, adminToken: rand.Text(), agentToken: rand.Text(), isEmpty: true}
-	c.adminConfig, c.agentConfig = c.path("admin.kubeconfig"), c.path("agent.kubeconfig")
+	c := &cluster{dir: dir, tools: o.tools, adminToken: rand.Text(), isEmpty: true}
+	c.adminConfig = c.path("admin.kubeconfig")
 	for _, step := range []func(context.Context) error{
 		c.configure, c.startEtcd, c.startServer, c.loadTemplates,
 		func(ctx context.Context) error { return c.apply(ctx, o.manifest) },
@@ -71,15 +72,24 @@ func (c *cluster) configure(ctx context.Context) (err error) {
 		return err
 	}
 	c.admin, err = rest.HTTPClientFor(&rest.Config{BearerToken: c.adminToken, TLSClientConfig: rest.TLSClientConfig{CAData: c.certificate}})
-	tokens := fmt.Sprintf("%s,admin,1,system:masters\n%s,%s,2,system:serviceaccounts\n", c.adminToken, c.agentToken, agentUser)
 	return errors.Join(err,
 		keyutil.WriteKey(c.path("server.key"), key),
 		cert.WriteCert(c.path("server.crt"), c.certificate),
-		os.WriteFile(c.path("tokens.csv"), []byte(tokens), 0o600),
+		os.WriteFile(c.path("tokens.csv"), []byte(c.adminToken+",admin,1,system:masters\n"), 0o600),
 		os.WriteFile(c.path("audit.json"), []byte(auditPolicy), 0o600),
 		c.writeKubeconfig(c.adminConfig, c.address, c.adminToken),
-		c.writeKubeconfig(c.agentConfig, c.address, c.agentToken),
 	)
+}
+
+// writeAgentConfig gives an agent a token that names its node, as a pod's does.
+// The manifest's admission policies refuse any other.
+func (c *cluster) writeAgentConfig(ctx context.Context, r *rig, address string) error {
+	request := "{apiVersion: authentication.k8s.io/v1, kind: TokenRequest, spec: {boundObjectRef: {apiVersion: v1, kind: Node, name: " + r.name + "}}}"
+	granted, err := callFor[authenticationv1.TokenRequest](ctx, c, http.MethodPost, "/api/v1/namespaces/gpuwitness/serviceaccounts/gpuwitness/token", []byte(request))
+	if err != nil {
+		return err
+	}
+	return c.writeKubeconfig(r.kubeconfig(), address, granted.Status.Token)
 }
 
 // writeKubeconfig makes each file's TLS settings differ, by a comment. Within one

@@ -101,11 +101,11 @@ func (f *fleet) start(ctx context.Context, fail func(error)) error {
 	for _, r := range f.rigs {
 		config := agent.DefaultConfig()
 		config.NodeName, config.Listen, config.Log = r.name, "127.0.0.1:0", slog.New(slog.DiscardHandler)
-		config.Kube, config.Kubeconfig = "on", r.path("kubeconfig")
+		config.Kube, config.Kubeconfig = "on", r.kubeconfig()
 		config.Kmsg, config.NVMLLibrary = r.Kmsg(), agent.Off
 		config.PodResourcesDir, config.DevicePluginsDir = r.PodResourcesDir(), r.DevicePluginsDir()
 		config.ProcRoot, config.SysRoot, config.StateDir = r.ProcRoot(), r.SysRoot(), r.StateDir()
-		if err := f.cluster.writeKubeconfig(config.Kubeconfig, f.relay.address, f.cluster.agentToken); err != nil {
+		if err := f.cluster.writeAgentConfig(ctx, r, f.relay.address); err != nil {
 			return err
 		}
 		configs = append(configs, config)

@@ -70,7 +70,7 @@ func (b *bench) latency(ctx context.Context) error {
 }
 
 func (b *bench) faultEachGPU(ctx context.Context, i *instance) (shown, stored []float64, err error) {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, time.Minute)
 	defer cancel()
 	var events <-chan arrival
 	if i.program == witness && b.cluster != nil {

@@ -117,7 +117,10 @@ func (b *bench) agentCommand(ctx context.Context, r *rig, address string) (*exec
 	args := append(append([]string{"agent"}, r.AgentFlags()...), r.DCGMFlags()...)
 	args = append(args, "--listen="+address, "--node-name="+r.name)
 	if b.cluster != nil {
-		args = append(args, "--kube=on", "--kubeconfig="+b.cluster.agentConfig)
+		if err := b.cluster.writeAgentConfig(ctx, r, b.cluster.address); err != nil {
+			return nil, err
+		}
+		args = append(args, "--kube=on", "--kubeconfig="+r.kubeconfig())
 	}
 	return exec.CommandContext(ctx, b.built("gpuwitness"), args...), nil
 }

@@ -93,6 +93,8 @@ func (r *rig) probePath(holder int) string {
 
 func (r *rig) path(name string) string { return filepath.Join(r.Dir, name) }
 
+func (r *rig) kubeconfig() string { return r.path("kubeconfig") }
+
 func (r *rig) close() {
 	r.feed.close()
 	if r.plugin != nil {
