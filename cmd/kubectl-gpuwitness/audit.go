@@ -20,8 +20,8 @@ import (
 
 // An audit that cannot run at all exits with 1, as any command does.
 const (
-	auditFound      exitCode = 2
-	auditIncomplete exitCode = 3
+	errAuditFound      exitCode = 2
+	errAuditIncomplete exitCode = 3
 )
 
 const saveForAudit = "kubectl get nodes,namespaces,pods,daemonsets,pdb -A -o json"
@@ -136,9 +136,9 @@ func printAudit(cmd *cobra.Command, report *audit.Report, format *show.Format) e
 func auditStatus(report *audit.Report, threshold audit.Severity) error {
 	switch {
 	case report.Reaches(threshold):
-		return auditFound
+		return errAuditFound
 	case len(report.Incomplete) > 0:
-		return auditIncomplete
+		return errAuditIncomplete
 	default:
 		return nil
 	}

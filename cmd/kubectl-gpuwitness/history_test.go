@@ -31,10 +31,10 @@ var verdictsByCode = map[int]api.Incident{
 func historyUUID(gpu int) string { return fmt.Sprintf("GPU-%08d-0000-0000-0000-00000000000a", gpu) }
 
 // pastIncident hit pods that are each "NAMESPACE POD OWNER".
-func pastIncident(id string, hoursAgo time.Duration, gpu, code int, pods ...string) api.Incident {
+func pastIncident(id string, hoursAgo, gpu, code int, pods ...string) api.Incident {
 	incident := verdictsByCode[code]
 	incident.ID, incident.GPU, incident.GPUIndex, incident.Codes, incident.Cause = id, historyUUID(gpu), new(gpu%8), []int{code}, fmt.Sprint("Xid ", code)
-	incident.FirstSeen = time.Now().Add(-hoursAgo * time.Hour)
+	incident.FirstSeen = time.Now().Add(-time.Duration(hoursAgo) * time.Hour)
 	incident.LastSeen = incident.FirstSeen
 	for _, pod := range pods {
 		words := strings.Fields(pod)

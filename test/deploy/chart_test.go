@@ -32,9 +32,10 @@ const (
 )
 
 // helmTemplate renders the chart for Kubernetes 1.34, unless the flags say otherwise.
-func helmTemplate(flags ...string) (string, error) {
+func helmTemplate(t *testing.T, flags ...string) (string, error) {
+	t.Helper()
 	args := append([]string{"template", "gpuwitness", chartSource, "--namespace=gpuwitness", "--kube-version=1.34.0"}, flags...)
-	output, err := exec.Command("helm", args...).CombinedOutput()
+	output, err := exec.CommandContext(t.Context(), "helm", args...).CombinedOutput()
 	if err != nil {
 		return "", fmt.Errorf("%w: %s", err, output)
 	}
@@ -44,7 +45,7 @@ func helmTemplate(flags ...string) (string, error) {
 // chartObjects refuses an unknown or repeated field, as the API server can.
 func chartObjects(t *testing.T, flags ...string) (objects []runtime.Object) {
 	t.Helper()
-	text, err := helmTemplate(flags...)
+	text, err := helmTemplate(t, flags...)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -86,18 +87,18 @@ func variablesOf(pod corev1.PodSpec) map[string]string {
 
 func TestPlainManifestsAreWhatTheChartRenders(t *testing.T) {
 	dir := t.TempDir()
-	if output, err := exec.Command("../../deploy/render.sh", dir).CombinedOutput(); err != nil {
+	if output, err := exec.CommandContext(t.Context(), "../../deploy/render.sh", dir).CombinedOutput(); err != nil {
 		t.Fatalf("%v: %s", err, output)
 	}
 	for _, name := range []string{"gpuwitness.yaml", "remedies.yaml", "injection.yaml"} {
-		if output, err := exec.Command("diff", "-u", filepath.Join("../../deploy", name), filepath.Join(dir, name)).CombinedOutput(); err != nil {
+		if output, err := exec.CommandContext(t.Context(), "diff", "-u", filepath.Join("../../deploy", name), filepath.Join(dir, name)).CombinedOutput(); err != nil {
 			t.Errorf("deploy/%s is out of date: run deploy/render.sh\n%s", name, output)
 		}
 	}
 }
 
 func TestChartPassesHelmsLint(t *testing.T) {
-	if output, err := exec.Command("helm", "lint", "--strict", chartSource).CombinedOutput(); err != nil {
+	if output, err := exec.CommandContext(t.Context(), "helm", "lint", "--strict", chartSource).CombinedOutput(); err != nil {
 		t.Errorf("%v: %s", err, output)
 	}
 }
@@ -125,7 +126,7 @@ func TestChartReachesEveryFlagOfTheAgent(t *testing.T) {
 
 	// The chart moves a directory by its mount, and leaves the rest to extraArgs.
 	known := slices.AppendSeq([]string{"pod-resources-dir", "device-plugins-dir", "state-dir", "kube", "kubeconfig", "proc-root", "sys-root", "help"}, maps.Keys(want))
-	help, err := exec.Command("go", "run", "../../cmd/gpuwitness", "agent", "--help").Output()
+	help, err := exec.CommandContext(t.Context(), "go", "run", "../../cmd/gpuwitness", "agent", "--help").Output()
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -211,7 +212,7 @@ func TestAdmissionPoliciesFollowWhatTheClusterServes(t *testing.T) {
 
 func TestEveryObjectFollowsTheReleasesNameAndNamespace(t *testing.T) {
 	// YAML would take either name for a number.
-	text, err := exec.Command("helm", "template", "007", chartSource, "--namespace=1e3", servesInjection, "--kube-version=1.36.0",
+	text, err := exec.CommandContext(t.Context(), "helm", "template", "007", chartSource, "--namespace=1e3", servesInjection, "--kube-version=1.36.0",
 		"--set=preset=openshift,remedy.taint=true,policy.xids.92=none").Output()
 	if err != nil {
 		t.Fatal(err)

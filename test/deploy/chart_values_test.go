@@ -59,7 +59,7 @@ func TestWrongValueFailsAndIsNamed(t *testing.T) {
 	} {
 		t.Run(values, func(t *testing.T) {
 			t.Parallel()
-			if _, err := helmTemplate("--kube-version=1.29.0", "--set="+values); err == nil || !strings.Contains(err.Error(), name) {
+			if _, err := helmTemplate(t, "--kube-version=1.29.0", "--set="+values); err == nil || !strings.Contains(err.Error(), name) {
 				t.Errorf("want an error that names %s, got: %v", name, err)
 			}
 		})
@@ -110,7 +110,7 @@ func TestEachPresetRendersWithAndWithoutPrivileges(t *testing.T) {
 			values := fmt.Sprintf("preset=%s,privileged=%t", preset, isPrivileged)
 			t.Run(values, func(t *testing.T) {
 				t.Parallel()
-				if text, err := helmTemplate("--set=" + values); !strings.Contains(text, line) {
+				if text, err := helmTemplate(t, "--set="+values); !strings.Contains(text, line) {
 					t.Errorf("nothing has %s (%v)", line, err)
 				}
 				pod := agentTemplate(t, "--set="+values).Spec

@@ -71,12 +71,12 @@ func TestOneFaultAlertsOneOwner(t *testing.T) {
 	runIn(t, ".", "promtool", "check", "rules", rulesPath)
 	runIn(t, ".", "promtool", append([]string{"test", "rules"}, cases...)...)
 
-	var text string
+	var text strings.Builder
 	for _, path := range cases {
-		text += textOf(t, path)
+		text.WriteString(textOf(t, path))
 	}
 	for name := range shippedAlerts(t) {
-		if !strings.Contains(text, `alertname="`+name+`"`) {
+		if !strings.Contains(text.String(), `alertname="`+name+`"`) {
 			t.Errorf("no case expects %s", name)
 		}
 	}

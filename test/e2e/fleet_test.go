@@ -100,7 +100,9 @@ func addUnwatchedFleet(t *testing.T) {
 	// In the agent's own namespace, it would be taken for a pod of the DaemonSet.
 	const agent = `{"apiVersion": "v1", "kind": "Pod", "metadata": {"namespace": "kube-system", "name": "fleet-agent", "labels": {"app.kubernetes.io/name": "gpuwitness"}},
 		"spec": {"nodeName": "fleet-cut-off", "hostNetwork": true, "containers": [{"name": "agent", "image": "pause:e2e", "ports": [{"name": "http", "containerPort": 9479}]}]}}`
-	t.Cleanup(func() { kubectl(t, "delete", "pod", "-n", "kube-system", "fleet-agent", "--force", "--ignore-not-found") })
+	t.Cleanup(func() {
+		kubectl(t, "delete", "pod", "-n", "kube-system", "fleet-agent", "--force", "--ignore-not-found")
+	})
 	if _, err := run(strings.NewReader(agent), "kubectl", "create", "-f", "-"); err != nil {
 		t.Fatal(err)
 	}

@@ -196,10 +196,11 @@ func TestReadinessCanBeAddedLater(t *testing.T) {
 
 func TestBadInputIsRefusedWithItsLine(t *testing.T) {
 	good := gpuPod("", "") + "---\n" // nine lines
-	bomb := "kind: A\na: &a [x, x, x, x, x, x, x, x, x, x]\n"
+	levels := []string{"kind: A\na: &a [x, x, x, x, x, x, x, x, x, x]\n"}
 	for _, name := range "bcdefghij" {
-		bomb += string(name) + ": &" + string(name) + " [" + strings.Repeat("*"+string(name-1)+", ", 10) + "]\n"
+		levels = append(levels, string(name)+": &"+string(name)+" ["+strings.Repeat("*"+string(name-1)+", ", 10)+"]\n")
 	}
+	bomb := strings.Join(levels, "")
 	for text, words := range map[string]string{
 		good + "kind: A\nspec:\n\tb: c\n":                      "line 12: ",
 		good + "kind: A\nb: *c\n":                              "line 11: unknown anchor",
