@@ -12,6 +12,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/time/rate"
@@ -29,6 +30,8 @@ const (
 	pollPeriod    = 2 * time.Second // the API has no watch
 	callTimeout   = 5 * time.Second
 	largestAnswer = 16 << 20
+	// nudgeDelay leaves the processors to the verdict on whatever asked for the poll.
+	nudgeDelay = 5 * time.Millisecond
 	// settleTime is how long a kubelet's answers may be short after it starts.
 	settleTime = 5 * time.Second
 )
@@ -37,7 +40,8 @@ const (
 type Kubelet struct {
 	socket, checkpoint string
 	registry           registry
-	nudges             chan struct{}
+	nudged             *time.Timer
+	isNudged           atomic.Bool
 	limiter            *rate.Limiter // all of a node's clients share 100 calls a second
 
 	believed model.Allocations
@@ -49,20 +53,21 @@ type Kubelet struct {
 // NewKubelet returns a source for the kubelet with these two directories.
 func NewKubelet(podResourcesDir, devicePluginsDir string) *Kubelet {
 	socket := filepath.Join(podResourcesDir, "kubelet.sock")
+	nudged := time.NewTimer(0)
+	nudged.Stop()
 	return &Kubelet{
 		socket:     socket,
 		checkpoint: filepath.Join(devicePluginsDir, checkpointName),
 		registry:   registry{dir: devicePluginsDir, podResourcesSocket: socket, resources: map[string]bool{}},
-		nudges:     make(chan struct{}, 1),
+		nudged:     nudged,
 		limiter:    rate.NewLimiter(4, 8),
 	}
 }
 
-// Nudge asks for a poll now. It never blocks.
+// Nudge asks for a poll in a moment. It never blocks.
 func (k *Kubelet) Nudge() {
-	select {
-	case k.nudges <- struct{}{}:
-	default:
+	if !k.isNudged.Swap(true) {
+		k.nudged.Reset(nudgeDelay)
 	}
 }
 
@@ -99,7 +104,8 @@ func (k *Kubelet) Watch(ctx context.Context, report func(model.Observation)) err
 		}
 		select {
 		case <-ctx.Done():
-		case <-k.nudges:
+		case <-k.nudged.C:
+			k.isNudged.Store(false)
 		case <-time.After(pollPeriod):
 		}
 	}

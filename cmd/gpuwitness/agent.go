@@ -64,7 +64,7 @@ func newAgentCommand() *cobra.Command {
 // hundreds of processors. The runtime's own variables still win.
 func takeLittle() {
 	if os.Getenv("GOMAXPROCS") == "" {
-		runtime.GOMAXPROCS(min(runtime.GOMAXPROCS(0), 4))
+		runtime.GOMAXPROCS(4) // even in a storm, one is free for a probe
 	}
 	if os.Getenv("GOGC") == "" {
 		debug.SetGCPercent(50)
