@@ -9,9 +9,9 @@ import (
 	"testing"
 )
 
-// startRanks starts a Job with no probe, whose pods each hold a GPU. A rank ends
-// as the file /end in it says.
-func (n *node) startRanks(name string, ranks int) (pods []*workload) {
+// startRanks starts a Job with no probe, whose pods each hold a GPU, and returns the
+// way to wait for them. A rank ends as the file /end in it says.
+func (n *node) startRanks(name string, ranks int) (await func() []*workload) {
 	n.t.Helper()
 	n.applyText(fmt.Sprintf(`
 apiVersion: batch/v1
@@ -32,6 +32,11 @@ spec:
           command: [sh, -c, "until [ -e /end ]; do sleep 1; done; . /end"]
           resources: {limits: {nvidia.com/gpu: 1}}
 `, name, ranks))
+	return func() []*workload { return n.awaitRanks(name, ranks) }
+}
+
+func (n *node) awaitRanks(name string, ranks int) (pods []*workload) {
+	n.t.Helper()
 	waitFor(n.t, name+" to run", func() error {
 		pods = nil
 		for _, pod := range listPods(n.t, n.namespace, "-l", "job-name="+name, "--field-selector=status.phase=Running") {
@@ -71,10 +76,12 @@ func (n *node) tenantFlags() string {
 }
 
 func TestWhyTellsOwnBugFromHardwareEvenAfterEventsAndPodsAreGone(t *testing.T) {
-	n := newNode(t, nodeOptions{gpus: 7, podSecurity: "privileged"})
+	forgetConditions(t)
+	n := newNode(t, nodeOptions{gpus: 9, podSecurity: "privileged"})
 	t.Cleanup(func() { kubectl(t, "delete", "jobs", "-n", n.namespace, "--all", "--wait=false") })
 	buggy, unlucky, drilled := n.deploy(execExample, "buggy"), n.deploy(execExample, "unlucky"), n.deploy(execExample, "drilled")
-	ranks, quitter := n.startRanks("train", 3), n.startRanks("quitter", 1)[0]
+	awaitTrain, awaitSweep, awaitQuitter := n.startRanks("train", 3), n.startRanks("sweep", 2), n.startRanks("quitter", 1)
+	ranks, sweep, quitter := awaitTrain(), awaitSweep(), awaitQuitter()[0]
 	n.settle(buggy, unlucky, drilled)
 	n.wantExplained("deployment/drilled", "healthy")
 
@@ -82,11 +89,17 @@ func TestWhyTellsOwnBugFromHardwareEvenAfterEventsAndPodsAreGone(t *testing.T) {
 	n.raise(unlucky.gpu(), 48, 0)
 	n.raise(quitter.gpu(), 31, quitter.pid())
 	n.raise(ranks[1].gpu(), 79, 0)
+	n.raise(ranks[2].gpu(), 92, 0)
+	for _, rank := range sweep {
+		n.raise(rank.gpu(), 31, rank.pid())
+	}
 
 	t.Log("a pod with no probe runs on, and its neighbours are not blamed")
 	n.wantExplained(ranks[1].pod, "hardware hardware-fault", "Xid 79", "still running")
 	n.wantExplained(ranks[0].pod, "application no-probe")
+	n.wantExplained(ranks[2].pod, "hardware gpu-degraded")
 	n.wantExplained(drilled.pod, "healthy")
+	n.wantExplained("job/sweep", "application workload-faults-on-many-gpus", "2 GPUs")
 
 	kubectl(t, "exec", "-n", agentNamespace, n.agentPod().Name, "--", "gpuwitness", "drill", n.namespace+"/"+drilled.pod)
 	quitter.endWith("exit 0")
@@ -107,10 +120,10 @@ func TestWhyTellsOwnBugFromHardwareEvenAfterEventsAndPodsAreGone(t *testing.T) {
 	}
 	wantAll("")
 
-	t.Log("the Events alone do, from a file or with one namespace's rights")
-	wantAll(" -f " + n.saveObjects("yaml"))
+	t.Log("the Events alone do, with one namespace's rights or from a file")
 	tenant := n.tenantFlags()
-	wantAll(tenant)
+	wantAll(tenant) // first, since it waits for the Events, and a file cannot
+	wantAll(" -f " + n.saveObjects("yaml"))
 	unread := n.wantExplained(unlucky.pod+tenant, "hardware hardware-fault").Unread
 	for _, what := range []string{"nodes", "the agents"} {
 		if !slices.ContainsFunc(unread, func(note string) bool { return strings.HasPrefix(note, what) }) {

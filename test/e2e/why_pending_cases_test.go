@@ -2,8 +2,8 @@
 
 package e2e
 
-// A pendingCase is a pod that the real scheduler cannot place. Each has its own
-// nodes, which its pods select. In the YAML, NAME stands for the case's name.
+// A pendingCase is a pod that the real scheduler cannot place, or misplaces. Each has
+// its own nodes, which its pods select. In the YAML, NAME stands for the case's name.
 type pendingCase struct {
 	name string
 	// nodes change fake nodes of four GPUs, named NAME-0, NAME-1 and so on.
@@ -173,6 +173,11 @@ var pendingCases = []pendingCase{
 	{
 		name: "nobody", nodes: []string{plainFakeNode}, pod: askingOneGPU + ", schedulerName: volcano",
 		layer: "scheduler", cause: "scheduler-silent", says: "volcano",
+	},
+	{
+		name: "misplaced", nodes: []string{"status: {capacity: {nvidia.com/gpu: null}, allocatable: {nvidia.com/gpu: null}}", taintedForGPU + ", status: {allocatable: {pods: 0}}"},
+		pod:   asking("") + ", tolerations: [{key: nvidia.com/gpu, operator: Exists}]",
+		layer: "scheduler", cause: "misplaced", says: "node misplaced-0, which has none",
 	},
 	{
 		name: "preempts", nodes: []string{plainFakeNode}, others: []string{"nodeName: NAME-0, " + asking("nvidia.com/gpu: 4")},

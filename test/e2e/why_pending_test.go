@@ -5,6 +5,7 @@ package e2e
 import (
 	"encoding/json"
 	"fmt"
+	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -22,7 +23,7 @@ const (
 
 // overQuota is a Deployment whose pod is never created.
 var overQuota = pendingCase{
-	name: "quota", layer: "scheduler", cause: "quota-exceeded", says: "requests.nvidia.com/gpu=2",
+	name: "quota", layer: "scheduler", cause: "quota-exceeded", says: "it needs requests.nvidia.com/gpu=2",
 	objects: `{apiVersion: v1, kind: ResourceQuota, metadata: {name: gpus}, spec: {hard: {requests.nvidia.com/gpu: 1},
 		scopeSelector: {matchExpressions: [{scopeName: PriorityClass, operator: In, values: [NAME]}]}}}
 ---
@@ -82,6 +83,9 @@ func (c pendingCase) await(t *testing.T, target string) (fix []string) {
 		fix = first.Fix
 		return nil
 	})
+	if os.Getenv("E2E_EXPLAIN") != "" {
+		t.Logf("$ why %s\n%s", target, mustRun(t, "kubectl-gpuwitness", "why", "-n", pendingNamespace, target))
+	}
 	return fix
 }
 

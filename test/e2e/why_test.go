@@ -3,11 +3,14 @@
 package e2e
 
 import (
+	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net/http"
 	"net/http/httptest"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 )
@@ -75,6 +78,8 @@ func refusingRegistry(t *testing.T) (host string) {
 	return server.Listener.Addr().String()
 }
 
+const withOneGPU = "resources: {limits: {nvidia.com/gpu: 1}},"
+
 // A brokenPod has one container. Its fields are members of YAML flow mappings.
 type brokenPod struct {
 	name, want            string
@@ -96,7 +101,7 @@ func (b brokenPod) manifest() string {
 func brokenPods(registry string) []brokenPod {
 	const (
 		idle, never  = "sleep 3600", "restartPolicy: Never,"
-		gpu          = "resources: {limits: {nvidia.com/gpu: 1}},"
+		gpu          = withOneGPU
 		failingProbe = "Probe: {tcpSocket: {port: 9}, periodSeconds: 1, failureThreshold: 2},"
 		noDevice     = "echo 'cudaGetDeviceCount: no CUDA-capable device is detected'; exit 1"
 	)
@@ -129,41 +134,76 @@ func brokenPods(registry string) []brokenPod {
 		{name: "unwatched", want: "application no-probe", script: idle, container: gpu},
 		{name: "fine", want: "healthy", script: idle},
 		{name: "held", want: "healthy", script: idle, meta: "finalizers: [example.com/backup],"},
-		{name: "misplaced", want: "scheduler misplaced", script: idle, spec: "nodeName: why-cpu, tolerations: [{key: nvidia.com/gpu, operator: Exists}],"},
 		{name: "fills-disk", want: "kubelet evicted-storage-limit", script: "dd if=/dev/zero of=/model bs=1M count=4; sleep 3600", container: "resources: {limits: {ephemeral-storage: 1Mi}},"},
 	}
 }
 
-func TestWhyNamesWhatBrokeEachPodOnTheKubelet(t *testing.T) {
-	n := newNode(t, nodeOptions{gpus: 4, podSecurity: "privileged"})
-	manifest := `{apiVersion: node.k8s.io/v1, kind: RuntimeClass, metadata: {name: why-nvidia}, handler: nvidia}
+// brokenSurroundings has what the pods refer to, and workloads whose pods fail.
+const brokenSurroundings = `{apiVersion: node.k8s.io/v1, kind: RuntimeClass, metadata: {name: why-nvidia}, handler: nvidia}
 ---
-{apiVersion: v1, kind: Node, metadata: {name: why-cpu}, spec: {unschedulable: true}}
+{apiVersion: v1, kind: Node, metadata: {name: why-lost}, spec: {unschedulable: true}}
+---
+{apiVersion: apps/v1, kind: StatefulSet, metadata: {name: shard}, spec: {selector: {matchLabels: {app: shard}}, template: {metadata: {labels: {app: shard}},
+  spec: {containers: [{name: main, image: "busybox:e2e", command: [sh, -c, torchrun]}]}}}}
+---
+{apiVersion: batch/v1, kind: CronJob, metadata: {name: nightly}, spec: {schedule: "@daily", suspend: true, jobTemplate: {spec: {backoffLimit: 0, template: {
+  spec: {restartPolicy: Never, containers: [{name: main, image: "busybox:e2e", command: [sh, -c, "echo 'CUDA out of memory'; exit 1"]}]}}}}}}
 `
+
+// forgetConditions takes off the node what the test's agent leaves on it. Called
+// before newNode, it does so once that agent has gone.
+func forgetConditions(t *testing.T) {
+	t.Helper()
+	t.Cleanup(func() {
+		kubectl(t, "patch", "node", nodeName, "--subresource=status", "-p",
+			`{"status": {"conditions": [{"type": "GPUProblem", "$patch": "delete"}, {"type": "GPUDevicePluginProblem", "$patch": "delete"}]}}`)
+	})
+}
+
+// startMortalPlugin time-slices each GPU, until it is stopped.
+func (n *node) startMortalPlugin(replicas int) (stop func()) {
+	n.t.Helper()
+	ctx, stop := context.WithCancel(n.t.Context())
+	done := make(chan error)
+	go func() { done <- n.sim.RunPlugin(ctx, "/var/lib/kubelet", replicas, slog.New(slog.DiscardHandler)) }()
+	n.t.Cleanup(func() {
+		if err := <-done; err != nil {
+			n.t.Errorf("device plugin: %v", err)
+		}
+		n.waitForAllocatable(0)
+	})
+	n.waitForAllocatable(len(n.sim.GPUs) * replicas)
+	return stop
+}
+
+func TestWhyNamesWhatBrokeEachPodOnTheKubelet(t *testing.T) {
+	forgetConditions(t)
+	var stopPlugin func()
+	n := newNode(t, nodeOptions{gpus: 1, podSecurity: "privileged", ownPlugin: func(n *node) { stopPlugin = n.startMortalPlugin(8) }})
+	manifests := []string{brokenSurroundings, brokenPod{name: "cut-off", spec: "nodeName: why-lost,"}.manifest()}
 	pods := brokenPods(refusingRegistry(t))
 	for _, pod := range pods {
-		manifest += pod.manifest()
+		manifests = append(manifests, pod.manifest())
 	}
 	t.Cleanup(func() {
 		_, _ = run(nil, "kubectl", "patch", "-n", n.namespace, "pod/held", "--type=merge", "-p", `{"metadata":{"finalizers":null}}`) // it may be gone
-		kubectl(t, "delete", "-n", n.namespace, "pod/misplaced", "--force", "--ignore-not-found")
-		kubectl(t, "delete", "-n", n.namespace, "pods", "--all", "--wait=false")
-		kubectl(t, "delete", "runtimeclass/why-nvidia", "node/why-cpu")
+		kubectl(t, "delete", "-n", n.namespace, "pod/cut-off", "--force", "--ignore-not-found")
+		kubectl(t, "delete", "-n", n.namespace, "statefulsets,cronjobs,jobs,pods", "--all", "--wait=false")
+		kubectl(t, "delete", "runtimeclass/why-nvidia", "node/why-lost", "--ignore-not-found")
 	})
-	n.applyText(manifest)
-
-	// The controller manager soon calls a node with no kubelet unreachable.
-	n.wantExplained("misplaced", "scheduler misplaced")
+	n.applyText(strings.Join(manifests, ""))
+	kubectl(t, "create", "job", "-n", n.namespace, "nightly-1", "--from=cronjob/nightly")
+	awaitSpeech, awaitVision, awaitSearch := n.startRanks("speech", 1), n.startRanks("vision", 1), n.startRanks("search", 1)
 	for _, pod := range pods {
-		if pod.name != "misplaced" {
-			n.wantExplained(pod.name, pod.want)
-		}
+		n.wantExplained(pod.name, pod.want)
 	}
+	n.wantExplained("sts/shard", "application command-not-found", "shard-0")
+	n.wantExplained("cronjob/nightly", "application cuda-out-of-memory", "nightly-1-")
 
-	kubectl(t, "delete", "-n", n.namespace, "pod/held", "pod/misplaced", "--wait=false")
+	kubectl(t, "delete", "-n", n.namespace, "pod/held", "pod/cut-off", "--wait=false")
 	n.wantExplained("held", "kubelet finalizers", "example.com/backup")
-	kubectl(t, "patch", "node", "why-cpu", "--subresource=status", "-p", `{"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}}`)
-	n.wantExplained("pod/misplaced", "kubelet node-unreachable")
+	kubectl(t, "patch", "node", "why-lost", "--subresource=status", "-p", `{"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}}`)
+	n.wantExplained("pod/cut-off", "kubelet node-unreachable")
 
 	t.Log("saved objects give the same answers, with no cluster")
 	for _, format := range []string{"yaml", "json"} {
@@ -171,6 +211,20 @@ func TestWhyNamesWhatBrokeEachPodOnTheKubelet(t *testing.T) {
 		n.wantExplained("host-oom --kubeconfig=/absent -f "+file, "application host-out-of-memory")
 		n.wantExplained("private-image --kubeconfig=/absent -f "+file, "kubelet image-unauthorized")
 	}
+
+	t.Log("three workloads that fault on one GPU turn the blame on it")
+	sharers := slices.Concat(awaitSpeech(), awaitVision(), awaitSearch())
+	stopPlugin() // early, so that the kubelet and the agent notice meanwhile
+	for _, w := range sharers {
+		n.raise(w.gpu(), 31, w.pid())
+	}
+	n.wantExplained("job/vision", "hardware gpu-faults-many-workloads", "3 workloads")
+
+	t.Log("a dead plugin leaves one pod waiting, and gets one rejected that names its node")
+	n.waitForAllocatable(0)
+	n.applyText(brokenPod{name: "waits", container: withOneGPU}.manifest() + brokenPod{name: "insists", container: withOneGPU, spec: "nodeName: " + nodeName + ","}.manifest())
+	n.wantExplained("waits", "device-plugin device-plugin-down", "is down on "+nodeName)
+	n.wantExplained("insists", "device-plugin device-plugin-down")
 }
 
 // saveObjects saves what a bug report would have, and returns the file's path.

@@ -65,7 +65,7 @@ func TestWhatFollowsTheClausesIsNeverCounted(t *testing.T) {
 	const preemption = "preemption: 0/12 nodes are available: 2 Insufficient memory, 10 Preemption is not helpful for scheduling"
 	for _, tail := range []string{
 		"", ".", "..", ".\n", ". " + preemption + ".", ". " + preemption + "..", ", " + preemption + ".", ".\n   " + preemption + ".",
-		". preemption: not eligible due to preemptionPolicy=Never.",
+		". not found", ". preemption: not eligible due to preemptionPolicy=Never.",
 		". no new claims to deallocate, " + preemption + ".", ". still not schedulable, " + preemption + ".",
 		". preemption: 0/12 nodes are available: 2 Insuff ...",
 	} {

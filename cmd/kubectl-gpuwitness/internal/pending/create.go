@@ -9,6 +9,7 @@ import (
 
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
 
 	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/capacity"
 	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/cluster"
@@ -105,6 +106,10 @@ func explainRefusal(owner corev1.ObjectReference, message string, objects *clust
 			"# End other pods of the namespace (Pending ones count too), ask for less, or have an administrator raise it:",
 			kubectl("edit", "resourcequota", "-n", owner.Namespace, match[1]),
 		}
+		if exceeds(match[2], match[4]) {
+			found.Summary = fmt.Sprintf("%s cannot create a pod, because one pod alone is over the quota %s: it needs %s, and the limit is %s.", who, match[1], match[2], match[4])
+			found.Evidence, found.Fix[1] = nil, "# Waiting will not help. Ask for less, or have an administrator raise it:"
+		}
 		return found
 	}
 	if match := quotaNeeds.FindStringSubmatch(message); match != nil {
@@ -127,6 +132,24 @@ func explainRefusal(owner corev1.ObjectReference, message string, objects *clust
 	}
 	found.Fix = append(found.Fix, kubectl("describe", "-n", owner.Namespace, strings.ToLower(owner.Kind)+"/"+owner.Name))
 	return found
+}
+
+// exceeds compares two lists such as "pods=1,requests.cpu=2", which name the same
+// resources in the same order.
+func exceeds(requested, limited string) bool {
+	quantity := func(item string) (resource.Quantity, error) {
+		_, value, _ := strings.Cut(item, "=")
+		return resource.ParseQuantity(value)
+	}
+	requests, limits := strings.Split(requested, ","), strings.Split(limited, ",")
+	for i := range min(len(requests), len(limits)) {
+		request, badRequest := quantity(requests[i])
+		limit, badLimit := quantity(limits[i])
+		if badRequest == nil && badLimit == nil && request.Cmp(limit) > 0 {
+			return true
+		}
+	}
+	return false
 }
 
 // quotaHolders names the pods that request the first resource of "requests.cpu=2,…".

@@ -163,6 +163,13 @@ func unitOf(key string) string {
 	return key + " domain"
 }
 
+func placeOf(node *candidate, at domain) string {
+	if at.key == corev1.LabelHostname {
+		return node.Name
+	}
+	return fmt.Sprintf("The %s of %s", unitOf(at.key), node.Name)
+}
+
 func (q *inquiry) explainAffinity(g group) finding.Finding {
 	n := q.neighbours
 	rule := n.wants[0]
@@ -197,10 +204,10 @@ func (q *inquiry) explainAntiAffinity(g group) finding.Finding {
 	found := scheduler(causeAntiAffinity, "Required anti-affinity keeps the pod off %s.", nodeNames(g.nodes))
 	found.Evidence = perNode(g.nodes, func(node *candidate) []finding.Evidence {
 		if at, pods := n.repelling(node, n.avoided); len(pods) > 0 {
-			return facts("%s is in the same %s as %s.", node.Name, unitOf(at.key), podNames(pods))
+			return facts("%s has %s.", placeOf(node, at), podNames(pods))
 		}
 		at, pods := n.repelling(node, n.shunning)
-		return facts("%s is in the same %s as %s, whose own rule shuns this pod.", node.Name, unitOf(at.key), podNames(pods))
+		return facts("%s has %s, whose own rule shuns this pod.", placeOf(node, at), podNames(pods))
 	})
 	at, avoided := n.repelling(g.nodes[0], n.avoided)
 	if len(avoided) == 0 {

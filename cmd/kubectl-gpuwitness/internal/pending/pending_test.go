@@ -128,6 +128,10 @@ func TestThePodsOwnRulesAreSetAgainstTheNodes(t *testing.T) {
 	a, shared := node("a", "4"), node("a", "4", "labels: {nvidia.com/gpu.product: NVIDIA-L4-SHARED, team: speech}")
 	wantEach(t, everyPod, []wait{
 		{name: "a label's value", spec: gpus(1) + ", nodeSelector: {team: vision}", said: unselected, objects: []string{shared}, want: "scheduler selector-mismatch|team=vision, but on a that is speech"},
+		{
+			name: "another team's trouble is left out", spec: gpus(1) + ", nodeSelector: {team: speech, disk: ssd}", said: unselected,
+			objects: []string{shared, node("dead", "0")}, want: "scheduler selector-mismatch|disk=ssd|!plugin",
+		},
 		{name: "a missing label", spec: gpus(1) + ", nodeSelector: {team: vision}", said: unselected, objects: []string{a}, want: "scheduler selector-mismatch|label node a team=vision"},
 		{
 			name: "the GPU's model", said: unselected, objects: []string{shared}, want: "scheduler gpu-product-mismatch|NVIDIA-L4-SHARED",
@@ -136,7 +140,7 @@ func TestThePodsOwnRulesAreSetAgainstTheNodes(t *testing.T) {
 		{name: "affinity", spec: rule("podAffinity", "cache"), said: "1 node(s) didn't match pod affinity rules", objects: []string{a}, want: "scheduler pod-affinity|app=cache"},
 		{name: "the first of its kind needs no peer", spec: rule("podAffinity", "train"), said: noGPU, objects: []string{a}, want: "scheduler fits-now"},
 		{
-			name: "anti-affinity", spec: rule("podAntiAffinity", "train"), said: "2 node(s) didn't match pod anti-affinity rules", want: "scheduler pod-anti-affinity|a ceiling of 2 replicas",
+			name: "anti-affinity", spec: rule("podAntiAffinity", "train"), said: "2 node(s) didn't match pod anti-affinity rules", want: "scheduler pod-anti-affinity|a ceiling of 2 replicas|b has ml/q.",
 			objects: []string{a, node("b", "4"), running("p", "a", gpus(1)), running("q", "b", gpus(1))},
 		},
 		{
@@ -236,6 +240,8 @@ func TestAPodThatCannotBeCreatedIsExplainedByItsOwnersEvents(t *testing.T) {
 	job := []corev1.ObjectReference{{Kind: "Job", Namespace: "ml", Name: "train"}}
 	for message, want := range map[string]string{
 		"exceeded quota: team, requested: requests.nvidia.com/gpu=2, used: requests.nvidia.com/gpu=3, limited: requests.nvidia.com/gpu=4": "scheduler quota-exceeded|quota team|ml/old (3)",
+
+		"exceeded quota: team, requested: pods=1,requests.memory=1Ti, used: pods=9,requests.memory=0, limited: pods=9,requests.memory=900Gi": "scheduler quota-exceeded|one pod alone|!End other pods",
 
 		"failed quota: team: must specify limits.memory for: main": "scheduler quota-needs-requests|limits.memory",
 		`pod rejected: RuntimeClass "nvidia" not found`:            "scheduler pod-creation-refused|get runtimeclasses",

@@ -24,10 +24,15 @@ func (q *inquiry) rank() ranking {
 	ranked := ranking{meant: slices.Clone(q.pool)}
 	slices.SortStableFunc(ranked.meant, byFewestObstacles)
 	for k := notSelected; k.isLasting(); k++ {
-		if passing := where(ranked.meant, func(node *candidate) bool { return !node.has(k) }); len(passing) > 0 {
-			ranked.meant = passing
-		} else {
+		passing := where(ranked.meant, func(node *candidate) bool { return !node.has(k) })
+		if len(passing) == 0 && len(ranked.meant) > 0 {
 			ranked.groups = append(ranked.groups, groupBy(ranked.meant, func(of kind) bool { return of == k })...)
+			if k == notSelected { // the troubles of nodes that match it even less are noise
+				_, passing = q.blame(q.demands(), ranked.meant)
+			}
+		}
+		if len(passing) > 0 {
+			ranked.meant = passing
 		}
 	}
 	ranked.open = where(ranked.meant, func(node *candidate) bool { return len(node.obstacles) == 0 })

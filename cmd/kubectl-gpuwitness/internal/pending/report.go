@@ -38,7 +38,8 @@ func readReport(pod *corev1.Pod, events []*corev1.Event) report {
 
 func (r report) evidence() finding.Evidence {
 	text, _, _ := strings.Cut(r.text, " preemption: 0/")
-	text = "The scheduler said: " + quotation(strings.TrimSuffix(text, " no new claims to deallocate,"))
+	text = strings.TrimSuffix(strings.TrimSuffix(text, " no new claims to deallocate,"), " still not schedulable,")
+	text = "The scheduler said: " + quotation(text)
 	if r.isCut {
 		text += " (The Event was cut short, so clauses are missing.)"
 	}

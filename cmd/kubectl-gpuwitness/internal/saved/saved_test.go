@@ -100,9 +100,9 @@ status:
 }
 
 func TestWhatIsNotObjectsGetsAnErrorThatSaysWhatItIs(t *testing.T) {
-	bomb := "a0: &a0 [x, x, x, x, x, x, x, x]\n"
+	bomb := []byte("a0: &a0 [x, x, x, x, x, x, x, x]\n")
 	for i := range 12 {
-		bomb += fmt.Sprintf("a%d: &a%[1]d [%s]\n", i+1, strings.Repeat(fmt.Sprintf("*a%d, ", i), 8))
+		bomb = fmt.Appendf(bomb, "a%d: &a%[1]d [%s]\n", i+1, strings.Repeat(fmt.Sprintf("*a%d, ", i), 8))
 	}
 	for text, want := range map[string]string{
 		"Name:         chat\nNamespace:    ml\nPriority:     0\n":   "kubectl describe",
@@ -118,8 +118,8 @@ func TestWhatIsNotObjectsGetsAnErrorThatSaysWhatItIs(t *testing.T) {
 		"kind: Pod\nmetadata:\n\tname: chat":                        "line 3",
 		`{"kind": "Pod", "metadata": {"name": "chat"}, "spec": []}`: `the Pod "chat" is malformed: spec`,
 		strings.Replace(event, "08:00:00Z", "8am", 1):               `one Event has the time "2024-03-01T8am"`,
-		bomb:      "aliases",
-		"&a [*a]": "aliases",
+		string(bomb): "aliases",
+		"&a [*a]":    "aliases",
 	} {
 		if _, err := read(text); err == nil || !strings.Contains(err.Error(), want) || !strings.Contains(err.Error(), "standard input") {
 			t.Errorf("%.40q: got %v, want %q", text, err, want)

@@ -160,6 +160,9 @@ func (p *podCase) blame(c container, faults []*fault) lead {
 	}
 	l := p.aboutContainer(c, d, recovery...)
 	l.fault, l.at = worst, worst.FirstSeen
+	if capacity.IsFinished(p.pod) { // it holds no GPU, and its log would go with it
+		l.Fix = slices.DeleteFunc(l.Fix, isAboutMoving)
+	}
 	told := map[string]bool{}
 	for _, f := range faults {
 		if key := f.Cause + f.gpuName(); !told[key] && f.isHarm() {

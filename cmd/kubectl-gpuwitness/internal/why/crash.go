@@ -109,7 +109,7 @@ func (p *podCase) causesOfEnd(r run, ended *corev1.ContainerStateTerminated) []l
 	if certain == nil {
 		p.ruleOutKills(c, ended)
 	}
-	leads := append(certain, logged...)
+	leads := slices.Concat(certain, logged)
 	if len(leads) == 0 || leads[0].mayFollow && ended.ExitCode == exitSegfault {
 		leads = slices.Insert(leads, 0, p.byExitCode(r, ended))
 	}

@@ -140,8 +140,8 @@ func (p *podCase) statesInEvents() (leads []lead) {
 	}
 	if c := p.nodeCondition(api.NodeGPUProblem); c != nil && c.Status == corev1.ConditionTrue {
 		for _, uuid := range gpuUUID.FindAllString(c.Message, -1) {
-			if news[uuid] == nil && strings.Contains(c.Message, uuid+" has failed.") {
-				news[uuid] = &corev1.Event{Reason: api.NodeGPUProblem, Message: c.Message[max(strings.LastIndex(c.Message[:strings.Index(c.Message, uuid)], "GPU "), 0):], FirstTimestamp: c.LastTransitionTime}
+			if before, _, hasFailed := strings.Cut(c.Message, uuid+" has failed."); hasFailed && news[uuid] == nil {
+				news[uuid] = &corev1.Event{Reason: api.NodeGPUProblem, Message: c.Message[max(strings.LastIndex(before, "GPU "), 0):], FirstTimestamp: c.LastTransitionTime}
 			}
 		}
 	}

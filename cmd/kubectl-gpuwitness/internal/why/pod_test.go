@@ -162,18 +162,18 @@ func TestARunningPodIsToldOfHarm(t *testing.T) {
 func TestAPodThatWasEndedOrWillNotGoIsExplained(t *testing.T) {
 	const noHealthy = "Pod was rejected: Allocate failed due to no healthy devices present"
 	tell(t, chat, []story{
-		{"within its grace period, however old the file", func(s *scene) { s.deleted(10) }, "kubelet terminating", nil},
-		{"past it", func(s *scene) { s.deleted(10); s.savedAt(20) }, "kubelet stuck-terminating", nil},
+		{"within its grace period, however old the file", func(s *scene) { s.deleted() }, "kubelet terminating", nil},
+		{"past it", func(s *scene) { s.deleted(); s.savedAt(20) }, "kubelet stuck-terminating", nil},
 		{"finalizers", func(s *scene) {
-			s.finished(143, 9.7).deleted(10)
+			s.finished(143, 9.7).deleted()
 			s.Finalizers = []string{"example.com/backup"}
 		}, "kubelet finalizers", []string{"example.com/backup", "!SIGTERM"}},
 		{"an unreachable node", func(s *scene) {
-			s.deleted(10)
+			s.deleted()
 			s.node.Status.Conditions[0].Status = corev1.ConditionUnknown
 		}, "kubelet node-unreachable", nil},
 		{"preempted", func(s *scene) {
-			s.deleted(10)
+			s.deleted()
 			s.Status.Conditions = []corev1.PodCondition{{Type: corev1.DisruptionTarget, Status: corev1.ConditionTrue, Reason: "PreemptionByScheduler"}}
 		}, "scheduler preempted", nil},
 		{"rejected by a restarted kubelet", func(s *scene) {

@@ -21,7 +21,7 @@ var (
 		"# If it was still starting, add a startupProbe. If it was busy, raise timeoutSeconds or failureThreshold.",
 		"{logs}",
 	}}
-	drillKill = diagnosis{finding.Kubelet, "drill", "was stopped by a drill that an operator ran. Nothing is wrong with it, or with any GPU.", []string{
+	drillKill = diagnosis{finding.Kubelet, "drill", "was stopped by a drill that an operator ran. No real fault was behind it.", []string{
 		"# Nothing needs to be done.",
 	}}
 	bystanderKill = diagnosis{finding.Kubelet, "probe-fails-on-any", "was killed by its probe for a GPU fault that did it no known harm, because the probe fails on any Xid.", []string{

@@ -107,13 +107,13 @@ func (p *testPod) refused(reason, message string) {
 	p.Status = corev1.PodStatus{Phase: corev1.PodFailed, Reason: reason, Message: message}
 }
 
-func (p *testPod) logged(text string) *testPod {
+func (p *testPod) logged(text string) {
 	p.scene.facts.Logs[Log{"ml", p.Name, "main", p.status().State.Waiting != nil}] = text
-	return p
 }
 
-func (p *testPod) deleted(deadline float64) {
-	p.DeletionTimestamp, p.DeletionGracePeriodSeconds = new(at(deadline)), new(int64(30))
+// deleted gives the pod until minute 10 to stop.
+func (p *testPod) deleted() {
+	p.DeletionTimestamp, p.DeletionGracePeriodSeconds = new(at(10)), new(int64(30))
 }
 
 func (p *testPod) ownedBy(kind, name string) *testPod {
@@ -125,8 +125,8 @@ func (p *testPod) event(minute float64, reason, message string) *corev1.Event {
 	return p.scene.eventOn(corev1.ObjectReference{Kind: "Pod", Namespace: "ml", Name: p.Name, UID: p.UID}, minute, reason, message)
 }
 
-func (s *scene) nodeEvent(minute float64, reason, message string) *corev1.Event {
-	return s.eventOn(corev1.ObjectReference{Kind: "Node", Name: "n1"}, minute, reason, message)
+func (s *scene) nodeEvent(minute float64, reason, message string) {
+	s.eventOn(corev1.ObjectReference{Kind: "Node", Name: "n1"}, minute, reason, message)
 }
 
 // eventOn returns an Event that may be changed until the next is added.
@@ -211,7 +211,7 @@ func (s *scene) gather() *Facts {
 
 // want checks the first finding, as "LAYER CAUSE", or else the verdict; and that
 // the answer has all the words somewhere.
-func (s *scene) want(target Target, first string, words ...string) Answer {
+func (s *scene) want(target Target, first string, words ...string) {
 	s.t.Helper()
 	answer, err := Explain(target, s.gather())
 	if err != nil {
@@ -234,7 +234,6 @@ func (s *scene) want(target Target, first string, words ...string) Answer {
 	if strings.Contains(string(text), ": null") || unfilled.isIn(string(text)) || slices.ContainsFunc(answer.Findings, isBare) {
 		s.t.Errorf("the answer has a null, a blank, or a finding with no evidence or fix:\n%s", text)
 	}
-	return answer
 }
 
 var (

@@ -39,7 +39,7 @@ func TestAWorkloadNamesThePodThatFailedFirst(t *testing.T) {
 			pods[1].finished(143, 10.5)
 			pods[2].finished(1, 12).hit(10, 79, 5, model.Victim).onPod()
 			s.jobIs(batchv1.JobFailed, "BackoffLimitExceeded")
-		}, "hardware hardware-fault", []string{"pod train-2 lost", "GPU 5 of node n1", followed}},
+		}, "hardware hardware-fault", []string{"pod train-2 lost", "GPU 5 of node n1", followed, "cordon n1", "!delete pod"}},
 		{"the earlier of two faults", func(s *scene) {
 			pods := s.ranks()
 			pods[0].finished(1, 11).hit(10.5, 31, 1, model.Culprit).onPod()
