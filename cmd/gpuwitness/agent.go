@@ -9,6 +9,7 @@ import (
 	"runtime/debug"
 	"strings"
 	"syscall"
+	"time"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
@@ -69,6 +70,8 @@ func takeLittle() {
 	if os.Getenv("GOGC") == "" {
 		debug.SetGCPercent(50)
 	}
+	// An idle program takes minutes to give back what reading its journal took.
+	time.AfterFunc(3*time.Second, debug.FreeOSMemory)
 }
 
 // applyEnvironment fills in the flags that the command line left out.
