@@ -64,3 +64,13 @@ func TestAddProbeKeepsTheServersOwnCheckAndItsQoSClass(t *testing.T) {
 	server.exec("rm", "/dev/shm/up$$")
 	server.wantDescribed("Liveness probe failed", "the application's check", "404")
 }
+
+// The other recipes need their projects' CRDs.
+func TestAPIServerAcceptsTheRecipesOfBuiltInKinds(t *testing.T) {
+	const recipes = "../../deploy/recipes/"
+	got := kubectl(t, "create", "-n", "default", "--dry-run=server", "--validate=strict", "--warnings-as-errors", "-o", "name",
+		"-f", recipes+"vllm.yaml", "-f", recipes+"training-job.yaml", "-f", recipes+"networkpolicy.yaml")
+	if want := "deployment.apps/vllm\njob.batch/train\nnetworkpolicy.networking.k8s.io/allow-gpuwitness-probe\n"; got != want {
+		t.Errorf("got %q, want %q", got, want)
+	}
+}
