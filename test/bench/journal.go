@@ -69,6 +69,7 @@ func copyIncident(tx *bbolt.Tx, last uint64) error {
 	if err := errors.Join(getValue(tx, "incidents", serialKey(1), &incident), getValue(tx, "state", []byte("node"), &state)); err != nil {
 		return err
 	}
+	incident.Progress.Logged = &incident.Cause.Signal // as it is after its first second
 	longAgo := incident.Last.Add(-20 * 24 * time.Hour)
 	for state.LastIncident < last {
 		state.LastIncident++

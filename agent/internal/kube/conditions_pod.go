@@ -88,7 +88,10 @@ func victims(snapshot *model.Snapshot, pods map[string]Pod) map[string]string {
 			continue
 		}
 		for _, hit := range incident.Containers {
-			if pod, isHere := pods[hit.UID]; hit.Role == model.Victim && isHere && !pod.IsMarked {
+			if hit.Role != model.Victim {
+				continue
+			}
+			if pod, isHere := pods[hit.UID]; isHere && !pod.IsMarked {
 				messages[hit.UID] = fmt.Sprintf("%s on %s hit container %s. %s", hit.Cause.Title(), incident.GPU, hit.Container, hit.Role.Explain(hit.Cause))
 			}
 		}
