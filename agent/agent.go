@@ -64,7 +64,7 @@ func Run(ctx context.Context, config Config) error {
 	if saved.State != nil {
 		position = tracker.Restore(*saved.State, saved.Incidents)
 	}
-	k, sources := startKeeper(j), newSources(config, cluster, position)
+	k, sources := startKeeper(j), newSources(config, verdicts.Policy, cluster, position)
 	l := newLoop(tracker, k, sources, log)
 	wg.Go(func() { l.run(ctx) })
 	note := newReleaseNote(config.StateDir, verdicts.BootID)

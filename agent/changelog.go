@@ -32,10 +32,7 @@ func (c *changeLog) record(snapshot *model.Snapshot) {
 	}
 	c.sources = snapshot.Sources
 	c.recordPlugin(snapshot.Plugin)
-
-	for _, incident := range snapshot.News {
-		c.recordIncident(incident)
-	}
+	c.recordNews(snapshot.News)
 	for _, gpu := range snapshot.GPUs {
 		if gpu.State != model.Unseen && gpu.State != c.states[gpu.PCI] {
 			c.states[gpu.PCI] = gpu.State
@@ -56,7 +53,9 @@ func (c *changeLog) recordPlugin(plugin model.Plugin) {
 	c.plugin = plugin
 }
 
-// recordIncident writes the line that outlives the node.
-func (c *changeLog) recordIncident(incident *model.Incident) {
-	c.log.Warn("incident", "incident", api.IncidentOf(incident, api.OnNode))
+// recordNews writes the lines that outlive the node.
+func (c *changeLog) recordNews(news []*model.Incident) {
+	for _, incident := range news {
+		c.log.Warn("incident", "incident", api.IncidentOf(incident, api.OnNode))
+	}
 }

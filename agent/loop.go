@@ -4,8 +4,6 @@ import (
 	"context"
 	"iter"
 	"log/slog"
-	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/gpuwitness/gpuwitness/internal/clock"
@@ -21,6 +19,9 @@ const (
 	savePeriod = 30 * time.Second
 	// slowDisk is how long Events, and the end of the agent, wait for the journal.
 	slowDisk = 5 * time.Second
+	// headStart is how long probes have a verdict to themselves. What follows from
+	// it, on the disk and in the API server, would compete for the processors.
+	headStart = 2 * time.Millisecond
 )
 
 // A loop owns the node's state. Everything else sees only its snapshots.
@@ -39,6 +40,7 @@ type loop struct {
 	current, saved feed
 	saving         *health.Snapshot // with the keeper, since saveBegan
 	saveBegan      model.Uptime
+	shown          model.Optional[model.Uptime] // since when only probes have had the news
 	// Those who wait for the save that is under way, and for the next.
 	awaitThis, awaitNext []chan struct{}
 }
@@ -48,35 +50,6 @@ type request struct {
 	observation model.Observation
 	done        chan struct{}
 }
-
-// A feed holds the latest snapshot, and wakes its readers when there is a newer.
-type feed struct {
-	atomic.Pointer[health.Snapshot]
-	mu      sync.Mutex
-	readers []chan struct{}
-}
-
-func (f *feed) subscribe() chan struct{} {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	changed := make(chan struct{}, 1)
-	f.readers = append(f.readers, changed)
-	return changed
-}
-
-func (f *feed) publish(snapshot *health.Snapshot) {
-	f.Store(snapshot)
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	for _, changed := range f.readers {
-		select {
-		case changed <- struct{}{}:
-		default: // the reader has yet to see the last one, and will find this instead
-		}
-	}
-}
-
-func (f *feed) latest() *model.Snapshot { return &f.Load().Snapshot }
 
 func newLoop(tracker *health.Tracker, k *keeper, s sources, log *slog.Logger) *loop {
 	l := &loop{
@@ -157,7 +130,9 @@ func (l *loop) run(ctx context.Context) {
 		case <-l.keeper.written:
 			l.finishSave()
 		case first := <-l.queue:
-			l.drain(ctx, first)
+			if l.drain(ctx, first); l.showProbesFirst() {
+				continue
+			}
 		}
 		l.publish()
 	}
@@ -177,7 +152,25 @@ func (l *loop) answer(ctx context.Context, r request) {
 	l.publish()
 }
 
+// showProbesFirst reports whether publish is to wait until the head start is over.
+func (l *loop) showProbesFirst() bool {
+	now := clock.Now()
+	if !l.shown.Known && l.tracker.Unsaved() {
+		l.shown = model.Some(now.Boot)
+	}
+	if !l.shown.Known || now.Boot-l.shown.Value >= headStart {
+		return false
+	}
+	snapshot := l.tracker.Snapshot(now)
+	l.current.Store(snapshot)
+	l.changes.recordNews(snapshot.News)
+	return true
+}
+
 func (l *loop) untilDue() time.Duration {
+	if l.shown.Known {
+		return l.shown.Value + headStart - clock.Uptime()
+	}
 	if at, ok := l.tracker.NextDue(); ok {
 		return min(at-clock.Uptime(), slowDisk)
 	}
@@ -203,6 +196,7 @@ func (l *loop) drain(ctx context.Context, first model.Observation) {
 
 func (l *loop) publish() {
 	now := clock.Now()
+	l.shown.Known = false
 	isStuck := l.saving != nil && now.Boot-l.saveBegan > slowDisk
 	if isStuck {
 		l.tracker.Observe(now, model.SourceStatus{

@@ -6,6 +6,7 @@ import (
 
 	"github.com/gpuwitness/gpuwitness/internal/clock"
 	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/xid"
 	"github.com/gpuwitness/gpuwitness/podresources"
 )
 
@@ -16,14 +17,15 @@ const pidMemory = 50 * time.Millisecond
 // A pidCache looks up the pids in observations while their processes still exist.
 type pidCache struct {
 	procRoot string
+	policy   xid.Policy
 
 	mu      sync.Mutex
 	expires model.Uptime
 	found   map[int]*model.Process
 }
 
-func newPIDCache(procRoot string) *pidCache {
-	return &pidCache{procRoot: procRoot, found: map[int]*model.Process{}}
+func newPIDCache(procRoot string, policy xid.Policy) *pidCache {
+	return &pidCache{procRoot: procRoot, policy: policy, found: map[int]*model.Process{}}
 }
 
 // resolve fills in an observation's processes.
@@ -31,7 +33,7 @@ func (c *pidCache) resolve(observation model.Observation) {
 	switch seen := observation.(type) {
 	case model.Faults:
 		for i, fault := range seen {
-			if fault.PID != 0 && !fault.Historic {
+			if fault.PID != 0 && !fault.Historic && !c.policy.IgnoresPID(fault) {
 				seen[i].Process = c.lookUp(fault.PID)
 			}
 		}

@@ -10,6 +10,7 @@ import (
 	"github.com/gpuwitness/gpuwitness/agent/internal/rollcall"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 	"github.com/gpuwitness/gpuwitness/internal/plain"
+	"github.com/gpuwitness/gpuwitness/internal/xid"
 	"github.com/gpuwitness/gpuwitness/nvml"
 	"github.com/gpuwitness/gpuwitness/podresources"
 )
@@ -36,11 +37,11 @@ type sources struct {
 	all         []source
 	files       nvml.DriverFiles
 	kubelet     *podresources.Kubelet
-	procRoot    string
+	pids        *pidCache
 	logPosition func() model.LogPosition
 }
 
-func newSources(config Config, cluster *kube.Client, position model.LogPosition) sources {
+func newSources(config Config, policy xid.Policy, cluster *kube.Client, position model.LogPosition) sources {
 	kubelet := podresources.NewKubelet(config.PodResourcesDir, config.DevicePluginsDir)
 	kmsg := source{name: model.KernelLog, whyOff: "--kmsg=off", longestRetry: 2 * time.Second}
 	kernelLog := nvml.NewKernelLog(config.Kmsg, position)
@@ -70,7 +71,7 @@ func newSources(config Config, cluster *kube.Client, position model.LogPosition)
 		files:       nvml.DriverFiles{ProcRoot: config.ProcRoot, SysRoot: config.SysRoot},
 		kubelet:     kubelet,
 		logPosition: kernelLog.Position,
-		procRoot:    config.ProcRoot,
+		pids:        newPIDCache(config.ProcRoot, policy),
 	}
 }
 
@@ -87,13 +88,12 @@ func (s sources) initialStatuses() (statuses []model.SourceStatus) {
 
 // start runs the sources, and returns the custodian of those that hold the driver.
 func (s sources) start(ctx context.Context, wg *sync.WaitGroup, l *loop, roll *rollcall.Roll, releaseUntil model.Moment) *custodian {
-	pids := newPIDCache(s.procRoot)
 	var c *custodian
 	// This runs on the source's goroutine, and keeps I/O out of the loop.
 	report := func(observation model.Observation) {
 		c.notice(observation)
 		roll.Observe(observation, time.Now())
-		pids.resolve(observation)
+		s.pids.resolve(observation)
 		l.enqueue(ctx, observation)
 		switch observation.(type) {
 		case model.Fault, model.Faults, model.Pod, model.PodGone:

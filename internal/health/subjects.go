@@ -16,10 +16,10 @@ type subject struct {
 	newestRun model.Uptime
 
 	blows  []blow
-	drill  drill    // its latest
-	gpus   []string // by name
-	failed string   // why one of them is failed
-	doubt  string   // why a fault might not have reached it
+	drill  drill // its latest
+	gpus   []model.GPUName
+	failed string // why one of them is failed
+	doubt  string // why a fault might not have reached it
 }
 
 // A start is the latest time at which a run can have begun.
@@ -79,7 +79,7 @@ func (t *Tracker) describeSubjects() []*subject {
 }
 
 func (t *Tracker) addGrant(holder *subject, g *gpu) {
-	holder.gpus = append(holder.gpus, g.Name().Short())
+	holder.gpus = append(holder.gpus, g.Name())
 	for _, s := range g.strikes {
 		if !s.isAimed() || sameContainer(s.target, holder.ref) {
 			holder.blows = append(holder.blows, s.blow())

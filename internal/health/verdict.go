@@ -141,7 +141,9 @@ func (s *Snapshot) pass(subjects []*subject, failOn model.FailOn) model.Verdict 
 		if asker.doubt != "" {
 			return model.Verdict{Outcome: model.Unknown, Reason: asker.doubt}
 		}
-		gpus = append(gpus, asker.gpus...)
+		for _, name := range asker.gpus {
+			gpus = append(gpus, name.Short())
+		}
 	}
 	where := cmp.Or(strings.Join(slices.Compact(gpus), ", "), "this node")
 	switch failOn {

@@ -30,6 +30,13 @@ func NeedsLine(signal model.Signal) bool {
 		(code == NVLinkError || code == RecoveryChanged || isNVLink5(code))
 }
 
+// IgnoresPID reports whether a fault is sure to hit every holder, whatever came
+// before it and whichever driver logged it.
+func (p Policy) IgnoresPID(fault model.Fault) bool {
+	mayTurnOutMilder := fault.Code == ContextSwitchTimeout || fault.Code == ChannelRemoved || NeedsLine(fault.Signal)
+	return !mayTurnOutMilder && p.Diagnose(fault, "").Reach >= model.ReachesHolders
+}
+
 // AfterException turns the diagnosis of an Xid 109 into that of one which
 // follows an Xid 13, and so belongs to that application's fault.
 func AfterException(timeout model.Diagnosis) model.Diagnosis {

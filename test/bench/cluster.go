@@ -36,11 +36,13 @@ type cluster struct {
 	etcd, server *process
 	admin        *http.Client
 	templates    templates
-	isEmpty      bool
+	// yields gives it only the processor time that nothing else wants. A real one
+	// is on another machine, and takes none from a node.
+	yields bool
 }
 
-func startCluster(ctx context.Context, o options, dir string) (*cluster, error) {
-	c := &cluster{dir: dir, tools: o.tools, adminToken: rand.Text(), isEmpty: true}
+func startCluster(ctx context.Context, o options, dir string, yields bool) (*cluster, error) {
+	c := &cluster{dir: dir, tools: o.tools, adminToken: rand.Text(), yields: yields}
 	c.adminConfig = c.path("admin.kubeconfig")
 	for _, step := range []func(context.Context) error{
 		c.configure, c.startEtcd, c.startServer, c.loadTemplates,
@@ -105,7 +107,11 @@ func (c *cluster) writeKubeconfig(path, address, token string) error {
 }
 
 func (c *cluster) startTool(ctx context.Context, name string, args ...string) (*process, error) {
-	return startProcess(exec.CommandContext(ctx, filepath.Join(c.tools, name), args...), c.path(name+".log"))
+	command := append([]string{filepath.Join(c.tools, name)}, args...)
+	if c.yields {
+		command = append([]string{"chrt", "--idle", "0"}, command...)
+	}
+	return startProcess(exec.CommandContext(ctx, command[0], command[1:]...), c.path(name+".log"))
 }
 
 func (c *cluster) startEtcd(ctx context.Context) error {

@@ -33,7 +33,7 @@ func (b *bench) fleet(ctx context.Context) error {
 	if b.cluster == nil {
 		return nil
 	}
-	if err := b.renewCluster(ctx); err != nil {
+	if err := b.renewCluster(ctx, false); err != nil {
 		return err
 	}
 	f := &fleet{cluster: b.cluster, relay: &relay{address: "127.0.0.1:0", server: b.cluster.address}}

@@ -17,7 +17,7 @@ import (
 
 const (
 	// faultGap lets a program finish with one fault, and fall asleep, before the next.
-	faultGap = 100 * time.Millisecond
+	faultGap = 200 * time.Millisecond
 	// timedEvents is how many of a start's faults have their Event timed. Later ones
 	// would wait for the limit on writes.
 	timedEvents = 4
@@ -78,7 +78,7 @@ func (b *bench) faultEachGPU(ctx context.Context, i *instance) (shown, stored []
 			return nil, nil, err
 		}
 	}
-	pause(ctx, 3*faultGap)
+	pause(ctx, faultGap)
 	for gpu := range gpusPerNode {
 		logged, took, err := i.timeFault(ctx, gpu)
 		if err != nil {

@@ -5,6 +5,7 @@ package main
 import (
 	"cmp"
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"log"
@@ -223,16 +224,13 @@ func (b *bench) prepare(ctx context.Context) error {
 	if slices.Equal(b.only, []string{"scan"}) {
 		return nil
 	}
-	return b.renewCluster(ctx)
+	return b.renewCluster(ctx, true)
 }
 
 // renewCluster gives the run an API server that holds no node.
-func (b *bench) renewCluster(ctx context.Context) (err error) {
-	if b.cluster != nil && b.cluster.isEmpty {
-		return nil
-	}
+func (b *bench) renewCluster(ctx context.Context, yields bool) (err error) {
 	b.cluster.stop()
 	log.Print("starting etcd and kube-apiserver")
-	b.cluster, err = startCluster(ctx, b.options, filepath.Join(b.dir, fmt.Sprint("cluster-", b.rigs)))
+	b.cluster, err = startCluster(ctx, b.options, filepath.Join(b.dir, "cluster-"+rand.Text()), yields)
 	return err
 }

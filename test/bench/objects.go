@@ -133,7 +133,6 @@ func (c *cluster) store(ctx context.Context, objects []storable) error {
 		Key   []byte `json:"key"`
 		Value []byte `json:"value"`
 	}
-	c.isEmpty = false
 	encoder := protobuf.NewSerializer(nil, nil)
 	for batch := range slices.Chunk(objects, perTransaction) {
 		var puts []map[string]put

@@ -24,7 +24,7 @@ func (b *bench) plugin(ctx context.Context) error {
 	if b.cluster == nil {
 		return nil
 	}
-	if err := b.renewCluster(ctx); err != nil {
+	if err := b.renewCluster(ctx, false); err != nil {
 		return err
 	}
 	log.Printf("  storing %d Nodes and %d Pods", b.nodes, b.nodes*podsPerNode)

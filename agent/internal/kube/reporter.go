@@ -129,9 +129,11 @@ func (r *Reporter) reconcile(ctx context.Context, snapshot *model.Snapshot) (nex
 	return next
 }
 
-// notices puts the GPUs' states and the newest incident first, where a backlog
+// notices puts the newest incident and the GPUs' states first, where a backlog
 // cannot hold them up.
-func (r *Reporter) notices(snapshot *model.Snapshot, now time.Time) (notices []wanted) {
+func (r *Reporter) notices(snapshot *model.Snapshot, now time.Time) []wanted {
+	newest, older := r.wordIncidents(snapshot.Incidents)
+	notices := slices.Clone(newest)
 	for _, gpu := range snapshot.GPUs {
 		notices = append(notices, want(stateNotices(r.node, gpu)...)...)
 	}
@@ -140,17 +142,25 @@ func (r *Reporter) notices(snapshot *model.Snapshot, now time.Time) (notices []w
 		notices = append(notices, want(journalNotice(journal, now))...)
 	}
 	notices = append(notices, r.remarks.current(now)...)
-	worded := make(map[*model.Incident][]wanted, len(snapshot.Incidents))
-	for _, incident := range slices.Backward(snapshot.Incidents) {
+	return append(notices, older...)
+}
+
+// wordIncidents words only those that have changed since the last pass.
+func (r *Reporter) wordIncidents(incidents []*model.Incident) (newest, older []wanted) {
+	worded := make(map[*model.Incident][]wanted, len(incidents))
+	for _, incident := range slices.Backward(incidents) {
 		told, ok := r.worded[incident]
 		if !ok {
 			told = want(incidentNotices(r.node, incident)...)
 		}
-		worded[incident] = told
-		notices = append(notices, told...)
+		if worded[incident] = told; newest == nil {
+			newest = told
+		} else {
+			older = append(older, told...)
+		}
 	}
 	r.worded = worded
-	return notices
+	return newest, older
 }
 
 func (r *Reporter) progressOf(key string, now time.Time) *progress {

@@ -17,7 +17,6 @@ type Objects struct {
 	Events []corev1.Event
 
 	Namespaces     []corev1.Namespace
-	Quotas         []corev1.ResourceQuota
 	VolumeClaims   []corev1.PersistentVolumeClaim
 	Volumes        []corev1.PersistentVolume
 	StorageClasses []storagev1.StorageClass

@@ -19,7 +19,6 @@ import (
 var (
 	Pods           = namespaced(corev1.SchemeGroupVersion, "pods", func(o *Objects) *[]corev1.Pod { return &o.Pods })
 	Events         = namespaced(corev1.SchemeGroupVersion, "events", func(o *Objects) *[]corev1.Event { return &o.Events })
-	Quotas         = namespaced(corev1.SchemeGroupVersion, "resourcequotas", func(o *Objects) *[]corev1.ResourceQuota { return &o.Quotas })
 	VolumeClaims   = namespaced(corev1.SchemeGroupVersion, "persistentvolumeclaims", func(o *Objects) *[]corev1.PersistentVolumeClaim { return &o.VolumeClaims })
 	ResourceClaims = namespaced(resourcev1.SchemeGroupVersion, "resourceclaims", func(o *Objects) *[]resourcev1.ResourceClaim { return &o.ResourceClaims })
 	Budgets        = namespaced(policyv1.SchemeGroupVersion, "poddisruptionbudgets", func(o *Objects) *[]policyv1.PodDisruptionBudget { return &o.Budgets })
