@@ -4,7 +4,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/gpuwitness/gpuwitness/internal/clock"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 	"github.com/gpuwitness/gpuwitness/internal/xid"
 	"github.com/gpuwitness/gpuwitness/podresources"
@@ -20,7 +19,7 @@ type pidCache struct {
 	policy   xid.Policy
 
 	mu      sync.Mutex
-	expires model.Uptime
+	expires time.Time
 	found   map[int]*model.Process
 }
 
@@ -50,9 +49,9 @@ func (c *pidCache) resolve(observation model.Observation) {
 func (c *pidCache) lookUp(pid int) *model.Process {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if now := clock.Uptime(); now >= c.expires {
+	if now := time.Now(); now.After(c.expires) {
 		clear(c.found)
-		c.expires = now + pidMemory
+		c.expires = now.Add(pidMemory)
 	}
 	process, ok := c.found[pid]
 	if !ok {

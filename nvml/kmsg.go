@@ -70,20 +70,26 @@ func (k *KernelLog) Watch(ctx context.Context, report func(model.Observation)) e
 	if r.empty = k.at.Empty; r.empty == 0 {
 		r.empty, r.history = began, file.backlog
 	}
+	defer r.flush()
 	for ctx.Err() == nil {
 		caughtUp, err := r.read()
 		if err != nil {
 			return fmt.Errorf("read the kernel log %s: %w", k.path, err)
 		}
-		if r.history == 0 {
-			k.at.Empty = r.empty
+		patience := r.patience()
+		if patience <= 0 {
+			r.flush()
+			if r.history == 0 {
+				k.at.Empty = r.empty
+			}
+			k.publishPosition()
+			patience = logHeartbeat
 		}
-		k.publishPosition()
 		if !caughtUp {
 			continue
 		}
 		r.reportStatus()
-		if err := file.wait(logHeartbeat); err != nil {
+		if err := file.wait(patience); err != nil {
 			return err
 		}
 	}
@@ -111,7 +117,6 @@ func (r *logReader) read() (caughtUp bool, err error) {
 	caughtUp, err = r.fill()
 	if len(r.buffer) > held {
 		r.splitLines(model.Window{After: r.empty, By: clock.Uptime()})
-		r.flush()
 	}
 	if caughtUp {
 		r.empty, r.history = before, 0
@@ -215,6 +220,7 @@ func (r *logReader) reportStatus() {
 	}
 	if status != r.status {
 		r.status = status
+		r.flush()
 		r.report(status)
 	}
 }

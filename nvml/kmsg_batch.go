@@ -11,12 +11,14 @@ const (
 	// linesInFull is how many lines of one gist are passed on, for people to read,
 	// before the rest of that second's become a count.
 	linesInFull = 5
+	// countFor is how long such counts may wait, since each report costs a snapshot.
+	countFor = 20 * time.Millisecond
 	// These bound what a storm that does not repeat itself can hold in memory.
 	mostGists    = 256
 	longestBatch = 64
 )
 
-// A batch collects the faults of one read. In a storm, it parses and passes on a
+// A batch collects faults until they are reported. In a storm, it parses and passes on a
 // few lines of each kind, and only counts the others.
 type batch struct {
 	parser xid.Parser
@@ -27,6 +29,7 @@ type batch struct {
 	repeated []*kind          // those with lines that faults does not count yet
 	ordered  *kind            // the last, if no other may be counted past it
 	gist     []byte
+	flushed  time.Time
 }
 
 // A kind is the lines with one gist, within a second of the first.
@@ -115,10 +118,19 @@ func (b *batch) settle() {
 	b.repeated = b.repeated[:0]
 }
 
+// patience returns how long the batch may wait. Only counts ever may: a line of
+// a new kind can bring a verdict.
+func (b *batch) patience() time.Duration {
+	if len(b.faults) > 0 || len(b.repeated) == 0 {
+		return 0
+	}
+	return countFor - time.Since(b.flushed)
+}
+
 // flush reports every line so far.
 func (b *batch) flush() {
 	if b.settle(); len(b.faults) > 0 {
 		b.report(b.faults)
-		b.faults = nil
+		b.faults, b.flushed = nil, time.Now()
 	}
 }

@@ -97,6 +97,9 @@ func cutComm(text string) (comm, detail string) {
 // spells an unprintable byte of it in four.
 func commReach(text string) int {
 	const longestComm = 15
+	if !strings.Contains(text[:min(longestComm, len(text))], `\`) {
+		return longestComm
+	}
 	end := 0
 	for range longestComm {
 		if strings.HasPrefix(text[min(end, len(text)):], `\x`) {

@@ -24,14 +24,15 @@ func (b *bench) storm(ctx context.Context) error {
 		linesPerXid int
 	}{{"all Xids", allXid}, {"mixed log", mixedLog}} {
 		rates := map[*program]figure{}
-		var ceiling figure
+		var ceiling, inBulk figure
 		err := b.inTurns(func(p *program, _ int) error {
 			if p == witness {
-				rate, err := b.feederRate(ctx, kind.linesPerXid)
-				if err != nil {
+				fastest, feederErr := b.feederRate(ctx, kind.linesPerXid)
+				rate, err := b.bulkRate(ctx, kind.linesPerXid)
+				if err := errors.Join(feederErr, err); err != nil {
 					return err
 				}
-				ceiling = ceiling.with(rate)
+				ceiling, inBulk = ceiling.with(fastest), inBulk.with(rate)
 			}
 			return b.runFresh(ctx, p, func(i *instance) error {
 				lines := b.lines / p.stormShare
@@ -45,7 +46,10 @@ func (b *bench) storm(ctx context.Context) error {
 		}
 		measure := "Storm, lines a second, " + kind.name
 		b.report.compare(measure, perSecond, target{ratioAtLeast: 5}, func(p *program) figure { return rates[p] })
-		b.report.add(row{measure: measure, unit: perSecond, ours: rates[witness], against: "a loop that only reads", reference: ceiling})
+		b.report.add(
+			row{measure + ", read in bulk", perSecond, inBulk, npd.name, rates[npd], target{ratioAtLeast: 5}},
+			row{measure: measure, unit: perSecond, ours: rates[witness], against: "a loop that only reads", reference: ceiling},
+		)
 	}
 	return nil
 }
@@ -67,6 +71,25 @@ func (i *instance) weather(ctx context.Context, staged *backlog) (time.Duration,
 	}
 	err := i.await(ctx, time.Millisecond, func() error { return i.counted(i, ctx) })
 	return time.Since(began), err
+}
+
+// bulkRate feeds the agent through an ordinary FIFO, where one read gives many
+// records. That shows its own speed, apart from the price of a system call.
+func (b *bench) bulkRate(ctx context.Context, linesPerXid int) (rate float64, err error) {
+	err = b.runFresh(ctx, witness, func(i *instance) error {
+		var records []byte
+		for _, message := range i.rig.storm(b.lines, linesPerXid) {
+			records = append(records, i.rig.feed.record(message)...)
+		}
+		began := time.Now()
+		if err := os.WriteFile(i.rig.Kmsg(), records, 0o600); err != nil {
+			return err
+		}
+		err := i.await(ctx, time.Millisecond, func() error { return i.counted(i, ctx) })
+		rate = float64(b.lines) / time.Since(began).Seconds()
+		return err
+	})
+	return rate, err
 }
 
 // feederRate returns the records a second that a reader gets if it does nothing
