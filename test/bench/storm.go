@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"log"
 	"os"
+	"runtime/debug"
 	"sync"
 	"time"
 
@@ -56,6 +57,7 @@ func (b *bench) storm(ctx context.Context) error {
 
 func (b *bench) stage(r *rig, lines, linesPerXid int) *backlog {
 	staged := r.feed.stage(r.storm(lines, linesPerXid))
+	debug.FreeOSMemory() // now, and not during what is timed
 	if len(staged.unstaged) > 0 {
 		b.report.note("Storms were written while they were read, which slows them: holding one ready takes root.")
 	}
