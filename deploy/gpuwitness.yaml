@@ -203,8 +203,8 @@ spec:
             limits:
               memory: 512Mi
             requests:
-              cpu: 50m
-              memory: 128Mi
+              cpu: 25m
+              memory: 96Mi
           securityContext:
             runAsUser: 0 # the kubelet's socket is root's
             readOnlyRootFilesystem: true

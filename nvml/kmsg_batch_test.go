@@ -5,6 +5,7 @@ import (
 	"math/rand/v2"
 	"slices"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/google/go-cmp/cmp"
@@ -85,4 +86,26 @@ func TestFoldingAStormKeepsEveryCountAndMeaning(t *testing.T) {
 	if len(folded) > len(each)/2 {
 		t.Errorf("%d lines were folded into %d", len(each), len(folded))
 	}
+}
+
+func TestOnlyCountsWaitToBeReported(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		b := batch{kinds: map[string]*kind{}, report: func(model.Observation) {}}
+		add := func(code int) {
+			b.add(fmt.Appendf(nil, "NVRM: Xid (PCI:0000:3b:00): %d, Ch 00000008", code), sighting{})
+		}
+		for line := range linesInFull {
+			if add(45); b.patience() > 0 {
+				t.Errorf("line %d waits", line)
+			}
+			b.flush()
+		}
+		time.Sleep(time.Millisecond)
+		if add(45); b.patience() != countFor-time.Millisecond {
+			t.Errorf("a count waits %v", b.patience())
+		}
+		if add(79); b.patience() > 0 {
+			t.Error("a new fault waits behind a count")
+		}
+	})
 }

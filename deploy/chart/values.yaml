@@ -107,11 +107,12 @@ dashboard:
   enabled: false
   labels: {}
 
-# No CPU limit: a throttled agent answers probes late.
+# From docs/performance.md, with room for NVIDIA's own libraries. No CPU limit: a
+# throttled agent answers probes late.
 resources:
   requests:
-    cpu: 50m
-    memory: 128Mi
+    cpu: 25m
+    memory: 96Mi
   limits:
     memory: 512Mi
 
