@@ -52,7 +52,10 @@ func repeat(ctx context.Context, changed, also <-chan struct{}, pass func(contex
 		case <-also:
 		case <-due:
 		}
-		time.Sleep(time.Until(rested))
+		select {
+		case <-ctx.Done():
+		case <-time.After(time.Until(rested)):
+		}
 	}
 }
 
