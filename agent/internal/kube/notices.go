@@ -100,9 +100,6 @@ func incidentNotices(node string, incident *model.Incident) []notice {
 				text.forContainer(hit, fmt.Sprintf("container %s of pod %s, on node %s", hit.Container, hit.Pod, node)))
 		}
 	}
-	if len(notices) > 1 && notices[0].hit == nil { // a pod's is awaited as it ends, and most incidents hit one
-		notices[0], notices[1] = notices[1], notices[0]
-	}
 	return notices
 }
 

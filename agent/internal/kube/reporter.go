@@ -134,6 +134,9 @@ func (r *Reporter) reconcile(ctx context.Context, snapshot *model.Snapshot) (nex
 func (r *Reporter) notices(snapshot *model.Snapshot, now time.Time) []wanted {
 	newest, older := r.wordIncidents(snapshot.Incidents)
 	notices := slices.Clone(newest)
+	if len(notices) > 1 && notices[0].hit == nil { // one pod even before the node: its Event is looked for as it ends
+		notices[0], notices[1] = notices[1], notices[0]
+	}
 	for _, gpu := range snapshot.GPUs {
 		notices = append(notices, want(stateNotices(r.node, gpu)...)...)
 	}
