@@ -70,7 +70,7 @@ func (k *KernelLog) Watch(ctx context.Context, report func(model.Observation)) e
 	if r.empty = k.at.Empty; r.empty == 0 {
 		r.empty, r.history = began, file.backlog
 	}
-	defer r.flush()
+	defer r.reportAll()
 	for ctx.Err() == nil {
 		caughtUp, err := r.read()
 		if err != nil {
@@ -78,11 +78,7 @@ func (k *KernelLog) Watch(ctx context.Context, report func(model.Observation)) e
 		}
 		patience := r.patience()
 		if patience <= 0 {
-			r.flush()
-			if r.history == 0 {
-				k.at.Empty = r.empty
-			}
-			k.publishPosition()
+			r.reportAll()
 			patience = logHeartbeat
 		}
 		if !caughtUp {
@@ -109,6 +105,15 @@ type logReader struct {
 
 	sawRecord, sawOther bool
 	status              model.SourceStatus
+}
+
+// reportAll reports every line so far, and moves the position past them.
+func (r *logReader) reportAll() {
+	r.flush()
+	if r.history == 0 {
+		r.at.Empty = r.empty
+	}
+	r.publishPosition()
 }
 
 // read handles a buffer of records, and reports whether that emptied the log.
@@ -220,7 +225,7 @@ func (r *logReader) reportStatus() {
 	}
 	if status != r.status {
 		r.status = status
-		r.flush()
+		r.reportAll()
 		r.report(status)
 	}
 }

@@ -60,7 +60,7 @@ func (b *batch) add(message []byte, at sighting) {
 	switch seen := b.parser.Parse(message).(type) {
 	case nil:
 	case model.Fault:
-		if !isKnown {
+		if b.settle(); !isKnown { // what was counted came first
 			k = b.newKind(at.stamp, isOrdered)
 		}
 		seen.Window, seen.Likely, seen.Historic, seen.Record = at.window, at.likely, at.historic, at.record
@@ -88,7 +88,6 @@ func (b *batch) newKind(stamp time.Duration, isOrdered bool) *kind {
 	if isOrdered || b.ordered != nil || len(b.kinds) >= mostGists || b.kinds[string(b.gist)] != nil {
 		b.forgetKinds()
 	}
-	b.settle()
 	k := &kind{stamp: stamp}
 	if b.kinds[string(b.gist)] = k; isOrdered {
 		b.ordered = k

@@ -232,3 +232,28 @@ func TestResumedLogReportsWhatWasMissed(t *testing.T) {
 		t.Errorf("after the log's clock jumped, a fault is likely in %+v", undated.Likely)
 	}
 }
+
+// The agent saves its position when it takes in the status. Without the end of
+// the history in it, faults during the next restart would be history too.
+func TestHistoryEndsBeforeTheLogIsCalledOK(t *testing.T) {
+	l := newFollowedLog(t)
+	var storm strings.Builder
+	for sequence := range 5000 { // more than one buffer, so that only counts are left at the end
+		storm.WriteString(strings.Replace(xidRecord(sequence, 13), fmt.Sprintf(",%d,-", 1000*sequence), ",1000,-", 1))
+	}
+	l.write(storm.String())
+
+	source := NewKernelLog(l.path, model.LogPosition{})
+	ctx, stop := context.WithCancel(t.Context())
+	defer stop()
+	var at model.LogPosition
+	err := source.Watch(ctx, func(seen model.Observation) {
+		if _, ok := seen.(model.SourceStatus); ok {
+			at = source.Position()
+			stop()
+		}
+	})
+	if err != nil || at.Empty == 0 || at.Last.Value.Sequence != 4999 {
+		t.Errorf("the position was %+v, and the error %v", at, err)
+	}
+}
