@@ -2,7 +2,9 @@ package kube
 
 import (
 	"encoding/json"
+	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/model"
@@ -18,16 +20,35 @@ func (n notice) annotations() map[string]string {
 		return nil
 	}
 	shown := *n.incident
-	shown.Lines = nil
+	shown.Lines, shown.Containers = nil, n.annotated()
 	if n.hit != nil {
-		shown.Cause, shown.Containers = n.hit.Cause, []model.Involvement{*n.hit}
-	} else {
-		harmed := slices.DeleteFunc(slices.Clone(shown.Containers), func(c model.Involvement) bool { return c.Role == model.Bystander })
-		shown.Containers = harmed[:min(len(harmed), mostAnnotated)]
+		shown.Cause = n.hit.Cause
 	}
 	text, err := json.Marshal(api.IncidentOf(&shown, api.OnNode))
 	if err != nil {
 		return nil // a time beyond the year 9999; the message says it all too
 	}
 	return map[string]string{api.AnnotationIncident: string(text)}
+}
+
+// annotated returns the containers that a notice's annotation names.
+func (n notice) annotated() []model.Involvement {
+	switch {
+	case n.incident == nil:
+		return nil
+	case n.hit != nil:
+		return []model.Involvement{*n.hit}
+	}
+	harmed := slices.DeleteFunc(slices.Clone(n.incident.Containers), func(c model.Involvement) bool { return c.Role == model.Bystander })
+	return harmed[:min(len(harmed), mostAnnotated)]
+}
+
+// gist changes when the Event must be written again. A message has room for
+// fewer containers than the annotation.
+func (n notice) gist() string {
+	parts := []string{n.message}
+	for _, c := range n.annotated() {
+		parts = append(parts, fmt.Sprint(c.UID, c.Container, c.Role))
+	}
+	return digest(strings.Join(parts, "\n"))
 }

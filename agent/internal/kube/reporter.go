@@ -66,7 +66,7 @@ type wanted struct {
 }
 
 func want(notices ...notice) []wanted {
-	return record.Each(notices, func(n notice) wanted { return wanted{n, n.key(), digest(n.message)} })
+	return record.Each(notices, func(n notice) wanted { return wanted{n, n.key(), n.gist()} })
 }
 
 type progress struct {
@@ -129,12 +129,13 @@ func (r *Reporter) reconcile(ctx context.Context, snapshot *model.Snapshot) (nex
 	return next
 }
 
-// notices puts the newest incident and the GPUs' states first, where a backlog
-// cannot hold them up.
+// notices puts first what no backlog may hold up: the newest incident, on one pod
+// and the node, and then the GPUs' states.
 func (r *Reporter) notices(snapshot *model.Snapshot, now time.Time) []wanted {
 	newest, older := r.wordIncidents(snapshot.Incidents)
-	notices := slices.Clone(newest)
-	if len(notices) > 1 && notices[0].hit == nil { // one pod even before the node: its Event is looked for as it ends
+	urgent := min(len(newest), 2)
+	notices := slices.Clone(newest[:urgent])
+	if urgent == 2 && notices[0].hit == nil { // the pod even before the node: its Event is looked for as it ends
 		notices[0], notices[1] = notices[1], notices[0]
 	}
 	for _, gpu := range snapshot.GPUs {
@@ -145,7 +146,7 @@ func (r *Reporter) notices(snapshot *model.Snapshot, now time.Time) []wanted {
 		notices = append(notices, want(journalNotice(journal, now))...)
 	}
 	notices = append(notices, r.remarks.current(now)...)
-	return append(notices, older...)
+	return slices.Concat(notices, newest[urgent:], older)
 }
 
 // wordIncidents words only those that have changed since the last pass.

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"log/slog"
 	"maps"
+	"slices"
+	"strings"
 	"sync"
 	"testing"
 	"testing/synctest"
@@ -14,6 +16,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 
+	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 	"github.com/gpuwitness/gpuwitness/internal/record"
 )
@@ -191,6 +194,41 @@ func TestThrottledReporterWaitsAsItIsTold(t *testing.T) {
 		}
 		if _, events := c.show(snapshot, nil, time.Minute); len(events) != 4 {
 			t.Errorf("%d of 4 Events arrived", len(events))
+		}
+	})
+}
+
+// crowded returns an incident with some victims.
+func crowded(victims int) *model.Incident {
+	incident := incidentOf(xidOf(79), model.Victim)
+	incident.Containers = nil
+	for n := range victims {
+		incident.Containers = append(incident.Containers, involved(fmt.Sprintf("notebook-with-a-long-name-%d", n), model.Victim, incident.Cause))
+	}
+	return incident
+}
+
+func TestManyVictimsDoNotHoldUpTheNewsOfAFailedGPU(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		snapshot := showing(crowded(3 * writeBurst))
+		snapshot.GPUs = []model.GPU{{State: model.Failed, Since: time.Now()}}
+		_, events := newCluster(t.Context()).show(snapshot, nil, time.Millisecond)
+		for _, reason := range []string{api.ReasonFailed, api.ReasonXid} {
+			if !slices.ContainsFunc(events, func(n notice) bool { return n.reason == reason && n.on == target{} }) {
+				t.Errorf("the first %d Events lack the node's %s", len(events), reason)
+			}
+		}
+	})
+}
+
+func TestVictimBeyondTheMessageReachesTheAnnotation(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c := newCluster(t.Context())
+		c.show(showing(crowded(20)), nil, time.Minute)
+		_, events := c.show(showing(crowded(21)), nil, time.Minute)
+		onNode := events[slices.IndexFunc(events, func(n notice) bool { return n.on == target{} })]
+		if annotation := onNode.annotations()[api.AnnotationIncident]; !strings.Contains(annotation, "name-20") {
+			t.Errorf("the last victim is not in %s", annotation)
 		}
 	})
 }
