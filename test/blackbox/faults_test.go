@@ -3,6 +3,7 @@ package blackbox
 import (
 	"fmt"
 	"net/http"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -32,6 +33,33 @@ func TestApplicationFaultFailsItsRunAndNoOther(t *testing.T) {
 	}
 	if state := n.gpu(2).State; state != "healthy" {
 		t.Errorf("the GPU is %s, want healthy", state)
+	}
+}
+
+func TestFailOnSetsTheProbesDefault(t *testing.T) {
+	failed := map[string][]string{"none": nil, "hardware": {"victim"}, "fatal": {"victim", "culprit"}, "any": {"victim", "culprit", "unharmed"}}
+	for flag := range failed {
+		t.Run(flag, func(t *testing.T) {
+			n := newNode(t, simnode.Options{})
+			codes := map[string]int{"victim": 48, "culprit": 31, "unharmed": 63}
+			pods, pids := failed["any"], map[string]int{}
+			for gpu, pod := range pods {
+				pids[pod] = n.addPod(pod, n.GPUs[gpu].UUID)
+			}
+			n.startReady(bothSources, "--fail-on="+flag)
+			for gpu, pod := range pods {
+				n.must(n.Raise(simnode.Xid{GPU: gpu, Code: codes[pod], PID: pids[pod], Via: simnode.ViaLog}))
+				n.awaitXids(gpu, codes[pod], 1)
+			}
+
+			verdicts := map[bool]string{true: "fail", false: "ok"}
+			for _, pod := range pods {
+				n.want(verdicts[slices.Contains(failed[flag], pod)], "live", pod, oldRun)
+				for query := range failed {
+					n.want(verdicts[slices.Contains(failed[query], pod)], "live", pod, oldRun, "fail-on="+query)
+				}
+			}
+		})
 	}
 }
 
