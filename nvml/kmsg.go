@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"runtime"
 	"sync"
 	"time"
 
@@ -76,12 +77,13 @@ func (k *KernelLog) Watch(ctx context.Context, report func(model.Observation)) e
 		if err != nil {
 			return fmt.Errorf("read the kernel log %s: %w", k.path, err)
 		}
-		patience := r.patience()
+		patience := r.patience(clock.Uptime())
 		if patience <= 0 {
 			r.reportAll()
 			patience = logHeartbeat
 		}
 		if !caughtUp {
+			giveWay()
 			continue
 		}
 		r.reportStatus()
@@ -90,6 +92,14 @@ func (k *KernelLog) Watch(ctx context.Context, report func(model.Observation)) e
 		}
 	}
 	return nil
+}
+
+// giveWay lets probes be answered in a storm. Go looks at the network only every
+// 10 ms until a goroutine yields, and Linux may have queued the thread that would
+// answer behind this one.
+func giveWay() {
+	runtime.Gosched()
+	_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) // it cannot fail
 }
 
 // A logReader turns one open log into observations.
@@ -175,7 +185,7 @@ func (r *logReader) handleLine(line []byte, window model.Window) {
 	if !r.advanceTo(record) || !record.FromKernel {
 		return
 	}
-	at := sighting{stamp: record.Stamp, record: r.at.Last.Value, window: window, historic: r.history > 0}
+	at := sighting{read: window.By, stamp: record.Stamp, record: r.at.Last.Value, window: window, historic: r.history > 0}
 	switch {
 	case at.historic:
 		at.window = model.Window{By: min(record.Stamp, window.By)} // good enough to show, never to judge by

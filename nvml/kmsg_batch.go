@@ -11,8 +11,10 @@ const (
 	// linesInFull is how many lines of one gist are passed on, for people to read,
 	// before the rest of that second's become a count.
 	linesInFull = 5
-	// countFor is how long such counts may wait, since each report costs a snapshot.
-	countFor = 20 * time.Millisecond
+	// Each report costs a snapshot and a write to the journal, so such counts wait
+	// for a lull, but no longer than countFor. No run is young enough to tell.
+	lull     = 20 * time.Millisecond
+	countFor = 250 * time.Millisecond
 	// These bound what a storm that does not repeat itself can hold in memory.
 	mostGists    = 256
 	longestBatch = 64
@@ -29,7 +31,8 @@ type batch struct {
 	repeated []*kind          // those with lines that faults does not count yet
 	ordered  *kind            // the last, if no other may be counted past it
 	gist     []byte
-	flushed  time.Time
+
+	firstCounted, lastCounted model.Uptime // when the lines in repeated were read
 }
 
 // A kind is the lines with one gist, within a second of the first.
@@ -42,6 +45,7 @@ type kind struct {
 
 // A sighting is where and when a line was read.
 type sighting struct {
+	read           model.Uptime
 	stamp          time.Duration
 	record         model.LogRecord
 	window, likely model.Window
@@ -77,6 +81,9 @@ func (b *batch) add(message []byte, at sighting) {
 }
 
 func (b *batch) count(k *kind, at sighting) {
+	if b.lastCounted = at.read; len(b.repeated) == 0 {
+		b.firstCounted = at.read
+	}
 	if k.repeats++; k.repeats == 1 {
 		k.fault.Window, k.fault.Likely = at.window, at.likely
 		b.repeated = append(b.repeated, k)
@@ -119,17 +126,17 @@ func (b *batch) settle() {
 
 // patience returns how long the batch may wait. Only counts ever may: a line of
 // a new kind can bring a verdict.
-func (b *batch) patience() time.Duration {
+func (b *batch) patience(now model.Uptime) time.Duration {
 	if len(b.faults) > 0 || len(b.repeated) == 0 {
 		return 0
 	}
-	return countFor - time.Since(b.flushed)
+	return min(b.lastCounted+lull, b.firstCounted+countFor) - now
 }
 
 // flush reports every line so far.
 func (b *batch) flush() {
 	if b.settle(); len(b.faults) > 0 {
 		b.report(b.faults)
-		b.faults, b.flushed = nil, time.Now()
+		b.faults = nil
 	}
 }

@@ -5,7 +5,6 @@ import (
 	"math/rand/v2"
 	"slices"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/google/go-cmp/cmp"
@@ -89,23 +88,26 @@ func TestFoldingAStormKeepsEveryCountAndMeaning(t *testing.T) {
 }
 
 func TestOnlyCountsWaitToBeReported(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		b := batch{kinds: map[string]*kind{}, report: func(model.Observation) {}}
-		add := func(code int) {
-			b.add(fmt.Appendf(nil, "NVRM: Xid (PCI:0000:3b:00): %d, Ch 00000008", code), sighting{})
+	b := batch{kinds: map[string]*kind{}, report: func(model.Observation) {}}
+	var now model.Uptime
+	patienceAfter := func(code int) time.Duration {
+		b.add(fmt.Appendf(nil, "NVRM: Xid (PCI:0000:3b:00): %d, Ch 00000008", code), sighting{read: now})
+		return b.patience(now)
+	}
+	for line := range linesInFull {
+		if patienceAfter(45) > 0 {
+			t.Errorf("line %d waits", line)
 		}
-		for line := range linesInFull {
-			if add(45); b.patience() > 0 {
-				t.Errorf("line %d waits", line)
-			}
-			b.flush()
-		}
-		time.Sleep(time.Millisecond)
-		if add(45); b.patience() != countFor-time.Millisecond {
-			t.Errorf("a count waits %v", b.patience())
-		}
-		if add(79); b.patience() > 0 {
-			t.Error("a new fault waits behind a count")
-		}
-	})
+		b.flush()
+	}
+	if got := patienceAfter(45); got != lull {
+		t.Errorf("a count waits %v for another", got)
+	}
+	now += countFor - time.Millisecond
+	if got := patienceAfter(45); got != time.Millisecond {
+		t.Errorf("a millisecond before the first count is due, they wait %v", got)
+	}
+	if patienceAfter(79) > 0 {
+		t.Error("a new fault waits behind a count")
+	}
 }
