@@ -62,10 +62,13 @@ func newAgentCommand() *cobra.Command {
 }
 
 // takeLittle sizes the runtime for the agent's work, and not for the node's
-// hundreds of processors. GOMAXPROCS still wins.
+// hundreds of processors. The runtime's own variables still win.
 func takeLittle() {
 	if os.Getenv("GOMAXPROCS") == "" {
 		runtime.GOMAXPROCS(4) // even in a storm, one is free for a probe
+	}
+	if os.Getenv("GOGC") == "" {
+		debug.SetGCPercent(50)
 	}
 	// An idle program takes minutes to give back what reading its journal took.
 	time.AfterFunc(3*time.Second, debug.FreeOSMemory)

@@ -35,7 +35,7 @@ usage: cluster.sh install          fetch Kubernetes, containerd, buildah, Helm a
        cluster.sh up | down        start a fresh cluster; stop it, keeping its logs
        cluster.sh load ARCHIVE...  import images; pods need pause:e2e
        cluster.sh exec CMD...      run a command on the node, with kubectl set up
-       cluster.sh restart-kubelet  pods keep running
+       cluster.sh restart-kubelet  pods keep running; any flags last until the next restart
 USAGE
   exit 2
 }
@@ -278,7 +278,7 @@ daemon() {
 
 start_kubelet() {
   daemon kubelet --config="$CONF/kubelet.yaml" --kubeconfig="$CONF/kubelet.kubeconfig" \
-    --hostname-override="$NODE" --node-ip="$NODE_IP"
+    --hostname-override="$NODE" --node-ip="$NODE_IP" "$@"
 }
 
 stage_daemons() {
@@ -330,7 +330,7 @@ restart_kubelet() {
   pid=$(cat /run/kubelet.pid)
   kill "$pid" 2>/dev/null || true
   wait_for 30 "the kubelet to stop" gone "$pid"
-  start_kubelet
+  start_kubelet "$@"
   wait_for 60 "the kubelet" kubectl get --raw "/api/v1/nodes/$NODE/proxy/healthz"
 }
 
@@ -405,7 +405,7 @@ shift
 case $verb in
   install | check | up | down | exec | load) "cmd_$verb" "$@" ;;
   restart-kubelet)
-    if on_node; then restart_kubelet; else cmd_exec bash "$SELF" restart-kubelet; fi
+    if on_node; then restart_kubelet "$@"; else cmd_exec bash "$SELF" restart-kubelet "$@"; fi
     ;;
   _stage)
     [[ $1 == init ]] || on_node || die "internal verb"

@@ -4,6 +4,7 @@ package e2e
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"log/slog"
 	"os"
@@ -66,15 +67,15 @@ func addStandInNodes(t *testing.T, names ...string) {
 	})
 }
 
-// enableRemedies follows the manual.
+// enableRemedies follows the manual, with a budget of no nodes.
 func (n *node) enableRemedies() {
 	n.t.Helper()
 	kubectl(n.t, "apply", "-f", remediesManifest)
 	n.stopAgent()
-	kubectl(n.t, "set", "env", "-n", agentNamespace, agentDaemonSet, "GPUWITNESS_REMEDY=taint,evict")
+	kubectl(n.t, "set", "env", "-n", agentNamespace, agentDaemonSet, "GPUWITNESS_REMEDY=taint,evict", "GPUWITNESS_REMEDY_BUDGET=0")
 	n.t.Cleanup(func() {
 		kubectl(n.t, "delete", "-f", remediesManifest)
-		kubectl(n.t, "set", "env", "-n", agentNamespace, agentDaemonSet, "GPUWITNESS_REMEDY-")
+		kubectl(n.t, "set", "env", "-n", agentNamespace, agentDaemonSet, "GPUWITNESS_REMEDY-", "GPUWITNESS_REMEDY_BUDGET-")
 		kubectl(n.t, "delete", "leases", "-n", agentNamespace, "--all")
 		_, _ = run(nil, "kubectl", "taint", "node", nodeName, ourTaint+"-") // only a failed test leaves it
 	})
@@ -138,6 +139,12 @@ func TestRemediesGetWorkOffADeadGPUOnlyWhenThatIsSafe(t *testing.T) {
 	awaitSlots(t, agentNamespace, 0)
 
 	n.raise(dead, 79, 0)
+	wantDescribed(t, n.namespace, onNode, "GPURemedyRefused", "budget of 0 is used up")
+	awaitTaint(t, false)
+
+	n.stopAgent()
+	kubectl(t, "set", "env", "-n", agentNamespace, agentDaemonSet, "GPUWITNESS_REMEDY_BUDGET-")
+	n.startAgent()
 	wantDescribed(t, n.namespace, onNode, "GPURemedyRefused", "last schedulable node")
 	awaitTaint(t, false)
 
@@ -221,28 +228,50 @@ func TestRemediesMoveAPodThatNamesItsNodeOnlyOnceTheGPUIsWithheld(t *testing.T) 
 			t.Fatal(err)
 		}
 	}
-	uid := kubectl(t, "run", "pinned", "-n", "default", "--image=busybox:e2e", "--annotations=gpuwitness.io/on-fault=evict",
-		`--overrides={"spec": {"nodeName": "lone"}}`, "-o", "jsonpath={.metadata.uid}")
-	t.Cleanup(func() { kubectl(t, "delete", "pod", "pinned", "-n", "default", "--force") })
-	deletedAt := func() string {
-		return kubectl(t, "get", "pod", "pinned", "-n", "default", "-o", "jsonpath={.metadata.deletionTimestamp}")
+	// Both have a controller, and share the GPU. The second asks to be left alone.
+	pods := map[string]string{}
+	for _, name := range []string{"evict", "ignore"} {
+		job := fmt.Sprintf(`{"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": %q}, "spec": {"backoffLimit": 0, "template": {
+			"metadata": {"annotations": {"gpuwitness.io/on-fault": %[1]q}},
+			"spec": {"nodeName": "lone", "restartPolicy": "Never", "containers": [{"name": "main", "image": "busybox:e2e"}]}}}}`, name)
+		_, err := run(strings.NewReader(job), "kubectl", "create", "-n", "default", "-f", "-")
+		must(err)
+		t.Cleanup(func() {
+			kubectl(t, "delete", "job", name, "-n", "default", "--wait=false")
+			kubectl(t, "delete", "pods", "-l", "job-name="+name, "-n", "default", "--force", "--wait=false")
+		})
+		waitFor(t, "the Job's pod", func() error {
+			made := listPods(t, "default", "-l", "job-name="+name)
+			if len(made) == 0 {
+				return errors.New("it has none")
+			}
+			pods[name] = "pod/" + made[0].Name
+			return m.sim.Kubelet.AddPod(simnode.Pod{
+				Namespace: "default", Name: made[0].Name, UID: string(made[0].UID),
+				Containers: []simnode.Container{{Name: "main", Devices: []string{fmt.Sprint(m.sim.GPUs[0].UUID, "::", len(pods))}}},
+			})
+		})
 	}
-	must(m.sim.Kubelet.AddPod(simnode.Pod{
-		Namespace: "default", Name: "pinned", UID: uid, Containers: []simnode.Container{{Name: "pinned", Devices: []string{m.sim.GPUs[0].UUID}}},
-	}))
+	deletedAt := func(name string) string {
+		return kubectl(t, "get", pods[name], "-n", "default", "-o", "jsonpath={.metadata.deletionTimestamp}")
+	}
 	wantDescribed(t, "default", "node/lone", "GPUProblem", "False")
 
 	must(m.sim.Raise(simnode.Xid{Code: 79, Via: simnode.ViaLog}))
 	wantDescribed(t, "default", "node/lone", "GPUNodeTainted")
-	wantDescribed(t, "default", "pod/pinned", "GPURemedyRefused", "names its node")
-	if at := deletedAt(); at != "" {
+	wantDescribed(t, "default", pods["evict"], "GPURemedyRefused", "names its node")
+	if at := deletedAt("evict"); at != "" {
 		t.Fatalf("it was evicted at %s, while its GPU was still offered", at)
 	}
 
 	must(m.sim.Kubelet.Offer(simnode.GPUResource, m.sim.GPUs[1].UUID))
-	wantDescribed(t, "default", "pod/pinned", "GPUPodEvicted")
-	if deletedAt() == "" {
+	wantDescribed(t, "default", pods["evict"], "GPUPodEvicted")
+	if deletedAt("evict") == "" {
 		t.Error("it was not evicted")
+	}
+	wantDescribed(t, "default", pods["ignore"], "GPUXidError")
+	if described := kubectl(t, "describe", "-n", "default", pods["ignore"]); deletedAt("ignore") != "" || hasLine(described, "GPURemedyRefused") {
+		t.Errorf("a pod that asked to be left alone was not:\n%s", described)
 	}
 }
 

@@ -10,6 +10,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -211,6 +212,12 @@ func TestWhyNamesWhatBrokeEachPodOnTheKubelet(t *testing.T) {
 		n.wantExplained("host-oom --kubeconfig=/absent -f "+file, "application host-out-of-memory")
 		n.wantExplained("private-image --kubeconfig=/absent -f "+file, "kubelet image-unauthorized")
 	}
+	saved, log := n.saveObjects("json"), filepath.Join(t.TempDir(), "log")
+	if err := os.WriteFile(log, []byte(kubectl(t, "logs", "-n", n.namespace, "job/nightly-1")), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	n.wantExplained("job/nightly-1 --kubeconfig=/absent -f "+saved, "application exit-error")
+	n.wantExplained("job/nightly-1 --kubeconfig=/absent --logs "+log+" -f "+saved, "application cuda-out-of-memory")
 
 	t.Log("three workloads that fault on one GPU turn the blame on it")
 	sharers := slices.Concat(awaitSpeech(), awaitVision(), awaitSearch())
@@ -225,6 +232,33 @@ func TestWhyNamesWhatBrokeEachPodOnTheKubelet(t *testing.T) {
 	n.applyText(brokenPod{name: "waits", container: withOneGPU}.manifest() + brokenPod{name: "insists", container: withOneGPU, spec: "nodeName: " + nodeName + ","}.manifest())
 	n.wantExplained("waits", "device-plugin device-plugin-down", "is down on "+nodeName)
 	n.wantExplained("insists", "device-plugin device-plugin-down")
+}
+
+func TestWhyNamesWhatAStrictKubeletRejectsAndEvicts(t *testing.T) {
+	forgetConditions(t)
+	t.Cleanup(func() {
+		mustRun(t, "./cluster.sh", "restart-kubelet")
+		waitFor(t, "the pressure to end", func() error {
+			if taints := readNode(t).Spec.Taints; len(taints) > 0 {
+				return fmt.Errorf("the node has %v", taints)
+			}
+			return nil
+		})
+	})
+	mustRun(t, "./cluster.sh", "restart-kubelet", "--topology-manager-policy=single-numa-node")
+	n := newNode(t, nodeOptions{gpus: 2, podSecurity: "privileged", ownPlugin: func(n *node) {
+		n.sim.GPUs[1].NUMA = 1
+		n.startPlugin(1)
+	}})
+	n.applyText(brokenPod{name: "wide", container: "resources: {limits: {nvidia.com/gpu: 2}},"}.manifest() +
+		brokenPod{name: "greedy", script: "sleep 3600", container: "resources: {requests: {memory: 1Mi}},"}.manifest())
+	t.Cleanup(func() { kubectl(t, "delete", "pods", "-n", n.namespace, "--all", "--wait=false") })
+	n.wantExplained("wide", "kubelet topology-affinity")
+	n.wantExplained("greedy", "healthy")
+
+	// No machine has this much memory free. The agent's priority spares it.
+	mustRun(t, "./cluster.sh", "restart-kubelet", "--eviction-soft=memory.available<1Pi", "--eviction-soft-grace-period=memory.available=0s")
+	n.wantExplained("greedy", "kubelet evicted-node-pressure", "short of memory")
 }
 
 // saveObjects saves what a bug report would have, and returns the file's path.

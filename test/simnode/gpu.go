@@ -22,6 +22,7 @@ type GPU struct {
 	Model  string
 	Serial string
 	VBIOS  string
+	NUMA   int64 // as the device plugin tells the kubelet
 }
 
 // BusID returns the address as lspci prints it.

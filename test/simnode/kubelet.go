@@ -54,7 +54,7 @@ type admittedPod struct {
 }
 
 func newKubelet(n *Node) *Kubelet {
-	return &Kubelet{node: n, offered: map[string][]string{GPUResource: n.deviceIDs(0)}}
+	return &Kubelet{node: n, offered: map[string][]string{GPUResource: n.uuids()}}
 }
 
 // Start listens on a new socket. The pods are as they were before Stop.

@@ -33,7 +33,7 @@ func (n *Node) RunPlugin(ctx context.Context, kubeletDir string, replicas int, l
 	if _, err := os.Stat(dir); err != nil {
 		return fmt.Errorf("%s is not a kubelet's root directory: %w", kubeletDir, err)
 	}
-	p := &plugin{ids: n.deviceIDs(replicas), dir: dir, log: log}
+	p := &plugin{devices: n.devices(replicas), dir: dir, log: log}
 	for {
 		if err := p.serveOneKubelet(ctx); err != nil {
 			log.Warn("not registered; trying again", "error", err)
@@ -44,18 +44,25 @@ func (n *Node) RunPlugin(ctx context.Context, kubeletDir string, replicas int, l
 	}
 }
 
-func (n *Node) deviceIDs(replicas int) []string {
-	var ids []string
+func (n *Node) uuids() (all []string) {
 	for _, gpu := range n.GPUs {
-		if replicas < 2 {
-			ids = append(ids, gpu.UUID)
-			continue
-		}
-		for replica := range replicas {
-			ids = append(ids, fmt.Sprintf("%s::%d", gpu.UUID, replica))
+		all = append(all, gpu.UUID)
+	}
+	return all
+}
+
+func (n *Node) devices(replicas int) []*api.Device {
+	var devices []*api.Device
+	for _, gpu := range n.GPUs {
+		for replica := range max(replicas, 1) {
+			device := &api.Device{ID: gpu.UUID, Health: api.Healthy, Topology: &api.TopologyInfo{Nodes: []*api.NUMANode{{ID: gpu.NUMA}}}}
+			if replicas > 1 {
+				device.ID += fmt.Sprint("::", replica)
+			}
+			devices = append(devices, device)
 		}
 	}
-	return ids
+	return devices
 }
 
 // pause waits for one poll, and reports whether ctx is still live.
@@ -70,9 +77,9 @@ func pause(ctx context.Context) bool {
 
 type plugin struct {
 	api.UnimplementedDevicePluginServer
-	ids []string
-	dir string
-	log *slog.Logger
+	devices []*api.Device
+	dir     string
+	log     *slog.Logger
 }
 
 // serveOneKubelet registers, and returns when the socket disappears, which is
@@ -90,7 +97,7 @@ func (p *plugin) serveOneKubelet(ctx context.Context) error {
 	if err := p.register(ctx); err != nil {
 		return err
 	}
-	p.log.Info("registered", "resource", GPUResource, "devices", len(p.ids))
+	p.log.Info("registered", "resource", GPUResource, "devices", len(p.devices))
 	for pause(ctx) {
 		if _, err := os.Stat(socket); err != nil {
 			return errors.New("the kubelet removed the plugin's socket")
@@ -121,11 +128,7 @@ func (p *plugin) GetDevicePluginOptions(context.Context, *api.Empty) (*api.Devic
 
 // ListAndWatch calls every device healthy, for good.
 func (p *plugin) ListAndWatch(_ *api.Empty, stream api.DevicePlugin_ListAndWatchServer) error {
-	list := &api.ListAndWatchResponse{}
-	for _, id := range p.ids {
-		list.Devices = append(list.Devices, &api.Device{ID: id, Health: api.Healthy})
-	}
-	if err := stream.Send(list); err != nil {
+	if err := stream.Send(&api.ListAndWatchResponse{Devices: p.devices}); err != nil {
 		return err
 	}
 	<-stream.Context().Done()
@@ -138,7 +141,7 @@ func (p *plugin) Allocate(_ context.Context, request *api.AllocateRequest) (*api
 	for _, container := range request.GetContainerRequests() {
 		var uuids []string
 		for _, id := range container.GetDevicesIds() {
-			if !slices.Contains(p.ids, id) {
+			if !slices.ContainsFunc(p.devices, func(d *api.Device) bool { return d.GetID() == id }) {
 				return nil, status.Errorf(codes.InvalidArgument, "unknown device %q", id)
 			}
 			if uuid, _, _ := strings.Cut(id, "::"); !slices.Contains(uuids, uuid) {

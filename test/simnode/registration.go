@@ -39,7 +39,7 @@ func (n *Node) ListenPlugin() (*Plugin, error) {
 }
 
 // Register offers every GPU. Kubelet.Offer then marks some, or all, unhealthy.
-func (p *Plugin) Register() error { return p.node.Kubelet.Offer(GPUResource, p.node.deviceIDs(0)...) }
+func (p *Plugin) Register() error { return p.node.Kubelet.Offer(GPUResource, p.node.uuids()...) }
 
 // Kill is SIGKILL: the socket's file and the checkpoint stay, and the devices go.
 func (p *Plugin) Kill() {
