@@ -6,13 +6,14 @@ import (
 	"errors"
 	"strconv"
 
+	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/rest"
 )
 
-const pageSize = 2000
+const pageSize = 1000
 
 // An object is a pointer to one of the API's types.
 type object[Item any] interface {
@@ -25,7 +26,7 @@ func fetchItems[Item any, Pointer object[Item]](ctx context.Context, r *reading,
 	if q.name != "" {
 		items := make([]Item, 1)
 		err := r.get(q.resource, q.namespace).Name(q.name).Do(ctx).Into(Pointer(&items[0]))
-		Pointer(&items[0]).SetManagedFields(nil)
+		lighten(Pointer(&items[0]))
 		return items, err
 	}
 	var items []Item
@@ -41,7 +42,7 @@ func fetchItems[Item any, Pointer object[Item]](ctx context.Context, r *reading,
 		}
 		err = meta.EachListItem(page, func(found runtime.Object) error {
 			if item, ok := found.(Pointer); ok {
-				item.SetManagedFields(nil)
+				lighten(item)
 				items = append(items, *item)
 				r.count.Add(1)
 			}
@@ -53,6 +54,14 @@ func fetchItems[Item any, Pointer object[Item]](ctx context.Context, r *reading,
 		if next, err = meta.NewAccessor().Continue(page); next == "" {
 			return items, err
 		}
+	}
+}
+
+// lighten drops the bulky fields that no command reads.
+func lighten(found metav1.Object) {
+	found.SetManagedFields(nil)
+	if node, ok := found.(*corev1.Node); ok {
+		node.Status.Images = nil
 	}
 }
 
