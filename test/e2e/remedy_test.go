@@ -269,9 +269,9 @@ func TestRemediesMoveAPodThatNamesItsNodeOnlyOnceTheGPUIsWithheld(t *testing.T) 
 	if deletedAt("evict") == "" {
 		t.Error("it was not evicted")
 	}
-	wantDescribed(t, "default", pods["ignore"], "GPUXidError")
-	if described := kubectl(t, "describe", "-n", "default", pods["ignore"]); deletedAt("ignore") != "" || hasLine(described, "GPURemedyRefused") {
-		t.Errorf("a pod that asked to be left alone was not:\n%s", described)
+	wantDescribed(t, "default", pods["ignore"], "GPURemedyRefused", "on-fault: ignore")
+	if at := deletedAt("ignore"); at != "" {
+		t.Errorf("a pod that asked to be left alone was evicted at %s", at)
 	}
 }
 
