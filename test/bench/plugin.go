@@ -39,7 +39,7 @@ func (b *bench) plugin(ctx context.Context) error {
 	if err := b.cluster.awaitCached(ctx, waiting.Name); err != nil {
 		return err
 	}
-	pause(ctx, b.settle)
+	pause(ctx, 4*b.settle) // the API server is still busy with what it has taken in
 
 	scale := fmt.Sprintf("%s Nodes and %s Pods", number(float64(b.nodes)), number(float64(b.nodes*podsPerNode)))
 	var failures []error

@@ -52,7 +52,7 @@ type Reporter struct {
 	heldTo  time.Time // the API server asked for no writes before this
 	failing bool
 
-	worded   map[*model.Incident][]wanted
+	looks    map[*model.Incident]look
 	progress map[string]*progress
 	remarks  remarks
 
@@ -68,6 +68,9 @@ type wanted struct {
 func want(notices ...notice) []wanted {
 	return record.Each(notices, func(n notice) wanted { return wanted{n, n.key(), n.gist()} })
 }
+
+// A look is when an incident was last worded, and when it next has a write due, if ever.
+type look struct{ at, due time.Time }
 
 type progress struct {
 	sent     record.Report
@@ -100,25 +103,23 @@ func (r *Reporter) Run(ctx context.Context, snapshot func() *model.Snapshot, cha
 // Writes returns how many attempts to write an Event have worked, and have not.
 func (r *Reporter) Writes() (written, failed uint64) { return r.written.Load(), r.failed.Load() }
 
-// reconcile writes what is due, and returns when to look again.
+// reconcile writes what is due, and returns when to look again. First comes what no
+// backlog may hold up: the newest incident, on one pod and the node, and the GPUs' states.
 func (r *Reporter) reconcile(ctx context.Context, snapshot *model.Snapshot) (next time.Time) {
 	now := time.Now()
+	if last := len(snapshot.Incidents) - 1; last >= 0 && r.needsLook(snapshot.Incidents[last], now) {
+		r.deliver(ctx, headline(incidentNotices(r.node, snapshot.Incidents[last])), now)
+	}
+	notices := r.nodeNotices(snapshot, now)
 	next = now.Add(standingPeriod)
-	notices := r.notices(snapshot, now)
 	if due := snapshot.BlindSince.Add(blindGrace); snapshot.Blindness != "" && now.Before(due) {
 		next = Sooner(next, due)
 	} else if snapshot.Blindness != "" {
 		notices = append(notices, want(blindNotice(snapshot))...)
 	}
-
-	for _, w := range notices {
-		p := r.progressOf(w.key, now)
-		if due, isNeeded := p.due(w); isNeeded && !now.Before(due) && !now.Before(r.heldTo) {
-			r.send(ctx, w, p)
-		}
-		if due, isNeeded := p.due(w); isNeeded {
-			next = Sooner(next, latest(due, r.heldTo))
-		}
+	due := Sooner(r.deliver(ctx, notices, now), r.deliverIncidents(ctx, snapshot.Incidents, now))
+	if !due.IsZero() {
+		next = Sooner(next, latest(due, r.heldTo))
 	}
 	for key, p := range r.progress {
 		if now.Sub(p.wantedAt) > reportMemory {
@@ -129,42 +130,60 @@ func (r *Reporter) reconcile(ctx context.Context, snapshot *model.Snapshot) (nex
 	return next
 }
 
-// notices puts first what no backlog may hold up: the newest incident, on one pod
-// and the node, and then the GPUs' states.
-func (r *Reporter) notices(snapshot *model.Snapshot, now time.Time) []wanted {
-	newest, older := r.wordIncidents(snapshot.Incidents)
-	urgent := min(len(newest), 2)
-	notices := slices.Clone(newest[:urgent])
-	if urgent == 2 && notices[0].hit == nil { // the pod even before the node: its Event is looked for as it ends
-		notices[0], notices[1] = notices[1], notices[0]
+// headline puts a pod even before the node: its Event is looked for as it ends.
+func headline(notices []notice) []wanted {
+	if len(notices) > 1 && notices[0].hit == nil {
+		return want(notices[1], notices[0])
 	}
-	for _, gpu := range snapshot.GPUs {
-		notices = append(notices, want(stateNotices(r.node, gpu)...)...)
-	}
-	notices = append(notices, want(pluginNotices(r.node, snapshot)...)...)
-	if journal := snapshot.Sources[model.Journal]; journal.Detail != "" {
-		notices = append(notices, want(journalNotice(journal, now))...)
-	}
-	notices = append(notices, r.remarks.current(now)...)
-	return slices.Concat(notices, newest[urgent:], older)
+	return want(notices[:min(len(notices), 1)]...)
 }
 
-// wordIncidents words only those that have changed since the last pass.
-func (r *Reporter) wordIncidents(incidents []*model.Incident) (newest, older []wanted) {
-	worded := make(map[*model.Incident][]wanted, len(incidents))
+func (r *Reporter) nodeNotices(snapshot *model.Snapshot, now time.Time) []wanted {
+	var notices []notice
+	for _, gpu := range snapshot.GPUs {
+		notices = append(notices, stateNotices(r.node, gpu)...)
+	}
+	notices = append(notices, pluginNotices(r.node, snapshot)...)
+	if journal := snapshot.Sources[model.Journal]; journal.Detail != "" {
+		notices = append(notices, journalNotice(journal, now))
+	}
+	return append(want(notices...), r.remarks.current(now)...)
+}
+
+// deliverIncidents is deliver for incidents, newest first. It keeps none of their words,
+// which would take more memory than they do.
+func (r *Reporter) deliverIncidents(ctx context.Context, incidents []*model.Incident, now time.Time) (due time.Time) {
+	looks := make(map[*model.Incident]look, len(incidents))
 	for _, incident := range slices.Backward(incidents) {
-		told, ok := r.worded[incident]
-		if !ok {
-			told = want(incidentNotices(r.node, incident)...)
+		if looks[incident] = r.looks[incident]; r.needsLook(incident, now) {
+			looks[incident] = look{at: now, due: r.deliver(ctx, want(incidentNotices(r.node, incident)...), now)}
 		}
-		if worded[incident] = told; newest == nil {
-			newest = told
-		} else {
-			older = append(older, told...)
+		due = Sooner(due, looks[incident].due)
+	}
+	r.looks = looks
+	return due
+}
+
+// needsLook holds for an incident that is new or changed, that has a write due, or
+// whose writes would soon be forgotten.
+func (r *Reporter) needsLook(incident *model.Incident, now time.Time) bool {
+	last, ok := r.looks[incident]
+	return !ok || now.Sub(last.at) > reportMemory/2 || !last.due.IsZero() && !now.Before(latest(last.due, r.heldTo))
+}
+
+// deliver writes the notices that are due. It returns when the first of those that
+// are left is, or zero.
+func (r *Reporter) deliver(ctx context.Context, notices []wanted, now time.Time) (first time.Time) {
+	for _, w := range notices {
+		p := r.progressOf(w.key, now)
+		if due, isNeeded := p.due(w); isNeeded && !now.Before(due) && !now.Before(r.heldTo) {
+			r.send(ctx, w, p)
+		}
+		if due, isNeeded := p.due(w); isNeeded {
+			first = Sooner(first, latest(due, now))
 		}
 	}
-	r.worded = worded
-	return newest, older
+	return first
 }
 
 func (r *Reporter) progressOf(key string, now time.Time) *progress {

@@ -232,3 +232,20 @@ func TestVictimBeyondTheMessageReachesTheAnnotation(t *testing.T) {
 		}
 	})
 }
+
+func TestWritesAreRememberedForAsLongAsTheirIncident(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c := newCluster(t.Context())
+		incident := incidentOf(xidOf(31), model.Culprit)
+		c.show(showing(incident), nil, 5*reportMemory)
+		if attempts, _ := c.show(showing(new(*incident)), nil, time.Minute); attempts != 2 {
+			t.Errorf("%d writes for two Events", attempts)
+		}
+		c.show(showing(), nil, 2*reportMemory)
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		if len(c.reports) != 0 {
+			t.Errorf("%+v outlast their incident", c.reports)
+		}
+	})
+}
