@@ -12,7 +12,8 @@ const (
 	// before the rest of that second's become a count.
 	linesInFull = 5
 	// Each report costs a snapshot and a write to the journal, so such counts wait
-	// for a lull, but no longer than countFor. No run is young enough to tell.
+	// for a lull, but no longer than countFor. A count is dated by its first line, so
+	// waiting can only spare a run.
 	lull     = 20 * time.Millisecond
 	countFor = 250 * time.Millisecond
 	// These bound what a storm that does not repeat itself can hold in memory.

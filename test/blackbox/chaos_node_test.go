@@ -205,6 +205,7 @@ func TestChaosRebootRecoversOnceAndMissesAGPU(t *testing.T) {
 	n.startReady(allSources, cluster.flags...)
 	n.awaitFailure("chat")
 	n.want("ok", "ready", "trainer", oldRun)
+	n.awaitEvent(cluster, "chat", api.ReasonXid)
 	n.awaitEvent(cluster, "chat", api.ReasonFailed) // the node's is written before this
 	n.awaitEvent(cluster, simnode.Name, api.ReasonRecovered)
 

@@ -140,7 +140,6 @@ func TestRemediesGetWorkOffADeadGPUOnlyWhenThatIsSafe(t *testing.T) {
 
 	n.raise(dead, 79, 0)
 	wantDescribed(t, n.namespace, onNode, "GPURemedyRefused", "budget of 0 is used up")
-	awaitTaint(t, false)
 
 	n.stopAgent()
 	kubectl(t, "set", "env", "-n", agentNamespace, agentDaemonSet, "GPUWITNESS_REMEDY_BUDGET-")

@@ -64,14 +64,18 @@ func (n notice) eventType() string {
 	}
 }
 
+func isSilent(incident *model.Incident) bool {
+	return !incident.Drill && (incident.Historic || incident.Action == model.NoAction)
+}
+
 // incidentNotices tells of an incident on the node, and on the pod and workload
 // of each container that lost its work. Bystanders are left in peace.
 func incidentNotices(node string, incident *model.Incident) []notice {
+	if isSilent(incident) {
+		return nil
+	}
 	if incident.Drill {
 		return drillNotices(node, incident)
-	}
-	if incident.Historic || incident.Action == model.NoAction {
-		return nil
 	}
 	var notices []notice
 	add := func(on target, hit *model.Involvement, message string) {
@@ -119,7 +123,7 @@ func drillNotices(node string, drill *model.Incident) []notice {
 	return []notice{told, onPod}
 }
 
-// stateNotices tells of a change in a GPU's health, on the node and its holders.
+// stateNotices tells of a change in a GPU's health, on the node and then its holders.
 func stateNotices(node string, gpu model.GPU) []notice {
 	changed := notice{subject: fmt.Sprint(gpu.Name().ID(), gpu.Since.UnixNano()), count: 1, first: gpu.Since, last: gpu.Since}
 	why := plain.Cut(strings.Join(gpu.Reasons, " "), longestMessage/2) + " " + gpu.Action.Advice()

@@ -21,7 +21,7 @@ const (
 	rewordPeriod = time.Second
 	// standingPeriod is how often a standing Event is renewed. The usual TTL is an hour.
 	standingPeriod = 5 * time.Minute
-	// reportMemory is how long a write is remembered once its notice is gone.
+	// reportMemory is the longest that a write is remembered once its notice is gone.
 	reportMemory = time.Hour
 
 	longestRetry  = 16 * time.Second
@@ -59,7 +59,7 @@ type Reporter struct {
 	written, failed atomic.Uint64
 }
 
-// A wanted is a notice with its digests, which are worked out once.
+// A wanted is a notice with its digests.
 type wanted struct {
 	notice
 	key, digest string
@@ -103,21 +103,21 @@ func (r *Reporter) Run(ctx context.Context, snapshot func() *model.Snapshot, cha
 // Writes returns how many attempts to write an Event have worked, and have not.
 func (r *Reporter) Writes() (written, failed uint64) { return r.written.Load(), r.failed.Load() }
 
-// reconcile writes what is due, and returns when to look again. First comes what no
-// backlog may hold up: the newest incident, on one pod and the node, and the GPUs' states.
+// reconcile writes what is due, and returns when to look again. The order keeps any
+// crowd of pods from holding up the news: the newest incident on one pod and the node,
+// the node's state, that incident's other pods, and then the rest.
 func (r *Reporter) reconcile(ctx context.Context, snapshot *model.Snapshot) (next time.Time) {
 	now := time.Now()
-	if last := len(snapshot.Incidents) - 1; last >= 0 && r.needsLook(snapshot.Incidents[last], now) {
-		r.deliver(ctx, headline(incidentNotices(r.node, snapshot.Incidents[last])), now)
-	}
-	notices := r.nodeNotices(snapshot, now)
 	next = now.Add(standingPeriod)
+	onNode, onHolders := r.stateOf(snapshot, now)
 	if due := snapshot.BlindSince.Add(blindGrace); snapshot.Blindness != "" && now.Before(due) {
 		next = Sooner(next, due)
 	} else if snapshot.Blindness != "" {
-		notices = append(notices, want(blindNotice(snapshot))...)
+		onNode = append(onNode, blindNotice(snapshot))
 	}
-	due := Sooner(r.deliver(ctx, notices, now), r.deliverIncidents(ctx, snapshot.Incidents, now))
+	headline, others := r.newest(snapshot.Incidents, now)
+	due := r.deliver(ctx, append(want(slices.Concat(headline, onNode, others, onHolders)...), r.remarks.current(now)...), now)
+	due = Sooner(due, r.deliverIncidents(ctx, snapshot.Incidents, now))
 	if !due.IsZero() {
 		next = Sooner(next, latest(due, r.heldTo))
 	}
@@ -130,24 +130,35 @@ func (r *Reporter) reconcile(ctx context.Context, snapshot *model.Snapshot) (nex
 	return next
 }
 
-// headline puts a pod even before the node: its Event is looked for as it ends.
-func headline(notices []notice) []wanted {
-	if len(notices) > 1 && notices[0].hit == nil {
-		return want(notices[1], notices[0])
+// newest returns the notices of the newest incident that has any, if it needs a look.
+func (r *Reporter) newest(incidents []*model.Incident, now time.Time) (headline, others []notice) {
+	for _, incident := range slices.Backward(incidents) {
+		if isSilent(incident) {
+			continue
+		}
+		if r.needsLook(incident, now) {
+			others = incidentNotices(r.node, incident)
+		}
+		break
 	}
-	return want(notices[:min(len(notices), 1)]...)
+	if len(others) < 2 || others[0].hit != nil {
+		return nil, others
+	}
+	// The pod comes even before the node: its Event is looked for as it ends.
+	return []notice{others[1], others[0]}, others[2:]
 }
 
-func (r *Reporter) nodeNotices(snapshot *model.Snapshot, now time.Time) []wanted {
-	var notices []notice
+func (r *Reporter) stateOf(snapshot *model.Snapshot, now time.Time) (onNode, onHolders []notice) {
 	for _, gpu := range snapshot.GPUs {
-		notices = append(notices, stateNotices(r.node, gpu)...)
+		if notices := stateNotices(r.node, gpu); len(notices) > 0 {
+			onNode, onHolders = append(onNode, notices[0]), append(onHolders, notices[1:]...)
+		}
 	}
-	notices = append(notices, pluginNotices(r.node, snapshot)...)
+	onNode = append(onNode, pluginNotices(r.node, snapshot)...)
 	if journal := snapshot.Sources[model.Journal]; journal.Detail != "" {
-		notices = append(notices, journalNotice(journal, now))
+		onNode = append(onNode, journalNotice(journal, now))
 	}
-	return append(want(notices...), r.remarks.current(now)...)
+	return onNode, onHolders
 }
 
 // deliverIncidents is deliver for incidents, newest first. It keeps none of their words,

@@ -1,6 +1,7 @@
 package kube
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -208,17 +209,37 @@ func crowded(victims int) *model.Incident {
 	return incident
 }
 
-func TestManyVictimsDoNotHoldUpTheNewsOfAFailedGPU(t *testing.T) {
+func TestNoCrowdHoldsUpTheNews(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		snapshot := showing(crowded(3 * writeBurst))
-		snapshot.GPUs = []model.GPU{{State: model.Failed, Since: time.Now()}}
-		_, events := newCluster(t.Context()).show(snapshot, nil, time.Millisecond)
-		for _, reason := range []string{api.ReasonFailed, api.ReasonXid} {
-			if !slices.ContainsFunc(events, func(n notice) bool { return n.reason == reason && n.on == target{} }) {
-				t.Errorf("the first %d Events lack the node's %s", len(events), reason)
+		const failedGPUs = 2
+		incident, harmless := crowded(3*writeBurst), incidentOf(xidOf(45), model.Bystander)
+		snapshot := showing(incident, harmless)
+		for n := range failedGPUs {
+			gpu := model.GPU{State: model.Failed, Since: time.Now().Add(-time.Duration(n))}
+			for _, victim := range incident.Containers {
+				gpu.Holders = append(gpu.Holders, model.Holder{ContainerRef: victim.ContainerRef})
 			}
+			snapshot.GPUs = append(snapshot.GPUs, gpu)
+		}
+		_, events := newCluster(t.Context()).show(snapshot, nil, time.Millisecond)
+		first := map[string]int{}
+		for _, event := range events {
+			first[event.reason+" on "+cmp.Or(event.on.kind, "Node")]++
+		}
+		want := map[string]int{"GPUFailed on Node": failedGPUs, "GPUXidError on Node": 1, "GPUXidError on Pod": writeBurst - failedGPUs - 1}
+		if !maps.Equal(first, want) {
+			t.Errorf("the first Events are %v, want %v", first, want)
 		}
 	})
+}
+
+// The journal keeps these. With others, an upgrade would write old Events again.
+func TestAnEventsKeyAndDigestStayTheSame(t *testing.T) {
+	incident := incidentOf(xidOf(31), model.Culprit)
+	w := want(notice{subject: "subject", reason: api.ReasonXid, message: "message", incident: incident})[0]
+	if got := w.key + " " + w.digest; got != "f4b4d942a0d09291 1924dae8db54d86e" {
+		t.Errorf("they are %s", got)
+	}
 }
 
 func TestVictimBeyondTheMessageReachesTheAnnotation(t *testing.T) {
