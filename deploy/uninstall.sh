@@ -95,11 +95,17 @@ list_node_conditions() {
     {{- end}}{{end}}{{end}}'
 }
 
+# is_gone OBJECT...: pods end and nodes are scaled away, and take their marks with them.
+is_gone() {
+  local found
+  found=$(kubectl get "$@" --ignore-not-found --output name) && [[ -z $found ]]
+}
+
 # remove_condition TYPE OBJECT...: the patch merges by type, so the others stay.
 remove_condition() {
   if kubectl patch "${@:2}" --subresource=status --patch '{"status": {"conditions": [{"type": "'"$1"'", "$patch": "delete"}]}}' >/dev/null; then
     echo "removed the condition $1 from $2"
-  else
+  elif ! is_gone "${@:2}"; then
     complain "cannot remove the condition $1 from $2"
   fi
 }
@@ -120,7 +126,7 @@ remove_taints() {
 # `kubectl taint` writes the whole list, and could undo another's change to it.
 untaint() {
   local index
-  index=$(kubectl get node "$1" --output go-template='{{range $i, $t := .spec.taints}}{{if eq .key "'"$TAINT"'"}}{{$i}} {{end}}{{end}}') || return
+  index=$(kubectl get node "$1" --ignore-not-found --output go-template='{{range $i, $t := .spec.taints}}{{if eq .key "'"$TAINT"'"}}{{$i}} {{end}}{{end}}') || return
   [[ -n $index ]] || return 0
   local path=/spec/taints/${index%% *}
   kubectl patch node "$1" --type=json >/dev/null \
@@ -188,7 +194,7 @@ command -v kubectl >/dev/null || die "kubectl is not on PATH"
 await_no_agents
 
 remove_taints
-kubectl delete leases --all-namespaces --selector gpuwitness.io/remedy-slot --ignore-not-found --output name | sed 's/^/removed /'
+kubectl delete leases --all-namespaces --selector gpuwitness.io/remedy-slot --ignore-not-found --output name | sed -n 's|^lease|removed &|p'
 remove_pod_conditions
 conditions=$(list_node_conditions)
 while read -r node type; do
