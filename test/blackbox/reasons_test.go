@@ -11,9 +11,9 @@ import (
 // These tests spell out each name, since users' queries and alerts depend on it.
 
 // awaitHolderAndNodeEvent waits for one reason on both, and checks its type and words.
-func (n *node) awaitHolderAndNodeEvent(cluster *apiServer, pod, reason, kind string, words ...string) {
+func (n *node) awaitHolderAndNodeEvent(cluster *apiServer, reason, kind string, words ...string) {
 	n.t.Helper()
-	for _, name := range []string{pod, simnode.Name} {
+	for _, name := range []string{"holder", simnode.Name} {
 		n.await(reason+" on "+name, func() bool { return len(cluster.eventsOn(name, reason)) > 0 })
 		event := cluster.eventsOn(name, reason)[0]
 		wantContains(n.t, event.Message, words...)
@@ -32,11 +32,11 @@ func TestEventsFollowAGPUFromDegradedThroughFailedToRecovered(t *testing.T) {
 	n.startReady(allSources, cluster.flags...)
 
 	n.must(n.Raise(simnode.Xid{GPU: 3, Code: 63, Via: simnode.ViaLog}))
-	n.awaitHolderAndNodeEvent(cluster, "holder", "GPUDegraded", corev1.EventTypeWarning, uuid, "Xid 63")
+	n.awaitHolderAndNodeEvent(cluster, "GPUDegraded", corev1.EventTypeWarning, uuid, "Xid 63")
 
 	n.must(n.RaiseSXid(simnode.SXid{Port: simnode.PortOf(3, 5), Code: 20034, Fatal: true}))
-	n.awaitHolderAndNodeEvent(cluster, "holder", "GPUSXidError", corev1.EventTypeWarning, uuid, "SXid 20034")
-	n.awaitHolderAndNodeEvent(cluster, "holder", "GPUFailed", corev1.EventTypeWarning, uuid)
+	n.awaitHolderAndNodeEvent(cluster, "GPUSXidError", corev1.EventTypeWarning, uuid, "SXid 20034")
+	n.awaitHolderAndNodeEvent(cluster, "GPUFailed", corev1.EventTypeWarning, uuid)
 
 	for query, want := range map[string]bool{"namespace=" + namespace: true, "namespace=other": false, "pod=neighbour": false} {
 		if got := n.incidents(query); (len(got) > 0) != want {
@@ -45,7 +45,7 @@ func TestEventsFollowAGPUFromDegradedThroughFailedToRecovered(t *testing.T) {
 	}
 
 	n.order(0, "clear", uuid)
-	n.awaitHolderAndNodeEvent(cluster, "holder", "GPURecovered", corev1.EventTypeNormal, uuid)
+	n.awaitHolderAndNodeEvent(cluster, "GPURecovered", corev1.EventTypeNormal, uuid)
 	if events := cluster.eventsOn("neighbour", ""); len(events) != 0 {
 		t.Errorf("the neighbour got %+v", events)
 	}

@@ -96,7 +96,7 @@ func (s *scrape) showIncidents() {
 			continue
 		}
 		name := gpuLabels(s.deviceOf(incident.GPU))
-		s.set(lastIncident, name.with("cause", incident.Cause.Signal.String(), "layer", layerOf(incident),
+		s.set(lastIncident, name.with("cause", incident.Cause.String(), "layer", layerOf(incident),
 			"action", incident.Action.String()), seconds(incident.Last))
 		for _, hit := range incident.Containers {
 			if hit.Role == model.Bystander || time.Since(incident.Last) > faultMemory || faults == mostFaults {
@@ -104,7 +104,7 @@ func (s *scrape) showIncidents() {
 			}
 			faults++
 			s.set(lastFault, name.with(s.containerLabels(hit.ContainerRef)...).with("role", hit.Role.String(),
-				"cause", hit.Cause.Signal.String(), "layer", layerOf(incident)), seconds(incident.Last))
+				"cause", hit.Cause.String(), "layer", layerOf(incident)), seconds(incident.Last))
 		}
 	}
 }

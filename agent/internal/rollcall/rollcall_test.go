@@ -9,7 +9,7 @@ import (
 
 var start = time.Unix(1000, 0)
 
-func at(seconds time.Duration) time.Time { return start.Add(seconds * time.Second) }
+func at(seconds int) time.Time { return start.Add(time.Duration(seconds) * time.Second) }
 
 func probed(uid string, within time.Duration) model.Pod {
 	return model.Pod{Namespace: "ml", Name: "chat", UID: uid, Containers: []model.Container{{Name: "main", ProbeWithin: within}, {Name: "sidecar"}}}

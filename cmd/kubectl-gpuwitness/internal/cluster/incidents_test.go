@@ -22,7 +22,9 @@ func TestEventsWithoutTheAnnotationStillTellOfOneIncident(t *testing.T) {
 	}
 	got := IncidentsOf([]corev1.Event{
 		event("Pod", "train-0", "container main"), event("Job", "train", "container main of pod train-0, on node gpu-17"),
-		event("Node", "gpu-17", "ml/train-0/main (culprit)"), {Reason: api.ReasonXid, Message: "Xid?"}, {Reason: "BackOff"},
+		event("Node", "gpu-17", "ml/train-0/main (culprit)"),
+		{Reason: api.ReasonXid, Message: "Xid?"},
+		{Reason: "BackOff"},
 	})
 	want := []Incident{{"gpu-17", api.Incident{
 		ID: "GPU-76dd/31/2026-01-02T03:04:05Z", FirstSeen: at, LastSeen: at, GPU: "GPU-76dd", GPUIndex: new(2), PCI: "0000:43:00",
