@@ -83,6 +83,7 @@ func NewReporter(client *Client, made map[string]record.Report, ledger Ledger, l
 	r := &Reporter{
 		node: client.node, write: client.writeEvent, ledger: ledger, log: log,
 		limiter:  rate.NewLimiter(writesASecond, writeBurst),
+		looks:    map[*model.Incident]look{},
 		progress: map[string]*progress{},
 		remarks:  remarks{added: make(chan struct{}, 1)},
 	}
@@ -115,8 +116,20 @@ func (r *Reporter) reconcile(ctx context.Context, snapshot *model.Snapshot) (nex
 	} else if snapshot.Blindness != "" {
 		onNode = append(onNode, blindNotice(snapshot))
 	}
-	headline, others := r.newest(snapshot.Incidents, now)
-	due := r.deliver(ctx, append(want(slices.Concat(headline, onNode, others, onHolders)...), r.remarks.current(now)...), now)
+
+	newest := newestTold(snapshot.Incidents)
+	isNews := newest != nil && r.needsLook(newest, now)
+	var headline, others []notice
+	if isNews {
+		headline, others = cutHeadline(incidentNotices(r.node, newest))
+	}
+	headlineDue := r.deliver(ctx, want(headline...), now)
+	due := r.deliver(ctx, want(onNode...), now)
+	othersDue := r.deliver(ctx, want(others...), now)
+	if isNews { // which spares deliverIncidents from wording it again
+		r.looks[newest] = look{at: now, due: Sooner(headlineDue, othersDue)}
+	}
+	due = Sooner(due, r.deliver(ctx, append(want(onHolders...), r.remarks.current(now)...), now))
 	due = Sooner(due, r.deliverIncidents(ctx, snapshot.Incidents, now))
 	if !due.IsZero() {
 		next = Sooner(next, latest(due, r.heldTo))
@@ -130,22 +143,22 @@ func (r *Reporter) reconcile(ctx context.Context, snapshot *model.Snapshot) (nex
 	return next
 }
 
-// newest returns the notices of the newest incident that has any, if it needs a look.
-func (r *Reporter) newest(incidents []*model.Incident, now time.Time) (headline, others []notice) {
+// newestTold returns the newest incident that has notices, or nil.
+func newestTold(incidents []*model.Incident) *model.Incident {
 	for _, incident := range slices.Backward(incidents) {
-		if isSilent(incident) {
-			continue
+		if !isSilent(incident) {
+			return incident
 		}
-		if r.needsLook(incident, now) {
-			others = incidentNotices(r.node, incident)
-		}
-		break
 	}
-	if len(others) < 2 || others[0].hit != nil {
-		return nil, others
+	return nil
+}
+
+// cutHeadline puts a pod even before the node: its Event is looked for as it ends.
+func cutHeadline(notices []notice) (headline, others []notice) {
+	if len(notices) < 2 || notices[0].hit != nil {
+		return nil, notices
 	}
-	// The pod comes even before the node: its Event is looked for as it ends.
-	return []notice{others[1], others[0]}, others[2:]
+	return []notice{notices[1], notices[0]}, notices[2:]
 }
 
 func (r *Reporter) stateOf(snapshot *model.Snapshot, now time.Time) (onNode, onHolders []notice) {
@@ -191,7 +204,7 @@ func (r *Reporter) deliver(ctx context.Context, notices []wanted, now time.Time)
 			r.send(ctx, w, p)
 		}
 		if due, isNeeded := p.due(w); isNeeded {
-			first = Sooner(first, latest(due, now))
+			first = Sooner(first, latest(due, now)) // one never written is due at zero
 		}
 	}
 	return first
