@@ -227,51 +227,62 @@ func TestRemediesMoveAPodThatNamesItsNodeOnlyOnceTheGPUIsWithheld(t *testing.T) 
 			t.Fatal(err)
 		}
 	}
-	// Both have a controller, and share the GPU. The second asks to be left alone.
-	pods := map[string]string{}
-	for _, name := range []string{"evict", "ignore"} {
-		job := fmt.Sprintf(`{"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": %q}, "spec": {"backoffLimit": 0, "template": {
-			"metadata": {"annotations": {"gpuwitness.io/on-fault": %[1]q}},
-			"spec": {"nodeName": "lone", "restartPolicy": "Never", "containers": [{"name": "main", "image": "busybox:e2e"}]}}}}`, name)
-		_, err := run(strings.NewReader(job), "kubectl", "create", "-n", "default", "-f", "-")
-		must(err)
-		t.Cleanup(func() {
-			kubectl(t, "delete", "job", name, "-n", "default", "--wait=false")
-			kubectl(t, "delete", "pods", "-l", "job-name="+name, "-n", "default", "--force", "--wait=false")
-		})
-		waitFor(t, "the Job's pod", func() error {
-			made := listPods(t, "default", "-l", "job-name="+name)
-			if len(made) == 0 {
-				return errors.New("it has none")
-			}
-			pods[name] = "pod/" + made[0].Name
-			return m.sim.Kubelet.AddPod(simnode.Pod{
-				Namespace: "default", Name: made[0].Name, UID: string(made[0].UID),
-				Containers: []simnode.Container{{Name: "main", Devices: []string{fmt.Sprint(m.sim.GPUs[0].UUID, "::", len(pods))}}},
-			})
-		})
+	uid := kubectl(t, "run", "pinned", "-n", "default", "--image=busybox:e2e", "--annotations=gpuwitness.io/on-fault=evict",
+		`--overrides={"spec": {"nodeName": "lone"}}`, "-o", "jsonpath={.metadata.uid}")
+	t.Cleanup(func() { kubectl(t, "delete", "pod", "pinned", "-n", "default", "--force") })
+	deletedAt := func(pod string) string {
+		return kubectl(t, "get", "pod", pod, "-n", "default", "-o", "jsonpath={.metadata.deletionTimestamp}")
 	}
-	deletedAt := func(name string) string {
-		return kubectl(t, "get", pods[name], "-n", "default", "-o", "jsonpath={.metadata.deletionTimestamp}")
-	}
+	must(m.sim.Kubelet.AddPod(simnode.Pod{
+		Namespace: "default", Name: "pinned", UID: uid, Containers: []simnode.Container{{Name: "pinned", Devices: []string{m.sim.GPUs[0].UUID}}},
+	}))
+	ignored := m.shareWithIgnoredPod(t)
 	wantDescribed(t, "default", "node/lone", "GPUProblem", "False")
 
 	must(m.sim.Raise(simnode.Xid{Code: 79, Via: simnode.ViaLog}))
 	wantDescribed(t, "default", "node/lone", "GPUNodeTainted")
-	wantDescribed(t, "default", pods["evict"], "GPURemedyRefused", "names its node")
-	if at := deletedAt("evict"); at != "" {
+	wantDescribed(t, "default", "pod/pinned", "GPURemedyRefused", "names its node")
+	if at := deletedAt("pinned"); at != "" {
 		t.Fatalf("it was evicted at %s, while its GPU was still offered", at)
 	}
 
 	must(m.sim.Kubelet.Offer(simnode.GPUResource, m.sim.GPUs[1].UUID))
-	wantDescribed(t, "default", pods["evict"], "GPUPodEvicted")
-	if deletedAt("evict") == "" {
+	wantDescribed(t, "default", "pod/pinned", "GPUPodEvicted")
+	if deletedAt("pinned") == "" {
 		t.Error("it was not evicted")
 	}
-	wantDescribed(t, "default", pods["ignore"], "GPURemedyRefused", "on-fault: ignore")
-	if at := deletedAt("ignore"); at != "" {
+	wantDescribed(t, "default", "pod/"+ignored, "GPURemedyRefused", "on-fault: ignore")
+	if at := deletedAt(ignored); at != "" {
 		t.Errorf("a pod that asked to be left alone was evicted at %s", at)
 	}
+}
+
+// shareWithIgnoredPod gives the first GPU of node lone to a Job's pod too, which
+// only its annotation keeps from eviction. It returns the pod's name.
+func (m member) shareWithIgnoredPod(t *testing.T) (name string) {
+	t.Helper()
+	const job = `{"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "ignored"}, "spec": {"backoffLimit": 0, "template": {
+		"metadata": {"annotations": {"gpuwitness.io/on-fault": "ignore"}},
+		"spec": {"nodeName": "lone", "restartPolicy": "Never", "containers": [{"name": "main", "image": "busybox:e2e"}]}}}}`
+	if _, err := run(strings.NewReader(job), "kubectl", "create", "-n", "default", "-f", "-"); err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() {
+		kubectl(t, "delete", "job", "ignored", "-n", "default", "--wait=false")
+		kubectl(t, "delete", "pods", "-l", "job-name=ignored", "-n", "default", "--force", "--wait=false")
+	})
+	waitFor(t, "the Job's pod", func() error {
+		made := listPods(t, "default", "-l", "job-name=ignored")
+		if len(made) == 0 {
+			return errors.New("it has none")
+		}
+		name = made[0].Name
+		return m.sim.Kubelet.AddPod(simnode.Pod{
+			Namespace: "default", Name: name, UID: string(made[0].UID),
+			Containers: []simnode.Container{{Name: "main", Devices: []string{m.sim.GPUs[0].UUID + "::1"}}},
+		})
+	})
+	return name
 }
 
 // watchMostTainted follows every change to the stand-in nodes, in order.
