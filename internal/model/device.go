@@ -34,7 +34,19 @@ type Device struct {
 	Instances []Instance
 	Users     []User
 	Readings  Readings
+
+	// InstancesUnknown and UsersUnknown mark a list that could not be read whole.
+	// What it leaves out may be there all the same.
+	InstancesUnknown, UsersUnknown bool
 }
+
+// NoAnswer says that a call to the driver about one GPU has hung.
+type NoAnswer struct {
+	PCI   PCI
+	Since Uptime // when the call began
+}
+
+func (NoAnswer) observation() {}
 
 // An Instance is one MIG device.
 type Instance struct {
@@ -69,6 +81,10 @@ type Readings struct {
 	PCIe     PCIeLink
 	NVLinks  []NVLink
 	Fabric   Optional[Fabric]
+	// FabricTrouble is what the fabric's health mask reports, each in a few words.
+	FabricTrouble []string
+	// MIG says that MIG mode is on, in which NVML reports every NVLink as down.
+	MIG bool
 
 	// Alerts are DCGM's health watches that are not passing, without those that
 	// only repeat an Xid.

@@ -14,7 +14,9 @@ const (
 	SXid       FaultKind = "sxid"        // from an NVSwitch
 	OffBus     FaultKind = "off-bus"     // the GPU no longer answers on PCIe
 	InitFailed FaultKind = "init-failed" // the driver could not start the GPU
-	Pretend    FaultKind = "drill"       // an operator raised it
+	// Unavailable is NVML's event for a GPU that is of no use until it is reset.
+	Unavailable FaultKind = "unavailable"
+	Pretend     FaultKind = "drill" // an operator raised it
 )
 
 // A Signal is what a fault says, apart from where and when.
@@ -33,8 +35,12 @@ func (s Signal) String() string {
 		return "Drill"
 	case OffBus:
 		return "Lost GPU"
-	default:
+	case Unavailable:
+		return "Unavailable GPU"
+	case InitFailed:
 		return "Failed initialisation"
+	default:
+		return fmt.Sprintf("%s %d", s.Kind, s.Code)
 	}
 }
 
@@ -78,9 +84,10 @@ type Drill struct {
 
 // A Process is a running program and the container that its cgroup puts it in.
 type Process struct {
-	PID         int
-	Started     Uptime
-	PodUID      string // empty for a process of the host
+	PID     int
+	Started Uptime
+	PodUID  string // empty for a process of the host
+	// ContainerID is empty for a sandbox, which acts for all of its pod's containers.
 	ContainerID string
 }
 

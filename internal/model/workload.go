@@ -67,9 +67,24 @@ type Pod struct {
 	Containers           []Container // those that its status lists
 	// Granted holds, by container, the UUIDs that a sharing scheduler wrote on the pod.
 	Granted map[string][]string
+	// Fractional marks a pod that a scheduler put on a GPU which another pod holds
+	// for it, as KAI does. Only NVML shows which GPU that is.
+	Fractional bool
 	// PluginTrouble says why a device plugin's pod is not running, or last ended.
 	PluginTrouble string
 }
+
+// DRAGrants is what a pod's ResourceClaims give each of its containers. The kubelet
+// lists more: all of a claim's devices for each container that uses any of them,
+// and those with admin access, which are only monitored.
+type DRAGrants struct {
+	PodUID string
+	// Devices holds device names ("gpu-0") by container. A container that gets none
+	// has an empty list, and one whose claims could not all be read has no entry.
+	Devices map[string][]string
+}
+
+func (DRAGrants) observation() {}
 
 // PodGone says that a pod was deleted.
 type PodGone struct {

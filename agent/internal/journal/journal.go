@@ -35,6 +35,8 @@ type Contents struct {
 	State     *record.State            // nil if none was ever committed
 	Incidents []record.Incident        // the newest 1000, oldest first
 	Reports   map[string]record.Report // by Event key; never nil
+	// Lost says that an earlier agent stored a State which can no longer be read.
+	Lost bool
 }
 
 // A Journal is safe for concurrent use.
