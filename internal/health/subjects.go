@@ -2,6 +2,7 @@ package health
 
 import (
 	"fmt"
+	"net/netip"
 	"slices"
 
 	"github.com/gpuwitness/gpuwitness/internal/model"
@@ -9,7 +10,8 @@ import (
 
 // A subject is all that a probe's verdict on one container needs.
 type subject struct {
-	ref model.ContainerRef
+	ref       model.ContainerRef
+	addresses []netip.Addr // of its pod
 	// When its current run began, and when the newest run of its pod did.
 	start, podStart start
 	// newestRun is, for the whole node, when its newest GPU run is known to have begun.
@@ -49,6 +51,9 @@ func (t *Tracker) describeSubjects() []*subject {
 	add := func(ref model.ContainerRef, seen model.Uptime) *subject {
 		if byRef[ref] == nil {
 			byRef[ref] = t.newSubject(ref, seen)
+			if known := t.pods[ref.UID]; known != nil {
+				byRef[ref].addresses = known.Addresses
+			}
 			subjects = append(subjects, byRef[ref])
 		}
 		return byRef[ref]

@@ -68,11 +68,18 @@ func (s *Snapshot) subjectsOf(query model.Query) (subjects []*subject, whyNone s
 	}
 	for _, candidate := range s.subjects {
 		isWholePod := who.Container == "" || candidate.ref.Container == ""
-		if samePod(candidate.ref, who) && (isWholePod || who.Container == candidate.ref.Container) {
+		if candidate.answersTo(query) && (isWholePod || who.Container == candidate.ref.Container) {
 			subjects = append(subjects, candidate)
 		}
 	}
 	return subjects, cmp.Or(s.Blindness, "the agent knows of no GPU that this container holds")
+}
+
+// answersTo reports whether a query is about the subject's pod, and may be told
+// of it. A UID cannot be guessed, and a name can.
+func (s *subject) answersTo(query model.Query) bool {
+	knowsUID := query.Who.UID != "" && query.Who.UID == s.ref.UID
+	return samePod(s.ref, query.Who) && (knowsUID || !query.From.IsValid() || slices.Contains(s.addresses, query.From.Unmap()))
 }
 
 // startFor returns the latest time at which the asking run can have begun.

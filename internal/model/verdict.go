@@ -2,6 +2,7 @@ package model
 
 import (
 	"fmt"
+	"net/netip"
 	"strings"
 	"time"
 )
@@ -42,6 +43,9 @@ type Query struct {
 	// Who holds what the asker knows of itself: a UID, a namespace and pod, or
 	// both. With no container, the question is about all of the pod's.
 	Who ContainerRef
+	// From is the asker's address, or zero for the node itself. Names can be guessed,
+	// so anyone else who gives no UID is told only of the pod at that address.
+	From netip.Addr
 	// WholeNode asks about every GPU of the node instead.
 	WholeNode bool
 	// Age is how long the asking run has been running, rounded down.

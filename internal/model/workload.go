@@ -1,6 +1,9 @@
 package model
 
-import "time"
+import (
+	"net/netip"
+	"time"
+)
 
 // A ContainerRef names a container. The UID is the pod's, and is empty where
 // pods go by name alone.
@@ -19,6 +22,8 @@ func (c ContainerRef) String() string {
 type Allocations struct {
 	Asked  Uptime // when the question was put
 	Claims []Claim
+	// MayBeShort marks the answer of a kubelet that may still be starting.
+	MayBeShort bool
 	// Offered lists the devices that the plugin calls healthy, busy or free.
 	// It is nil if the kubelet did not say.
 	Offered []DeviceID
@@ -65,6 +70,7 @@ type Pod struct {
 	Owner                Owner
 	Finished             bool
 	Containers           []Container // those that its status lists
+	Addresses            []netip.Addr
 	// Granted holds, by container, the UUIDs that a sharing scheduler wrote on the pod.
 	Granted map[string][]string
 	// Fractional marks a pod that a scheduler put on a GPU which another pod holds
