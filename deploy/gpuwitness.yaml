@@ -75,6 +75,10 @@ rules:
   - apiGroups: [apps]
     resources: [replicasets]
     verbs: [get]
+  # Only a DRA claim says which of its GPUs a container got, and which it merely monitors.
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims]
+    verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
