@@ -2,6 +2,7 @@ package kube
 
 import (
 	"maps"
+	"net/netip"
 	"slices"
 	"strings"
 
@@ -36,9 +37,10 @@ func pausingLabel(labels map[string]string) string {
 func podOf(pod *corev1.Pod) model.Pod {
 	seen := model.Pod{
 		Namespace: pod.Namespace, Name: pod.Name, UID: string(pod.UID),
-		Owner:    ownerOf(pod),
-		Finished: pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed,
-		Granted:  hamiGrants(pod),
+		Owner:     ownerOf(pod),
+		Finished:  isFinished(pod),
+		Addresses: addressesOf(pod),
+		Granted:   hamiGrants(pod),
 
 		PluginTrouble: pluginTrouble(pod),
 	}
@@ -46,6 +48,24 @@ func podOf(pod *corev1.Pod) model.Pod {
 		seen.Containers = append(seen.Containers, model.Container{Name: status.Name, Runs: runsOf(status), ProbeWithin: probeWithin(pod, status)})
 	}
 	return seen
+}
+
+func isFinished(pod *corev1.Pod) bool {
+	return pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed
+}
+
+// addressesOf gives none for a finished pod. Its status keeps them, but they may
+// be another pod's by now.
+func addressesOf(pod *corev1.Pod) (addresses []netip.Addr) {
+	if isFinished(pod) {
+		return nil
+	}
+	for _, listed := range pod.Status.PodIPs {
+		if address, err := netip.ParseAddr(listed.IP); err == nil {
+			addresses = append(addresses, address.Unmap())
+		}
+	}
+	return addresses
 }
 
 func runsOf(status corev1.ContainerStatus) (runs []model.Run) {

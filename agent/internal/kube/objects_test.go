@@ -1,6 +1,7 @@
 package kube
 
 import (
+	"fmt"
 	"strings"
 	"testing"
 
@@ -22,6 +23,20 @@ func TestOwnerIsTheWorkloadThatPeopleKnow(t *testing.T) {
 		}}
 		if got := podOf(pod).Owner.String(); got != test.want {
 			t.Errorf("got %q, want %q", got, test.want)
+		}
+	}
+}
+
+func TestAPodKeepsItsAddressesUntilItFinishes(t *testing.T) {
+	for phase, want := range map[corev1.PodPhase]string{
+		corev1.PodPending:   "[192.0.2.7 2001:db8::7]",
+		corev1.PodRunning:   "[192.0.2.7 2001:db8::7]",
+		corev1.PodSucceeded: "[]",
+		corev1.PodFailed:    "[]",
+	} {
+		pod := &corev1.Pod{Status: corev1.PodStatus{Phase: phase, PodIPs: []corev1.PodIP{{IP: "192.0.2.7"}, {IP: ""}, {IP: "2001:db8::7"}}}}
+		if got := fmt.Sprint(podOf(pod).Addresses); got != want {
+			t.Errorf("%s: got %s, want %s", phase, got, want)
 		}
 	}
 }

@@ -35,7 +35,7 @@ func summarize(pod *corev1.Pod) Pod {
 		Namespace: pod.Namespace, Name: pod.Name, UID: string(pod.UID), Owner: ownerOf(pod),
 		OnFault:     strings.ToLower(strings.TrimSpace(pod.Annotations[api.AnnotationOnFault])),
 		IsStatic:    isStatic,
-		IsEnding:    pod.DeletionTimestamp != nil || pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed,
+		IsEnding:    pod.DeletionTimestamp != nil || isFinished(pod),
 		IsMarked:    slices.ContainsFunc(pod.Status.Conditions, func(c corev1.PodCondition) bool { return c.Type == api.PodGPUFault }),
 		PassesTaint: slices.ContainsFunc(pod.Spec.Tolerations, toleratesOurTaint) || slices.ContainsFunc(pod.ManagedFields, setsNodeName),
 	}
