@@ -39,7 +39,12 @@ func (fs procFS) containerAge() (time.Duration, error) {
 			return 0, errors.New("this process is in the node's root cgroup, not a container's")
 		}
 	}
-	oldest, err := fs.oldestIn(own, self.pid)
+	// With exec CPU affinity, CRI-O starts probes in a child cgroup. None of the
+	// container's own processes is there, only whatever else was run in it.
+	if filepath.Base(own) == "exec" {
+		return 0, errors.New("this process is in the runtime's cgroup for exec, not the container's own")
+	}
+	oldest, err := fs.oldestIn(own, self)
 	if err != nil {
 		return 0, err
 	}
@@ -51,8 +56,8 @@ func (fs procFS) containerAge() (time.Duration, error) {
 	return max(self.started-oldest.started-tick, 0).Truncate(time.Second), nil
 }
 
-// oldestIn finds the oldest process in a cgroup, other than the probe.
-func (fs procFS) oldestIn(cgroup, self string) (process, error) {
+// oldestIn finds the oldest process in a cgroup, other than the probes.
+func (fs procFS) oldestIn(cgroup string, self process) (process, error) {
 	// PID 1 is the container's unless the pod or the host shares its PIDs.
 	if first, ok := fs.member(cgroup, "1"); ok {
 		return first, nil
@@ -64,10 +69,11 @@ func (fs procFS) oldestIn(cgroup, self string) (process, error) {
 	var oldest process
 	for _, entry := range entries {
 		pid := entry.Name()
-		if pid[0] < '0' || pid[0] > '9' || pid == self {
+		if pid[0] < '0' || pid[0] > '9' || pid == self.pid {
 			continue
 		}
-		if p, ok := fs.member(cgroup, pid); ok && (oldest.pid == "" || p.started < oldest.started) {
+		// The readiness probe often runs at the same moment, and is no sign of a new run.
+		if p, ok := fs.member(cgroup, pid); ok && p.comm != self.comm && (oldest.pid == "" || p.started < oldest.started) {
 			oldest = p
 		}
 	}

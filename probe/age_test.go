@@ -13,6 +13,7 @@ import (
 func TestAgeIsNeverTooLarge(t *testing.T) {
 	const (
 		now       = 100_000
+		probeComm = "gpuwitness-prob" // as the kernel cuts it
 		v1Own     = "5:cpu,cpuacct:/kubepods/p/own\n4:memory:/kubepods/p/own\n0::/"
 		v1Sibling = "5:cpu,cpuacct:/kubepods/p/own2\n4:memory:/kubepods/p/own2\n0::/"
 	)
@@ -42,6 +43,16 @@ func TestAgeIsNeverTooLarge(t *testing.T) {
 		"a name that looks like fields": {own: "0::/", want: 9 * time.Second, others: processes{
 			"1": {comm: "a) S 1 (b\n) 2 )", cgroup: "0::/", ticks: now - 999},
 		}},
+		"CRI-O's cgroup for exec": {own: "0::/exec", doubt: "for exec", others: processes{
+			"1": ago(900, "0::/"), "40": {comm: probeComm, cgroup: "0::/exec", ticks: now}, "30": ago(20, "0::/exec"),
+		}},
+		"the same under crun, with the host's PIDs": {own: "0::/kubepods/p/own/container/exec", doubt: "for exec", others: processes{
+			"9": ago(900, "0::/kubepods/p/own/container"), "499": {comm: "conmon", cgroup: "0::/kubepods/p/own/container/exec", ticks: now},
+		}},
+		"a probe beside that cgroup": {own: "0::/", others: processes{"1": ago(60, "0::/"), "30": ago(20, "0::/exec")}, want: 60 * time.Second},
+		"only another probe": {own: "0::/probes", doubt: "no other process", others: processes{
+			"1": ago(900, "0::/"), "499": {comm: probeComm, cgroup: "0::/probes", ticks: now - 1},
+		}},
 		"ticks are rounded too":  {own: "0::/", others: processes{"1": {cgroup: "0::/", ticks: now - 1000}}, want: 9 * time.Second},
 		"only younger processes": {own: "0::/", others: processes{"600": ago(-5, "0::/")}, want: 0},
 		"only the probe":         {own: "0::/", others: processes{"500": ago(0, "0::/")}, doubt: "no other process"},
@@ -50,7 +61,7 @@ func TestAgeIsNeverTooLarge(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			dir := t.TempDir()
-			writeProcess(t, dir, "self", fakeProcess{cgroup: test.own, ticks: now})
+			writeProcess(t, dir, "self", fakeProcess{comm: probeComm, cgroup: test.own, ticks: now})
 			for pid, p := range test.others {
 				writeProcess(t, dir, pid, p)
 			}
