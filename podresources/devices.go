@@ -38,38 +38,61 @@ func pluginDevices(entries []*api.ContainerDevices) (ids []model.DeviceID) {
 	return ids
 }
 
+const uuidShape = `[[:xdigit:]]{8}(?:-[[:xdigit:]]{4}){3}-[[:xdigit:]]{12}`
+
 var (
-	hamiID   = regexp.MustCompile(`^GPU-[[:xdigit:]]{8}(?:-[[:xdigit:]]{4}){3}-[[:xdigit:]]{12}-\d+$`)
-	oldMIGID = regexp.MustCompile(`^MIG-(GPU-[^/]+)/(\d+)/(\d+)$`)
-	gkeID    = regexp.MustCompile(`^nvidia(\d+)(?:/gi(\d+))?(?:/vgpu\d+)?$`)
+	migID    = regexp.MustCompile(`^MIG-` + uuidShape + `$`)
+	oldMIGID = regexp.MustCompile(`^MIG-(GPU-` + uuidShape + `)/(\d+)/(\d+)$`)
+	gkeID    = regexp.MustCompile(`^nvidia(\d+)(?:/gi(\d+))?(/vgpu\d+)?$`)
 	// NVIDIA's domain also has network cards.
 	gpuResource = regexp.MustCompile(`^nvidia\.com/(?:.*gpu|mig-)`)
 )
 
 // parsePluginID goes by the ID's shape, since the resource can have any name.
 func parsePluginID(resource, text string) (id model.DeviceID, isGPU bool) {
-	id = model.DeviceID{Resource: resource, ID: text}
 	name, _, isReplica := strings.Cut(text, "::") // for time-slicing or MPS
-	id.Replica = isReplica || strings.Contains(name, "/vgpu") || hamiID.MatchString(name)
+	stem := withoutNumber(name)
+	if isMeasure(stem) {
+		return id, false
+	}
+	id = model.DeviceID{Resource: resource, ID: text, Replica: isReplica}
 	if match := oldMIGID.FindStringSubmatch(name); match != nil {
 		id.UUID, id.GPUInstance, id.ComputeInstance = match[1], number(match[2]), number(match[3])
 		return id, true
 	}
 	if match := gkeID.FindStringSubmatch(name); match != nil {
-		id.Minor, id.GPUInstance = number(match[1]), number(match[2])
+		id.Minor, id.GPUInstance, id.Replica = number(match[1]), number(match[2]), isReplica || match[3] != ""
 		return id, true
 	}
 	switch {
-	case hamiID.MatchString(name):
-		id.Annotated = true
-	case strings.HasPrefix(name, "GPU-"):
+	case model.IsGPUUUID(name):
 		id.UUID = name
-	case strings.HasPrefix(name, "MIG-"):
+	case migID.MatchString(name):
 		id.InstanceUUID = name
+	case model.IsGPUUUID(stem): // HAMi's and Volcano's
+		id.Annotated, id.Replica = true, true
+	case strings.HasPrefix(name, "GPU-"), strings.HasPrefix(name, "MIG-"):
+		id.Replica = true // another plugin's share, of a GPU that it may not name
 	default:
 		return id, gpuResource.MatchString(resource)
 	}
 	return id, true
+}
+
+// withoutNumber cuts a last "-N" off an ID. It is empty for one that has none.
+func withoutNumber(name string) string {
+	stem, hasNumber := strings.CutSuffix(strings.TrimRight(name, "0123456789"), "-")
+	if !hasNumber {
+		return ""
+	}
+	return stem
+}
+
+// isMeasure tells Volcano's IDs for each MiB of a GPU and each percent of its cores.
+// They come by the ten thousand, and give a container no device.
+func isMeasure(stem string) bool {
+	isOfGPU := strings.HasPrefix(stem, "GPU-") || strings.HasPrefix(stem, "MIG-")
+	return isOfGPU && (strings.HasSuffix(stem, "-memory") || strings.HasSuffix(stem, "-core"))
 }
 
 var (

@@ -1,6 +1,7 @@
 package podresources
 
 import (
+	"fmt"
 	"testing"
 
 	api "k8s.io/kubelet/pkg/apis/podresources/v1"
@@ -9,6 +10,8 @@ import (
 )
 
 const uuid = "GPU-0a1b2c3d-1111-2222-3333-444455556666"
+
+const mig = "MIG-0a1b2c3d-7777-2222-3333-444455556666"
 
 func claimsOf(container *api.ContainerResources) []model.Claim {
 	return claimsIn([]*api.PodResources{{Containers: []*api.ContainerResources{container}}})
@@ -20,12 +23,16 @@ func TestEverySpellingOfAPluginsID(t *testing.T) {
 		{Resource: "nvidia.com/gpu", ID: uuid, UUID: uuid},
 		{Resource: "nvidia.com/gpu.shared", ID: uuid + "::3", UUID: uuid, Replica: true},
 		{Resource: "example.com/h100", ID: uuid, UUID: uuid},
-		{Resource: "nvidia.com/mig-1g.10gb", ID: "MIG-77::1", InstanceUUID: "MIG-77", Replica: true},
+		{Resource: "nvidia.com/mig-1g.10gb", ID: mig + "::1", InstanceUUID: mig, Replica: true},
 		{Resource: "nvidia.com/gpu", ID: "MIG-" + uuid + "/7/0", UUID: uuid, GPUInstance: some(7), ComputeInstance: some(0)},
 		{Resource: "nvidia.com/gpu", ID: "nvidia3", Minor: some(3)},
 		{Resource: "nvidia.com/gpu", ID: "nvidia0/vgpu2", Minor: some(0), Replica: true},
 		{Resource: "nvidia.com/gpu", ID: "nvidia1/gi9/vgpu0", Minor: some(1), GPUInstance: some(9), Replica: true},
 		{Resource: "nvidia.com/gpu", ID: uuid + "-4", Annotated: true, Replica: true},
+		{Resource: "volcano.sh/vgpu-number", ID: uuid + "-0", Annotated: true, Replica: true},
+		{Resource: "example.com/gpu-mem", ID: uuid + "-_-7", Replica: true},
+		{Resource: "nvidia.com/gpu", ID: uuid[:20], Replica: true},
+		{Resource: "nvidia.com/gpu", ID: "MIG-GPU-x/7/0", Replica: true},
 		{Resource: "nvidia.com/gpu", ID: "0"}, // an index is never guessed at
 	} {
 		entry := &api.ContainerDevices{ResourceName: want.Resource, DeviceIds: []string{want.ID}}
@@ -67,5 +74,21 @@ func TestOtherDevicesAreNotGPUs(t *testing.T) {
 	})
 	if len(got) != 0 {
 		t.Errorf("got %+v", got)
+	}
+}
+
+// The shapes are those of apiDevices, in volcano-vgpu-device-plugin's pkg/plugin/server.go.
+func TestVolcanosMemoryAndCoresAreNotGPUs(t *testing.T) {
+	memory := &api.ContainerDevices{ResourceName: "volcano.sh/vgpu-memory"}
+	for i := range 56_000 {
+		memory.DeviceIds = append(memory.DeviceIds, fmt.Sprintf("%s-memory-%d", uuid, i))
+	}
+	got := pluginDevices([]*api.ContainerDevices{
+		memory,
+		{ResourceName: "nvidia.com/gpucores", DeviceIds: []string{uuid + "-core-99"}},
+		{ResourceName: "volcano.sh/vgpu-number", DeviceIds: []string{uuid + "-3"}},
+	})
+	if len(got) != 1 || got[0].ID != uuid+"-3" {
+		t.Errorf("got %d devices, want only the one of vgpu-number", len(got))
 	}
 }

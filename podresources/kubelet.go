@@ -48,6 +48,7 @@ type Kubelet struct {
 	// doubtUntil is when short answers start to be believed again.
 	doubtUntil model.Uptime
 	wasEmpty   bool
+	socketMade time.Time // that of the kubelet that answered last
 }
 
 // NewKubelet returns a source for the kubelet with these two directories.
@@ -73,8 +74,7 @@ func (k *Kubelet) Nudge() {
 
 // Watch reports allocations until the kubelet stops answering or ctx ends.
 func (k *Kubelet) Watch(ctx context.Context, report func(model.Observation)) error {
-	socket, err := os.Stat(k.socket)
-	if err != nil {
+	if _, err := os.Stat(k.socket); err != nil {
 		return k.explain(err)
 	}
 	conn, err := grpc.NewClient("unix:"+k.socket, grpc.WithTransportCredentials(insecure.NewCredentials()),
@@ -85,12 +85,7 @@ func (k *Kubelet) Watch(ctx context.Context, report func(model.Observation)) err
 	defer conn.Close()
 	client := api.NewPodResourcesListerClient(conn)
 
-	k.doubtUntil = clock.Uptime() + settleTime
 	for isUp := false; k.limiter.Wait(ctx) == nil; {
-		// gRPC reconnects in silence, which would hide that the kubelet is new.
-		if now, err := os.Stat(k.socket); err == nil && !now.ModTime().Equal(socket.ModTime()) {
-			socket, k.doubtUntil = now, clock.Uptime()+settleTime
-		}
 		switch allocations, err := k.poll(ctx, client); {
 		case status.Code(err) == codes.ResourceExhausted && !isTooLarge(err) && isUp: // other clients are busy
 		case err != nil:
@@ -129,6 +124,7 @@ func (k *Kubelet) poll(ctx context.Context, client api.PodResourcesListerClient)
 		answer.Registration = k.registry.look(ctx, started, answer, listed.GetPodResources())
 	}
 
+	k.noticeRestart(answer.Asked)
 	isEmpty := len(listed.GetPodResources()) == 0
 	if isEmpty && !k.wasEmpty {
 		k.doubtUntil = answer.Asked + settleTime
@@ -136,9 +132,24 @@ func (k *Kubelet) poll(ctx context.Context, client api.PodResourcesListerClient)
 	k.wasEmpty = isEmpty
 	if answer.Asked < k.doubtUntil {
 		answer = k.fillGaps(answer)
+		answer.MayBeShort = true
 	}
 	k.believed = answer
 	return answer, nil
+}
+
+// noticeRestart doubts the first answers of a new kubelet. It goes by the socket, since
+// gRPC reconnects in silence.
+func (k *Kubelet) noticeRestart(asked model.Uptime) {
+	socket, err := os.Stat(k.socket)
+	if err != nil || socket.ModTime().Equal(k.socketMade) {
+		return
+	}
+	doubt := settleTime
+	if k.socketMade.IsZero() { // it is the agent that is new, and the kubelet may be old
+		doubt -= max(time.Since(socket.ModTime()), 0)
+	}
+	k.socketMade, k.doubtUntil = socket.ModTime(), asked+doubt
 }
 
 // fillGaps puts back what a kubelet that may still be starting has left out.

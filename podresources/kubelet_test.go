@@ -2,8 +2,10 @@ package podresources
 
 import (
 	"context"
+	"os"
 	"strings"
 	"testing"
+	"time"
 
 	"go.uber.org/goleak"
 
@@ -41,10 +43,10 @@ func TestEmptyAnswerIsBelievedOnlyIfItLasts(t *testing.T) {
 	if first.Claims[0].Container != want || len(first.Offered) != len(node.GPUs) {
 		t.Errorf("the first answer is %+v", first)
 	}
-	if doubted.Claims[0].Container != want || doubted.Offered != nil {
+	if doubted.Claims[0].Container != want || doubted.Offered != nil || !doubted.MayBeShort {
 		t.Errorf("the first empty answer became %+v", doubted)
 	}
-	if last.Asked-doubted.Asked < settleTime || last.Offered == nil {
+	if last.Asked-doubted.Asked < settleTime || last.Offered == nil || last.MayBeShort {
 		t.Errorf("the answer %+v was believed %v after the first empty one", last, last.Asked-doubted.Asked)
 	}
 }
@@ -63,4 +65,43 @@ func TestAnAnswerPastTheLimitIsNotTakenForABusyKubelet(t *testing.T) {
 	if err == nil || !strings.Contains(err.Error(), "over the limit of 16 MiB") {
 		t.Errorf("Watch = %v, want the limit named", err)
 	}
+}
+
+func TestOnlyANewKubeletsAnswerMayBeShort(t *testing.T) {
+	node := simnode.ForTest(t, simnode.Options{GPUs: 1})
+	if err := node.Kubelet.AddPod(simnode.Pod{Namespace: "ml", Name: "chat"}); err != nil {
+		t.Fatal(err)
+	}
+	newAgent := func() *Kubelet { return NewKubelet(node.PodResourcesDir(), node.DevicePluginsDir()) }
+	kubelet := newAgent()
+	startedIn := func(d time.Duration) {
+		if err := os.Chtimes(kubelet.socket, time.Time{}, time.Now().Add(d)); err != nil {
+			t.Fatal(err)
+		}
+	}
+	want := func(when string, kubelet *Kubelet, mayBeShort bool) {
+		t.Helper()
+		ctx, stop := context.WithCancel(t.Context())
+		defer stop()
+		var answer model.Allocations
+		err := kubelet.Watch(ctx, func(seen model.Observation) {
+			if first, ok := seen.(model.Allocations); ok {
+				answer = first
+				stop()
+			}
+		})
+		if err != nil || answer.MayBeShort != mayBeShort {
+			t.Errorf("%s: got %+v, %v", when, answer, err)
+		}
+	}
+
+	startedIn(-time.Hour)
+	want("a new agent beside an old kubelet", kubelet, false)
+	want("a new connection to the same kubelet", kubelet, false)
+	if err := node.Kubelet.Restart(); err != nil {
+		t.Fatal(err)
+	}
+	want("a kubelet that restarted", kubelet, true)
+	startedIn(time.Hour) // which stays recent however slow the test is
+	want("a new agent beside a new kubelet", newAgent(), true)
 }

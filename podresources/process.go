@@ -37,8 +37,9 @@ func LookUp(procRoot string, pid int) *model.Process {
 	}
 	// The fields follow the process's name, which may hold anything.
 	const parentField, flagsField, startField = 1, 6, 19
-	fields := strings.Fields(string(stat[bytes.LastIndexByte(stat, ')')+1:]))
-	if len(fields) <= startField {
+	nameStart, nameEnd := bytes.IndexByte(stat, '(')+1, bytes.LastIndexByte(stat, ')')
+	fields := strings.Fields(string(stat[nameEnd+1:]))
+	if nameEnd < nameStart || len(fields) <= startField {
 		return nil
 	}
 	started, err := strconv.ParseInt(fields[startField], 10, 64)
@@ -50,7 +51,9 @@ func LookUp(procRoot string, pid int) *model.Process {
 	// The first match is the outermost: a pod may make cgroups inside its own.
 	if match := podCgroup.FindSubmatch(cgroups); match != nil {
 		process.PodUID = strings.ReplaceAll(string(match[1]), "_", "-")
-		process.ContainerID = string(match[2])
+		if id := string(match[2]); id != "" && !isSandbox(dir, string(stat[nameStart:nameEnd]), id) {
+			process.ContainerID = id
+		}
 	} else if flags, _ := strconv.ParseUint(fields[flagsField], 10, 64); flags&exiting != 0 {
 		return nil // under cgroup v1, a process that is exiting shows the root cgroup
 	}

@@ -1,10 +1,12 @@
 package podresources
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -72,5 +74,54 @@ func TestPidsThatProveNothingCountAsGone(t *testing.T) {
 		if got != nil {
 			t.Errorf("%s: got %+v", name, got)
 		}
+	}
+}
+
+// fakeSentry makes the directory of a process with a name and a cgroup, and no command line.
+func fakeSentry(t *testing.T, name, cgroup string) (root, cmdline string) {
+	t.Helper()
+	root = t.TempDir()
+	dir := filepath.Join(root, fmt.Sprint(pid))
+	stat := fmt.Appendf(nil, "%d (%s) S 1 1 1 0 -1 0 0 0 0 0 0 0 0 0 20 0 1 0 12345 0 0\n", pid, name)
+	if err := errors.Join(os.Mkdir(dir, 0o700), os.WriteFile(filepath.Join(dir, "stat"), stat, 0o600), os.WriteFile(filepath.Join(dir, "cgroup"), []byte(cgroup), 0o600)); err != nil {
+		t.Fatal(err)
+	}
+	return root, filepath.Join(dir, "cmdline")
+}
+
+var systemdCgroup = "0::/kubepods.slice/kubepods-pod" + strings.ReplaceAll(podUID, "-", "_") + ".slice/cri-containerd-" + containerID + ".scope\n"
+
+// The arguments are as in gVisor's runsc/sandbox/sandbox.go, and the cgroups as in
+// setPodCgroup of its shim, which finds the pod's only under cgroupfs.
+func TestOnlyAPodsOwnSandboxActsForTheWholePod(t *testing.T) {
+	const boot = "runsc-sandbox --root=/run/containerd/runsc/k8s.io --nvproxy=true boot --bundle=/run/x "
+	for name, test := range map[string]struct{ name, cgroup, args, want string }{
+		"cgroupfs":                  {"exe", "0::/kubepods/pod" + podUID + "\n", boot + containerID, ""},
+		"systemd":                   {"exe", systemdCgroup, boot + containerID, ""},
+		"a sentry of its own":       {"gvisor_sentry", systemdCgroup, boot + containerID, ""},
+		"a container's own sandbox": {"exe", systemdCgroup, boot + "cell-7", containerID},
+		"a program that ran itself": {"exe", systemdCgroup, "/proc/self/exe worker " + containerID, containerID},
+		"one that is ending":        {"exe", systemdCgroup, "", containerID},
+	} {
+		root, cmdline := fakeSentry(t, test.name, test.cgroup)
+		if err := os.WriteFile(cmdline, []byte(strings.ReplaceAll(test.args+" ", " ", "\x00")), 0o600); err != nil {
+			t.Fatal(err)
+		}
+		if got := LookUp(root, pid); got == nil || got.PodUID != podUID || got.ContainerID != test.want {
+			t.Errorf("%s: got %+v", name, got)
+		}
+	}
+}
+
+func TestACommandLineThatNeverComesHoldsUpNoFault(t *testing.T) {
+	root, cmdline := fakeSentry(t, "exe", systemdCgroup)
+	if err := syscall.Mkfifo(cmdline, 0o600); err != nil {
+		t.Fatal(err)
+	}
+	if got := LookUp(root, pid); got == nil || got.ContainerID != containerID {
+		t.Errorf("got %+v", got)
+	}
+	if err := os.WriteFile(cmdline, nil, 0o600); err != nil { // which ends the read
+		t.Fatal(err)
 	}
 }
