@@ -47,6 +47,7 @@ func (w writers) start(ctx context.Context, wg *sync.WaitGroup, cluster *kube.Cl
 	victims := kube.NewPodConditions(cluster, log)
 	follow(victims.Write)
 	follow(kube.NewNodeConditions(cluster, w.repair, log).Write)
+	follow(kube.NewUnlistedClaims(cluster, reporter.Tell, log).Write)
 	if w.remedies.IsOn() {
 		controller := remedy.NewController(w.remedies, cluster, remedy.Agent{Node: w.node, Latest: l.verdicts, Tell: reporter.Tell, Log: log})
 		follow(func(ctx context.Context, snapshot *model.Snapshot) time.Time {

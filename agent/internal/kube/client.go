@@ -30,6 +30,11 @@ type Client struct {
 	host      string
 	rest      *rest.RESTClient
 	seen      mirror
+
+	grants *grantBook
+	// claimVersion is the index in claimVersions that answered last. Only the
+	// goroutine that reads claims uses it.
+	claimVersion int
 }
 
 // NewClient uses a kubeconfig, or with none, the pod's service account.
@@ -53,7 +58,7 @@ func NewClient(node, kubeconfig string) (*Client, error) {
 	if err != nil {
 		return nil, fmt.Errorf("the API server's credentials are unusable: %w", err)
 	}
-	return &Client{node: node, namespace: ownNamespace(kubeconfig), host: config.Host, rest: client}, nil
+	return &Client{node: node, namespace: ownNamespace(kubeconfig), host: config.Host, rest: client, grants: newGrantBook()}, nil
 }
 
 // Close drops the connections that are left, once nothing uses the Client.

@@ -9,6 +9,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
@@ -40,8 +41,9 @@ func podOf(pod *corev1.Pod) model.Pod {
 		Owner:     ownerOf(pod),
 		Finished:  isFinished(pod),
 		Addresses: addressesOf(pod),
-		Granted:   hamiGrants(pod),
+		Granted:   annotatedGrants(pod),
 
+		Fractional:    api.AsksForFraction(pod.Annotations),
 		PluginTrouble: pluginTrouble(pod),
 	}
 	for _, status := range slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses, pod.Status.EphemeralContainerStatuses) {
@@ -94,44 +96,4 @@ func ownerOf(pod *corev1.Pod) model.Owner {
 		owner.Deployment = name
 	}
 	return owner
-}
-
-// hamiGrants reads the GPUs that HAMi's scheduler gave each container:
-// "uuid,type,memory,cores", with ":" after each device and ";" after each container.
-func hamiGrants(pod *corev1.Pod) map[string][]string {
-	annotation := pod.Annotations["hami.io/vgpu-devices-allocated"]
-	if annotation == "" {
-		return nil
-	}
-	entries := strings.Split(strings.TrimSuffix(annotation, ";"), ";")
-	containers := pod.Spec.Containers
-	if len(entries) != len(containers) {
-		containers = slices.Concat(pod.Spec.InitContainers, containers)
-	}
-	if len(entries) != len(containers) {
-		// Some versions leave out the containers that have no GPU.
-		containers = slices.DeleteFunc(containers, func(c corev1.Container) bool { return !asksForGPU(c) })
-		entries = slices.DeleteFunc(entries, func(entry string) bool { return !strings.Contains(entry, "GPU-") })
-	}
-	if len(entries) != len(containers) {
-		return nil
-	}
-	grants := map[string][]string{}
-	for i, entry := range entries {
-		for device := range strings.SplitSeq(entry, ":") {
-			if end := strings.IndexAny(device, ",["); end > 0 {
-				grants[containers[i].Name] = append(grants[containers[i].Name], device[:end])
-			}
-		}
-	}
-	return grants
-}
-
-func asksForGPU(container corev1.Container) bool {
-	for name := range container.Resources.Limits {
-		if strings.HasPrefix(string(name), "nvidia.com/") && strings.Contains(string(name), "gpu") {
-			return true
-		}
-	}
-	return false
 }

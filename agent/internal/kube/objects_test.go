@@ -41,6 +41,8 @@ func TestAPodKeepsItsAddressesUntilItFinishes(t *testing.T) {
 	}
 }
 
+const gpuA, gpuB = "GPU-aaaaaaaa-1111-2222-3333-444455556666", "GPU-bbbbbbbb-1111-2222-3333-444455556666"
+
 func TestHAMiAnnotationIsMatchedWithItsContainers(t *testing.T) {
 	spec := corev1.PodSpec{
 		InitContainers: []corev1.Container{{Name: "fetch"}},
@@ -49,8 +51,8 @@ func TestHAMiAnnotationIsMatchedWithItsContainers(t *testing.T) {
 			{Name: "main", Resources: corev1.ResourceRequirements{Limits: corev1.ResourceList{"nvidia.com/gpu": {}}}},
 		},
 	}
-	const devices = "GPU-a,NVIDIA,3000,30:GPU-b[1-2],NVIDIA,3000,30:"
-	granted := map[string][]string{"main": {"GPU-a", "GPU-b"}}
+	const devices = gpuA + ",NVIDIA,3000,30:" + gpuB + "[1-2],NVIDIA,3000,30:GPU-made-up,NVIDIA,1,1:"
+	granted := map[string][]string{"main": {gpuA, gpuB}}
 	for annotation, want := range map[string]map[string][]string{
 		";" + devices + ";":  granted,
 		";;" + devices + ";": granted,
@@ -60,6 +62,28 @@ func TestHAMiAnnotationIsMatchedWithItsContainers(t *testing.T) {
 		pod := &corev1.Pod{Spec: spec, ObjectMeta: metav1.ObjectMeta{Annotations: map[string]string{"hami.io/vgpu-devices-allocated": annotation}}}
 		if diff := cmp.Diff(want, podOf(pod).Granted); diff != "" {
 			t.Errorf("%s: %s", annotation, diff)
+		}
+	}
+}
+
+// Volcano writes an entry for each container that asks, in vgpu/utils.go.
+func TestVolcanosAnnotationIsMatchedWithItsContainers(t *testing.T) {
+	asks := corev1.ResourceRequirements{Limits: corev1.ResourceList{"volcano.sh/vgpu-number": {}}}
+	pod := &corev1.Pod{Spec: corev1.PodSpec{Containers: []corev1.Container{{Name: "proxy"}, {Name: "a", Resources: asks}, {Name: "b", Resources: asks}}}}
+	pod.Annotations = map[string]string{
+		"volcano.sh/vgpu-ids-new":        gpuA + ",NVIDIA,3000,0:;" + gpuB + ",NVIDIA,3000,0:",
+		"hami.io/vgpu-devices-allocated": ";" + gpuB + ",NVIDIA,1,0:;" + gpuB + ",NVIDIA,1,0:;", // copied from another cluster
+	}
+	if diff := cmp.Diff(map[string][]string{"a": {gpuA}, "b": {gpuB}}, podOf(pod).Granted); diff != "" {
+		t.Error(diff)
+	}
+}
+
+func TestKAIsAnnotationsMakeAPodFractional(t *testing.T) {
+	for key, want := range map[string]bool{"gpu-fraction": true, "gpu-memory": true, "gpu-fraction-num-devices": false, "example.com/gpu-memory": false} {
+		pod := &corev1.Pod{ObjectMeta: metav1.ObjectMeta{Annotations: map[string]string{key: "1"}}}
+		if podOf(pod).Fractional != want || summarize(pod).IsFractional != want {
+			t.Errorf("%s: want fractional to be %v", key, want)
 		}
 	}
 }

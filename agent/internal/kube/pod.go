@@ -25,6 +25,9 @@ type Pod struct {
 	IsMarked bool // it has the condition GPUFault
 	// PassesTaint says that the agent's taint would not keep its like off the node.
 	PassesTaint bool
+	// IsFractional says that its scheduler gives it a part of a GPU that another pod
+	// holds, whatever the device plugin offers.
+	IsFractional bool
 }
 
 func (p Pod) String() string { return p.Namespace + "/" + p.Name }
@@ -38,6 +41,8 @@ func summarize(pod *corev1.Pod) Pod {
 		IsEnding:    pod.DeletionTimestamp != nil || isFinished(pod),
 		IsMarked:    slices.ContainsFunc(pod.Status.Conditions, func(c corev1.PodCondition) bool { return c.Type == api.PodGPUFault }),
 		PassesTaint: slices.ContainsFunc(pod.Spec.Tolerations, toleratesOurTaint) || slices.ContainsFunc(pod.ManagedFields, setsNodeName),
+
+		IsFractional: api.AsksForFraction(pod.Annotations),
 	}
 	for _, container := range slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers) {
 		summary.Containers = append(summary.Containers, container.Name)

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -20,16 +21,28 @@ import (
 
 var errConnecting = errors.New("connecting")
 
-// Watch reports this node and its pods until ctx ends. It rides out the API
-// server's absence by itself, so that it need not list them again.
+// Watch reports this node, its pods and their DRA grants until ctx ends. It rides out
+// the API server's absence by itself, so that it need not list them again.
 func (c *Client) Watch(ctx context.Context, report func(model.Observation)) error {
 	ctx = klog.NewContext(ctx, klog.Logger{}) // failures are reported as the source's state
 	status := &watchStatus{report: report, pods: errConnecting, nodes: errConnecting}
 
 	pods := store[*corev1.Pod]{
-		changed: func(pod *corev1.Pod) { c.seen.setPod(pod); report(podOf(pod)) },
-		gone:    func(uid string) { c.seen.dropPod(uid); report(model.PodGone{UID: uid}) },
-		listed:  func(uids map[string]bool) { c.seen.listedPods(uids); report(model.PodList{UIDs: uids}) },
+		changed: func(pod *corev1.Pod) {
+			c.seen.setPod(pod)
+			report(podOf(pod))
+			c.grants.setPod(pod) // last, so that a pod's grants never come before it
+		},
+		gone: func(uid string) {
+			c.seen.dropPod(uid)
+			c.grants.drop(func(other string) bool { return other == uid })
+			report(model.PodGone{UID: uid})
+		},
+		listed: func(uids map[string]bool) {
+			c.seen.listedPods(uids)
+			c.grants.drop(func(uid string) bool { return !uids[uid] })
+			report(model.PodList{UIDs: uids})
+		},
 	}
 	nodes := store[*corev1.Node]{
 		changed: func(node *corev1.Node) {
@@ -59,6 +72,7 @@ func (c *Client) Watch(ctx context.Context, report func(model.Observation)) erro
 	}
 	follow("pods", "spec.nodeName", &corev1.Pod{}, pods, &status.pods)
 	follow("nodes", "metadata.name", &corev1.Node{}, nodes, &status.nodes)
+	Reconcile(ctx, c.grants.changed, func(ctx context.Context) time.Time { return c.readGrants(ctx, report, status.warn) })
 	wg.Wait()
 	return nil
 }
@@ -111,6 +125,7 @@ type watchStatus struct {
 
 	mu                sync.Mutex
 	pods, nodes, node error
+	warning           string // the detail while the watches work
 	reported          model.SourceStatus
 }
 
@@ -118,7 +133,18 @@ func (s *watchStatus) set(field *error, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	*field = err
-	status := model.SourceStatus{Source: model.Kubernetes, State: model.SourceOK}
+	s.reportLocked()
+}
+
+func (s *watchStatus) warn(warning string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.warning = warning
+	s.reportLocked()
+}
+
+func (s *watchStatus) reportLocked() {
+	status := model.SourceStatus{Source: model.Kubernetes, State: model.SourceOK, Detail: s.warning}
 	if first := cmp.Or(s.pods, s.nodes, s.node); errors.Is(first, errConnecting) {
 		return
 	} else if first != nil {

@@ -106,6 +106,8 @@ func (p *plan) considerHolder(config Config, f facts, pod kube.Pod) {
 		p.refusals = append(p.refusals, refusal{pod, fmt.Sprintf("It holds %s, which has failed, but %s", gpus[0].Name(), why)})
 	}
 	withheldFor, isWithheld := f.allWithheldFor(gpus)
+	// A fraction is cut from a GPU that the plugin handed out long ago, and cannot take back.
+	isWithheld = isWithheld && !pod.IsFractional
 	switch {
 	case whyExempt(pod) != "":
 		refuse(whyExempt(pod))
@@ -115,6 +117,8 @@ func (p *plan) considerHolder(config Config, f facts, pod kube.Pod) {
 		}
 	case isWithheld, (f.taintedFor.Known || config.Taint) && !pod.PassesTaint:
 		// It is a matter of seconds, or else the taint's refusal says why not.
+	case pod.IsFractional && !pod.PassesTaint:
+		refuse("its scheduler shares that GPU out whatever the device plugin says, so its replacement could get the same one. With --remedy=taint,evict the agent would keep it off this node.")
 	case pod.PassesTaint:
 		refuse("it tolerates the taint " + api.TaintGPUFailed + " or names its node, and the GPU is not known to be withheld, so its replacement could get the same one.")
 	default:

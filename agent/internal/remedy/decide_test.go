@@ -82,6 +82,7 @@ func TestDecisions(t *testing.T) {
 		bare         = pod(func(p *kube.Pod) { p.Owner = model.Owner{} })
 		daemon       = pod(func(p *kube.Pod) { p.Owner = model.Owner{Kind: "DaemonSet"} })
 		static       = pod(func(p *kube.Pod) { p.IsStatic = true })
+		fractional   = pod(func(p *kube.Pod) { p.IsFractional = true })
 		ending       = pod(func(p *kube.Pod) { p.IsEnding = true })
 	)
 	for name, test := range map[string]struct {
@@ -108,6 +109,9 @@ func TestDecisions(t *testing.T) {
 		"one of its two is withheld":     {onlyEvict, edits{failed, holdsBoth, withheld}, "", "not known to be withheld"},
 		"it would pass the taint":        {both, edits{failed, tainted, tolerates}, "", "tolerates"},
 		"but not get the GPU":            {both, edits{failed, tainted, tolerates, withheld}, "evict a", ""},
+
+		"a fraction, behind the taint": {both, edits{failed, tainted, fractional}, "evict a", ""},
+		"a fraction of a withheld GPU": {onlyEvict, edits{failed, withheld, fractional}, "", "shares that GPU out"},
 
 		"ignore":              {both, edits{failed, tainted, onFault("ignore")}, "", "ignore"},
 		"a misspelt ignore":   {both, edits{failed, tainted, onFault("ignroe")}, "", `"ignroe"`},
