@@ -30,7 +30,7 @@ func TestABrokenChildIsOneLineOfError(t *testing.T) {
 		"last line":     {`printf 'first\nlast \033[2J\n\n' >&2; exit 3`, `crashed (exit status 3; last \x1b[2J)`},
 		"long line":     {`head -c 100000 /dev/zero | tr '\0' x >&2; exit 3`, "exit status 3; xxx"},
 		"crash dump":    {`printf 'SIGSEGV: segmentation violation\nrax 0x0\n' >&2; exit 2`, "; SIGSEGV: segmentation violation)"},
-		"half a line":   {`printf '{"xid":'; kill -9 $$`, "crashed (signal: killed)"},
+		"half a line":   {`printf '{"event":'; kill -9 $$`, "crashed (signal: killed)"},
 		"not JSON":      {`echo hello; exec cat`, "built with this gpuwitness"},
 		"endless line":  {`exec cat /dev/zero`, "too long"},
 		"own diagnosis": {`printf '%s\n' '{"failure":"two\nlines"}'; exec cat`, `two\x0alines`},
@@ -63,14 +63,14 @@ func TestASilentChildIsReapedBeforeWatchReturns(t *testing.T) {
 	if err := c.follow(t.Context(), 10*time.Millisecond, r.forward); err == nil || !strings.Contains(err.Error(), "hung") {
 		t.Errorf("follow = %v, want a hang", err)
 	}
-	c.stop(r.forwardXid)
+	c.stop(r.forwardFaults)
 	if err := c.process.Kill(); err == nil {
 		t.Error("the child was still there after stop")
 	}
 }
 
 func TestXidsSentBeforeTheKillAreKept(t *testing.T) {
-	library := scriptedLibrary(t, `printf '{"failure":"broken"}\n{"xid":{"pci":"0000:3b:00","code":48}}\n'; exec cat`)
+	library := scriptedLibrary(t, `printf '{"failure":"broken"}\n{"event":{"pci":"0000:3b:00","code":48}}\n'; exec cat`)
 	var codes []int
 	err := library.Watch(t.Context(), func(o model.Observation) {
 		if fault, ok := o.(model.Fault); ok {

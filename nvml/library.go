@@ -23,6 +23,7 @@ type Library struct {
 	// Period is the time between inventories, by default 2 s.
 	Period time.Duration
 	// Silence is how long the child may hang before it is killed, by default 30 s.
+	// A GPU that does not answer for a third of that is reported.
 	Silence time.Duration
 
 	roster roster
@@ -36,7 +37,8 @@ func (l *Library) Watch(ctx context.Context, report func(model.Observation)) err
 	if err != nil {
 		return err
 	}
-	c, err := startChild(l.Program, "nvml", "--library", path, "--sys-root", l.SysRoot, "--period", cmp.Or(l.Period, defaultPeriod).String())
+	c, err := startChild(l.Program, "nvml", "--library", path, "--sys-root", l.SysRoot,
+		"--period", cmp.Or(l.Period, defaultPeriod).String(), "--patience", (cmp.Or(l.Silence, defaultSilence) / 3).String())
 	if err != nil {
 		return err
 	}

@@ -39,7 +39,7 @@ func (r *relay) run(ctx context.Context, c *child, silence time.Duration) error 
 		// A child that is stuck in the driver may take minutes to die.
 		r.setStatus(model.SourceDown, err.Error())
 	}
-	c.stop(r.forwardXid)
+	c.stop(r.forwardFaults)
 	return err
 }
 
@@ -61,28 +61,29 @@ func (r *relay) forward(message wire.Message) error {
 		r.report(r.inventoryOf(message.Inventory))
 		r.setStatus(r.stateOf(message.Inventory))
 	}
-	r.forwardXid(message)
+	r.forwardFaults(message)
 	return nil
 }
 
-func (r *relay) forwardXid(message wire.Message) {
+func (r *relay) forwardFaults(message wire.Message) {
 	if message.Samples != nil && r.samples != nil {
 		for _, fault := range r.samples.add(*message.Samples) {
 			r.report(fault)
 		}
 	}
-	xid := message.Xid
-	if xid == nil {
-		return
+	if event := message.Event; event != nil {
+		r.report(model.Fault{
+			Signal:          event.Signal,
+			Source:          r.source,
+			PCI:             event.PCI,
+			Window:          model.Window{After: event.After, By: event.By},
+			GPUInstance:     event.GPUInstance,
+			ComputeInstance: event.ComputeInstance,
+		})
 	}
-	r.report(model.Fault{
-		Signal:          model.Signal{Kind: model.Xid, Code: xid.Code},
-		Source:          r.source,
-		PCI:             xid.PCI,
-		Window:          model.Window{After: xid.After, By: xid.By},
-		GPUInstance:     xid.GPUInstance,
-		ComputeInstance: xid.ComputeInstance,
-	})
+	if message.NoAnswer != nil {
+		r.report(*message.NoAnswer)
+	}
 }
 
 func (r *relay) setStatus(state model.SourceState, detail string) {

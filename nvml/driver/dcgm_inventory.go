@@ -60,19 +60,27 @@ func (s *session) sendInventory(slowRound bool) error {
 
 func (s *session) measure(g *engineGPU) wire.Device {
 	device := wire.Device{Device: g.Device, Unheard: g.trouble}
+	device.UsersUnknown = true // they are not read from DCGM
+	device.InstancesUnknown = !s.hasWholeLayout(g)
 	if device.Lost = s.statusOf(g.id) == dcgm.EntityStatusLost; device.Lost || g.trouble != "" {
 		device.Unresponsive = !device.Lost
 		return device
 	}
 	device.Readings = readingsIn(valuesOf(g.entity(), cached, s.fields...))
 	device.Readings.Alerts = s.health.alerts[g.id]
+	device.Readings.MIG = len(g.Instances) > 0
 	hasReadings := hasGauges(device.Readings)
 	device.Unresponsive = !hasReadings && slices.Contains(s.fields, dcgm.DCGM_FI_DEV_FB_TOTAL)
 	if g.hasRead && !hasReadings {
-		device.Unheard = "the host engine has stopped reading, as it does after Xid 119 until it is restarted"
+		device.Unheard = "the host engine has stopped reading, as it does for as long as Xid 119 is in the kernel log"
 	}
 	g.hasRead = g.hasRead || hasReadings
 	return device
+}
+
+func (s *session) hasWholeLayout(g *engineGPU) bool {
+	isNameless := func(instance model.Instance) bool { return instance.UUID == "" }
+	return s.arrangement.knowsMIG && g.trouble == "" && !g.lacksInstance && !slices.ContainsFunc(g.Instances, isNameless)
 }
 
 // identify returns what never changes about a GPU, as it is or was last known.

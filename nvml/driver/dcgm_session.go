@@ -33,10 +33,11 @@ type session struct {
 
 type engineGPU struct {
 	model.Device
-	id      uint
-	status  dcgm.EntityStatus // when the session began
-	trouble string            // why it is not watched
-	hasRead bool              // whether it has ever had readings
+	id            uint
+	status        dcgm.EntityStatus // when the session began
+	trouble       string            // why it is not watched
+	hasRead       bool              // whether it has ever had readings
+	lacksInstance bool              // whether the engine refused to watch one of its MIG devices
 }
 
 func (g *engineGPU) entity() dcgm.GroupEntityPair {
@@ -44,8 +45,9 @@ func (g *engineGPU) entity() dcgm.GroupEntityPair {
 }
 
 type arrangement struct {
-	gpus []uint
-	mig  []dcgm.MigHierarchyInfo_v2
+	gpus     []uint
+	mig      []dcgm.MigHierarchyInfo_v2
+	knowsMIG bool // whether the engine gave that list
 }
 
 func (e *engine) survey() (found arrangement, err error) {
@@ -55,7 +57,7 @@ func (e *engine) survey() (found arrangement, err error) {
 	if e.missing(dcgmHierarchy) == "" {
 		// A node without MIG may refuse, and a lost engine shows at the next call.
 		if hierarchy, err := dcgm.GetGPUInstanceHierarchy(); err == nil {
-			found.mig = slices.Clone(hierarchy.EntityList[:hierarchy.Count])
+			found.mig, found.knowsMIG = slices.Clone(hierarchy.EntityList[:hierarchy.Count]), true
 		}
 	}
 	return found, nil
@@ -75,7 +77,8 @@ func (s *session) checkArrangement() error {
 		return err
 	}
 	cameBack := func(g *engineGPU) bool { return g.trouble != "" && s.statusOf(g.id) != g.status }
-	if !slices.Equal(now.gpus, s.arrangement.gpus) || !slices.Equal(now.mig, s.arrangement.mig) || slices.ContainsFunc(s.gpus, cameBack) {
+	sameMIG := now.knowsMIG == s.arrangement.knowsMIG && slices.Equal(now.mig, s.arrangement.mig)
+	if !slices.Equal(now.gpus, s.arrangement.gpus) || !sameMIG || slices.ContainsFunc(s.gpus, cameBack) {
 		return errRearranged
 	}
 	return nil
@@ -96,7 +99,8 @@ func (s *session) open() (err error) {
 		s.addGPU(id)
 	}
 	if len(s.places) == 0 {
-		return fmt.Errorf("DCGM's host engine at %s can read no GPU: restart it once nvidia-smi works on the node", s.address)
+		return fmt.Errorf("DCGM's host engine at %s can read no GPU: restart it once nvidia-smi works on the node, "+
+			"or reboot if the kernel log holds Xid 119, which stops a restarted engine too", s.address)
 	}
 	s.addMIG()
 
@@ -161,13 +165,18 @@ func (s *session) addMIG() {
 	gpuInstances := map[dcgm.GroupEntityPair]dcgm.MigHierarchyInfo_v2{}
 	for _, entry := range s.arrangement.mig {
 		place, ok := s.places[entry.Parent]
-		if !ok || dcgm.AddEntityToGroup(s.xidGroup, entry.Entity.EntityGroupId, entry.Entity.EntityId) != nil {
+		i := slices.IndexFunc(s.gpus, func(g *engineGPU) bool { return g.PCI == place.PCI })
+		if !ok || i < 0 {
+			continue
+		}
+		if dcgm.AddEntityToGroup(s.xidGroup, entry.Entity.EntityGroupId, entry.Entity.EntityId) != nil {
+			s.gpus[i].lacksInstance = true
 			continue
 		}
 		place.GPUInstance = model.Some(int(entry.Info.NvmlInstanceId))
 		if entry.Entity.EntityGroupId == dcgm.FE_GPU_I {
 			gpuInstances[entry.Entity] = entry
-		} else if i := slices.IndexFunc(s.gpus, func(g *engineGPU) bool { return g.PCI == place.PCI }); i >= 0 {
+		} else {
 			place.ComputeInstance = model.Some(int(entry.Info.NvmlComputeInstanceId))
 			s.gpus[i].Instances = append(s.gpus[i].Instances, describeInstance(entry, gpuInstances[entry.Parent]))
 		}

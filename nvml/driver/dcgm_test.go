@@ -65,7 +65,11 @@ func TestDCGMNamesEveryGPU(t *testing.T) {
 	node, source := dcgmNode(t, 10)
 	inventory := next[model.Inventory](start(t, source))
 	slices.Reverse(inventory.Devices) // the stand-in's own numbering
-	wantDevices(t, inventory, devicesOf(node))
+	want := devicesOf(node)
+	for i := range want {
+		want[i].UsersUnknown = true
+	}
+	wantDevices(t, inventory, want)
 	if inventory.Source != model.DCGM || inventory.DriverVersion != simnode.DriverVersion {
 		t.Errorf("inventory is from %q, driver %q", inventory.Source, inventory.DriverVersion)
 	}
@@ -207,12 +211,12 @@ func TestDCGMKeepsALostGPUsNameAndHearsOneThatComesBack(t *testing.T) {
 	raise(t, node, 2, 79)
 	w.wantFault(node.GPUs[2], 79, false)
 	want := devicesOf(node)[2]
-	want.Lost = true
+	want.Lost, want.UsersUnknown = true, true
 	wantEqual(t, want, w.untilDevice(func(d model.Device) bool { return d.Lost }))
 
 	must(t, node.HealGPU(0))
 	until(w, func(status model.SourceStatus) bool { return status.Detail == "" })
-	wantEqual(t, want, w.freshDevice())
+	wantEqual(t, lost(want), w.freshDevice())
 	raise(t, node, 0, 13)
 	w.wantFault(node.GPUs[0], 13, false)
 }
@@ -224,11 +228,11 @@ func TestAnEngineThatStopsReadingIsDown(t *testing.T) {
 	must(t, node.BlindEngine())
 	status := next[model.SourceStatus](w)
 	wantEqual(t, model.SourceDown, status.State)
-	wantError(t, errors.New(status.Detail), "Xid 119", "restarted")
+	wantError(t, errors.New(status.Detail), "Xid 119", "kernel log")
 	wantEqual(t, true, w.freshDevice().Unresponsive)
 	w.cancel()
 	_ = w.end()
-	wantError(t, start(t, source).end(), "can read no GPU", "restart it")
+	wantError(t, start(t, source).end(), "can read no GPU", "restart it", "reboot")
 }
 
 func TestAHungEngineIsLeft(t *testing.T) {
@@ -251,6 +255,7 @@ func TestAMissingDCGMSymbolIsNamedOrDoneWithout(t *testing.T) {
 	if status := next[model.SourceStatus](w); status.State != model.SourceOK || !strings.Contains(status.Detail, "no health watches") {
 		t.Errorf("status = %+v, want ok with a word on the health watches", status)
 	}
+	wantEqual(t, true, w.freshDevice().InstancesUnknown)
 	raise(t, node, 0, 48)
 	w.wantFault(node.GPUs[0], 48, false)
 }

@@ -139,6 +139,11 @@ func devicesOf(node *simnode.Node) []model.Device {
 	return devices
 }
 
+func lost(device model.Device) model.Device {
+	device.Lost, device.InstancesUnknown, device.UsersUnknown = true, true, true
+	return device
+}
+
 func wantDevices(t *testing.T, inventory model.Inventory, want []model.Device) {
 	t.Helper()
 	if diff := cmp.Diff(want, inventory.Devices, cmpopts.IgnoreFields(model.Device{}, "Readings")); diff != "" {
@@ -270,12 +275,12 @@ func TestALostGPUKeepsItsNameAndHidesNoOther(t *testing.T) {
 	t.Parallel()
 	node := simnode.ForTest(t, simnode.Options{GPUs: 3})
 	w := watchNode(t, node)
-	must(t, node.Raise(simnode.Xid{GPU: 1, Code: 79}))
+	must(t, node.Raise(simnode.Xid{GPU: 1, Code: 79, Via: simnode.ViaNVML}))
 	if fault := next[model.Fault](w); fault.Code != 79 || fault.PCI != model.PCI(node.GPUs[1].PCI) {
 		t.Errorf("fault = %+v, want 79 on GPU 1", fault)
 	}
 	want := devicesOf(node)
-	want[1].Lost = true
+	want[1] = lost(want[1])
 	wantDevices(t, until(w, func(i model.Inventory) bool { return i.Devices[1].Lost }), want)
 
 	// The neighbour's windows must move on too, or its faults could hit no new run.
@@ -327,21 +332,26 @@ func TestALostGPUKeepsItsNameForTheNextChild(t *testing.T) {
 
 func TestAGPUThatGivesOnlyErrorsHasNotAnswered(t *testing.T) {
 	t.Parallel()
-	for name, stillWork := range map[string][]string{
-		"nothing works":  nil,
-		"its name works": {"nvmlDeviceGetHandleByIndex_v2", "nvmlDeviceGetPciInfo_v3", "nvmlDeviceGetUUID"},
+	naming := []string{"nvmlDeviceGetHandleByIndex_v2", "nvmlDeviceGetPciInfo_v3", "nvmlDeviceGetUUID"}
+	for name, test := range map[string]struct {
+		result    simnode.Return
+		stillWork []string
+	}{
+		"nothing works":  {simnode.UnknownError, nil},
+		"its name works": {simnode.UnknownError, naming},
+		"calls time out": {simnode.Timeout, naming},
 	} {
 		t.Run(name, func(t *testing.T) {
 			node := simnode.ForTest(t, simnode.Options{GPUs: 2})
 			w := watchNode(t, node)
-			for _, function := range stillWork {
+			for _, function := range test.stillWork {
 				must(t, node.FailGPU(0, function, 0))
 			}
-			must(t, node.FailGPU(0, simnode.EveryCall, simnode.UnknownError))
+			must(t, node.FailGPU(0, simnode.EveryCall, test.result))
 			must(t, node.FailGPU(1, "nvmlDeviceGetPowerUsage", simnode.UnknownError))
 			changed := clock.Uptime()
 			want := devicesOf(node)
-			want[0].Unresponsive = true
+			want[0].Unresponsive, want[0].InstancesUnknown, want[0].UsersUnknown = true, true, true
 			wantDevices(t, until(w, func(i model.Inventory) bool { return i.Began > changed }), want)
 
 			must(t, node.HealGPU(0))

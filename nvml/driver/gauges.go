@@ -33,17 +33,32 @@ func (g *gauges) read(r *reader, device *model.Device, sysRoot string) {
 	if !g.described {
 		g.describe(r, device, sysRoot)
 	}
+	mig := r.migMode()
+	if mig.Known && mig.Value != g.kept.MIG {
+		g.kept.MIG = mig.Value
+		g.expire() // the links read otherwise now
+	}
 	g.slowDue--
 	g.linkErrorsDue--
 	slowRound := g.slowDue <= 0
 	if slowRound {
 		g.readSlow(r)
 	}
-	device.Instances = r.instances(device.Instances, slowRound)
-	device.Users = r.users()
+	before := device.Instances
+	if slowRound || device.InstancesUnknown {
+		before = nil
+	}
+	device.Instances, device.InstancesUnknown = nil, !mig.Known
+	if mig.Value {
+		device.Instances, device.InstancesUnknown = r.instances(before)
+	}
+	device.Users, device.UsersUnknown = r.users()
 
 	readings := g.kept
-	readings.Recovery = as[model.Recovery](r.fields(nvml.FieldValue{FieldId: nvml.FI_DEV_GET_GPU_RECOVERY_ACTION})[0])
+	if !mig.Known {
+		readings.NVLinks = nil // one that is down may be so for MIG
+	}
+	readings.Recovery = r.recovery()
 	readings.TemperatureC = r.temperature()
 	readings.PowerMilliwatts = as[int](ask(r, fnPower, r.gpu.GetPowerUsage))
 	readings.MemoryUsedBytes, readings.MemoryTotalBytes = r.memory()
@@ -63,7 +78,7 @@ func (g *gauges) describe(r *reader, device *model.Device, sysRoot string) {
 	device.Serial = cmp.Or(ask(r, fnSerial, r.gpu.GetSerial).Value, device.Serial)
 	device.VBIOS = cmp.Or(ask(r, fnVBIOS, r.gpu.GetVbiosVersion).Value, device.VBIOS)
 	g.kept.PCIe = r.pcieLimits(sysRoot, device.PCI)
-	g.described = !r.unsure
+	g.described = r.failures == 0
 }
 
 func (g *gauges) readSlow(r *reader) {
@@ -72,7 +87,7 @@ func (g *gauges) readSlow(r *reader) {
 	g.kept.PCIe.Replays = as[uint64](ask(r, fnReplays, r.gpu.GetPcieReplayCounter))
 	g.kept.ECC = r.ecc()
 	g.kept.Repairs = r.repairs()
-	g.kept.Fabric = r.fabric()
+	g.kept.Fabric, g.kept.FabricTrouble = r.fabric()
 	g.kept.NVLinks = r.links(before.NVLinks)
 	if g.linkErrorsDue <= 0 {
 		g.linkErrorsDue = linkErrorRounds
@@ -82,10 +97,18 @@ func (g *gauges) readSlow(r *reader) {
 	// The agent believes a symptom that two inventories in a row show, so the
 	// second must not be a copy of the first.
 	sameState := func(a, b model.NVLink) bool { return a.Up == b.Up }
-	steady := before.Fabric == g.kept.Fabric && slices.EqualFunc(before.NVLinks, g.kept.NVLinks, sameState)
-	if steady && !r.needsReset {
+	sameLinks := slices.EqualFunc(before.NVLinks, g.kept.NVLinks, sameState)
+	sameFabric := before.Fabric == g.kept.Fabric && slices.Equal(before.FabricTrouble, g.kept.FabricTrouble)
+	if sameLinks && sameFabric {
 		g.slowDue = slowRounds
 	}
+}
+
+func (r *reader) recovery() model.Optional[model.Recovery] {
+	action := r.fields(nvml.FieldValue{FieldId: nvml.FI_DEV_GET_GPU_RECOVERY_ACTION})[0]
+	// To an older library, the field's number may be no valid argument.
+	r.lacksRecovery = r.absent() || r.last == nvml.ERROR_INVALID_ARGUMENT
+	return as[model.Recovery](action)
 }
 
 func (r *reader) temperature() model.Optional[int] {

@@ -3,6 +3,7 @@
 package driver
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -24,21 +25,35 @@ func watchNVML(opts options, send func(wire.Message)) error {
 	if err != nil {
 		return err
 	}
-	w := &watcher{lib: lib, sysRoot: opts.sysRoot, send: send}
+	w := &watcher{lib: lib, sysRoot: opts.sysRoot, inbox: newInbox(lib, send), confidential: lib.isConfidential()}
+	go w.stopwatch.report(opts.patience, send)
 	for {
 		inventory, err := w.read()
 		if err != nil {
 			return err
 		}
 		send(wire.Message{Inventory: inventory})
-		time.Sleep(opts.period)
+		w.rest(opts.period)
+	}
+}
+
+// rest waits for the next inventory. An event shortens that, but a flood of them
+// must not keep the driver busy.
+func (w *watcher) rest(period time.Duration) {
+	shortest := min(period, waitTimeout)
+	time.Sleep(shortest)
+	select {
+	case <-w.inbox.urgent:
+	case <-time.After(period - shortest):
 	}
 }
 
 type watcher struct {
 	lib           library
 	sysRoot       string
-	send          func(wire.Message)
+	inbox         *inbox
+	stopwatch     stopwatch
+	confidential  bool
 	driverVersion string
 	gpus          []gpu // by index
 }
@@ -46,9 +61,10 @@ type watcher struct {
 // A gpu is what is remembered between readings, since a lost GPU says nothing.
 type gpu struct {
 	wire.Device
-	handle   nvml.Device
-	result   nvml.Return // of the last attempt to reach it
-	listener *listener   // nil until its events are registered
+	handle     nvml.Device
+	result     nvml.Return // of the last attempt to reach it
+	listener   *listener   // nil until its events are registered
+	persistent bool        // whether persistence mode is on; read only where it matters
 	gauges
 }
 
@@ -71,6 +87,11 @@ func (w *watcher) read() (*wire.Inventory, error) {
 		w.measure(g)
 		if g.listener != nil && g.listener.stalled() {
 			inventory.Stalled = true
+		}
+		// A confidential GPU starts only once between resets, and without persistence
+		// mode the driver stops it when its last client goes.
+		if w.confidential && !g.persistent {
+			inventory.Fragile = true
 		}
 		inventory.Devices = append(inventory.Devices, g.Device)
 	}
@@ -103,6 +124,8 @@ func (w *watcher) count() error {
 
 // reach finds one GPU again, and listens to it if that has yet to work.
 func (w *watcher) reach(g *gpu) error {
+	w.stopwatch.restart(g.PCI)
+	defer w.stopwatch.stop()
 	pci, uuid := g.PCI, g.UUID
 	g.result = w.identify(g)
 	if pci != "" && pci != g.PCI || uuid != "" && uuid != g.UUID {
@@ -119,7 +142,7 @@ func (w *watcher) keepListening(g *gpu) string {
 	}
 	var err error
 	if g.listener == nil {
-		g.listener, err = listen(w.lib, g.handle, g.PCI, w.send)
+		g.listener, err = w.inbox.listen(g.handle, g.PCI)
 	} else {
 		err = g.listener.err()
 	}
@@ -140,6 +163,7 @@ func (w *watcher) identify(g *gpu) nvml.Return {
 		return result
 	}
 	g.handle, g.PCI = handle, addressOf(pci)
+	w.inbox.introduce(handle, g.PCI)
 	if uuid, result := call(w.lib, fnUUID, handle.GetUUID); result == nvml.SUCCESS {
 		g.UUID = uuid
 	}
@@ -148,25 +172,43 @@ func (w *watcher) identify(g *gpu) nvml.Return {
 
 // measure replaces a GPU's readings.
 func (w *watcher) measure(g *gpu) {
-	r := &reader{lib: w.lib, gpu: g.handle}
-	r.note(g.result)
-	g.Readings, g.Users = model.Readings{}, nil
-	if g.result == nvml.SUCCESS {
-		// An Xid often comes with new counts, or a repair that is due.
-		if g.listener != nil && g.listener.heard.Swap(false) {
+	w.stopwatch.restart(g.PCI)
+	defer w.stopwatch.stop()
+	r := &reader{
+		lib: w.lib, gpu: g.handle, driverVersion: w.driverVersion,
+		answered: func() { w.stopwatch.restart(g.PCI) },
+	}
+	g.Readings = model.Readings{}
+	if r.note(g.result) {
+		// An event often comes with new counts, or a repair that is due.
+		if w.inbox.takeNews(g.PCI) {
 			g.expire()
 		}
 		g.read(r, &g.Device.Device, w.sysRoot)
+		if w.confidential {
+			mode, ok := try(r, fnPersistence, g.handle.GetPersistenceMode)
+			g.persistent = mode == nvml.FEATURE_ENABLED || !ok && g.persistent
+		}
 	}
 	// An error of another kind is no evidence either way.
 	g.Lost = r.lost || g.Lost && g.result != nvml.SUCCESS
-	// A GPU's name may come from the library's memory, so only a reading is an answer.
-	g.Unresponsive = !g.Lost && !r.needsReset && r.unsure && !hasGauges(g.Readings)
+	if g.Lost || g.result != nvml.SUCCESS {
+		g.Instances, g.InstancesUnknown = nil, true
+		g.Users, g.UsersUnknown = nil, true
+	}
+	g.Unresponsive = false
 	switch {
 	case g.Lost:
-		g.Readings, g.Users, g.gauges = model.Readings{}, nil, gauges{}
-	case r.needsReset && g.Readings.Recovery.Value == model.RecoveryNone:
-		g.Readings.Recovery = model.Some(model.RecoveryReset)
+		g.Readings, g.gauges = model.Readings{}, gauges{}
+	case r.needsReset:
+		g.expire() // or an inventory without the call that said so would look like a reset
+		g.Readings.Recovery = model.Some(cmp.Or(g.Readings.Recovery.Value, model.RecoveryReset))
+	case !hasGauges(g.Readings):
+		// A GPU's name may come from the library's memory, so only a reading is an answer.
+		g.Unresponsive = r.failures > 0
+	case r.lacksRecovery:
+		// Before driver 565 a reset that is due shows only in calls that fail.
+		g.Readings.Recovery = model.Some(model.RecoveryNone)
 	}
 }
 

@@ -32,6 +32,8 @@ var (
 	fnWait          = function{"nvmlEventSetWait_v2", "nvmlEventSetWait"}
 	fnFree          = function{"nvmlEventSetFree"}
 
+	fnConfidential    = function{"nvmlSystemGetConfComputeState"}
+	fnPersistence     = function{"nvmlDeviceGetPersistenceMode"}
 	fnFields          = function{"nvmlDeviceGetFieldValues"}
 	fnTemperature     = function{"nvmlDeviceGetTemperature"}
 	fnTemperatureV    = function{"nvmlDeviceGetTemperatureV"}
@@ -100,6 +102,11 @@ func openLibrary(path string) (library, error) {
 	default:
 		return library{}, fmt.Errorf("NVML cannot start: %s", lib.advise(result))
 	}
+}
+
+func (lib library) isConfidential() bool {
+	state, _ := call(lib, fnConfidential, lib.SystemGetConfComputeState)
+	return state.CcFeature == nvml.CC_SYSTEM_FEATURE_ENABLED
 }
 
 // has remembers its answers, since looking a symbol up costs more than most calls.

@@ -124,14 +124,49 @@ func (r *reader) countErrors(links []model.NVLink) {
 	}
 }
 
-func (r *reader) fabric() model.Optional[model.Fabric] {
+func (r *reader) fabric() (state model.Optional[model.Fabric], trouble []string) {
 	if info, ok := try(r, fnFabricV, r.gpu.GetGpuFabricInfoV().V2); ok {
-		return fabricOf(info.State, nvml.Return(info.Status))
+		// The mask comes with the fabric manager's answer.
+		if info.State == nvml.GPU_FABRIC_STATE_COMPLETED {
+			trouble = troubleIn(info.HealthMask)
+		}
+		return fabricOf(info.State, nvml.Return(info.Status)), trouble
 	}
 	if info, ok := try(r, fnFabric, r.gpu.GetGpuFabricInfo); ok {
-		return fabricOf(info.State, nvml.Return(info.Status))
+		return fabricOf(info.State, nvml.Return(info.Status)), nil
 	}
-	return model.Optional[model.Fabric]{}
+	return state, nil
+}
+
+// troubleIn words the parts of a health mask for which the driver's own summary
+// is not "healthy" (nvlinkGetFabricHealthSummary).
+func troubleIn(mask uint32) (trouble []string) {
+	const flagWidth = 0x3
+	for _, flag := range []struct {
+		shift, bad uint32
+		words      string
+	}{
+		{nvml.GPU_FABRIC_HEALTH_MASK_SHIFT_DEGRADED_BW, nvml.GPU_FABRIC_HEALTH_MASK_DEGRADED_BW_TRUE, "bandwidth is degraded"},
+		{nvml.GPU_FABRIC_HEALTH_MASK_SHIFT_ROUTE_RECOVERY, nvml.GPU_FABRIC_HEALTH_MASK_ROUTE_RECOVERY_TRUE, "routes are being recovered"},
+		{nvml.GPU_FABRIC_HEALTH_MASK_SHIFT_ROUTE_UNHEALTHY, nvml.GPU_FABRIC_HEALTH_MASK_ROUTE_UNHEALTHY_TRUE, "a route is unhealthy"},
+		{
+			nvml.GPU_FABRIC_HEALTH_MASK_SHIFT_ACCESS_TIMEOUT_RECOVERY, nvml.GPU_FABRIC_HEALTH_MASK_ACCESS_TIMEOUT_RECOVERY_TRUE,
+			"an access has timed out",
+		},
+		{
+			nvml.GPU_FABRIC_HEALTH_MASK_SHIFT_PARTITION_ASSIGNED, nvml.GPU_FABRIC_HEALTH_MASK_PARTITION_ASSIGNED_FALSE,
+			"no partition is assigned",
+		},
+	} {
+		if mask>>flag.shift&flagWidth == flag.bad {
+			trouble = append(trouble, flag.words)
+		}
+	}
+	mistake := mask >> nvml.GPU_FABRIC_HEALTH_MASK_SHIFT_INCORRECT_CONFIGURATION & nvml.GPU_FABRIC_HEALTH_MASK_WIDTH_INCORRECT_CONFIGURATION
+	if mistake > nvml.GPU_FABRIC_HEALTH_MASK_INCORRECT_CONFIGURATION_NONE {
+		trouble = append(trouble, "the configuration is incorrect")
+	}
+	return trouble
 }
 
 func fabricOf(state uint8, status nvml.Return) model.Optional[model.Fabric] {

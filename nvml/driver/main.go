@@ -19,14 +19,15 @@ import (
 	"github.com/gpuwitness/gpuwitness/nvml/internal/wire"
 )
 
-const usage = "usage: gpuwitness-driver nvml [--sys-root DIR] | dcgm --engine HOST:PORT, with [--library PATH] [--period DURATION] " +
+const usage = "usage: gpuwitness-driver nvml [--sys-root DIR] [--patience DURATION] | dcgm --engine HOST:PORT, with [--library PATH] [--period DURATION] " +
 	"(gpuwitness agent starts it; there is no need to run it yourself)"
 
 type options struct {
-	library string
-	period  time.Duration
-	sysRoot string // for NVML
-	address string // for DCGM
+	library  string
+	period   time.Duration
+	sysRoot  string        // for NVML
+	patience time.Duration // for NVML: how long a GPU may leave calls unanswered
+	address  string        // for DCGM
 }
 
 // A mode sends what one library says. It returns only when that is of no more use.
@@ -41,6 +42,7 @@ func parse(args []string) (watch mode, opts options, ok bool) {
 		watch = watchNVML
 		flags.StringVar(&opts.library, "library", "libnvidia-ml.so.1", "")
 		flags.StringVar(&opts.sysRoot, "sys-root", "/sys", "")
+		flags.DurationVar(&opts.patience, "patience", 10*time.Second, "")
 	case len(args) > 0 && args[0] == "dcgm":
 		watch = watchDCGM
 		flags.StringVar(&opts.library, "library", "libdcgm.so.4", "")
@@ -48,8 +50,12 @@ func parse(args []string) (watch mode, opts options, ok bool) {
 	default:
 		return nil, opts, false
 	}
-	ok = flags.Parse(args[1:]) == nil && flags.NArg() == 0 && opts.period > 0 && (args[0] != "dcgm" || opts.address != "")
-	return watch, opts, ok
+	if flags.Parse(args[1:]) != nil || flags.NArg() > 0 {
+		return nil, opts, false
+	}
+	// Each mode has only one of these flags.
+	isComplete := opts.patience >= time.Millisecond || opts.address != ""
+	return watch, opts, isComplete && opts.period > 0
 }
 
 // Main runs the program and returns its exit status. The caller must exit then,

@@ -13,21 +13,30 @@ import (
 // A reader makes one round of calls about one GPU. A call that fails costs only
 // its own reading, but the way it fails can say something of the GPU.
 type reader struct {
-	lib library
-	gpu nvml.Device
+	lib           library
+	gpu           nvml.Device
+	driverVersion string
+	answered      func() // called for each call that succeeds
 
 	last       nvml.Return
 	lost       bool
 	needsReset bool
-	// unsure says that a call failed for a reason that may pass.
-	unsure bool
+	// failures counts the calls that failed, other than for what is not there.
+	failures int
+	// lacksRecovery says that the GPU or its driver has no recovery action.
+	lacksRecovery bool
 }
 
 func (r *reader) note(result nvml.Return) (ok bool) {
 	r.last = result
 	r.lost = r.lost || result == nvml.ERROR_GPU_IS_LOST
 	r.needsReset = r.needsReset || result == nvml.ERROR_RESET_REQUIRED
-	r.unsure = r.unsure || result != nvml.SUCCESS && !r.absent()
+	switch {
+	case result == nvml.SUCCESS:
+		r.answered()
+	case !r.absent():
+		r.failures++
+	}
 	return result == nvml.SUCCESS
 }
 

@@ -109,7 +109,7 @@ func TestAMissingSymbolCostsOnlyItsReading(t *testing.T) {
 		without []string // after "nvmlDeviceGet"
 		costs   func(*model.Device)
 	}{
-		{[]string{"Temperature", "MemoryInfo_v2", "CurrentClocksEventReasons", "GpuFabricInfoV", "ComputeRunningProcesses_v3", "UtilizationRates"}, nothing},
+		{[]string{"Temperature", "MemoryInfo_v2", "CurrentClocksEventReasons", "GpuFabricInfoV", "ComputeRunningProcesses_v3", "ComputeRunningProcesses_v2", "UtilizationRates"}, nothing},
 		{[]string{"TemperatureV", "MemoryInfo", "CurrentClocksThrottleReasons", "GpuFabricInfo", "NvLinkErrorCounter", "MigMode"}, nothing},
 		{[]string{"Temperature", "TemperatureV"}, func(d *model.Device) { forget(&d.Readings.TemperatureC) }},
 		{[]string{"MemoryInfo", "MemoryInfo_v2"}, func(d *model.Device) { forget(&d.Readings.MemoryUsedBytes, &d.Readings.MemoryTotalBytes) }},
@@ -133,16 +133,19 @@ func TestAMissingSymbolCostsOnlyItsReading(t *testing.T) {
 		}},
 		{[]string{"RemappedRows", "RetiredPages", "RetiredPagesPendingStatus"}, func(d *model.Device) { d.Readings.Repairs = model.Repairs{} }},
 		{[]string{"FieldValues"}, func(d *model.Device) {
-			forget(&d.Readings.Recovery)
+			d.Readings.Recovery = model.Some(model.RecoveryNone)
 			eachLink(func(link *model.NVLink) { forget(&link.RemotePort) })(d)
 		}},
 		{[]string{"FieldValues", "NvLinkErrorCounter", "NvLinkRemotePciInfo_v2"}, func(d *model.Device) {
-			forget(&d.Readings.Recovery)
+			d.Readings.Recovery = model.Some(model.RecoveryNone)
 			eachLink(func(link *model.NVLink) { *link = model.NVLink{Index: link.Index, Up: link.Up} })(d)
 		}},
 		{[]string{"NvLinkState"}, func(d *model.Device) { d.Readings.NVLinks = nil }},
-		{[]string{"MPSComputeRunningProcesses_v3"}, func(d *model.Device) { d.Users = d.Users[1:] }},
-		{[]string{"ComputeRunningProcesses_v3", "ComputeRunningProcesses", "GraphicsRunningProcesses_v3"}, func(d *model.Device) { d.Users = d.Users[:1] }},
+		{[]string{"MPSComputeRunningProcesses_v3", "MPSComputeRunningProcesses_v2"}, func(d *model.Device) { d.Users = d.Users[1:] }},
+		{[]string{
+			"ComputeRunningProcesses_v3", "ComputeRunningProcesses_v2", "ComputeRunningProcesses",
+			"GraphicsRunningProcesses_v3", "GraphicsRunningProcesses_v2",
+		}, func(d *model.Device) { d.Users = d.Users[:1] }},
 		{[]string{"UUID", "Name", "VbiosVersion", "MinorNumber"}, func(d *model.Device) {
 			d.UUID, d.Model, d.VBIOS = "", "", ""
 			forget(&d.Minor)
@@ -168,6 +171,7 @@ func TestAGeForceSaysWhatLittleItCan(t *testing.T) {
 	want.Readings = model.Readings{
 		TemperatureC: model.Some(41), PowerMilliwatts: model.Some(19_200), PowerLimitMilliW: model.Some(450_000),
 		MemoryUsedBytes: count(2 << 20), MemoryTotalBytes: count(24564 << 20), Throttle: model.Some[model.Throttle](1),
+		Recovery: model.Some(model.RecoveryNone),
 		PCIe: model.PCIeLink{
 			Generation: model.Some(1), MaxGeneration: model.Some(4), Width: model.Some(16), MaxWidth: model.Some(16),
 			Replays: count(0), Busy: model.Some(false),
@@ -271,9 +275,7 @@ func TestAnyReadingCanShowThatAGPUIsLost(t *testing.T) {
 		w := watchNode(t, node)
 		must(t, node.FailGPU(0, function, simnode.GPUIsLost))
 		w.untilDevice(func(d model.Device) bool { return d.Lost })
-		want := devicesOf(node)[0]
-		want.Lost = true
-		wantEqual(t, want, w.freshDevice())
+		wantEqual(t, lost(devicesOf(node)[0]), w.freshDevice())
 	}
 }
 
@@ -286,6 +288,89 @@ func TestAProcessIsListedOnce(t *testing.T) {
 		simnode.User{PID: 3, MemoryBytes: 30}, simnode.User{PID: 3, MemoryBytes: 30, Context: simnode.MPSClient}))
 	want := []model.User{{PID: 3, MemoryBytes: count(30), MPSClient: true}, {PID: 1, MemoryBytes: count(10)}, {PID: 2, MemoryBytes: count(25)}}
 	wantEqual(t, want, firstDevice(t, node).Users)
+}
+
+func TestAListOfProcessesWithAGapIsUnknown(t *testing.T) {
+	t.Parallel()
+	const compute, graphics = "nvmlDeviceGetComputeRunningProcesses_v3", "nvmlDeviceGetGraphicsRunningProcesses_v3"
+	const mps = "nvmlDeviceGetMPSComputeRunningProcesses_v3"
+	node := simnode.ForTest(t, simnode.Options{GPUs: 1})
+	w := watchNode(t, node)
+	for _, test := range []struct {
+		failing []string
+		result  simnode.Return
+		unknown bool
+	}{
+		{[]string{graphics, mps}, simnode.NotSupported, false},
+		{[]string{compute, graphics, mps}, simnode.NotSupported, true},
+		{[]string{compute}, simnode.NoPermission, true},
+		{[]string{mps}, simnode.Timeout, true},
+		{nil, 0, false},
+	} {
+		must(t, node.HealGPU(0))
+		for _, function := range test.failing {
+			must(t, node.FailGPU(0, function, test.result))
+		}
+		if got := w.freshDevice().UsersUnknown; got != test.unknown {
+			t.Errorf("%+v: UsersUnknown = %t", test, got)
+		}
+	}
+}
+
+func TestProcessesAreRightOnTheDriversWithALargerStructure(t *testing.T) {
+	t.Parallel()
+	var users []simnode.User
+	var want []model.User
+	for pid := 1; pid <= 40; pid++ {
+		users = append(users, simnode.User{PID: pid, MemoryBytes: uint64(pid) << 20})
+		want = append(want, model.User{PID: pid, MemoryBytes: count(uint64(pid) << 20)})
+	}
+	for _, version := range []string{"535.43.02", "535.86.10", "535.104.05"} {
+		node := simnode.ForTest(t, simnode.Options{GPUs: 1, Driver: version})
+		must(t, node.SetUsers(0, users...))
+		wantEqual(t, want, firstDevice(t, node).Users)
+	}
+}
+
+func TestADriverWithNoRecoveryActionStillShowsThatAResetIsOver(t *testing.T) {
+	t.Parallel()
+	node := simnode.ForTest(t, simnode.Options{GPUs: 1, Driver: "550.163.01"})
+	for _, step := range []struct {
+		result simnode.Return
+		want   model.Optional[model.Recovery]
+	}{
+		{simnode.ResetRequired, model.Some(model.RecoveryReset)},
+		{simnode.UnknownError, model.Optional[model.Recovery]{}},
+		{0, model.Some(model.RecoveryNone)},
+	} {
+		must(t, node.FailGPU(0, simnode.EveryCall, step.result))
+		for _, naming := range []string{"nvmlDeviceGetHandleByIndex_v2", "nvmlDeviceGetPciInfo_v3"} {
+			must(t, node.FailGPU(0, naming, 0))
+		}
+		wantEqual(t, step.want, firstDevice(t, node).Readings.Recovery)
+	}
+}
+
+func TestARecoveryActionThatCannotBeReadIsNotNone(t *testing.T) {
+	t.Parallel()
+	node := simnode.ForTest(t, simnode.Options{GPUs: 1})
+	must(t, node.FailGPU(0, "nvmlDeviceGetFieldValues", simnode.Timeout))
+	wantEqual(t, false, firstDevice(t, node).Readings.Recovery.Known)
+}
+
+func TestTheFabricsHealthMaskIsPutIntoWords(t *testing.T) {
+	t.Parallel()
+	node := simnode.ForTest(t, simnode.Options{GPUs: 1})
+	for mask, want := range map[uint64][]string{
+		0:      nil,
+		0x11aa: nil,
+		0x01a9: {"bandwidth is degraded"},
+		0x0196: {"routes are being recovered", "a route is unhealthy"},
+		0x246a: {"an access has timed out", "no partition is assigned", "the configuration is incorrect"},
+	} {
+		must(t, node.SetReadings(0, simnode.Readings{simnode.FabricHealth: mask}))
+		wantEqual(t, want, firstDevice(t, node).Readings.FabricTrouble)
+	}
 }
 
 func splitMIG(t *testing.T, node *simnode.Node, parts int) (want []model.Instance) {
@@ -301,15 +386,62 @@ func splitMIG(t *testing.T, node *simnode.Node, parts int) (want []model.Instanc
 	return want
 }
 
-func TestTheMIGLayoutFollowsChangesAndOutlastsErrors(t *testing.T) {
+func TestTheMIGLayoutFollowsChanges(t *testing.T) {
 	t.Parallel()
 	node := simnode.ForTest(t, simnode.Options{GPUs: 1})
 	w := watchNode(t, node)
 	for _, parts := range []int{7, 0, 2} {
 		wantEqual(t, splitMIG(t, node, parts), w.freshDevice().Instances)
 	}
-	must(t, node.FailGPU(0, "nvmlDeviceGetMigDeviceHandleByIndex", simnode.UnknownError))
-	wantEqual(t, splitMIG(t, node, 2), w.freshDevice().Instances)
+}
+
+func TestAMIGLayoutThatCannotBeReadIsUnknownAndNotEmpty(t *testing.T) {
+	t.Parallel()
+	for _, function := range []string{
+		"nvmlDeviceGetMigMode", "nvmlDeviceGetMaxMigDeviceCount", "nvmlDeviceGetMigDeviceHandleByIndex", "nvmlDeviceGetUUID",
+		"nvmlDeviceGetGpuInstanceId", "nvmlDeviceGetName", "nvmlDeviceGetGpuInstanceById", "nvmlGpuInstanceGetInfo",
+	} {
+		t.Run(function, func(t *testing.T) {
+			node := simnode.ForTest(t, simnode.Options{GPUs: 1})
+			want := splitMIG(t, node, 2)
+			must(t, node.FailGPU(0, function, simnode.ResetRequired))
+			w := watchNode(t, node)
+			wantEqual(t, true, w.freshDevice().InstancesUnknown)
+
+			must(t, node.HealGPU(0))
+			got := w.freshDevice()
+			wantEqual(t, false, got.InstancesUnknown)
+			wantEqual(t, want, got.Instances)
+		})
+	}
+}
+
+func TestAMIGLayoutNeedsNoPrivilegesToBeWhole(t *testing.T) {
+	t.Parallel()
+	node := simnode.ForTest(t, simnode.Options{GPUs: 1})
+	splitMIG(t, node, 2)
+	must(t, node.FailGPU(0, "nvmlDeviceGetGpuInstanceById", simnode.NoPermission))
+	if got := firstDevice(t, node); got.InstancesUnknown || len(got.Instances) != 2 {
+		t.Errorf("got %+v, want two instances and no doubt", got)
+	}
+}
+
+func TestLinksAreNeverDownForMIGWithoutSayingSo(t *testing.T) {
+	t.Parallel()
+	node := simnode.ForTest(t, simnode.Options{GPUs: 1})
+	w := watchNode(t, node)
+	for _, parts := range []int{2, 0, 7, 0} {
+		splitMIG(t, node, parts)
+		for range 3 {
+			got := w.freshDevice().Readings
+			if got.MIG != (parts > 0) || got.NVLinks[0].Up == got.MIG {
+				t.Errorf("with %d instances, MIG is %t and the first link %+v", parts, got.MIG, got.NVLinks[0])
+			}
+		}
+	}
+	splitMIG(t, node, 2)
+	must(t, node.FailGPU(0, "nvmlDeviceGetMigMode", simnode.UnknownError))
+	wantEqual(t, nil, firstDevice(t, node).Readings.NVLinks)
 }
 
 func TestAMissingMIGSymbolCostsOnlyWhatItGives(t *testing.T) {
@@ -325,7 +457,9 @@ func TestAMissingMIGSymbolCostsOnlyWhatItGives(t *testing.T) {
 			if forget(&want[0].ProfileID, &want[0].Start); costsLayout {
 				want = nil
 			}
-			wantEqual(t, want, firstDevice(t, node).Instances)
+			got := firstDevice(t, node)
+			wantEqual(t, want, got.Instances)
+			wantEqual(t, costsLayout, got.InstancesUnknown)
 		})
 	}
 }

@@ -12,63 +12,79 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
-// instances returns the MIG layout. While a call fails, the one from before
-// stands: without it, pods would lose their GPU. Unless afresh, a device whose
-// UUID was there before is not asked for the rest.
-func (r *reader) instances(before []model.Instance, afresh bool) (layout []model.Instance) {
-	r.unsure = false
-	for _, mig := range r.migDevices() {
-		uuid := ask(r, fnUUID, mig.GetUUID).Value
-		i := slices.IndexFunc(before, func(old model.Instance) bool { return old.UUID == uuid })
-		if i >= 0 && uuid != "" && !afresh {
-			layout = append(layout, before[i])
-		} else if instance, ok := r.instance(mig, uuid); ok {
-			layout = append(layout, instance)
-		}
-	}
-	if r.unsure || r.lost {
-		return before
-	}
-	return layout
-}
-
-func (r *reader) migDevices() (devices []nvml.Device) {
-	mode := ask(r, fnMIGMode, func() (int, nvml.Return) {
+// migMode says whether MIG is on. It is off on a GPU that has none.
+func (r *reader) migMode() model.Optional[bool] {
+	mode, ok := try(r, fnMIGMode, func() (int, nvml.Return) {
 		current, _, result := r.gpu.GetMigMode()
 		return current, result
 	})
-	if mode.Value != nvml.DEVICE_MIG_ENABLE {
-		return nil
-	}
-	for slot := range ask(r, fnMIGSlots, r.gpu.GetMaxMigDeviceCount).Value {
-		if mig, ok := try(r, fnMIGHandle, with(r.gpu.GetMigDeviceHandleByIndex, slot)); ok {
-			devices = append(devices, mig)
-		}
-	}
-	return devices
+	return known(ok && mode == nvml.DEVICE_MIG_ENABLE, ok || r.absent())
 }
 
-func (r *reader) instance(mig nvml.Device, uuid string) (model.Instance, bool) {
+// instances returns as much of the MIG layout as can be read. A device whose UUID
+// is among those from before is not asked for the rest.
+func (r *reader) instances(before []model.Instance) (layout []model.Instance, incomplete bool) {
+	slots, ok := try(r, fnMIGSlots, r.gpu.GetMaxMigDeviceCount)
+	if !ok {
+		return nil, true
+	}
+	for slot := range slots {
+		mig, ok := try(r, fnMIGHandle, with(r.gpu.GetMigDeviceHandleByIndex, slot))
+		if r.last == nvml.ERROR_NOT_FOUND {
+			continue // an empty slot
+		}
+		var instance model.Instance
+		if ok {
+			instance, ok = r.instance(mig, before)
+		}
+		if ok {
+			layout = append(layout, instance)
+		} else {
+			incomplete = true
+		}
+	}
+	return layout, incomplete
+}
+
+func (r *reader) instance(mig nvml.Device, before []model.Instance) (model.Instance, bool) {
+	uuid, ok := try(r, fnUUID, mig.GetUUID)
+	if !ok && !r.absent() {
+		return model.Instance{}, false
+	}
+	if i := slices.IndexFunc(before, func(old model.Instance) bool { return old.UUID == uuid }); ok && i >= 0 {
+		return before[i], true
+	}
 	gi, ci := ask(r, fnGPUInstanceID, mig.GetGpuInstanceId), ask(r, fnComputeID, mig.GetComputeInstanceId)
 	if !gi.Known || !ci.Known {
 		return model.Instance{}, false
 	}
 	instance := model.Instance{UUID: uuid, GPUInstance: gi.Value, ComputeInstance: ci.Value}
 
-	// The rest needs privileges, and the layout is of use without it.
-	extra := &reader{lib: r.lib}
-	_, instance.Profile, _ = strings.Cut(ask(extra, fnName, mig.GetName).Value, " MIG ")
-	if handle, ok := try(extra, fnGPUInstance, with(r.gpu.GetGpuInstanceById, gi.Value)); ok {
-		info, ok := try(extra, fnGPUInstanceInfo, handle.GetInfo)
+	// The rest may need privileges, and the layout is of use without it. But what is
+	// missing only for now would take their GPU from the pods that go by it.
+	isSettled := func() bool { return r.last == nvml.SUCCESS || r.last == nvml.ERROR_NO_PERMISSION || r.absent() }
+	_, instance.Profile, _ = strings.Cut(ask(r, fnName, mig.GetName).Value, " MIG ")
+	if !isSettled() {
+		return instance, false
+	}
+	if handle, ok := try(r, fnGPUInstance, with(r.gpu.GetGpuInstanceById, gi.Value)); ok {
+		info, ok := try(r, fnGPUInstanceInfo, handle.GetInfo)
 		instance.ProfileID, instance.Start = known(int(info.ProfileId), ok), known(int(info.Placement.Start), ok)
 	}
-	return instance, true
+	return instance, isSettled()
 }
 
 // users lists each process once, however many kinds of context it has.
-func (r *reader) users() (users []model.User) {
+// The list is incomplete if a call fails, or if the GPU supports none.
+func (r *reader) users() (users []model.User, incomplete bool) {
+	failuresBefore, hasList := r.failures, false
 	add := func(f function, list func() ([]nvml.ProcessInfo, nvml.Return), mpsClient bool) {
-		processes, _ := try(r, f, list)
+		if hasOversizedV3(r.driverVersion) {
+			f = function{f[1]} // _v2
+			list = func() ([]nvml.ProcessInfo, nvml.Return) { return listProcessesV2(f[0], r.gpu) }
+		}
+		processes, ok := try(r, f, list)
+		hasList = hasList || ok
 		earlier := len(users)
 		for _, process := range processes {
 			memory := known(process.UsedGpuMemory, process.UsedGpuMemory != math.MaxUint64)
@@ -83,5 +99,5 @@ func (r *reader) users() (users []model.User) {
 	add(fnMPSUsers, r.gpu.GetMPSComputeRunningProcesses, true)
 	add(fnComputeUsers, r.gpu.GetComputeRunningProcesses, false)
 	add(fnGraphicsUsers, r.gpu.GetGraphicsRunningProcesses, false)
-	return users
+	return users, !hasList || r.failures > failuresBefore
 }

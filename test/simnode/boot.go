@@ -22,13 +22,15 @@ func (n *Node) SetLogClock(reading time.Duration) error {
 	})
 }
 
-func (s state) logClock() time.Duration {
+func (s state) logClock() time.Duration { return clock.Uptime() + s.logClockAhead() }
+
+func (s state) logClockAhead() time.Duration {
 	ahead, _ := time.ParseDuration(s[logClockKey]) // a clock that was never set is right
-	return clock.Uptime() + ahead
+	return ahead
 }
 
 // Reboot gives the node a new boot ID and an empty kernel log, whose sequence
-// numbers and clock start from zero, and heals its GPUs. Stop the agent first.
+// numbers and clock start from zero, and resets its GPUs. Stop the agent first.
 // Pods and processes stay, and the boot clock, which is the machine's, runs on.
 func (n *Node) Reboot() error {
 	bootID := n.path("proc", "sys", "kernel", "random", "boot_id")
@@ -50,7 +52,10 @@ func (n *Node) Reboot() error {
 		return replaceFile(n.Kmsg(), nil)
 	}), n.SetLogClock(0))
 	for _, gpu := range n.GPUs {
-		errs = append(errs, n.HealGPU(gpu.Index))
+		errs = append(errs, n.ResetGPU(gpu.Index))
+	}
+	if n.hasEngine() {
+		errs = append(errs, replaceFile(n.path("sim", loggedStore), nil), n.RestartEngine(0))
 	}
 	return errors.Join(errs...)
 }

@@ -5,7 +5,10 @@ import (
 	"fmt"
 	"io/fs"
 	"math"
+	"os"
+	"slices"
 	"strconv"
+	"strings"
 	"time"
 )
 
@@ -18,6 +21,10 @@ const (
 	engineState = "engine"
 	sampleStore = "samples"
 )
+
+// loggedStore holds the Xids in the kernel log that the engine reads there, by
+// lines of "gpu code stamp".
+const loggedStore = "logged"
 
 // Blank is a value by which DCGM means that it has none.
 const Blank = 0x7ffffffffffffff0
@@ -38,6 +45,7 @@ func (n *Node) createDCGM(withoutSymbols []string) error {
 	return errors.Join(
 		replaceFile(n.DCGMLibrary(), library),
 		replaceFile(n.path("sim", sampleStore), nil),
+		replaceFile(n.path("sim", loggedStore), nil),
 		state{"address": EngineAddress}.write(n.path("sim", engineState)),
 	)
 }
@@ -54,6 +62,64 @@ func (n *Node) StopEngine() error {
 // StartEngine undoes StopEngine and BlindEngine.
 func (n *Node) StartEngine() error {
 	return n.tellLibrary(engineState, func(s state) { s["stopped"], s["blind"] = "0", "0" })
+}
+
+// RestartEngine breaks every connection, and starts an engine with no samples. That
+// reads the whole kernel log again (DcgmKmsgReader.cpp, run). It works each stamp out
+// anew from two clocks (GetTimeSinceEpochFromMonoticTs), so they all move by shift.
+func (n *Node) RestartEngine(shift time.Duration) error {
+	logged, err := os.ReadFile(n.path("sim", loggedStore))
+	if err != nil {
+		return err
+	}
+	errs := []error{n.StopEngine(), replaceFile(n.path("sim", sampleStore), nil), n.set(engineState, "blind", "0")}
+	for line := range strings.Lines(string(logged)) {
+		var xid Xid
+		var stamp int64
+		_, err := fmt.Sscan(line, &xid.GPU, &xid.Code, &stamp)
+		errs = append(errs, err, n.storeLogged(xid, time.UnixMicro(stamp).Add(shift)))
+	}
+	return errors.Join(append(errs, n.set(engineState, "stopped", "0"))...)
+}
+
+func (n *Node) hasEngine() bool {
+	_, err := os.Stat(n.path("sim", engineState))
+	return err == nil
+}
+
+// engineReadsLog shows the engine a line of the kernel log. It takes three codes
+// from there, and dates them by the log's clock (DcgmKmsgReader.cpp).
+func (n *Node) engineReadsLog(xid Xid) error {
+	if !n.hasEngine() || !slices.Contains([]int{fallenOffBus, gspTimeout, gspError}, xid.Code) {
+		return nil
+	}
+	kernel, err := readState(n.path("sim", kernelState))
+	if err != nil {
+		return err
+	}
+	stamp := time.Now().Add(kernel.logClockAhead())
+	line := fmt.Sprintln(xid.GPU, xid.Code, stamp.UnixMicro())
+	return errors.Join(appendFile(n.path("sim", loggedStore), line), n.storeLogged(xid, stamp))
+}
+
+// storeLogged stops the engine's calls to the driver at any 119, even a replayed one
+// (DcgmCacheManager.cpp, EventThreadMain).
+func (n *Node) storeLogged(xid Xid, stamp time.Time) error {
+	err := n.StoreSample(Sample{GPU: xid.GPU, Value: int64(xid.Code), Stamp: stamp})
+	if err == nil && xid.Code == gspTimeout {
+		return n.BlindEngine()
+	}
+	return err
+}
+
+// storeXid gives the engine so many of NVML's events for an Xid.
+func (n *Node) storeXid(xid Xid, events int) error {
+	var samples []Sample
+	for i := range events {
+		stamp := time.Now().Add(time.Duration(i) * time.Microsecond)
+		samples = append(samples, Sample{GPU: xid.GPU, MIG: xid.MIG, Value: int64(xid.Code), Stamp: stamp})
+	}
+	return n.StoreSample(samples...)
 }
 
 // BlindEngine makes every reading blank, as a real engine does after Xid 119.

@@ -7,7 +7,7 @@ import (
 	"strings"
 )
 
-// DriverVersion is the version of the simulated driver.
+// DriverVersion is the version of the simulated driver, unless Options.Driver is set.
 const DriverVersion = "570.158.01"
 
 const maxGPUs = 64 // MAX_GPUS in the library

@@ -25,6 +25,9 @@ type Options struct {
 	// GeForce makes them consumer cards in place of H100s on NVSwitches. They have
 	// no serial number, ECC, MIG, NVLink or recovery action, and slow PCIe when idle.
 	GeForce bool
+	// Driver is the driver's version, by default DriverVersion. One before 565 has no
+	// recovery action, and 535.43 to 535.86 list processes in a larger structure.
+	Driver string
 	// LogFile makes the kernel log a regular file, which keeps what is written
 	// while no agent reads. By default it is a FIFO, which does not.
 	LogFile bool
@@ -67,9 +70,10 @@ func Create(dir string, options Options) (*Node, error) {
 			return nil, err
 		}
 	}
-	err = errors.Join(replaceFile(n.Library(), library), n.createLog(options.LogFile), n.createProc(), n.createDriver(options.GeForce))
+	version := cmp.Or(options.Driver, DriverVersion)
+	err = errors.Join(replaceFile(n.Library(), library), n.createLog(options.LogFile), n.createProc(), n.createDriver(options.GeForce, version))
 	if err == nil && !options.NoDriverFiles {
-		err = n.createDriverFiles()
+		err = n.createDriverFiles(version)
 	}
 	if err == nil && options.DCGM {
 		err = n.createDCGM(options.WithoutDCGMSymbols)

@@ -2,6 +2,7 @@ package simnode
 
 import (
 	"errors"
+	"fmt"
 	"maps"
 	"strconv"
 	"strings"
@@ -12,8 +13,10 @@ type Return int
 
 // The results that a test may want a call to give.
 const (
+	NotSupported    Return = 3
 	NoPermission    Return = 4
 	DriverNotLoaded Return = 9
+	Timeout         Return = 10
 	GPUIsLost       Return = 15
 	ResetRequired   Return = 16
 	VersionMismatch Return = 18
@@ -27,9 +30,21 @@ const (
 	WaitCall  = "nvmlEventSetWait_v2"
 )
 
-const xidEvent = 0x8 // nvmlEventTypeXidCriticalError
+// recoveryBranch is the first driver with a recovery action, and with the events for
+// that and for a GPU that is unavailable.
+const recoveryBranch = 565
 
-func (n *Node) createDriver(geForce bool) error {
+func (n *Node) createDriver(geForce bool, version string) error {
+	branch, _, _ := strings.Cut(version, ".")
+	number, err := strconv.Atoi(branch)
+	if err != nil {
+		return fmt.Errorf("a driver's version is like %s, not %q", DriverVersion, version)
+	}
+	hasRecovery := number >= recoveryBranch
+	events := XidEvent | NonFatalPoisonEvent | FatalPoisonEvent
+	if hasRecovery {
+		events |= UnavailableEvent | RecoveryActionEvent
+	}
 	errs := []error{
 		replaceFile(n.path("sim", eventQueue), nil),
 		replaceFile(n.path("sim", bellFile), make([]byte, 4)),
@@ -44,7 +59,7 @@ func (n *Node) createDriver(geForce bool) error {
 			"model":  gpu.Model,
 			"serial": gpu.Serial,
 			"vbios":  gpu.VBIOS,
-			"events": strconv.Itoa(xidEvent),
+			"events": fmt.Sprint(events),
 		}
 		maps.DeleteFunc(s, func(_, value string) bool { return value == "" })
 		if geForce {
@@ -53,9 +68,12 @@ func (n *Node) createDriver(geForce bool) error {
 			s.setReadings(idleH100)
 			s.connectLinks(gpu.Index)
 		}
+		if !hasRecovery {
+			delete(s, string(Recovery))
+		}
 		errs = append(errs, s.write(n.path("sim", gpuState(gpu.Index))))
 	}
-	driver := state{"version": DriverVersion, "count": strconv.Itoa(len(n.GPUs)), "geforce": strconv.FormatBool(geForce)}
+	driver := state{"version": version, "count": strconv.Itoa(len(n.GPUs)), "geforce": strconv.FormatBool(geForce)}
 	return errors.Join(append(errs, driver.write(n.path("sim", driverState)))...)
 }
 
@@ -81,8 +99,31 @@ func (n *Node) FailGPU(index int, function string, result Return) error {
 // LoseGPU makes every call about a GPU answer that it is lost. It logs nothing.
 func (n *Node) LoseGPU(index int) error { return n.FailGPU(index, EveryCall, GPUIsLost) }
 
-// HealGPU undoes FailGPU and LoseGPU.
-func (n *Node) HealGPU(index int) error { return n.changeGPU(index, removeOrders) }
+// HangGPU makes a function of the library block for one GPU.
+func (n *Node) HangGPU(index int, function string) error {
+	return n.SetGPU(index, "hang."+function, "1")
+}
+
+// HealGPU undoes FailGPU, HangGPU and LoseGPU. The GPU's firmware answers again,
+// which ends a row of Xids 119.
+func (n *Node) HealGPU(index int) error {
+	return n.changeGPU(index, func(s state) {
+		removeOrders(s)
+		delete(s, timeoutsKey)
+	})
+}
+
+// ResetGPU is HealGPU, and also takes back the recovery action.
+func (n *Node) ResetGPU(index int) error {
+	return errors.Join(n.HealGPU(index), n.changeGPU(index, func(s state) {
+		if s[string(Recovery)] != "" {
+			s[string(Recovery)] = "0"
+		}
+	}))
+}
+
+// SetConfidential turns confidential computing on for the whole node.
+func (n *Node) SetConfidential() error { return n.set(driverState, "confidential", "1") }
 
 // DisableEvents makes a GPU one that supports no events.
 func (n *Node) DisableEvents(index int) error { return n.SetGPU(index, "events", "") }

@@ -90,13 +90,13 @@ func (n *Node) createProc() error {
 	return replaceFile(n.path("proc", "sys", "kernel", "random", "boot_id"), bootID)
 }
 
-func (n *Node) createDriverFiles() error {
-	errs := []error{replaceFile(n.path("sys", "module", "nvidia", "version"), []byte(DriverVersion+"\n"))}
+func (n *Node) createDriverFiles(version string) error {
+	errs := []error{replaceFile(n.path("sys", "module", "nvidia", "version"), []byte(version+"\n"))}
 	for _, gpu := range n.GPUs {
 		information := fmt.Appendf(nil, "Model: \t\t %s\nIRQ:   \t\t %d\nGPU UUID: \t %s\nVideo BIOS: \t %s\n"+
 			"Bus Type: \t PCIe\nDMA Size: \t 52 bits\nDMA Mask: \t 0xfffffffffffff\nBus Location: \t %s\n"+
 			"Device Minor: \t %d\nGPU Firmware: \t %s\nGPU Excluded:\t No\n",
-			gpu.Model, 16+gpu.Index, gpu.UUID, gpu.VBIOS, gpu.BusID(), gpu.Minor, DriverVersion)
+			gpu.Model, 16+gpu.Index, gpu.UUID, gpu.VBIOS, gpu.BusID(), gpu.Minor, version)
 		errs = append(errs, replaceFile(n.path("proc", "driver", "nvidia", "gpus", gpu.BusID(), "information"), information))
 	}
 	return errors.Join(errs...)

@@ -46,10 +46,15 @@ const (
 
 	FabricState  Reading = "fabric.state"  // 1 not started, 2 in progress, 3 completed
 	FabricStatus Reading = "fabric.status" // once completed, 0 or an error
+	FabricHealth Reading = "fabric.health" // nvml.h's health mask
+	Persistence  Reading = "persistence"
 
 	migSlots Reading = "mig.slots"
 	migCount Reading = "mig.count"
 )
+
+// HealthyFabric is the health mask whose four flags are false and whose configuration is right.
+const HealthyFabric = 0x1aa
 
 // Readings holds values to set together.
 type Readings map[Reading]uint64
@@ -61,7 +66,7 @@ var idleH100 = Readings{
 	SRAMCorrected: 0, SRAMParity: 0, SRAMDoubleBit: 0, SRAMExceeded: 0,
 	RowsCorrectable: 0, RowsUncorrectable: 0, RemapPending: 0, RemapFailed: 0,
 	PCIeGeneration: 5, PCIeMaxGeneration: 5, PCIeWidth: 16, PCIeMaxWidth: 16, PCIeReplays: 0,
-	FabricState: 3, FabricStatus: 0, migSlots: maxMIG, migCount: 0,
+	FabricState: 3, FabricStatus: 0, FabricHealth: HealthyFabric, Persistence: 1, migSlots: maxMIG, migCount: 0,
 }
 
 var idleGeForce = Readings{

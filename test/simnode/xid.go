@@ -2,16 +2,18 @@ package simnode
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
-	"time"
 )
 
 // Via says where an Xid shows.
 type Via string
 
-// The zero Via means ViaBoth.
+// The zero Via means ViaBoth. ViaNVML and ViaDCGM give that library the code once,
+// whatever it is. The others go by what the driver does, so that NVML hears of an
+// Xid several times or not at all.
 const (
 	ViaBoth Via = "both" // the log and NVML
 	ViaLog  Via = "log"
@@ -30,15 +32,20 @@ type Xid struct {
 	Comm   string    // by default the simulated process's name, or python3
 	Detail string    // by default what the driver says for this code
 	MIG    *Instance // nil for the whole GPU
+
+	// NoChannel says that the Xid ends no channel, so that NVML has no Xid event for
+	// it. Some codes never end one.
+	NoChannel bool
+	// Channels is how many a 79 or a 120 ends, each with an event. By default it is 3.
+	Channels int
 }
 
 // An Instance is a MIG device's numbers.
 type Instance struct{ GPUInstance, ComputeInstance uint32 }
 
-const fallenOffBus = 79
-
 // Raise reports an Xid as the driver would. After a 79 the library says that
-// the GPU is lost, wherever the Xid showed.
+// the GPU is lost, wherever the Xid showed. A 120, a 175 and the third 119 since
+// HealGPU make the GPU's recovery action a reset, and Xid 154 says so.
 func (n *Node) Raise(xid Xid) error {
 	gpu, err := n.gpu(xid.GPU)
 	if err != nil {
@@ -51,34 +58,37 @@ func (n *Node) Raise(xid Xid) error {
 	if xid.Code < 1 || xid.PID < 0 {
 		return fmt.Errorf("an Xid needs a code from 1 up and no negative pid, not code %d and pid %d", xid.Code, xid.PID)
 	}
-	if via == ViaDCGM || via == ViaAll {
-		if err := n.StoreSample(Sample{GPU: xid.GPU, MIG: xid.MIG, Value: int64(xid.Code), Stamp: time.Now()}); err != nil {
-			return err
-		}
+	switch via {
+	case ViaNVML:
+		err = n.queue(XidEvent, xid)
+	case ViaDCGM:
+		err = n.storeXid(xid, 1)
+	default:
+		err = n.raiseAsDriver(gpu, xid, via)
 	}
-	if via != ViaNVML && via != ViaDCGM {
-		if err := n.logXid(gpu, xid); err != nil {
-			return err
-		}
-	}
-	if via != ViaLog && via != ViaDCGM {
-		if err := n.queueXid(xid); err != nil {
-			return err
-		}
-	}
-	if xid.Code == fallenOffBus {
+	if err == nil && xid.Code == fallenOffBus {
 		return n.LoseGPU(gpu.Index)
 	}
-	return nil
+	return err
 }
 
-func (n *Node) queueXid(xid Xid) error {
-	instance := cmp.Or(xid.MIG, &Instance{NoInstance, NoInstance})
-	event := fmt.Sprintln(xid.GPU, xidEvent, xid.Code, instance.GPUInstance, instance.ComputeInstance)
-	if err := appendFile(n.path("sim", eventQueue), event); err != nil {
+func (n *Node) raiseAsDriver(gpu GPU, xid Xid, via Via) error {
+	// The line comes first, and then what the driver makes of it.
+	if err := errors.Join(n.logXid(gpu, xid), n.engineReadsLog(xid)); err != nil {
 		return err
 	}
-	return n.ringBell()
+	var told aftermath
+	errs := []error{n.changeGPU(gpu.Index, func(s state) { told = s.suffer(xid) })}
+	if told.needsReset {
+		errs = append(errs, n.logXid(gpu, Xid{Code: recoveryChanged}))
+	}
+	if via == ViaAll {
+		errs = append(errs, n.storeXid(xid, told.xidEvents))
+	}
+	if via != ViaLog {
+		errs = append(errs, n.queueAftermath(xid, told))
+	}
+	return errors.Join(errs...)
 }
 
 func (n *Node) logXid(gpu GPU, xid Xid) error {
@@ -124,4 +134,7 @@ var details = map[int]string{
 	94:  "Contained: SM (0x1). RST: No, D-RST: No",
 	95:  "Uncontained: FBHUB. RST: Yes, D-RST: No",
 	119: "Timeout after 6s of waiting for RPC response from GPU0 GSP! Expected function 76 (GSP_RM_CONTROL) (0x20801348 0x410).",
+	120: "GSP task exception: load access fault (cause:0x5) @ pc:0x4c4e6d2, partition:4#0, task:3",
+	154: "GPU recovery action changed from 0x0 (None) to 0x1 (GPU Reset Required)",
+	175: "Timeout after 6s of waiting for RPC response from GPU0 GSP! Expected function 76 (GSP_RM_CONTROL) sequence 912 (0x20801348 0x410).",
 }

@@ -15,9 +15,10 @@ const MaxLine = 16 << 20
 
 // A Message has one of its fields set.
 type Message struct {
-	Inventory *Inventory `json:"inventory,omitempty"`
-	Xid       *Xid       `json:"xid,omitempty"`
-	Samples   *Samples   `json:"samples,omitempty"`
+	Inventory *Inventory      `json:"inventory,omitempty"`
+	Event     *Event          `json:"event,omitempty"`
+	NoAnswer  *model.NoAnswer `json:"noAnswer,omitempty"`
+	Samples   *Samples        `json:"samples,omitempty"`
 	// Failure is the child's last word: the cause and the cure.
 	Failure string `json:"failure,omitempty"`
 }
@@ -30,6 +31,8 @@ type Inventory struct {
 	// Stalled says that a wait for events is overdue, so that this inventory is no
 	// sign of health.
 	Stalled bool `json:"stalled,omitempty"`
+	// Fragile says that a GPU would need a reset if the child were to end.
+	Fragile bool `json:"fragile,omitempty"`
 	// Lacking names what a source that works cannot give, and why.
 	Lacking string `json:"lacking,omitempty"`
 }
@@ -42,10 +45,10 @@ type Device struct {
 	Unheard string `json:"unheard,omitempty"`
 }
 
-// An Xid is one event, which happened after After and by By.
-type Xid struct {
+// An Event is an Xid, or word that a GPU is unavailable. It happened after After and by By.
+type Event struct {
+	model.Signal
 	PCI             model.PCI           `json:"pci"`
-	Code            int                 `json:"code"`
 	GPUInstance     model.Optional[int] `json:"gi,omitzero"`
 	ComputeInstance model.Optional[int] `json:"ci,omitzero"`
 	After           time.Duration       `json:"after"`
@@ -60,6 +63,10 @@ const (
 	// Horizon is how far back a sweep reaches.
 	Horizon = time.Hour
 )
+
+// Replay is how long after a connection the engine, which may have only just started,
+// can still be storing the old Xids in the kernel log. It stores them once a second.
+const Replay = 5 * time.Second
 
 // Samples is one reading of the Xids that DCGM holds. Readings overlap.
 type Samples struct {

@@ -97,6 +97,12 @@ nvmlReturn_t nvmlSystemGetDriverVersion(char *version, unsigned int length) {
 	return read_text("driver", "version", version, length);
 }
 
+nvmlReturn_t nvmlSystemGetConfComputeState(nvmlConfComputeSystemState_t *state) {
+	TRY(enter(__func__));
+	*state = (nvmlConfComputeSystemState_t){.ccFeature = number_or_zero("driver", "confidential")};
+	return NVML_SUCCESS;
+}
+
 // Devices
 
 nvmlReturn_t nvmlDeviceGetCount_v2(unsigned int *count) {
@@ -157,6 +163,7 @@ nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t device, nvmlPciInfo_t *pci) {
 
 // Readings
 
+NUMBER_READING(nvmlDeviceGetPersistenceMode, "persistence")
 NUMBER_READING(nvmlDeviceGetPowerUsage, "power")
 NUMBER_READING(nvmlDeviceGetEnforcedPowerLimit, "power.limit")
 NUMBER_READING(nvmlDeviceGetPerformanceState, "pstate")
@@ -260,6 +267,7 @@ nvmlReturn_t nvmlDeviceGetGpuFabricInfoV(nvmlDevice_t device, nvmlGpuFabricInfoV
 	nvmlGpuFabricInfo_v2_t *info = (nvmlGpuFabricInfo_v2_t *)versioned;
 	if (info->version != nvmlGpuFabricInfo_v2)
 		return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
+	info->healthMask = number_or_zero(gpu_file(device), "fabric.health");
 	return read_fabric(device, &info->state, &info->status);
 }
 
@@ -297,9 +305,13 @@ static nvmlReturn_t enter_link(const char *function, nvmlDevice_t device, unsign
 	return link < count ? NVML_SUCCESS : NVML_ERROR_INVALID_ARGUMENT;
 }
 
+// Under MIG every link reads as down (DCGM's DcgmHealthWatch.cpp, MonitorNVLinkStatus).
 nvmlReturn_t nvmlDeviceGetNvLinkState(nvmlDevice_t device, unsigned int link, nvmlEnableState_t *up) {
 	TRY(enter_link(__func__, device, link));
-	return read_number(gpu_file(device), part_key("link", link, "up"), up);
+	TRY(read_number(gpu_file(device), part_key("link", link, "up"), up));
+	if (number_or_zero(gpu_file(device), "mig.count"))
+		*up = NVML_FEATURE_DISABLED;
+	return NVML_SUCCESS;
 }
 
 nvmlReturn_t nvmlDeviceGetNvLinkRemotePciInfo_v2(nvmlDevice_t device, unsigned int link, nvmlPciInfo_t *pci) {
@@ -361,26 +373,46 @@ nvmlReturn_t nvmlGpuInstanceGetInfo(nvmlGpuInstance_t instance, nvmlGpuInstanceI
 
 // Processes
 
-#define PROCESS_LIST(function, kind, info_type) \
+// From 535.43 to 535.86 the _v3 calls fill a structure that is eight bytes longer
+// (XuehaiPan/nvitop, pull requests 79 and 89).
+static size_t v3_size(void) {
+	char version[MAX_LINE] = "";
+	unsigned int branch = 0, minor = 0;
+	find_text("driver", "version", version);
+	sscanf(version, "%u.%u", &branch, &minor);
+	return sizeof(nvmlProcessInfo_t) + (branch == 535 && minor >= 43 && minor <= 86 ? 8 : 0);
+}
+
+// Every version of the structure starts as the first does.
+static nvmlReturn_t list_processes(nvmlDevice_t device, const char *kind, unsigned int *count, char *infos, size_t size) {
+	const char *file = gpu_file(device);
+	char key[MAX_LINE];
+	snprintf(key, sizeof key, "%s.count", kind);
+	unsigned int room = *count;
+	*count = number_or_zero(file, key);
+	if (*count > room)
+		return NVML_ERROR_INSUFFICIENT_SIZE;
+	for (unsigned int i = 0; i < *count; i++) {
+		nvmlProcessInfo_v1_t *info = memset(infos + i * size, 0xff, size); // not available
+		info->pid = number_or_zero(file, part_key(kind, i, "pid"));
+		find_number(file, part_key(kind, i, "memory"), &info->usedGpuMemory);
+	}
+	return NVML_SUCCESS;
+}
+
+#define PROCESS_LIST(function, kind, info_type, size) \
 	nvmlReturn_t function(nvmlDevice_t device, unsigned int *count, info_type *infos) { \
 		TRY(enter_device(__func__, device)); \
-		const char *file = gpu_file(device); \
-		unsigned int room = *count; \
-		*count = number_or_zero(file, kind ".count"); \
-		if (*count > room) \
-			return NVML_ERROR_INSUFFICIENT_SIZE; \
-		for (unsigned int i = 0; i < *count; i++) { \
-			memset(&infos[i], 0xff, sizeof infos[i]); /* not available */ \
-			infos[i].pid = number_or_zero(file, part_key(kind, i, "pid")); \
-			find_number(file, part_key(kind, i, "memory"), &infos[i].usedGpuMemory); \
-		} \
-		return NVML_SUCCESS; \
+		return list_processes(device, kind, count, (char *)infos, size); \
 	}
 
-PROCESS_LIST(nvmlDeviceGetComputeRunningProcesses_v3, "compute", nvmlProcessInfo_t)
-PROCESS_LIST(nvmlDeviceGetComputeRunningProcesses, "compute", nvmlProcessInfo_v1_t)
-PROCESS_LIST(nvmlDeviceGetGraphicsRunningProcesses_v3, "graphics", nvmlProcessInfo_t)
-PROCESS_LIST(nvmlDeviceGetMPSComputeRunningProcesses_v3, "mps", nvmlProcessInfo_t)
+PROCESS_LIST(nvmlDeviceGetComputeRunningProcesses_v3, "compute", nvmlProcessInfo_t, v3_size())
+PROCESS_LIST(nvmlDeviceGetComputeRunningProcesses_v2, "compute", nvmlProcessInfo_v2_t, sizeof *infos)
+PROCESS_LIST(nvmlDeviceGetComputeRunningProcesses, "compute", nvmlProcessInfo_v1_t, sizeof *infos)
+PROCESS_LIST(nvmlDeviceGetGraphicsRunningProcesses_v3, "graphics", nvmlProcessInfo_t, v3_size())
+PROCESS_LIST(nvmlDeviceGetGraphicsRunningProcesses_v2, "graphics", nvmlProcessInfo_v2_t, sizeof *infos)
+PROCESS_LIST(nvmlDeviceGetMPSComputeRunningProcesses_v3, "mps", nvmlProcessInfo_t, v3_size())
+PROCESS_LIST(nvmlDeviceGetMPSComputeRunningProcesses_v2, "mps", nvmlProcessInfo_v2_t, sizeof *infos)
 
 // Events
 //
@@ -452,7 +484,9 @@ static int take_event(struct event_set *set, nvmlEventData_t *event) {
 		if (sscanf(line, "%u %llu %llu %u %u", &gpu, &found.eventType, &found.eventData, &found.gpuInstanceId,
 			   &found.computeInstanceId) != 5 || gpu >= MAX_GPUS)
 			continue;
-		if (!(set->gpus[gpu].types & found.eventType) || start < set->gpus[gpu].from)
+		unsigned long long taker = gpu;
+		find_number("driver", "events.to", &taker);
+		if (taker >= MAX_GPUS || !(set->gpus[taker].types & found.eventType) || start < set->gpus[taker].from)
 			continue;
 		found.device = device_at(gpu);
 		*event = found;

@@ -1,0 +1,45 @@
+package driver
+
+import (
+	"sync/atomic"
+	"time"
+
+	"github.com/gpuwitness/gpuwitness/internal/clock"
+	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/nvml/internal/wire"
+)
+
+// A stopwatch times how long the GPU that is being asked has given no answer. That
+// may be one call that hangs, or several that each wait some seconds and fail.
+type stopwatch struct {
+	waiting atomic.Pointer[model.NoAnswer] // nil while no GPU is being asked
+}
+
+// restart times from now on. A GPU that has yet to give its address is not timed:
+// the driver may be starting it, which is slow.
+func (s *stopwatch) restart(pci model.PCI) {
+	if pci == "" {
+		s.stop()
+		return
+	}
+	s.waiting.Store(&model.NoAnswer{PCI: pci, Since: clock.Uptime()})
+}
+
+func (s *stopwatch) stop() { s.waiting.Store(nil) }
+
+// report tells of a wait each time that it has lasted for patience, until the
+// process ends. It counts ticks, since a ticker drops those that pass while the
+// process is frozen, which are not the GPU's fault.
+func (s *stopwatch) report(patience time.Duration, send func(wire.Message)) {
+	const ticksAllowed = 5
+	var last *model.NoAnswer
+	ticks := 0
+	for range time.Tick(patience / ticksAllowed) {
+		waiting := s.waiting.Load()
+		if waiting == nil || waiting != last {
+			last, ticks = waiting, 0
+		} else if ticks++; ticks%ticksAllowed == 0 {
+			send(wire.Message{NoAnswer: waiting})
+		}
+	}
+}
