@@ -43,7 +43,7 @@ func Run(objects *cluster.Objects, options Options) *Report {
 	e := newEstate(objects, options)
 	report := &Report{Namespace: options.Namespace, GPUNodes: len(e.gpuNodes), Findings: []Finding{}, Incomplete: []Gap{}}
 	for _, pod := range e.pods {
-		if capacity.AsksForGPU(&pod.Spec) {
+		if capacity.AsksForGPU(pod) {
 			report.GPUPods++
 		}
 	}

@@ -63,8 +63,11 @@ func TestEachHoleIsFoundAndNothingElse(t *testing.T) {
 		noSlack    = "disruptionsAllowed: 0, desiredHealthy: 2"
 		pluginPool = "{key: nvidia.com/gpu, operator: Exists},"
 		pluginOurs = "{key: gpuwitness.io/gpu-failed, operator: Exists},"
+		serverGPU  = "{limits: {nvidia.com/gpu: 1, memory: 8Gi}}"
+		claimedGPU = "{claims: [{name: gpu}], limits: {memory: 8Gi}}"
 		agentUp    = "{name: agent, state: {running: {}}}"
 	)
+	kubelet := func(version string) string { return "*all\n  nodeInfo: {kubeletVersion: " + version + "}" }
 	seen := map[string]bool{}
 	for _, c := range []struct {
 		edits []string
@@ -98,6 +101,17 @@ func TestEachHoleIsFoundAndNothingElse(t *testing.T) {
 		{[]string{"name: cache-warmer", "name: fluent-bit"}, "error daemonset-lacks-pool-toleration DaemonSet/fluent-bit; note daemonset-lacks-failure-toleration DaemonSet/fluent-bit"},
 		{[]string{agentUp, "{name: agent, state: {waiting: {}}}"}, "error no-agent Node/gpu-1"},
 		{[]string{"app.kubernetes.io/name: gpuwitness", "app: other"}, "error no-agent Node/gpu-1"},
+		{[]string{serverGPU, claimedGPU, "*all", kubelet("v1.33.5-eks-113cf36")}, "warning dra-not-listed Node/gpu-1"},
+		{[]string{serverGPU, claimedGPU, "*all", kubelet("v1.34.0-rc.1")}, ""},
+		{[]string{serverGPU, "{claims: [{name: imex}], limits: {nvidia.com/gpu: 1, memory: 8Gi}}", "*all", kubelet("v1.33.5")}, ""},
+		{
+			[]string{webNode, "nodeName: gpu-1", "name: web-0", "name: web-0\n  annotations: {gpu-fraction: '0.5'}", "cpu: 100m", "cpu: 31, memory: 1Gi"},
+			"warning no-probe StatefulSet/web",
+		},
+		{
+			[]string{webNode, "nodeName: gpu-1", "cpu: 100m", "deviceclass.resource.kubernetes.io/gpu.nvidia.com: 1, memory: 1Gi"},
+			"warning no-probe StatefulSet/web",
+		},
 		{[]string{"[gpuwitness-probe, live]", "[check]"}, "warning no-probe Deployment/chat"},
 		{[]string{"[gpuwitness-probe, live]", "[check]", "name: chat-5d9-a", "name: chat-5d9-a\n  annotations: {gpuwitness.io/on-fault: evict}"}, ""},
 		{[]string{"timeoutSeconds: 5", "timeoutSeconds: 4"}, "error probe-timeout Deployment/chat"},

@@ -59,6 +59,12 @@ var checks = []check{
 		needs:  []source{nodes, allPods, wholeCluster}, find: unwatchedNodes,
 	},
 	{
+		name: "dra-not-listed", severity: Warning, noun: "GPU node", summary: "with DRA pods and a kubelet older than 1.34",
+		advice: "By default such a kubelet does not tell the agent which pods hold DRA devices, so a failed GPU may leave them ready. " +
+			"Upgrade it, or turn on its feature gate KubeletPodResourcesDynamicResources and skip this check.",
+		needs: []source{nodes, pods}, find: nodesThatHideClaims,
+	},
+	{
 		name: "no-probe", severity: Warning, noun: "GPU workload", summary: "with no probe",
 		advice: "After a GPU fault they stay Running. Pipe each manifest through `kubectl gpuwitness add-probe`, which keeps a probe that is there. " +
 			"Where injection is installed, the namespace's label gpuwitness.io/inject=true covers new pods that have no livenessProbe.",

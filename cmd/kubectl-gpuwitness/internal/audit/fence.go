@@ -72,7 +72,7 @@ func strandedGPUs(e *estate, found *findings) {
 
 // isFenced says that a pod has no business on a GPU node.
 func (e *estate) isFenced(pod *corev1.Pod) bool {
-	return !capacity.AsksForGPU(&pod.Spec) && !capacity.IsNodeService(pod) && !e.exempt[pod.Namespace]
+	return !capacity.AsksForGPU(pod) && !capacity.IsNodeService(pod) && !e.exempt[pod.Namespace]
 }
 
 func cpuPodsOnGPUNodes(e *estate, found *findings) {

@@ -40,11 +40,23 @@ func unwatchedNodes(e *estate, found *findings) {
 	}
 }
 
+func nodesThatHideClaims(e *estate, found *findings) {
+	for _, pod := range e.pods {
+		node := e.gpuNode[pod.Spec.NodeName]
+		if node == nil || capacity.IsNodeService(pod) {
+			continue
+		}
+		if slices.ContainsFunc(lastingGPUContainers(pod), func(c *corev1.Container) bool { return capacity.MayHideGPUsOf(node.Node, c) }) {
+			found.add(nodeSubject(node, "its kubelet is "+node.Status.NodeInfo.KubeletVersion+", and pod "+pod.Namespace+"/"+pod.Name+" has a claim"))
+		}
+	}
+}
+
 // eachGPUContainer reports a pod once, for the first of its long-running GPU
 // containers in which inspect finds a problem.
 func (e *estate) eachGPUContainer(found *findings, inspect func(*corev1.Pod, *corev1.Container) (problem string)) {
 	for _, pod := range e.pods {
-		for _, container := range lastingGPUContainers(&pod.Spec) {
+		for _, container := range lastingGPUContainers(pod) {
 			if problem := inspect(pod, container); problem != "" {
 				found.add(workloadSubject(pod, "container "+container.Name+problem))
 				break
@@ -54,7 +66,8 @@ func (e *estate) eachGPUContainer(found *findings, inspect func(*corev1.Pod, *co
 }
 
 // lastingGPUContainers leaves out init containers, but for sidecars.
-func lastingGPUContainers(spec *corev1.PodSpec) []*corev1.Container {
+func lastingGPUContainers(pod *corev1.Pod) []*corev1.Container {
+	spec := &pod.Spec
 	var containers []*corev1.Container
 	for i := range spec.Containers {
 		containers = append(containers, &spec.Containers[i])
@@ -64,7 +77,7 @@ func lastingGPUContainers(spec *corev1.PodSpec) []*corev1.Container {
 			containers = append(containers, &spec.InitContainers[i])
 		}
 	}
-	return slices.DeleteFunc(containers, func(c *corev1.Container) bool { return !capacity.ContainerAsksForGPU(c) })
+	return slices.DeleteFunc(containers, func(c *corev1.Container) bool { return !capacity.GetsGPU(pod, c) })
 }
 
 func missingProbes(e *estate, found *findings) {

@@ -3,11 +3,14 @@
 package capacity
 
 import (
+	"cmp"
 	"regexp"
 	"slices"
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
+
+	"github.com/gpuwitness/gpuwitness/internal/api"
 )
 
 // GPU is the resource that NVIDIA's device plugin offers by default.
@@ -18,9 +21,10 @@ const GPU corev1.ResourceName = "nvidia.com/gpu"
 // that are listed.
 var notAGPU = regexp.MustCompile(`(?i)^v?gpu[-_.]?(mem|core)|^priority$|hostdev|host_dev|rdma|roce|sriov|mlnx|mellanox|infiniband|nvswitch|imex|^bf_|^ib([-_0-9]|$)`)
 
-// IsGPU says whether a resource counts GPUs: whole, shared, MIG or renamed.
+// IsGPU says whether a resource counts GPUs: whole, shared, MIG, renamed or
+// named after a DeviceClass.
 func IsGPU(name corev1.ResourceName) bool {
-	if name == GPU || name == "volcano.sh/vgpu-number" {
+	if name == GPU || name == gpuClass || name == migClass || name == "volcano.sh/vgpu-number" {
 		return true
 	}
 	kind, isNVIDIA := strings.CutPrefix(string(name), "nvidia.com/")
@@ -33,11 +37,22 @@ func ContainerAsksForGPU(container *corev1.Container) bool {
 	return len(resources.Claims) > 0 || hasGPU(resources.Limits) || hasGPU(resources.Requests)
 }
 
-// AsksForGPU says whether a pod has a GPU resource in any container, or a DRA
-// claim. A pod does not say what its claims are for, so all of them count.
-func AsksForGPU(spec *corev1.PodSpec) bool {
+// GetsGPU is ContainerAsksForGPU, or else says that the container gets the fraction of
+// a GPU that its pod's annotations ask for.
+func GetsGPU(pod *corev1.Pod, container *corev1.Container) bool {
+	if api.AsksForFraction(pod.Annotations) && len(pod.Spec.Containers) > 0 &&
+		container.Name == cmp.Or(pod.Annotations[api.AnnotationFractionContainer], pod.Spec.Containers[0].Name) {
+		return true
+	}
+	return ContainerAsksForGPU(container)
+}
+
+// AsksForGPU says whether a pod has a GPU resource in any container, a fraction of a GPU,
+// or a DRA claim. A pod does not say what its claims are for, so all of them count.
+func AsksForGPU(pod *corev1.Pod) bool {
 	asks := func(container corev1.Container) bool { return ContainerAsksForGPU(&container) }
-	return len(spec.ResourceClaims) > 0 || slices.ContainsFunc(spec.Containers, asks) || slices.ContainsFunc(spec.InitContainers, asks)
+	return api.AsksForFraction(pod.Annotations) || len(pod.Spec.ResourceClaims) > 0 ||
+		slices.ContainsFunc(pod.Spec.Containers, asks) || slices.ContainsFunc(pod.Spec.InitContainers, asks)
 }
 
 func hasGPU(list corev1.ResourceList) bool {

@@ -97,7 +97,7 @@ func (n *Node) CPUOnly() []Pod {
 }
 
 // IsCPUOnly says that a pod asks for no GPU and could run on another node.
-func (p Pod) IsCPUOnly() bool { return !AsksForGPU(&p.Spec) && !IsNodeService(p.Pod) }
+func (p Pod) IsCPUOnly() bool { return !AsksForGPU(p.Pod) && !IsNodeService(p.Pod) }
 
 // Stranded counts the free GPUs that lack their share of CPU or memory because
 // CPU-only pods took it. A GPU's share is an even part of what the node's own

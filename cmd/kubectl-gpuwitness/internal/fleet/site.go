@@ -180,7 +180,7 @@ func (s *site) dividesGPUs() bool {
 
 func (s *site) usesDRA() bool {
 	return s.Allocatable.GPUs() == 0 && slices.ContainsFunc(s.Pods, func(pod capacity.Pod) bool {
-		return len(pod.Spec.ResourceClaims) > 0 || capacity.IsNodeService(pod.Pod) && strings.Contains(pod.Name, "dra-driver")
+		return capacity.UsesDRA(pod.Pod) || capacity.IsNodeService(pod.Pod) && strings.Contains(pod.Name, "dra-driver")
 	})
 }
 

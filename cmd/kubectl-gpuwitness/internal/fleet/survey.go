@@ -161,7 +161,7 @@ func waitingAmong(pods []corev1.Pod, namespace string) []WaitingPod {
 	waiting := []WaitingPod{}
 	for i := range pods {
 		pod := &pods[i]
-		if pod.Spec.NodeName == "" && pod.DeletionTimestamp == nil && (namespace == "" || pod.Namespace == namespace) && capacity.AsksForGPU(&pod.Spec) {
+		if pod.Spec.NodeName == "" && pod.DeletionTimestamp == nil && (namespace == "" || pod.Namespace == namespace) && capacity.AsksForGPU(pod) {
 			waiting = append(waiting, WaitingPod{pod.Namespace, pod.Name, capacity.Requests(pod).GPUs(), pod.CreationTimestamp.UTC()})
 		}
 	}

@@ -12,6 +12,7 @@ import (
 	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/cluster"
 	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/finding"
 	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/show"
+	"github.com/gpuwitness/gpuwitness/internal/api"
 )
 
 // resourceClaimName is empty for a claim that has yet to be made from its template.
@@ -25,6 +26,20 @@ func (q *inquiry) resourceClaimName(claim corev1.PodResourceClaim) string {
 		}
 	}
 	return ""
+}
+
+// comesFromDRA says that on this node the scheduler meets a request with a claim, which
+// only it can judge. It does so wherever nothing is allocatable, but on a node that shows
+// a device plugin the cause is that plugin.
+func (q *inquiry) comesFromDRA(node *candidate, name corev1.ResourceName) bool {
+	namesClass := strings.HasPrefix(string(name), resourcev1.ResourceDeviceClassPrefix) && q.said.count(clauseInsufficient, name) == 0
+	if namesClass {
+		return true
+	}
+	if !q.backedByDRA[name] || node.Allocatable[name] > 0 || node.Capacity[name] > 0 {
+		return false
+	}
+	return pluginOn(node) == nil && !isTrue(node.condition(api.NodePluginProblem))
 }
 
 var missingResourceClaim = regexp.MustCompile(`(?i)could not find ResourceClaim|resourceclaim\S* "[^"]+" not found|ResourceClaim not created yet`)
@@ -62,6 +77,9 @@ func (q *inquiry) heardClaims(said statement) finding.Finding {
 	found.Fix = []string{"# No ResourceSlice means that the DRA driver is not running. Otherwise, see who holds the devices:", kubectl("get", "resourceslices"), kubectl("get", "resourceclaims", "-A")}
 	if strings.Contains(said.text, "cannot allocate all claims") {
 		found.Summary = "No node has free devices that match the pod's DRA claims: they are in use, the claim's selectors match none, or the DRA driver has published none."
+	}
+	if q.backedByDRA[q.gpu] {
+		found.Evidence = facts("A DeviceClass stands behind %s, so on a node with no device plugin the scheduler makes a DRA claim of the pod's request.", q.gpu)
 	}
 	if match := missingClass.FindStringSubmatch(said.text); match != nil {
 		found.Summary = fmt.Sprintf("The pod's DRA claim asks for the device class %s, which does not exist: the name is wrong, or its driver is not installed.", match[1])

@@ -74,7 +74,9 @@ func (q *inquiry) goesByAnotherName(node *candidate, name corev1.ResourceName) b
 // the others, if they are all too small. Otherwise one dead plugin would be blamed
 // for a request that no node could meet.
 func (q *inquiry) doubtSilentNodes() {
-	selected := where(q.pool, func(node *candidate) bool { return node.isSelected && !node.has(unknownResource) })
+	selected := where(q.pool, func(node *candidate) bool {
+		return node.isSelected && !node.has(unknownResource) && !q.comesFromDRA(node, q.gpu)
+	})
 	sized := where(selected, func(node *candidate) bool { return node.size(q.gpu) > 0 })
 	if len(sized) > 0 && !slices.ContainsFunc(sized, func(node *candidate) bool { return !node.has(tooFewGPUs) }) {
 		for _, node := range selected {

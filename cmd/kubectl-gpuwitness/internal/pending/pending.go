@@ -11,6 +11,7 @@ import (
 	"slices"
 
 	corev1 "k8s.io/api/core/v1"
+	resourcev1 "k8s.io/api/resource/v1"
 
 	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/capacity"
 	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/cluster"
@@ -43,6 +44,7 @@ type inquiry struct {
 	nodes, pool []*candidate
 	// offered has each resource that any node has or had.
 	offered     map[corev1.ResourceName]bool
+	backedByDRA map[corev1.ResourceName]bool
 	unexplained map[corev1.ResourceName]int // what unexplainedShortage has counted
 	nodeEvents  map[string][]*corev1.Event
 	neighbours  neighbourhood
@@ -51,8 +53,9 @@ type inquiry struct {
 }
 
 // Explain says why a pod has not been given a node. It has at least one finding.
-func Explain(pod *corev1.Pod, objects *cluster.Objects) Answer {
+func Explain(pod *corev1.Pod, objects *cluster.Objects, classes []resourcev1.DeviceClass) Answer {
 	q := &inquiry{pod: pod, objects: objects, needs: capacity.Requests(pod), unexplained: map[corev1.ResourceName]int{}}
+	q.backedByDRA = capacity.BackedByDRA(classes, objects.Pods)
 	q.events = objects.EventsAbout("Pod", pod.Namespace, pod.Name, pod.UID)
 	q.said = readReport(pod, q.events)
 	answer := Answer{Clauses: q.said.clauses()}

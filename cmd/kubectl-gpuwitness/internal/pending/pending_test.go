@@ -5,6 +5,8 @@ import (
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
+	resourcev1 "k8s.io/api/resource/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 )
 
 const (
@@ -62,6 +64,37 @@ func TestInsufficientGPUIsToldApart(t *testing.T) {
 		}
 	}
 	wantEach(t, everyPod, waits)
+}
+
+func TestAGPUThatDRAStandsBehindNeedsNoDevicePlugin(t *testing.T) {
+	const (
+		noDevices = "1 cannot allocate all claims"
+		byClass   = "deviceclass.resource.kubernetes.io/gpu.nvidia.com"
+		peer      = "{kind: Pod, metadata: {name: peer}, spec: {nodeName: dra}, status: {extendedResourceClaimStatus: {requestMappings: [{resourceName: nvidia.com/gpu}]}}}"
+		plugin    = "{kind: Pod, metadata: {name: nvidia-device-plugin-x, namespace: kube-system}, spec: {nodeName: dra}}"
+	)
+	classes := []resourcev1.DeviceClass{{ObjectMeta: metav1.ObjectMeta{Name: "gpu.nvidia.com"}, Spec: resourcev1.DeviceClassSpec{ExtendedResourceName: new("nvidia.com/gpu")}}}
+	const present = "labels: {nvidia.com/gpu.present: true}"
+	dra, fenced := node("dra", "", present), node("dra", "", present, taint("pool"))
+	wantEach(t, everyPod, []wait{
+		{name: "behind a taint", classes: classes, said: anyTaint, objects: []string{fenced}, want: "scheduler untolerated-taint|!device-plugin"},
+		{name: "with no class", said: anyTaint, objects: []string{fenced}, want: "scheduler untolerated-taint|device-plugin-not-registered"},
+		{name: "as another pod shows", said: anyTaint, objects: []string{fenced, peer}, want: "scheduler untolerated-taint|!device-plugin"},
+		{name: "by the class's name", spec: asks(byClass + ": 1"), said: anyTaint, objects: []string{fenced}, want: "scheduler untolerated-taint|!device-plugin|!wrong-resource"},
+		{
+			name: "beside a plugin's full node", classes: classes, said: noGPU + ", " + noDevices, objects: []string{dra, node("full", "1"), running("big", "full", gpus(1))},
+			want: "scheduler dra-claim-unallocated|A DeviceClass stands behind nvidia.com/gpu|!device-plugin",
+		},
+		{name: "on a node that once had a plugin", classes: classes, said: noDevices, objects: []string{node("dra", "0")}, want: "scheduler dra-claim-unallocated|!device-plugin"},
+		{name: "on one that still has its pod", classes: classes, said: noDevices, objects: []string{node("dra", "0"), plugin}, want: "device-plugin device-plugin-down"},
+	})
+
+	ruledOut := wait{classes: classes, said: noDevices, objects: []string{dra}}.explain(t, everyPod).RuledOut
+	for _, check := range checks {
+		if check.isForGPUs && slices.Contains(ruledOut, check.name) {
+			t.Errorf("it rules out %q, though it counted no devices", check.name)
+		}
+	}
 }
 
 func TestStrandedGPUsAreToldFromAPlainShortage(t *testing.T) {

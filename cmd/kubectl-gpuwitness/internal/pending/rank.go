@@ -135,9 +135,10 @@ var checks = []struct {
 
 func (q *inquiry) ruledOut(ranked ranking) []string {
 	var names []string
+	countedGPUs := q.gpu != "" && !slices.ContainsFunc(ranked.meant, func(node *candidate) bool { return q.comesFromDRA(node, q.gpu) })
 	for _, check := range checks {
 		isFound := slices.ContainsFunc(ranked.meant, func(node *candidate) bool { return slices.ContainsFunc(check.kinds, node.has) })
-		isChecked := len(ranked.meant) > 0 && (q.gpu != "" || !check.isForGPUs) && (q.objects.HasAllPods || !check.needsOthers)
+		isChecked := len(ranked.meant) > 0 && (countedGPUs || !check.isForGPUs) && (q.objects.HasAllPods || !check.needsOthers)
 		// A selector or a taint that keeps the pod from room elsewhere is part of the cause.
 		isAside := slices.ContainsFunc(q.pool, func(node *candidate) bool {
 			return len(node.obstacles) == 1 && slices.Contains(check.kinds, node.obstacles[0].kind)

@@ -17,7 +17,7 @@ func (q *inquiry) checkResources(node *candidate) {
 	for _, name := range q.needs.Names() {
 		_, isListed := node.Allocatable[name]
 		switch {
-		case q.isHandledElsewhere(name):
+		case q.isHandledElsewhere(name), q.comesFromDRA(node, name):
 		case name == q.gpu || capacity.IsGPU(name):
 			q.checkGPUs(node, name)
 		case !isListed && !strings.Contains(string(name), "/") && q.said.count(clauseInsufficient, name) == 0:
@@ -76,7 +76,7 @@ func (q *inquiry) unexplainedShortage(name corev1.ResourceName) int {
 	}
 	unexplained := q.said.count(clauseInsufficient, name)
 	for _, node := range q.nodes {
-		if node.isSelected && len(node.untolerated) == 0 && node.Free(name) < q.needs[name] {
+		if node.isSelected && len(node.untolerated) == 0 && node.Free(name) < q.needs[name] && !q.comesFromDRA(node, name) {
 			unexplained--
 		}
 	}

@@ -8,6 +8,8 @@ import (
 	"strings"
 	"testing"
 
+	resourcev1 "k8s.io/api/resource/v1"
+
 	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/cluster"
 	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/finding"
 	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/saved"
@@ -76,6 +78,8 @@ type wait struct {
 	// want is the first finding's "LAYER CAUSE", and then words from anywhere in the
 	// answer, parted by "|". One after "!" must not be there.
 	want string
+
+	classes []resourcev1.DeviceClass
 }
 
 func (w wait) explain(t *testing.T, hasAllPods bool) Answer {
@@ -91,7 +95,7 @@ func (w wait) explain(t *testing.T, hasAllPods bool) Answer {
 		cmp.Or(w.meta, "labels: {app: train}"), cmp.Or(w.spec, gpus(1)), conditions, w.status)
 	objects := load(t, append([]string{pod}, w.objects...)...)
 	objects.HasAllPods = hasAllPods
-	return Explain(&objects.Pods[0], objects)
+	return Explain(&objects.Pods[0], objects, w.classes)
 }
 
 func wantEach(t *testing.T, hasAllPods bool, waits []wait) {

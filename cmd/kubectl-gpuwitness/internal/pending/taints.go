@@ -91,7 +91,7 @@ func (q *inquiry) explainTaints(g group) finding.Finding {
 	alike := where(g.nodes, func(node *candidate) bool { return taintNames(node.taints(tainted)) == taintNames(taints) })
 	found := scheduler(causeTaint, "The pod does not tolerate the taint %s on %s%s.", taintNames(taints), nodeNames(alike), q.nearMiss(taints))
 	found.Evidence = perNode(g.nodes, taintFacts(tainted))
-	if !capacity.AsksForGPU(&q.pod.Spec) && q.hasGPUs(best) {
+	if !capacity.AsksForGPU(q.pod) && q.hasGPUs(best) {
 		found.Fix = q.change("The taint keeps pods that ask for no GPU off GPU nodes. Ask for one, or make room on a CPU node")
 		return found
 	}

@@ -67,7 +67,7 @@ func (r run) isHitBy(f *fault) bool {
 // faultsOf returns the accounts of what happened to a run, the weightiest first.
 func (p *podCase) faultsOf(r run) (faults []*fault) {
 	for _, f := range p.podFaults {
-		mayBeMeant := f.who.Container.Container != "" || capacity.ContainerAsksForGPU(r.container.Container) || r.container.Name == p.mainContainer().Name
+		mayBeMeant := f.who.Container.Container != "" || capacity.GetsGPU(p.pod, r.container.Container) || r.container.Name == p.mainContainer().Name
 		if mayBeMeant && r.isHitBy(f) {
 			faults = append(faults, f)
 		}

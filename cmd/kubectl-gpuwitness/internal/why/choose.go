@@ -157,7 +157,7 @@ func worstOff(pods []*corev1.Pod, reports []report) (keptPods []*corev1.Pod, kep
 	}
 	for _, wantsGPU := range []bool{true, false} {
 		for i, pod := range pods {
-			if reports[i].standing() == worst && capacity.AsksForGPU(&pod.Spec) == wantsGPU {
+			if reports[i].standing() == worst && capacity.AsksForGPU(pod) == wantsGPU {
 				keptPods, kept = append(keptPods, pod), append(kept, reports[i])
 			}
 		}

@@ -30,7 +30,11 @@ func (p *podCase) crashes() []lead {
 	}
 	// A container that merely followed comes after the one that it followed.
 	slices.SortStableFunc(all, func(a, b []lead) int {
-		return cmp.Or(compareFalseFirst(a[0].fault == nil, b[0].fault == nil), compareFalseFirst(a[0].mayFollow, b[0].mayFollow))
+		return cmp.Or(
+			compareFalseFirst(a[0].fault == nil, b[0].fault == nil),
+			compareFalseFirst(a[0].mayFollow, b[0].mayFollow),
+			compareFalseFirst(a[0].Cause == restartedWithPod.cause, b[0].Cause == restartedWithPod.cause),
+		)
 	})
 	return slices.Concat(all...)
 }
@@ -105,6 +109,8 @@ func (p *podCase) causesOfEnd(r run, ended *corev1.ContainerStateTerminated) []l
 		return weigh(r, blamed, certain, logged)
 	case p.wasEndedFromOutside(r), isDone && certain == nil && logged == nil, p.isSidecarAtEnd(c):
 		return nil
+	case ended.Reason == reasonRestartingAll:
+		return []lead{p.restartedWithOthers(c)}
 	}
 	if certain == nil {
 		p.ruleOutKills(c, ended)

@@ -80,7 +80,7 @@ func (p *podCase) aboutContainer(c container, d diagnosis, evidence ...finding.E
 func (p *podCase) mainContainer() container {
 	main := container{Container: &corev1.Container{}}
 	for _, c := range slices.Backward(p.containers) {
-		if !c.isInit && (capacity.ContainerAsksForGPU(c.Container) || !capacity.ContainerAsksForGPU(main.Container)) {
+		if !c.isInit && (capacity.GetsGPU(p.pod, c.Container) || !capacity.GetsGPU(p.pod, main.Container)) {
 			main = c
 		}
 	}

@@ -205,7 +205,28 @@ func (g *gathering) readSurroundings(ctx context.Context) error {
 	if err := g.read(ctx, queries...); err != nil {
 		return err
 	}
+	if slices.ContainsFunc(subjects, g.mayWaitForDRA) {
+		if err := g.read(ctx, cluster.DeviceClassesInto(&g.DeviceClasses)); err != nil {
+			return err
+		}
+	}
 	return g.askNodes(ctx, nodes)
+}
+
+// mayWaitForDRA reports whether a waiting pod asks for a GPU resource that some node
+// has none of, and could get from a DeviceClass instead.
+func (g *gathering) mayWaitForDRA(p *podCase) bool {
+	if !p.isUnscheduled() {
+		return false
+	}
+	for _, name := range capacity.Requests(p.pod).GPUNames() {
+		for i := range g.Nodes {
+			if node := &g.Nodes[i]; node.Status.Allocatable.Name(name, "").IsZero() && capacity.HasStableDRA(node) {
+				return true
+			}
+		}
+	}
+	return false
 }
 
 // askNodes reads the logs and asks the agents at once, since each waits for a node.

@@ -90,7 +90,7 @@ func (p *podCase) unready() []lead {
 }
 
 func (p *podCase) probeAdvice(c container) (leads []lead) {
-	if c.isInit || !capacity.ContainerAsksForGPU(c.Container) {
+	if c.isInit || !capacity.GetsGPU(p.pod, c.Container) {
 		return nil
 	}
 	check := "kubectl -n {ns} exec {pod} -c {container} -- " + show.Quote(c.probeProgram()) + " check"
@@ -115,10 +115,29 @@ func (p *podCase) probeAdvice(c container) (leads []lead) {
 			check, "# A NetworkPolicy or a service mesh may block the way to port 9479 of the node.",
 		}}, told(silent)))
 	}
+	leads = append(p.unlistedClaim(c), leads...)
 	for i := range leads {
 		leads[i].standing, leads[i].isAside = advice, true
 	}
 	return leads
+}
+
+var claimUnlisted = diagnosis{
+	finding.Kubelet, "dra-not-listed", "has a DRA claim that the kubelet of node {node} may not list to the agent. A failed GPU can then leave it ready.",
+	[]string{"# Upgrade the node to Kubernetes 1.34, or turn on the kubelet's feature gate KubeletPodResourcesDynamicResources.", "kubectl get node {node}"},
+}
+
+// unlistedClaim goes by the agent's word, and without it by the kubelet's version.
+func (p *podCase) unlistedClaim(c container) []lead {
+	switch event := newest(p.podEvents, api.ReasonClaimUnlisted); {
+	case len(p.heldGPUs()) > 0:
+	case event != nil:
+		return []lead{p.aboutContainer(c, claimUnlisted, told(event))}
+	case p.node != nil && !capacity.IsNodeService(p.pod) && capacity.MayHideGPUsOf(p.node, c.Container):
+		kubelet := fact(time.Time{}, "Node %s runs kubelet %s, which by default lists no DRA devices.", p.node.Name, p.node.Status.NodeInfo.KubeletVersion)
+		return []lead{p.aboutContainer(c, claimUnlisted, kubelet)}
+	}
+	return nil
 }
 
 func (c container) probeProgram() string {

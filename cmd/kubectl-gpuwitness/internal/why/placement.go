@@ -32,13 +32,13 @@ func (p *podCase) whyNoGPU(c container, d diagnosis, said finding.Evidence) []le
 		return []lead{p.aboutContainer(c, d, append(more, said)...)}
 	}
 	sawDriver := d.cause == driverTooOld.cause && !strings.Contains(strings.ToLower(said.Text), "insufficient")
-	asks, isOnCPUNode := capacity.ContainerAsksForGPU(c.Container), p.node != nil && !capacity.IsGPUNode(p.node)
+	asks, isOnCPUNode := capacity.GetsGPU(p.pod, c.Container), p.node != nil && !capacity.IsGPUNode(p.node)
 	switch {
 	case sawDriver:
 		return one(d)
-	case !capacity.AsksForGPU(&p.pod.Spec) && isOnCPUNode:
+	case !capacity.AsksForGPU(p.pod) && isOnCPUNode:
 		return one(misplaced, p.placement()...)
-	case !capacity.AsksForGPU(&p.pod.Spec) && p.node == nil && !c.namesDevices() && !p.selectsNodes():
+	case !capacity.AsksForGPU(p.pod) && p.node == nil && !c.namesDevices() && !p.selectsNodes():
 		unsure := misplaced
 		unsure.says = "asks for no GPU and selects no GPU node, so it was probably put on a node that has none. A toleration allows a GPU node, but does not ask for one."
 		return one(unsure, p.placement()...)
@@ -98,7 +98,7 @@ func (p *podCase) placement() []finding.Evidence {
 // addMisplacement finds a pod that was meant for a GPU and got none, where no log
 // says so. Many frameworks carry on with the CPU in silence.
 func (p *podCase) addMisplacement() {
-	if p.node == nil || capacity.IsGPUNode(p.node) || capacity.AsksForGPU(&p.pod.Spec) || capacity.IsNodeService(p.pod) || p.gpuToleration() == "" ||
+	if p.node == nil || capacity.IsGPUNode(p.node) || capacity.AsksForGPU(p.pod) || capacity.IsNodeService(p.pod) || p.gpuToleration() == "" ||
 		p.pod.Status.Phase == corev1.PodSucceeded || slices.ContainsFunc(p.leads, func(l lead) bool { return l.Cause == misplaced.cause }) {
 		return
 	}

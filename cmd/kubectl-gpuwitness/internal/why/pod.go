@@ -49,7 +49,7 @@ func (in *inquiry) explainPod(pod *corev1.Pod) report {
 }
 
 func (p *podCase) explainWait() {
-	answer := pending.Explain(p.pod, &p.Objects)
+	answer := pending.Explain(p.pod, &p.Objects, p.DeviceClasses)
 	// No scheduler has seen a manifest, so its silence means nothing.
 	isManifest := p.pod.Status.Phase == "" && p.pod.CreationTimestamp.IsZero()
 	for _, found := range answer.Findings {
@@ -162,7 +162,7 @@ func (p *podCase) ruleOut() {
 
 // usesGPU counts a pod that reaches the GPUs without asking the kubelet, too.
 func (p *podCase) usesGPU() bool {
-	return capacity.AsksForGPU(&p.pod.Spec) || len(p.podFaults) > 0 || slices.ContainsFunc(p.containers, container.namesDevices)
+	return capacity.AsksForGPU(p.pod) || len(p.podFaults) > 0 || slices.ContainsFunc(p.containers, container.namesDevices)
 }
 
 func (c container) namesDevices() bool {

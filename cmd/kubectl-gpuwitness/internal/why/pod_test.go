@@ -190,3 +190,64 @@ func TestAPodThatWasEndedOrWillNotGoIsExplained(t *testing.T) {
 		}, "kubelet evicted-node-pressure", []string{"short of memory", "gone"}},
 	})
 }
+
+func TestARestartOfAllContainersIsNoKill(t *testing.T) {
+	removed := corev1.ContainerStateTerminated{ExitCode: 137, Reason: "RestartingAllContainers"}
+	rules := []corev1.ContainerRestartRule{{Action: corev1.ContainerRestartRuleActionRestartAllContainers}}
+	tell(t, chat, []story{
+		{"while it waits", func(s *scene) {
+			*s.crashed(137, 1, 5) = removed
+			s.waits("RestartingAllContainers", "")
+			s.spec().RestartPolicyRules = rules
+		}, "kubelet restarted-with-pod", []string{"Container main has a rule", "!SIGKILL", "!start-failed"}},
+		{"after the container that set it off", func(s *scene) {
+			*s.crashed(137, 1, 5) = removed
+			s.runsSince(6)
+			watcher := *s.status()
+			watcher.Name, watcher.LastTerminationState.Terminated = "watcher", &corev1.ContainerStateTerminated{ExitCode: 88, StartedAt: at(1), FinishedAt: at(5)}
+			s.Spec.Containers = append(s.Spec.Containers, corev1.Container{Name: "watcher", RestartPolicyRules: rules})
+			s.Status.ContainerStatuses = append(s.Status.ContainerStatuses, watcher)
+		}, "application exit-error", []string{"code 88", "restarted-with-pod", "!SIGKILL"}},
+	})
+}
+
+func TestAClaimThatTheKubeletMayNotListIsWarnedOf(t *testing.T) {
+	claims := func(kubelet string, more func(*scene)) func(*scene) {
+		return func(s *scene) {
+			s.spec().Resources = corev1.ResourceRequirements{Claims: []corev1.ResourceClaim{{Name: "gpu"}}}
+			s.node.Status.NodeInfo.KubeletVersion = kubelet
+			more(s)
+		}
+	}
+	nothing := func(*scene) {}
+	tell(t, chat, []story{
+		{"an old kubelet", claims("v1.33.4+k3s1", nothing), "kubelet dra-not-listed", []string{"v1.33.4", "KubeletPodResourcesDynamicResources"}},
+		{"a new one", claims("v1.34.1", nothing), "healthy", nil},
+		{"a new one with the gate off", claims("v1.34.1", func(s *scene) { s.event(2, api.ReasonClaimUnlisted, "It is not listed.") }), "kubelet dra-not-listed", nil},
+		{"an old one with the gate on", claims("v1.33.4", func(s *scene) {
+			holder := api.Holder{Container: api.Container{Namespace: "ml", Pod: "chat", Container: "main"}}
+			s.facts.Agents["n1"] = []api.GPU{{UUID: uuid(0), State: "healthy", Holders: []api.Holder{holder}}}
+		}), "healthy", nil},
+	})
+}
+
+func TestAFractionOfAGPUCountsAsAGPU(t *testing.T) {
+	fraction := func(s *scene, container string) {
+		s.spec().Resources, s.Annotations = corev1.ResourceRequirements{}, map[string]string{"gpu-memory": "2000", "gpu-fraction-container-name": container}
+	}
+	tell(t, chat, []story{
+		{"with no probe", func(s *scene) {
+			fraction(s, "")
+			s.spec().LivenessProbe = nil
+		}, "application no-probe", nil},
+		{"for another container", func(s *scene) {
+			fraction(s, "other")
+			s.spec().LivenessProbe = nil
+		}, "healthy", []string{"!no-probe"}},
+		{"that finds no device", func(s *scene) {
+			fraction(s, "main")
+			s.crashed(1, 1, 2)
+			s.logged("RuntimeError: No CUDA GPUs are available")
+		}, "kubelet runtime-class-missing", []string{"!no-gpu-request"}},
+	})
+}

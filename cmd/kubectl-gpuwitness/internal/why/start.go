@@ -167,7 +167,7 @@ func (p *podCase) runtimeFailure(c container, text string, said finding.Evidence
 	}
 	l := p.aboutContainer(c, d, said)
 	l.Fix = slices.DeleteFunc(l.Fix, func(step string) bool { return strings.Contains(step, " logs ") }) // it has none
-	if capacity.ContainerAsksForGPU(c.Container) && d.layer != finding.Application {
+	if capacity.GetsGPU(p.pod, c.Container) && d.layer != finding.Application {
 		l.Evidence = append(l.Evidence, p.nodeTrouble(api.NodePluginProblem)...)
 	}
 	return l

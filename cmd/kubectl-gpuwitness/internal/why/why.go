@@ -10,6 +10,7 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	resourcev1 "k8s.io/api/resource/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/cluster"
@@ -23,6 +24,8 @@ type Facts struct {
 	cluster.Objects
 	// Others are owners of kinds that Objects has no place for.
 	Others []metav1.PartialObjectMetadata
+	// DeviceClasses say which resources come from DRA.
+	DeviceClasses []resourcev1.DeviceClass
 
 	// Logs holds the tails of the logs that were read from the cluster.
 	Logs map[Log]string

@@ -1,0 +1,28 @@
+package main
+
+import (
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+	resourcev1 "k8s.io/api/resource/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/why"
+	"github.com/gpuwitness/gpuwitness/test/fakecluster"
+)
+
+func TestWhyReadsDeviceClassesWhereTheyCanStandBehindAGPU(t *testing.T) {
+	class := &resourcev1.DeviceClass{ObjectMeta: metav1.ObjectMeta{Name: "gpu.nvidia.com"}, Spec: resourcev1.DeviceClassSpec{ExtendedResourceName: new("nvidia.com/gpu")}}
+	for kubelet, findings := range map[string]int{"v1.36.1": 1, "v1.33.4": 2} {
+		node := &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: "n0", Labels: map[string]string{"nvidia.com/gpu.present": "true"}}}
+		node.Spec.Unschedulable, node.Status.NodeInfo.KubeletVersion = true, kubelet
+		pod := fleetPod("ml", "train", "", 1)
+		pod.Status = corev1.PodStatus{Phase: corev1.PodPending, Conditions: []corev1.PodCondition{{
+			Type: corev1.PodScheduled, Status: corev1.ConditionFalse, Message: "0/1 nodes are available: 1 node(s) were unschedulable.",
+		}}}
+		answer := answerOf[why.Answer](t, fakecluster.Start(t, node, pod, class), "why", "-n", "ml", "train")
+		if len(answer.Findings) != findings || len(answer.Unread) > 0 {
+			t.Errorf("%s: want the cordon, and the missing plugin only before 1.34; got %+v", kubelet, answer)
+		}
+	}
+}
