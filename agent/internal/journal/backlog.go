@@ -2,6 +2,7 @@ package journal
 
 import (
 	"bytes"
+	"encoding/binary"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -97,8 +98,9 @@ func (b *backlog) incidentBytes() (size int) {
 	return size
 }
 
-// trim bounds the backlog. Incidents go in the same order as from the file.
-func (b *backlog) trim(maxIncidentBytes int) {
+// trim bounds the backlog, and reports whether that cost any incidents. They go
+// in the same order as from the file.
+func (b *backlog) trim(maxIncidentBytes int) (dropped bool) {
 	// Any report will do: losing one costs one needless write of its Event.
 	for key := range b.reports {
 		if len(b.reports) <= maxWaitingReports {
@@ -108,16 +110,29 @@ func (b *backlog) trim(maxIncidentBytes int) {
 	}
 	excess := b.incidentBytes() - maxIncidentBytes
 	if excess <= 0 {
-		return
+		return false
 	}
-	serials := slices.Sorted(maps.Keys(b.incidents))
-	older := serials[:len(serials)-1]
-	slices.SortFunc(older, func(x, y uint64) int { return bytes.Compare(b.incidents[x].rank, b.incidents[y].rank) })
-	for _, serial := range older {
+	for _, incident := range b.droppable() {
 		if excess <= 0 {
 			break
 		}
-		excess -= len(b.incidents[serial].json)
-		delete(b.incidents, serial)
+		excess -= len(incident.json)
+		b.drop(incident)
+		dropped = true
 	}
+	return dropped
+}
+
+// droppable lists all incidents but the newest, in the order of dropping.
+func (b *backlog) droppable() (older []encodedIncident) {
+	serials := slices.Sorted(maps.Keys(b.incidents))
+	for _, serial := range serials[:max(len(serials)-1, 0)] {
+		older = append(older, b.incidents[serial])
+	}
+	slices.SortFunc(older, func(x, y encodedIncident) int { return bytes.Compare(x.rank, y.rank) })
+	return older
+}
+
+func (b *backlog) drop(incident encodedIncident) {
+	delete(b.incidents, binary.BigEndian.Uint64(incident.rank.serialKey()))
 }

@@ -52,10 +52,10 @@ func (s sample) survives(t *testing.T, what string, data []byte) (kept bool) {
 	defer os.RemoveAll(filepath.Dir(d.path))
 	j, contents := open(d)
 	defer j.Close()
-	aside, err := filepath.Glob(d.path + ".*")
+	aside, err := filepath.Glob(d.path + ".*-1")
 	must(t, err)
 	if len(aside) > 0 {
-		if contents.State != nil || contents.Incidents != nil || !bytes.Equal(readFile(t, aside[0]), data) {
+		if contents.State != nil || !contents.Lost || contents.Incidents != nil || !bytes.Equal(readFile(t, aside[0]), data) {
 			t.Fatalf("%s: the file was set aside, yet used or changed", what)
 		}
 		wantStatus(t, j, true, aside[0])
@@ -89,7 +89,7 @@ func TestFlippedBitNeverYieldsWrongContents(t *testing.T) {
 
 func TestTruncatedFileIsSetAside(t *testing.T) {
 	s := newSample(t)
-	sizes := []int{1, 20, 80, pageSize, pageSize + 80, 2 * pageSize, len(s.data) - 1}
+	sizes := []int{0, 1, 20, 80, pageSize, pageSize + 80, 2 * pageSize, len(s.data) - 1}
 	for size := 3000; size < len(s.data)/2; size += 1777 {
 		sizes = append(sizes, size)
 	}
@@ -179,7 +179,7 @@ func TestPipeInTheJournalsPlaceIsSetAside(t *testing.T) {
 }
 
 func TestCrashDuringCreationLeavesNoTrace(t *testing.T) {
-	d := diskWith(t, nil)
+	d := newDisk(t)
 	must(t, os.WriteFile(d.path+".new", []byte("half a page"), 0o600))
 	j, _ := start(t, d)
 	wantStatus(t, j, true)

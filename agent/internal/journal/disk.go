@@ -34,7 +34,7 @@ func (d disk) open(flag int) (*store, error) {
 	case !info.Mode().IsRegular():
 		return nil, foreign()
 	case info.Size() == 0:
-		return nil, errNoFile
+		return nil, truncated()
 	}
 	file, err := d.openFile(d.path, flag, 0)
 	if err != nil {
@@ -91,7 +91,8 @@ func (d disk) create() error {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return err
 	}
-	_ = os.Remove(draft) // left by a crash
+	_ = os.Remove(d.path + spareSuffix) // of a journal that was deleted
+	_ = os.Remove(draft)                // left by a crash
 	defer os.Remove(draft)
 	db, err := bbolt.Open(draft, 0o600, &bbolt.Options{
 		PageSize: pageSize, Timeout: time.Millisecond,
@@ -131,6 +132,9 @@ func (d disk) checkWritable() error {
 // setAside renames the file to a name that is not taken, and returns that. The
 // agent's lock on the directory keeps the name free in between.
 func (d disk) setAside(label string) (string, error) {
+	if err := d.rescueSpare(); err != nil {
+		return "", err
+	}
 	for n := 1; ; n++ {
 		path := fmt.Sprintf("%s.%s-%d", d.path, label, n)
 		if _, err := os.Lstat(path); errors.Is(err, os.ErrNotExist) {

@@ -62,11 +62,11 @@ func TestJournalIsCreatedOnceThereIsSpace(t *testing.T) {
 
 	mend()
 	_, contents := restart(t, j) // Close has the last try
-	wantEqual(t, contents, Contents{new(stateAt(noon)), series(1, 70, appFault), map[string]record.Report{"a": {}}})
+	wantEqual(t, contents, Contents{State: new(stateAt(noon)), Incidents: series(1, 70, appFault), Reports: map[string]record.Report{"a": {}}})
 }
 
 func TestWhatWaitsInMemoryIsBoundedAndLosesNoiseFirst(t *testing.T) {
-	d, _ := refusing(newDisk(t), syscall.ENOSPC, true)
+	d, mend := refusing(newDisk(t), syscall.ENOSPC, true)
 	j, _ := start(t, d)
 	mustFail(t, j.Commit(changes(gpuFailure(1))))
 	mustFail(t, j.Commit(changes(series(2, 500, appFault)...)))
@@ -76,12 +76,18 @@ func TestWhatWaitsInMemoryIsBoundedAndLosesNoiseFirst(t *testing.T) {
 	}
 	wantEqual(t, kept, append(countdown(500, uint64(502-len(kept))), 1))
 
+	wantStatus(t, j, false, "no space left", "some were dropped")
+
 	reports := map[string]record.Report{}
 	for n := range maxWaitingReports + 5 {
 		reports[fmt.Sprint(n)] = record.Report{}
 	}
 	mustFail(t, j.SetReports(reports, nil))
 	wantEqual(t, len(j.backlog.reports), maxWaitingReports)
+
+	mend()
+	must(t, j.Commit(changes()))
+	wantStatus(t, j, true, "some were dropped")
 }
 
 func TestJournalThatOpensLateIsNotMixedWithNewSerials(t *testing.T) {
@@ -89,6 +95,7 @@ func TestJournalThatOpensLateIsNotMixedWithNewSerials(t *testing.T) {
 	d, mend := refusing(diskWith(t, s.data), syscall.EACCES, false)
 	j, contents := start(t, d)
 	wantEqual(t, contents.State, nil)
+	wantEqual(t, contents.Lost, true)
 	mustFail(t, j.Commit(changes(gpuFailure(1))))
 
 	mend()

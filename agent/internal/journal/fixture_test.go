@@ -47,6 +47,7 @@ func createFixture(t *testing.T) {
 	contents := fixtures[currentFormat]
 	set := map[string]bool{}
 	noteFields(reflect.ValueOf(contents), set)
+	delete(set, "Contents.Lost") // it is not stored
 	for field, isSet := range set {
 		if !isSet {
 			t.Fatalf("the fixture has no value for %s: give it one", field)
@@ -175,5 +176,5 @@ func format1() Contents {
 			},
 		},
 	}
-	return Contents{&state, incidents, map[string]record.Report{"ml/train-0.7": {Digest: "9f86d081", Count: 2, At: at(12)}}}
+	return Contents{State: &state, Incidents: incidents, Reports: map[string]record.Report{"ml/train-0.7": {Digest: "9f86d081", Count: 2, At: at(12)}}}
 }

@@ -1,11 +1,12 @@
 // Package journal keeps a node's state and incidents in one bbolt file.
 //
 // No state of the disk or the file stops the agent: what cannot be read is set
-// aside, and what cannot be written waits in memory. docs/journal.md describes
-// the format.
+// aside, and what cannot be written waits in memory. A spare copy of the state
+// outlives damage to the file. docs/journal.md describes the format.
 package journal
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
 	"iter"
@@ -32,7 +33,7 @@ var errClosed = errors.New("the journal is closed")
 
 // Contents is what a journal held when it was opened.
 type Contents struct {
-	State     *record.State            // nil if none was ever committed
+	State     *record.State            // nil if none was ever committed, or it is Lost
 	Incidents []record.Incident        // the newest 1000, oldest first
 	Reports   map[string]record.Report // by Event key; never nil
 	// Lost says that an earlier agent stored a State which can no longer be read.
@@ -49,11 +50,15 @@ type Journal struct {
 	mu      sync.Mutex
 	store   *store // nil while there is no usable file
 	backlog backlog
+	// state is the JSON of the last State that was stored or recovered. Every
+	// write has one, so that a new file and the spare are never without.
+	state []byte
 	// known is the ledger of the file that this process's serial numbers go on
 	// from. It is zero, as in a new file, if there was none.
 	known    ledger
 	rejected *rejection // of a file that has yet to be set aside
 	setAside string     // says what became of the last file that was
+	dropped  dropped
 	closed   bool
 }
 
@@ -69,6 +74,10 @@ func open(disk disk) (*Journal, Contents) {
 	if err != nil {
 		contents = Contents{Reports: map[string]record.Report{}}
 		j.discardIfRejected(err)
+	}
+	contents.State, contents.Lost = disk.recoverState(contents.State, err != nil && exists(disk.path))
+	if contents.State != nil {
+		j.state, _ = json.Marshal(contents.State) // it came from JSON
 	}
 	if err == nil || j.rejected != nil || errors.Is(err, errNoFile) {
 		err = j.makeWritable()
@@ -118,16 +127,24 @@ func (j *Journal) write(addToBacklog func() error) error {
 
 // flush writes the backlog.
 func (j *Journal) flush() error {
+	if j.backlog.state == nil {
+		j.backlog.state = j.state
+	}
 	err := j.tryFlush()
 	if j.discardIfRejected(err) {
 		err = j.tryFlush()
 	}
-	j.publish(err)
+	defer j.publish(err)
 	if err != nil {
-		j.backlog.trim(j.disk.limit / backlogShare)
+		if j.backlog.trim(j.disk.limit / backlogShare) {
+			j.dropped.fromMemory = true
+		}
 		return fmt.Errorf("write the journal: %w", err)
 	}
-	j.backlog, j.known = backlog{}, j.store.ledger
+	j.state, j.backlog, j.known = j.backlog.state, backlog{}, j.store.ledger
+	if j.state != nil {
+		j.disk.keepSpare(j.store.commit, j.state)
+	}
 	return nil
 }
 
@@ -135,7 +152,9 @@ func (j *Journal) tryFlush() error {
 	if err := j.makeWritable(); err != nil {
 		return err
 	}
-	return j.store.write(&j.backlog)
+	err := j.store.write(&j.backlog)
+	j.dropped.forRoom = j.dropped.forRoom || j.store.overflowed
+	return err
 }
 
 // makeWritable leaves j with a store that can be written, or says why not.

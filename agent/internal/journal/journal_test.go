@@ -19,7 +19,8 @@ func TestNewJournalIsEmptyAndPrivate(t *testing.T) {
 	defer j.Close()
 	wantStatus(t, j, true)
 	wantEqual(t, contents, Contents{Reports: map[string]record.Report{}})
-	for path, want := range map[string]os.FileMode{dir: 0o700, filepath.Join(dir, "journal.db"): 0o600} {
+	must(t, j.Commit(changes()))
+	for path, want := range map[string]os.FileMode{dir: 0o700, filepath.Join(dir, "journal.db"): 0o600, filepath.Join(dir, "journal.db.spare"): 0o600} {
 		info, err := os.Stat(path)
 		must(t, err)
 		wantEqual(t, info.Mode().Perm(), want)

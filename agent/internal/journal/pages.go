@@ -70,11 +70,13 @@ func (p page) element(index int) (e element, ok bool) {
 // A commit is what a meta page says.
 type commit struct {
 	root, freelist, pages, number uint64
+	alone                         bool // the other meta page is spoilt
 }
 
 // lastCommit chooses between the two meta pages as bbolt does.
 func lastCommit(head []byte) (last commit, err error) {
 	err = foreign()
+	sound := 0
 	for at := pageHeaderSize; at+metaSize+8 <= len(head); at += pageSize {
 		meta := head[at:]
 		if native.Uint32(meta) != boltMagic {
@@ -89,10 +91,14 @@ func lastCommit(head []byte) (last commit, err error) {
 			}
 		case native.Uint32(meta[4:]) != boltVersion || native.Uint32(meta[8:]) != pageSize:
 			return commit{}, foreign()
-		case err != nil || number > last.number:
-			last, err = commit{native.Uint64(meta[16:]), native.Uint64(meta[32:]), native.Uint64(meta[40:]), number}, nil
+		default:
+			if sound++; err != nil || number > last.number {
+				last = commit{root: native.Uint64(meta[16:]), freelist: native.Uint64(meta[32:]), pages: native.Uint64(meta[40:]), number: number}
+			}
+			err = nil
 		}
 	}
+	last.alone = sound == 1
 	return last, err
 }
 

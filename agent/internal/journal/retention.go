@@ -75,11 +75,69 @@ func (w *writer) dropBytes(size, most int) error {
 		if bytes.Equal(rank.serialKey(), newest) {
 			continue
 		}
+		w.overflowed = true
 		if err := w.drop(rank); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// makeRoom goes before a backlog that is too large for the reserve, since a
+// transaction cannot reuse the pages that it frees. It drops, from the file and
+// the backlog alike, just what would have gone had the incidents come one by one.
+func (s *store) makeRoom(b *backlog) error {
+	needed := 0
+	for _, incident := range b.incidents {
+		needed += footprint(len(incident.json))
+	}
+	if needed < s.limit/reserveShare/2 {
+		return nil
+	}
+	waiting := b.droppable()
+	for again := true; again; {
+		err := s.update(func(w *writer) error {
+			stored := w.ranksFrom(rank{noise}, dropsPerCommit)
+			hasMore := len(stored) == dropsPerCommit
+			again = false
+			for excess := s.excess(w) + needed; excess > 0 && len(stored)+len(waiting) > 0; {
+				w.overflowed = true
+				if len(stored) == 0 || len(waiting) > 0 && bytes.Compare(waiting[0].rank, stored[0]) < 0 {
+					size := footprint(len(waiting[0].json))
+					b.drop(waiting[0])
+					waiting, needed, excess = waiting[1:], needed-size, excess-size
+					continue
+				}
+				excess -= footprint(len(incidentsBucket.of(w.tx).Get(stored[0].serialKey())))
+				if err := w.drop(stored[0]); err != nil {
+					return err
+				}
+				if stored = stored[1:]; len(stored) == 0 && hasMore {
+					again = true
+					break
+				}
+			}
+			return nil
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// footprint estimates how much of the file an incident with so much JSON takes,
+// among others like it. No page is shared by a part of one.
+func footprint(jsonSize int) int {
+	const (
+		keySize  = 8
+		rankSize = 2 * (elementSize + 17 + checksumSize) // its pages are half full
+	)
+	size := elementSize + keySize + checksumSize + jsonSize
+	if perPage := (pageSize - pageHeaderSize) / size; perPage > 0 {
+		return pageSize/perPage + rankSize
+	}
+	return size + pageSize/2 + rankSize
 }
 
 // ranksFrom lists ranks ahead of their deletion, which would upset a cursor.

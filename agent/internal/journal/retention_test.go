@@ -123,13 +123,66 @@ func TestChurnNeverFailsACommitOrVerification(t *testing.T) {
 	}
 }
 
-func TestCommitLargerThanTheFileCostsNoHistory(t *testing.T) {
-	j, _ := start(t, newDisk(t))
-	must(t, j.Commit(changes(gpuFailure(1))))
-	if j.Commit(changes(series(2, 3000, appFault)...)) == nil {
-		t.Fatal("4 MB went into a file of 2 MiB")
+func TestBacklogThatFitsIsStoredWhole(t *testing.T) {
+	for _, count := range []uint64{3000, 22_000} {
+		d := newDisk(t)
+		d.limit = maxFileBytes
+		j, _ := start(t, d)
+		must(t, j.Commit(changes(series(1, count, appFault)...)))
+		wantStatus(t, j, true)
+		j, _ = restart(t, j)
+		wantEqual(t, allSerials(t, j), countdown(count, 1))
 	}
-	must(t, j.Commit(changes()))
-	kept := allSerials(t, j)
-	wantEqual(t, []uint64{kept[0], kept[len(kept)-1]}, []uint64{3000, 1})
+}
+
+func TestBacklogOfThirtyThousandFillsTheJournalAndIsReported(t *testing.T) {
+	d := newDisk(t)
+	d.limit = maxFileBytes
+	j, _ := start(t, d)
+	must(t, j.Commit(changes(gpuFailure(1))))
+	for _, newest := range []uint64{30_001, 33_001} { // the second finds it full
+		must(t, j.Commit(changes(series(allSerials(t, j)[0]+1, newest, appFault)...)))
+		wantStatus(t, j, true, "limit of 64 MiB", "dropped before their 30 days")
+		j, _ = restart(t, j)
+		kept := allSerials(t, j)
+		if len(kept) < 23_000 {
+			t.Fatalf("only %d incidents were kept", len(kept))
+		}
+		wantEqual(t, kept, append(countdown(newest, newest+2-uint64(len(kept))), 1))
+	}
+}
+
+func TestOneLargeCommitKeepsWhatManySmallOnesWould(t *testing.T) {
+	for _, size := range []int{10, 700, 1700, 3000, 9000} {
+		random := rand.New(rand.NewPCG(uint64(size), 0))
+		incidents := series(1, uint64(8<<20/(size+500)), func(serial uint64) record.Incident {
+			incident := appFault(serial)
+			if serial%50 == 0 {
+				incident = gpuFailure(serial)
+			}
+			incident.Lines = []string{strings.Repeat("x", size/2+random.IntN(size))}
+			return incident
+		})
+		gradual, _ := start(t, newDisk(t))
+		for batch := range slices.Chunk(incidents, 100<<10/(size+500)) {
+			must(t, gradual.Commit(changes(batch...)))
+		}
+		wantStatus(t, gradual, true, "limit of 2 MiB")
+		sudden, _ := start(t, newDisk(t))
+		for batch := range slices.Chunk(incidents, len(incidents)/3+1) {
+			must(t, sudden.Commit(changes(batch...)))
+		}
+		wantStatus(t, sudden, true, "limit of 2 MiB")
+
+		got, want := allSerials(t, sudden), allSerials(t, gradual)
+		if len(got) < len(want)*8/10 {
+			t.Errorf("of about %d bytes each: kept %d, where small commits keep %d", size, len(got), len(want))
+		}
+		for serial := uint64(50); serial <= uint64(len(incidents)); serial += 50 {
+			if !slices.Contains(got, serial) {
+				t.Errorf("of about %d bytes each: failure %d was dropped before noise", size, serial)
+			}
+		}
+		flood(t, sudden, series(100_000, 100_200, appFault))
+	}
 }

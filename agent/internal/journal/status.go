@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 	"strings"
 	"syscall"
+	"time"
 
 	bolterrors "go.etcd.io/bbolt/errors"
 
@@ -17,9 +18,16 @@ type status struct {
 	detail string
 }
 
+// dropped says which limits have cost incidents since the agent started. It has
+// no counts, since each new wording of the status is a new Event.
+type dropped struct {
+	forRoom, fromMemory bool
+}
+
 // Status says whether the journal is being written. The detail is one line with
-// the cause and the cure if it is not, or if a file was ever set aside, and is
-// otherwise empty. Status never waits for the disk.
+// the cause and the cure if it is not, or if a file was ever set aside or an
+// incident dropped before its time, and is otherwise empty.
+// Status never waits for the disk.
 func (j *Journal) Status() (works bool, detail string) {
 	status := j.status.Load()
 	return status.works, status.detail
@@ -33,6 +41,14 @@ func (j *Journal) publish(err error) {
 	}
 	if j.setAside != "" {
 		parts = append(parts, j.setAside)
+	}
+	if j.dropped.forRoom {
+		parts = append(parts, fmt.Sprintf("the journal has reached its limit of %d MiB, so incidents were dropped before their %d days were up, "+
+			"first those that left their GPU healthy: stop the workloads that keep faulting", j.disk.limit>>20, keepFor/(24*time.Hour)))
+	}
+	if j.dropped.fromMemory {
+		parts = append(parts, "more incidents came while the journal could not be written than can wait in memory, so some were dropped, "+
+			"first those that left their GPU healthy: look for them in the agent's log")
 	}
 	j.status.Store(&status{works: err == nil, detail: plain.Line(strings.Join(parts, "; also, "))})
 }

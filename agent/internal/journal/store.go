@@ -20,11 +20,13 @@ const growthStep = 64 << 10
 // A store is an open file that passed verification. It is not safe for
 // concurrent use.
 type store struct {
-	file     *os.File
-	db       *bbolt.DB
-	limit    int
-	ledger   ledger // as last committed
-	panicked bool
+	file       *os.File
+	db         *bbolt.DB
+	limit      int
+	ledger     ledger // as last committed
+	commit     uint64 // bbolt's number for the last transaction that was written
+	overflowed bool   // an incident has been dropped for its room
+	panicked   bool
 }
 
 // guard runs code that touches bbolt's mapping of the file, and reports as

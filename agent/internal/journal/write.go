@@ -13,6 +13,9 @@ import (
 
 // write stores a backlog in one transaction.
 func (s *store) write(b *backlog) error {
+	if err := s.makeRoom(b); err != nil {
+		return err
+	}
 	store := func(w *writer) error {
 		if err := w.putBacklog(b); err != nil {
 			return err
@@ -23,8 +26,8 @@ func (s *store) write(b *backlog) error {
 		return w.dropBytes(s.excess(w), dropsPerCommit+dropsPerIncident*len(b.incidents))
 	}
 	err := s.update(store)
-	// A transaction cannot reuse the pages that it frees, so one that is larger
-	// than the reserve needs another before it. One that can never fit gets none.
+	// A transaction cannot reuse the pages that it frees, so one that finds
+	// too few in a row needs another before it. One that can never fit gets none.
 	for try := 0; try < roomMakingTries && errors.Is(err, bolterrors.ErrMaxSizeReached) && b.size() < s.limit/reserveShare; try++ {
 		if err = s.update(func(w *writer) error { return w.dropBytes(b.size(), dropsPerCommit) }); err == nil {
 			err = s.update(store)
@@ -35,9 +38,10 @@ func (s *store) write(b *backlog) error {
 
 func (s *store) update(change func(*writer) error) error {
 	w := writer{ledger: s.ledger}
+	var commit uint64
 	err := s.guard(func() error {
 		return s.db.Update(func(tx *bbolt.Tx) error {
-			w.tx = tx
+			w.tx, commit = tx, uint64(tx.ID())
 			// Keys mostly rise, so a page that is split will get no more of them.
 			incidentsBucket.of(tx).FillPercent = 1
 			if err := change(&w); err != nil {
@@ -47,16 +51,17 @@ func (s *store) update(change func(*writer) error) error {
 		})
 	})
 	if err == nil {
-		s.ledger = w.ledger
+		s.ledger, s.commit, s.overflowed = w.ledger, commit, s.overflowed || w.overflowed
 	}
 	return err
 }
 
 // A writer changes values and the ledger together.
 type writer struct {
-	tx     *bbolt.Tx
-	ledger ledger
-	growth int // bytes put, less bytes replaced or deleted
+	tx         *bbolt.Tx
+	ledger     ledger
+	growth     int // bytes put, less bytes replaced or deleted
+	overflowed bool
 }
 
 func (w *writer) put(in bucket, key, payload []byte) error {
