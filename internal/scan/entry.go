@@ -2,12 +2,8 @@ package scan
 
 import (
 	"bytes"
-	"encoding/json"
 	"regexp"
-	"strconv"
-	"time"
 
-	"github.com/gpuwitness/gpuwitness/internal/model"
 	"github.com/gpuwitness/gpuwitness/internal/xid"
 )
 
@@ -76,48 +72,6 @@ func withoutLineEnd(message []byte) []byte {
 		message = bytes.TrimSuffix(message, []byte(escape))
 	}
 	return message
-}
-
-// A journalEntry is one line of journalctl -o json.
-type journalEntry struct {
-	Message   journalText `json:"MESSAGE"`
-	Transport string      `json:"_TRANSPORT"`
-	Facility  string      `json:"SYSLOG_FACILITY"`
-	Host      string      `json:"_HOSTNAME"`
-	Realtime  string      `json:"__REALTIME_TIMESTAMP"`
-	Monotonic string      `json:"__MONOTONIC_TIMESTAMP"`
-}
-
-// journalText is a string, or an array of bytes where the text is unprintable.
-type journalText []byte
-
-func (t *journalText) UnmarshalJSON(value []byte) error {
-	if bytes.HasPrefix(value, []byte("[")) {
-		return json.Unmarshal(value, (*[]byte)(t))
-	}
-	var text string
-	err := json.Unmarshal(value, &text)
-	*t = []byte(text)
-	return err
-}
-
-func readJournalEntry(text []byte) (entry, bool) {
-	text = bytes.TrimLeft(text, " \t\x1e") // json-seq starts each with a separator
-	if !bytes.HasPrefix(text, []byte("{")) {
-		return entry{}, false
-	}
-	var journal journalEntry
-	if json.Unmarshal(text, &journal) != nil || journal.Transport == "" && journal.Realtime == "" {
-		return entry{}, false
-	}
-	found := entry{envelope{host: journal.Host}, bytes.TrimSpace(withoutDecoration(journal.Message))}
-	// What a program writes to /dev/kmsg has the kernel's transport, and not its facility.
-	found.foreign = journal.Transport != "" && journal.Transport != "kernel" || journal.Facility != "" && journal.Facility != "0"
-	found.setUnixMicro(journal.Realtime)
-	if micros, err := strconv.ParseUint(journal.Monotonic, 10, 50); err == nil {
-		found.uptime = model.Some(time.Duration(micros) * time.Microsecond)
-	}
-	return found, true
 }
 
 // A relativeClock follows dmesg -H and dmesg --time-format delta, in which most

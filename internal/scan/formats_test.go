@@ -48,7 +48,8 @@ var formats = []struct{ name, line, host, when string }{
 		`{"MESSAGE":"` + contained + `","_TRANSPORT":"kernel","SYSLOG_FACILITY":"0","_HOSTNAME":"gpu-7","__REALTIME_TIMESTAMP":"1773077865283302"}`,
 		"gpu-7", "2026-03-09 17:37:45 +00:00",
 	},
-	{"journalctl json-pretty", "\t\"MESSAGE\" : \"" + contained + `",`, "", ""},
+	{"journalctl json-pretty", "{\n\t\"MESSAGE\" : \"" + contained + "\",\n\t\"_HOSTNAME\" : \"gpu-7\"\n}", "gpu-7", ""},
+	{"grep of json-pretty", "\t\"MESSAGE\" : \"" + contained + `",`, "", ""},
 	{"other JSON", `{"time": "2026-03-09T17:37:45Z", "log": "` + contained + `\n", "stream": "stdout"}`, "", "2026-03-09 17:37:45 +00:00"},
 	{"syslog", "Mar  9 17:37:45 gpu-7 kernel: [ 1843.250000] " + contained + "#012", "gpu-7", "Mar 9 17:37:45"},
 	{"syslog, RFC 3339", "2026-03-09T17:37:45.283302+00:00 gpu-7 kernel: " + contained, "gpu-7", "2026-03-09 17:37:45 +00:00"},
@@ -105,6 +106,9 @@ var foreignLines = []string{
 	"Mar  9 17:37:45 gpu-7 kernel: Killed process 77 in " + contained,
 	`{"MESSAGE":"` + contained + `","_TRANSPORT":"stdout"}`,
 	`{"MESSAGE":"` + contained + `","_TRANSPORT":"kernel","SYSLOG_FACILITY":"1"}`,
+	`[{"MESSAGE":"` + contained + `","_TRANSPORT":"stdout"},]`,
+	`Mar  9 17:37:45 gpu-7 mallory: {"MESSAGE":"` + contained + `","_TRANSPORT":"kernel"}`,
+	`sshd[4242]: {}, {"MESSAGE":"` + contained + `","_TRANSPORT":"kernel"}`,
 }
 
 func TestALineThatIsNotTheDriversIsNoFaultButIsCounted(t *testing.T) {
@@ -204,7 +208,7 @@ func TestAFileThatIsNoTextSaysHowToReadIt(t *testing.T) {
 	for file, want := range map[string]string{
 		"\xfd7zXZ\x00\x00":             "xzcat",
 		"\x28\xb5\x2f\xfd":             "zstdcat",
-		`[{"MESSAGE": "a"}]`:           "jq -c",
+		`[{"log": "a"}]`:               "jq -c",
 		"BZh91AY":                      "bzcat",
 		"PK\x03\x04":                   "unzip",
 		"\x1f\x8b\x08":                 "cut short",

@@ -22,7 +22,6 @@ var unreadable = [...]struct{ magic, advice string }{
 	{"PK\x03\x04", "it is a zip archive: use `unzip -p FILE | gpuwitness scan -`"},
 	{"7z\xbc\xaf\x27\x1c", "it is a 7z archive: use `7z x -so FILE | gpuwitness scan -`"},
 	{"LPKSHHRH", "it is a binary journal: use `journalctl --file FILE | gpuwitness scan -`"},
-	{`[{"`, "it is a JSON array: use `jq -c '.[]' FILE | gpuwitness scan -`"},
 	{"\xff\xfe\x00\x00", "it is UTF-32: save it as UTF-8"},
 	{"\x00\x00\xfe\xff", "it is UTF-32: save it as UTF-8"},
 }
@@ -41,6 +40,9 @@ func Open(input io.Reader) (io.Reader, error) {
 				return nil, errors.New(format.advice)
 			}
 		}
+		if isOtherArray(buffered) {
+			return nil, errors.New("it is a JSON array, and not of journalctl's entries: use `jq -c '.[]' FILE | gpuwitness scan -`")
+		}
 		if !strings.HasPrefix(string(head), gzipMagic) {
 			return textfile.Decode(buffered), nil
 		}
@@ -51,6 +53,16 @@ func Open(input io.Reader) (io.Reader, error) {
 		input = gzipText{unpacked}
 	}
 	return nil, errors.New("it is compressed several times over: unpack it with gunzip first")
+}
+
+// isOtherArray finds an array that would be read as one line, and so one fault.
+func isOtherArray(text *bufio.Reader) bool {
+	const opening = `[{"`
+	if head, _ := text.Peek(len(opening)); string(head) != opening {
+		return false
+	}
+	head, _ := text.Peek(text.Size()) // the next read meets the same error
+	return !journalFieldName.Match(head)
 }
 
 // gzipText explains the errors of a gzip stream.

@@ -23,6 +23,10 @@ const (
 // to survive the colours that grep puts around its match.
 var clues = [...][]byte{[]byte("VRM"), []byte("Xid"), []byte(bootBanner), []byte(journalHeading)}
 
+func hasClue(text []byte) bool {
+	return slices.ContainsFunc(clues[:], func(clue []byte) bool { return bytes.Contains(text, clue) })
+}
+
 // A line is one that holds a clue. It is valid until the next is found.
 type line struct {
 	text   []byte

@@ -1,0 +1,72 @@
+package scan
+
+import (
+	"bytes"
+	"encoding/json"
+	"regexp"
+	"strconv"
+	"time"
+
+	"github.com/gpuwitness/gpuwitness/internal/model"
+)
+
+// A journalEntry is one object of journalctl's JSON.
+type journalEntry struct {
+	Message   journalField `json:"MESSAGE"`
+	Transport journalField `json:"_TRANSPORT"`
+	Facility  journalField `json:"SYSLOG_FACILITY"`
+	Host      journalField `json:"_HOSTNAME"`
+	Realtime  journalField `json:"__REALTIME_TIMESTAMP"`
+	Monotonic journalField `json:"__MONOTONIC_TIMESTAMP"`
+}
+
+// journalFieldName matches the fields that tell an entry from other JSON.
+var journalFieldName = regexp.MustCompile(`"_(TRANSPORT|HOSTNAME|_REALTIME_TIMESTAMP)"`)
+
+// parseJournalEntry reports false for JSON that has none of those.
+func parseJournalEntry(object []byte) (journal journalEntry, ok bool) {
+	err := json.Unmarshal(object, &journal)
+	return journal, err == nil && (journal.Transport != "" || journal.Realtime != "" || journal.Host != "")
+}
+
+// A journalField is written as a string, as an array of bytes where the text is
+// unprintable, or as an array of either where an entry has it several times. A
+// program that passed the log on may have made it a number.
+type journalField string
+
+func (f *journalField) UnmarshalJSON(value []byte) error {
+	switch value[0] {
+	case '"', 'n':
+		return json.Unmarshal(value, (*string)(f))
+	case '[':
+		var unprintable []byte
+		if json.Unmarshal(value, &unprintable) == nil {
+			*f = journalField(unprintable)
+			return nil
+		}
+		return json.Unmarshal(value, &[1]*journalField{f}) // takes the first
+	default:
+		*f = journalField(value)
+		return nil
+	}
+}
+
+// readJournalEntry reads a line that is one entry.
+func readJournalEntry(text []byte) (entry, bool) {
+	text = bytes.TrimLeft(text, " \t\x1e") // json-seq starts each with a separator
+	if !bytes.HasPrefix(text, []byte("{")) {
+		return entry{}, false
+	}
+	journal, ok := parseJournalEntry(text)
+	if !ok {
+		return entry{}, false
+	}
+	found := entry{envelope{host: string(journal.Host)}, bytes.TrimSpace(withoutDecoration([]byte(journal.Message)))}
+	// What a program writes to /dev/kmsg has the kernel's transport, and not its facility.
+	found.foreign = journal.Transport != "" && journal.Transport != "kernel" || journal.Facility != "" && journal.Facility != "0"
+	found.setUnixMicro(string(journal.Realtime))
+	if micros, err := strconv.ParseUint(string(journal.Monotonic), 10, 50); err == nil {
+		found.uptime = model.Some(time.Duration(micros) * time.Microsecond)
+	}
+	return found, true
+}
