@@ -18,7 +18,8 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/textfile"
 )
 
-// largestInput bounds memory: parsed YAML takes many times its own size.
+// largestInput bounds memory: the input and the result are held whole, so that
+// an error leaves nothing half written.
 const largestInput = 32 << 20
 
 // Options says which probe to add.

@@ -82,6 +82,20 @@ func TestOnlyTheProbeIsAddedHoweverTheTextIsWritten(t *testing.T) {
 	}
 }
 
+func TestDocumentsComeOutAsEachWouldAlone(t *testing.T) {
+	pod := gpuPod("", "")
+	wired := mustFilter(t, pod, everything).Text
+	for _, between := range []string{
+		"---\n", "--- # a comment\n", "...\n---\n", "---\n\n---\n# nothing\n---\n", "...\n%YAML 1.1\n%TAG ! tag:a,2026:\n---\n",
+		"---\nkind: A\n---b: |\n  ---\n---\n",
+	} {
+		got := mustFilter(t, between[strings.IndexAny(between, "-%"):]+pod+between+pod, everything)
+		if diff := cmp.Diff(between[strings.IndexAny(between, "-%"):]+wired+between+wired, got.Text); diff != "" {
+			t.Errorf("%q (-want +got):\n%s", between, diff)
+		}
+	}
+}
+
 func TestEveryKindWithAPodTemplateIsWired(t *testing.T) {
 	const template = "{spec: {containers: [{name: a, resources: {limits: {nvidia.com/gpu: 1}}}]}}"
 	for _, object := range []string{
@@ -202,18 +216,22 @@ func TestBadInputIsRefusedWithItsLine(t *testing.T) {
 	}
 	bomb := strings.Join(levels, "")
 	for text, words := range map[string]string{
-		good + "kind: A\nspec:\n\tb: c\n":                      "line 12: ",
-		good + "kind: A\nb: *c\n":                              "line 11: unknown anchor",
-		good + "replicaCount: 1\n":                             "line 10: not a Kubernetes object",
-		good + "NAME   READY\n":                                "line 10: not a Kubernetes object",
-		good + "kind: caf\xe9\n":                               "line 10: not UTF-8",
-		good + "kind: A\nb: \x01\n":                            "line 11: control characters",
-		good + gpuPod("env: none", ""):                         "line 16: Pod/a: not a valid pod spec: containers.env cannot be a string",
-		"kind: Job\nspec: {template: {spec: {containers: a}}}": "line 2: Job/: not a valid pod spec",
-		"{\"kind\": \"Pod\",\n\"spec\": {":                     "line 2: ",
-		"kind: A\nb: &b [*b]\n":                                "line 2: the alias *b contains itself",
-		bomb:                                                   "aliases stand for more",
-		strings.Repeat("#", largestInput+1):                    "over the limit",
+		good + "kind: A\nspec:\n\tb: c\n":                       "line 12: ",
+		good + "kind: A\nb: *c\n":                               "line 11: unknown anchor",
+		good + "replicaCount: 1\n":                              "line 10: not a Kubernetes object",
+		good + "NAME   READY\n":                                 "line 10: not a Kubernetes object",
+		good + "kind: caf\xe9\n":                                "line 10: not UTF-8",
+		good + "kind: A\nb: \x01\n":                             "line 11: control characters",
+		good + gpuPod("env: none", ""):                          "line 16: Pod/a: not a valid pod spec: containers.env cannot be a string",
+		"kind: Job\nspec: {template: {spec: {containers: a}}}":  "line 2: Job/: not a valid pod spec",
+		"{\"kind\": \"Pod\",\n\"spec\": {":                      "line 2: ",
+		"kind: A\nb: &b [*b]\n":                                 "line 2: the alias *b contains itself",
+		bomb:                                                    "aliases stand for more",
+		good + "kind: A\nb: " + strings.Repeat("c", 4<<20):      "line 9: this document is over the limit of 4 MiB",
+		"{}\n\n{\"a\": \"" + strings.Repeat("c", 4<<20) + "\"}": "line 3: this document is over the limit of 4 MiB",
+		"kind: A\nb: &b c\n---\nkind: A\nb: *b\n":               "line 5: unknown anchor",
+		"{\"kind\": \"A\"}\r\n\r\n{\"kind\": \"A\"} {\r\n}":     "line 3: not a Kubernetes object",
+		strings.Repeat("#", largestInput+1):                     "over the limit",
 	} {
 		got, err := Filter(strings.NewReader(text), everything)
 		if err == nil || !strings.Contains(err.Error(), words) || got.Text != "" {

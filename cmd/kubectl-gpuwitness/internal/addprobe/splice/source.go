@@ -26,7 +26,9 @@ func newSource(text string) source {
 	return s
 }
 
-func isBreak(r rune) bool { return strings.ContainsRune("\n\r\u0085\u2028\u2029", r) }
+const lineBreaks = "\n\r\u0085\u2028\u2029"
+
+func isBreak(r rune) bool { return strings.ContainsRune(lineBreaks, r) }
 
 // at reads past the end of the text as a line break.
 func (s source) at(offset int) rune {

@@ -3,11 +3,13 @@
 package splice
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"regexp"
+	"slices"
 	"strings"
 	"unicode"
 	"unicode/utf8"
@@ -20,7 +22,7 @@ const mostAliased = 1_000_000
 
 // Rewrite calls change on each document of text, and returns text with those
 // changes. It reads its result back, and fails sooner than return one that means
-// anything else.
+// anything else. Only one document at a time is held parsed.
 func Rewrite(text string, change func(document *Value) error) (string, error) {
 	if !utf8.ValidString(text) {
 		valid, _, _ := strings.Cut(strings.ToValidUTF8(text, "\x00"), "\x00")
@@ -34,47 +36,76 @@ func Rewrite(text string, change func(document *Value) error) (string, error) {
 			ending = "\r\n"
 		}
 	}
-	p := patcher{source: newSource(text + ending), format: format{json: isJSON(text), step: "  ", dash: "  "}, meaning: map[*yaml.Node]*Value{}}
-	documents, err := parse(text + ending)
-	if err != nil {
+	text += ending
+	r := rewriter{change: change, format: format{step: "  ", dash: "  "}, aliasBudget: mostAliased}
+	ends := yamlEnds(text)
+	if objectEnds, ok := splitJSON(text); ok {
+		objectEnds[len(objectEnds)-1] = len(text)
+		ends, r.format.json = slices.Values(objectEnds), true
+	}
+	if err := checkSizes(parts(text, ends)); err != nil {
 		return "", err
 	}
+	// Joining once at the end takes less memory than a buffer that grows.
+	var pieces []string
+	done := 0
+	for next := range parts(text, ends) {
+		rewritten, err := r.rewrite(next)
+		if err != nil {
+			return "", err
+		}
+		if rewritten != next.text {
+			pieces, done = append(pieces, text[done:next.offset], rewritten), next.offset+len(next.text)
+		}
+	}
+	return strings.TrimSuffix(strings.Join(append(pieces, text[done:]), ""), ending), nil
+}
+
+// A rewriter holds what lasts from one part of a text to the next.
+type rewriter struct {
+	change      func(document *Value) error
+	format      format
+	aliasBudget int
+}
+
+func (r *rewriter) rewrite(original part) (string, error) {
+	budget := r.aliasBudget
+	documents, err := r.parse(original.text, &r.aliasBudget)
+	if err != nil {
+		// The parser counts the lines in its errors from the start of what it is given.
+		_, placed := r.parse(strings.Repeat("\n", original.linesBefore)+original.text, &budget)
+		return "", cmp.Or(placed, err)
+	}
+	p := patcher{source: newSource(original.text), format: r.format, meaning: map[*yaml.Node]*Value{}}
 	wanted := make([]*Value, len(documents))
 	for i, document := range documents {
 		wanted[i] = expand(document)
-		if err := change(wanted[i]); err != nil {
+		wanted[i].moveDown(original.linesBefore)
+		if err := r.change(wanted[i]); err != nil {
 			return "", err
 		}
 		p.patchItem(document, wanted[i], layout{})
 	}
+	r.format = p.format
 	if len(p.edits) == 0 {
-		return text, nil
+		return original.text, nil
 	}
 	result := p.result()
-	return strings.TrimSuffix(result, ending), verify(result, wanted)
+	return result, r.verify(result, wanted)
 }
 
-func verify(result string, wanted []*Value) error {
+func (r *rewriter) verify(result string, wanted []*Value) error {
 	const cure = "cannot be edited as it is written; write it out plainly first, as `kubectl create --dry-run=client -o yaml -f FILE` does"
-	documents, err := parse(result)
-	if err != nil || len(documents) != len(wanted) {
-		return errors.New("the input " + cure)
-	}
-	for i, document := range documents {
-		if !equal(expand(document), wanted[i]) {
-			return fmt.Errorf("line %d: this document %s", wanted[i].Line, cure)
-		}
+	documents, err := r.parse(result, new(mostAliased))
+	isSame := func(document *yaml.Node, want *Value) bool { return equal(expand(document), want) }
+	if err != nil || !slices.EqualFunc(documents, wanted, isSame) {
+		return fmt.Errorf("line %d: this document %s", wanted[0].Line, cure)
 	}
 	return nil
 }
 
-// isJSON says whether text is one JSON object, or several.
-func isJSON(text string) bool {
-	_, ok := splitJSON(text)
-	return ok
-}
-
-// splitJSON returns the offset at which each object ends.
+// splitJSON returns the offset at which each object ends, if text is one JSON
+// object or several.
 func splitJSON(text string) (ends []int, ok bool) {
 	if !strings.HasPrefix(strings.TrimSpace(text), "{") {
 		return nil, false
@@ -87,12 +118,11 @@ func splitJSON(text string) (ends []int, ok bool) {
 	}
 }
 
-func parse(text string) ([]*yaml.Node, error) {
-	if ends, ok := splitJSON(text); ok {
-		return parseJSON(text, ends)
+func (r *rewriter) parse(text string, aliasBudget *int) ([]*yaml.Node, error) {
+	if r.format.json {
+		return parseJSON(text)
 	}
 	var documents []*yaml.Node
-	budget := mostAliased
 	for decoder := yaml.NewDecoder(strings.NewReader(text)); ; {
 		var document yaml.Node
 		err := decoder.Decode(&document)
@@ -101,7 +131,7 @@ func parse(text string) ([]*yaml.Node, error) {
 		} else if err != nil {
 			return nil, syntaxError(err, text)
 		}
-		if alias := spend(&document, &budget, false); alias != nil {
+		if alias := spend(&document, aliasBudget, false); alias != nil {
 			return nil, fmt.Errorf("line %d: the alias *%s contains itself, or aliases stand for more than %d values", alias.Line, alias.Value, mostAliased)
 		}
 		documents = append(documents, document.Content...)
@@ -148,23 +178,20 @@ var notYAML = regexp.MustCompile(`\\.|[^\x00-\x7e]`)
 
 // parseJSON uses the YAML parser, for its positions. That sees each string with
 // its awkward characters masked, so the values are read again as JSON.
-func parseJSON(text string, ends []int) ([]*yaml.Node, error) {
-	whole := newSource(text)
-	var documents []*yaml.Node
-	from, offset := 0, 0
-	for _, end := range ends {
-		object := strings.TrimSpace(text[from:end])
-		offset = whole.skip(offset, unicode.IsSpace)
-		masked := notYAML.ReplaceAllStringFunc(object, func(s string) string { return strings.Repeat("x", utf8.RuneCountInString(s)) })
-		var document yaml.Node
-		if err := yaml.Unmarshal([]byte(masked), &document); err != nil {
-			return nil, fmt.Errorf("in the object that starts on line %d: %w", whole.line(offset)+1, syntaxError(err, masked))
-		}
-		whole.place(document.Content[0], newSource(masked), offset)
-		documents = append(documents, document.Content[0])
-		from, offset = end, offset+len(masked)
+func parseJSON(text string) ([]*yaml.Node, error) {
+	object := strings.TrimSpace(text)
+	if !json.Valid([]byte(object)) {
+		return nil, errors.New("not a JSON object")
 	}
-	return documents, nil
+	whole := newSource(text)
+	offset := whole.skip(0, unicode.IsSpace)
+	masked := notYAML.ReplaceAllStringFunc(object, func(s string) string { return strings.Repeat("x", utf8.RuneCountInString(s)) })
+	var document yaml.Node
+	if err := yaml.Unmarshal([]byte(masked), &document); err != nil {
+		return nil, fmt.Errorf("in the object that starts on line %d: %w", whole.line(offset)+1, syntaxError(err, masked))
+	}
+	whole.place(document.Content[0], newSource(masked), offset)
+	return document.Content, nil
 }
 
 // place moves a node from its masked part, which starts at offset, to the whole.

@@ -190,6 +190,17 @@ func expand(node *yaml.Node) *Value {
 	return v
 }
 
+// moveDown counts a value's lines from the start of the text, and not of its part.
+func (v *Value) moveDown(lines int) {
+	v.Line += lines
+	for _, item := range v.items {
+		item.moveDown(lines)
+	}
+	for _, field := range v.fields {
+		field.moveDown(lines)
+	}
+}
+
 // merge takes in a mapping, or a list of mappings of which the first wins.
 func (v *Value) merge(from *Value) {
 	for _, item := range slices.Backward(from.items) {
