@@ -37,6 +37,7 @@ func (d *DCGM) Watch(ctx context.Context, report func(model.Observation)) error 
 	if err != nil {
 		return err
 	}
+	d.samples.reconnect()
 	r := &relay{source: model.DCGM, report: report, samples: &d.samples}
 	return r.run(ctx, c, d.Silence)
 }

@@ -18,10 +18,14 @@ const (
 	twoTurns = 2 * time.Second
 	// stepSize tells a step of the wall clock from the jitter of reading two clocks.
 	stepSize = 100 * time.Millisecond
+	// mostLogged bounds the Xids from the kernel log that are remembered. The log
+	// itself holds fewer, at its usual size.
+	mostLogged = 10_000
 )
 
 // loggedXids are those that DCGM reads from the kernel log. They bear that log's
-// time, which drifts by hours.
+// time, which drifts by hours. Each time the engine starts it reads the whole log
+// again, and works the stamps out anew.
 var loggedXids = []int{79, 119, 120}
 
 // A sampleLog turns overlapping readings of DCGM's Xids into faults, each once.
@@ -30,7 +34,11 @@ var loggedXids = []int{79, 119, 120}
 // stored in the order of their stamps.
 type sampleLog struct {
 	seen      map[sampleKey]model.Uptime // when each was last read; nil at first
-	connected model.Uptime
+	logged    []loggedXid                // all that a restarted engine may replay, oldest first
+	connected model.Uptime               // for the first time
+	// replayEnds is when the engine of this connection will have stored all old Xids.
+	// It is zero until the connection's first reading.
+	replayEnds model.Uptime
 
 	previous, sweep wire.Samples // the last reading, and the last sweep
 	burst           model.Window // of the last sample from the driver's queue
@@ -43,6 +51,16 @@ type sampleKey struct {
 	stamp time.Duration
 }
 
+// A loggedXid is dated by the kernel log's clock, which no step of the wall clock moves.
+type loggedXid struct {
+	pci  model.PCI
+	code int
+	at   time.Duration
+}
+
+// reconnect is to be called before each connection. The engine may be a new one.
+func (l *sampleLog) reconnect() { l.replayEnds = 0 }
+
 // add returns the faults that are new in a reading.
 func (l *sampleLog) add(reading wire.Samples) (faults []model.Fault) {
 	first := l.seen == nil
@@ -50,19 +68,23 @@ func (l *sampleLog) add(reading wire.Samples) (faults []model.Fault) {
 		l.seen, l.connected = map[sampleKey]model.Uptime{}, reading.Ended
 		l.previous = wire.Samples{Booted: reading.Booted}
 	}
+	if l.replayEnds == 0 {
+		l.replayEnds = reading.Ended + wire.Replay
+	}
 	slices.SortStableFunc(reading.Xids, func(a, b wire.Sample) int {
 		return cmp.Or(cmp.Compare(a.Stamp, b.Stamp), precision(b)-precision(a))
 	})
 	for _, sample := range reading.Xids {
 		key := sampleKey{sample.PCI, sample.Code, sample.Stamp}
-		if _, repeated := l.seen[key]; !repeated {
-			window := l.windowOf(sample, reading)
+		if _, repeated := l.seen[key]; !repeated && !l.noteLogged(sample, reading) {
+			window, isRecent := l.windowOf(sample, reading)
+			mayBeReplay := isLogged(sample) && !isRecent
 			faults = append(faults, model.Fault{
 				Signal:          model.Signal{Kind: model.Xid, Code: sample.Code},
 				Source:          model.DCGM,
 				PCI:             sample.PCI,
 				Window:          window,
-				Historic:        first || window.By < l.connected,
+				Historic:        first || mayBeReplay || window.By < l.connected,
 				GPUInstance:     sample.GPUInstance,
 				ComputeInstance: sample.ComputeInstance,
 			})
@@ -78,6 +100,24 @@ func (l *sampleLog) add(reading wire.Samples) (faults []model.Fault) {
 	return faults
 }
 
+func isLogged(sample wire.Sample) bool { return slices.Contains(loggedXids, sample.Code) }
+
+// noteLogged remembers an Xid that may be from the kernel log, and reports whether
+// it had come before, under a stamp that differs by jitter or a step of the clock.
+func (l *sampleLog) noteLogged(sample wire.Sample, reading wire.Samples) (isReplay bool) {
+	if !isLogged(sample) {
+		return false
+	}
+	xid := loggedXid{sample.PCI, sample.Code, sample.Stamp - reading.Booted}
+	isReplay = slices.ContainsFunc(l.logged, func(earlier loggedXid) bool {
+		return earlier.pci == xid.pci && earlier.code == xid.code && (earlier.at-xid.at).Abs() < stepSize
+	})
+	if !isReplay {
+		l.logged = append(l.logged[max(len(l.logged)-mostLogged+1, 0):], xid)
+	}
+	return isReplay
+}
+
 func precision(sample wire.Sample) int {
 	switch {
 	case sample.ComputeInstance.Known:
@@ -89,7 +129,8 @@ func precision(sample wire.Sample) int {
 	}
 }
 
-func (l *sampleLog) windowOf(sample wire.Sample, reading wire.Samples) model.Window {
+// windowOf dates a sample, and says whether that is since the readings before.
+func (l *sampleLog) windowOf(sample wire.Sample, reading wire.Samples) (window model.Window, isRecent bool) {
 	// If the wall clock has stepped, the sample was stamped on one side or the other.
 	beforeStep, afterStep := sample.Stamp-l.previous.Booted, sample.Stamp-reading.Booted
 	possible := slices.DeleteFunc([]model.Uptime{beforeStep, afterStep}, func(at model.Uptime) bool {
@@ -97,13 +138,13 @@ func (l *sampleLog) windowOf(sample wire.Sample, reading wire.Samples) model.Win
 	})
 	switch {
 	case len(possible) > 0:
-		return l.queued(slices.Min(possible), slices.Max(possible))
+		return l.queued(slices.Min(possible), slices.Max(possible)), true
 	case l.isMisdated(sample, reading):
-		return model.Window{After: l.sweep.Began - longestTurn, By: reading.Ended}
+		return model.Window{After: l.sweep.Began - longestTurn, By: reading.Ended}, true
 	case min(beforeStep, afterStep) > reading.Ended:
-		return model.Window{} // from before an earlier step back, who knows when
+		return model.Window{}, false // from before an earlier step back, who knows when
 	default:
-		return model.Window{After: max(min(beforeStep, afterStep)-longestTurn, 0), By: max(min(beforeStep, afterStep), 0)}
+		return model.Window{After: max(min(beforeStep, afterStep)-longestTurn, 0), By: max(min(beforeStep, afterStep), 0)}, false
 	}
 }
 
@@ -119,10 +160,11 @@ func (l *sampleLog) queued(earliest, latest model.Uptime) model.Window {
 }
 
 // isMisdated reports whether a sample is new whatever its stamp says: the last
-// sweep would have found it.
+// sweep would have found it, and the engine had done replaying the log by then.
 func (l *sampleLog) isMisdated(sample wire.Sample, reading wire.Samples) bool {
-	return slices.Contains(loggedXids, sample.Code) && slices.Contains(l.sweep.Swept, sample.PCI) &&
-		(reading.Booted-l.sweep.Booted).Abs() < stepSize
+	wasSwept := slices.Contains(l.sweep.Swept, sample.PCI) && l.sweep.Began >= l.replayEnds
+	hasStepped := (reading.Booted - l.sweep.Booted).Abs() >= stepSize
+	return isLogged(sample) && wasSwept && !hasStepped
 }
 
 // forget drops the samples that are out of reach on both clocks.

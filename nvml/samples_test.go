@@ -98,6 +98,43 @@ func TestAnOldSampleThatShowsLateIsHistory(t *testing.T) {
 	}
 }
 
+func TestARestartedEnginesReplayIsNoNewFault(t *testing.T) {
+	for name, test := range map[string]struct {
+		later        float64
+		jitter, step time.Duration
+	}{
+		"at once":                   {later: 1, jitter: time.Microsecond},
+		"after days":                {later: 500_000, jitter: -time.Microsecond},
+		"after a step of the clock": {later: 60, step: 3 * time.Second},
+	} {
+		t.Run(name, func(t *testing.T) {
+			e := connectedAt(100)
+			sample := e.sample(120, 199)
+			wantWindows(t, e.read(200, sample), [2]float64{197.5, 199})
+			e.read(200 + test.later)
+
+			e.log.reconnect()
+			e.booted += test.step
+			sample.Stamp += test.jitter + test.step
+			wantWindows(t, e.read(201+test.later, sample))
+		})
+	}
+}
+
+func TestAReplayOfWhatWasNeverSeenIsHistoryEvenIfItComesLate(t *testing.T) {
+	e := connectedAt(50_000)
+	e.read(60_000)
+	e.log.reconnect()
+	wantWindows(t, e.read(60_010, e.sample(79, 60_005)), [2]float64{60_003.5, 60_005}) // of the gap
+	faults := e.read(60_011, e.sample(120, 7000), e.sample(119, 55_000))
+	if len(faults) != 2 || !faults[0].Historic || !faults[1].Historic {
+		t.Errorf("faults = %+v, want two historic ones", faults)
+	}
+
+	e.read(60_020)
+	wantWindows(t, e.read(60_021, e.sample(120, 8000)), [2]float64{60_018.5, 60_021})
+}
+
 func TestAnXidOnAGPUAndItsInstanceIsTheInstances(t *testing.T) {
 	e := connectedAt(100)
 	onGPU := e.sample(94, 101)

@@ -17,6 +17,7 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/clock"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 	"github.com/gpuwitness/gpuwitness/nvml"
+	"github.com/gpuwitness/gpuwitness/nvml/internal/wire"
 	"github.com/gpuwitness/gpuwitness/test/simnode"
 )
 
@@ -139,16 +140,32 @@ func TestAReconnectFillsTheGapAndRepeatsNothing(t *testing.T) {
 
 func TestAnXidThatTheKernelLogMisdatedIsStillNews(t *testing.T) {
 	t.Parallel()
-	for _, drift := range []time.Duration{-20 * time.Minute, -3 * time.Hour, 3 * time.Hour} {
-		node, source := dcgmNode(t, 1)
-		w := connect(t, source)
+	node, source := dcgmNode(t, 3)
+	w := connect(t, source)
+	replayEnds := clock.Uptime() + wire.Replay
+	until(w, func(i model.Inventory) bool { return i.Began > replayEnds })
+	w.wantNoFault()
+	for i, drift := range []time.Duration{-20 * time.Minute, -3 * time.Hour, 3 * time.Hour} {
 		before := clock.Uptime()
-		must(t, node.StoreSample(simnode.Sample{Value: 119, Stamp: time.Now().Add(drift)}))
-		if window := w.wantFault(node.GPUs[0], 119, false); window.After > before || window.By < before {
+		must(t, node.StoreSample(simnode.Sample{GPU: i, Value: 119, Stamp: time.Now().Add(drift)}))
+		if window := w.wantFault(node.GPUs[i], 119, false); window.After > before || window.By < before {
 			t.Errorf("drift %v: window %+v misses the Xid at %v", drift, window, before)
 		}
 		w.wantNoFault()
 	}
+}
+
+func TestARestartedEngineRepeatsNoXidOfTheKernelLog(t *testing.T) {
+	t.Parallel()
+	node, source := dcgmNode(t, 1)
+	w := connect(t, source)
+	must(t, node.Raise(simnode.Xid{Code: 120, Via: simnode.ViaAll}))
+	w.wantFault(node.GPUs[0], 120, false)
+	w.wantNoFault()
+
+	must(t, node.RestartEngine(time.Microsecond))
+	wantError(t, w.end(), simnode.EngineAddress)
+	start(t, source).wantNoFault()
 }
 
 func TestDCGMFollowsMIGLayoutsAndLeaksNoGroups(t *testing.T) {
@@ -225,13 +242,14 @@ func TestAnEngineThatStopsReadingIsDown(t *testing.T) {
 	t.Parallel()
 	node, source := dcgmNode(t, 1)
 	w := connect(t, source)
-	must(t, node.BlindEngine())
+	must(t, node.Raise(simnode.Xid{Code: 119, Via: simnode.ViaLog}))
 	status := next[model.SourceStatus](w)
 	wantEqual(t, model.SourceDown, status.State)
 	wantError(t, errors.New(status.Detail), "Xid 119", "kernel log")
 	wantEqual(t, true, w.freshDevice().Unresponsive)
 	w.cancel()
 	_ = w.end()
+	must(t, node.RestartEngine(0))
 	wantError(t, start(t, source).end(), "can read no GPU", "restart it", "reboot")
 }
 

@@ -2,6 +2,7 @@ package blackbox
 
 import (
 	"testing"
+	"time"
 
 	"github.com/gpuwitness/gpuwitness/test/simnode"
 )
@@ -34,6 +35,23 @@ func TestDCGMAloneDoesTheMainJob(t *testing.T) {
 		if gpu := n.gpu(index); gpu.State != want.state || gpu.Xids[want.code] != 1 {
 			t.Errorf("GPU %d is %s with Xids %v, want %s with one %d", index, gpu.State, gpu.Xids, want.state, want.code)
 		}
+	}
+}
+
+func TestRestartOfDCGMFailsNobodyForAnOldXid(t *testing.T) {
+	n := newNode(t, simnode.Options{GPUs: 2, DCGM: true, NoDriverFiles: true})
+	n.addPod("chat", n.GPUs[0].UUID)
+	n.must(n.Raise(simnode.Xid{GPU: 0, Code: 120, Via: simnode.ViaAll}))
+	n.must(n.ResetGPU(0))
+	n.startReady([]string{"dcgm"}, append(n.DCGMFlags(), "--kmsg=off", "--nvml-library=off")...)
+
+	n.must(n.RestartEngine(time.Microsecond))
+	n.must(n.Raise(simnode.Xid{GPU: 1, Code: 43, Via: simnode.ViaDCGM})) // which arrives after the replay
+	n.awaitXids(1, 43, 1)
+	n.awaitSource("dcgm", "ok")
+	n.want("ok", "live", "chat", oldRun)
+	if gpu := n.gpu(0); gpu.State == "failed" || gpu.Xids[120] != 1 {
+		t.Errorf("the GPU is %s with Xids %v, want one 120 in its history", gpu.State, gpu.Xids)
 	}
 }
 
