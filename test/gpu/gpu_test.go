@@ -4,7 +4,6 @@ package gpu
 
 import (
 	"fmt"
-	"maps"
 	"math"
 	"net/url"
 	"slices"
@@ -89,11 +88,22 @@ func TestABadKernelIsOneApplicationFaultOnAHealthyGPU(t *testing.T) {
 			if after.State != "healthy" {
 				t.Errorf("the GPU is %s: %s", after.State, after.Reasons)
 			}
-			if log != nil && !maps.Equal(added, log.xids(t, after.PCI)) {
-				t.Errorf("the agent counted %v, and the kernel logged %v", added, log.xids(t, after.PCI))
+			if log != nil {
+				wantTheLogsCounts(t, added, log.xids(t, after.PCI))
 			}
 			wantOneApplicationIncident(t, a, uuid, added)
 		})
+	}
+}
+
+// wantTheLogsCounts allows for codes that only NVML reported. Its events come with
+// the channels that end, and so may be more or fewer than the lines.
+func wantTheLogsCounts(t *testing.T, counted, logged map[int]int) {
+	t.Helper()
+	for code, lines := range logged {
+		if counted[code] != lines {
+			t.Errorf("the agent counted Xid %d %d times, and the kernel logged it %d times", code, counted[code], lines)
+		}
 	}
 }
 
