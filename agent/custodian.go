@@ -41,6 +41,8 @@ func (c *custodian) notice(observation model.Observation) {
 	switch seen := observation.(type) {
 	case model.Node:
 		c.update(func(s *situation) { s.pausedBy = seen.PausedBy })
+	case model.Attachment:
+		c.update(func(s *situation) { s.fragile = seen.Fragile })
 	case model.Inventory:
 		if seen.Source != model.DriverFiles {
 			c.update(func(s *situation) { s.lastReading = max(s.lastReading, seen.Began) })
@@ -182,6 +184,6 @@ func (p plan) statusOf(name model.SourceName) model.SourceStatus {
 	case p.grip == holding:
 		return model.SourceStatus{Source: name, State: model.SourceOff, Detail: starting, Released: true}
 	default:
-		return model.SourceStatus{Source: name, State: model.SourceOff, Detail: p.why, Released: true}
+		return model.SourceStatus{Source: name, State: model.SourceOff, Detail: p.why, Released: true, Requested: p.grip == released}
 	}
 }

@@ -47,6 +47,7 @@ type situation struct {
 	pausedBy     string       // see model.Node
 	releaseUntil model.Moment // by `gpuwitness release`
 	lastReading  model.Uptime // when a child's latest began
+	fragile      bool         // see model.Attachment
 }
 
 // A planner decides when to let go of the driver. It does no I/O.
@@ -70,6 +71,8 @@ func (p *planner) step(s situation) plan {
 		return plan{grip: released, why: "released for the GPU Operator, until the node no longer has the label " + s.pausedBy}
 	case s.snapshot.Sources[model.Kubernetes].Detail == starting && s.now-p.began < nodeWait:
 		return plan{}
+	case s.fragile: // to make room for one GPU's reset would take all the others down
+		return plan{grip: holding}
 	case isDue && (s.lastReading >= p.dueSince.Value+aftermath || !mayBeReading(s.snapshot)):
 		return plan{grip: polling, every: resetPoll, why: fmt.Sprintf(
 			"released until %s has been reset or cleared, but for a short reading every %s", gpu.Short(), resetPoll)}

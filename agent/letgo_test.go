@@ -119,3 +119,25 @@ func TestTheDriverIsHeldWhereNoResetWouldFollow(t *testing.T) {
 		})
 	}
 }
+
+func TestOnlyAReleaseThatSomebodyAskedForIsRequested(t *testing.T) {
+	s := newStory(t)
+	s.gpu.Action = model.ResetGPU
+	s.after(0, holding, "")
+	if status := s.after(aftermath, polling, "").statusOf(model.NVML); !status.Released || status.Requested {
+		t.Errorf("for a reset that is due: %+v", status)
+	}
+	s.releaseUntil.Boot = s.now + time.Minute
+	if status := s.after(0, released, "").statusOf(model.NVML); !status.Released || !status.Requested {
+		t.Errorf("after gpuwitness release: %+v", status)
+	}
+}
+
+func TestFragileGPUsAreLetGoOnlyForTheOperator(t *testing.T) {
+	s := newStory(t)
+	s.fragile, s.gpu.Action = true, model.ResetGPU
+	s.after(0, holding, "")
+	s.after(time.Hour, holding, "")
+	s.pausedBy = "a=paused-for-b"
+	s.after(0, released, s.pausedBy)
+}

@@ -18,6 +18,9 @@ import (
 // releasePatience is how long `gpuwitness release` waits for the children to go.
 const releasePatience = 30 * time.Second
 
+var errFragile = errors.New("this node's GPUs are confidential and not all in persistence mode, so to let go of the driver " +
+	"could leave them unusable until they are reset: start nvidia-persistenced, and try again")
+
 // Release lets go of the driver for a time, or takes it back. It returns when
 // that is in effect.
 func (a *admin) Release(ctx context.Context, caller string, request api.ReleaseRequest) (answer api.Released, err error) {
@@ -26,6 +29,9 @@ func (a *admin) Release(ctx context.Context, caller string, request api.ReleaseR
 	}
 	if len(a.custodian.children) == 0 {
 		return api.Released{Outcome: "The agent never holds the driver: --nvml-library and --dcgm are off."}, nil
+	}
+	if !request.Resume && a.custodian.situation().fragile {
+		return answer, errFragile
 	}
 	var until model.Moment
 	if request.Resume {

@@ -23,7 +23,7 @@ type Library struct {
 	// Period is the time between inventories, by default 2 s.
 	Period time.Duration
 	// Silence is how long the child may hang before it is killed, by default 30 s.
-	// A GPU that does not answer for a third of that is reported.
+	// It has six times that to start. A GPU that does not answer for a third of it is reported.
 	Silence time.Duration
 
 	roster roster

@@ -17,6 +17,9 @@ import (
 const (
 	defaultPeriod  = 2 * time.Second
 	defaultSilence = 30 * time.Second
+	// silencesToStart is how many times longer NVML may take over its first inventory.
+	// Without persistence mode the driver then starts each GPU in turn, in about 4 s.
+	silencesToStart = 6
 )
 
 // A relay turns a child's messages into observations.
@@ -26,21 +29,42 @@ type relay struct {
 	samples *sampleLog         // for DCGM
 	roster  *roster            // for NVML
 	status  model.SourceStatus // as last reported
+
+	hasRead bool // whether an inventory has come
+	fragile bool // see model.Attachment
+	hung    bool // and is left running, since it is fragile
 }
 
 // run relays until the child fails or ctx ends, and then stops the child.
 func (r *relay) run(ctx context.Context, c *child, silence time.Duration) error {
-	silence = cmp.Or(silence, defaultSilence)
-	err := c.follow(ctx, silence, r.forward)
-	if errors.Is(err, errHung) {
-		err = r.explainHang(silence)
-	}
+	err := r.follow(ctx, c, cmp.Or(silence, defaultSilence))
 	if ctx.Err() == nil {
 		// A child that is stuck in the driver may take minutes to die.
 		r.setStatus(model.SourceDown, err.Error())
 	}
 	c.stop(r.forwardFaults)
+	r.setFragile(false)
 	return err
+}
+
+// follow is the child's, but for the hangs that are better waited out.
+func (r *relay) follow(ctx context.Context, c *child, silence time.Duration) error {
+	for silences := 1; ; silences++ {
+		err := c.follow(ctx, silence, r.forward)
+		isStarting := r.source == model.NVML && !r.hasRead
+		switch {
+		case !errors.Is(err, errHung):
+			return err
+		case r.fragile:
+			r.hung = true
+			r.setStatus(model.SourceDown, "a call to the driver has hung, and is waited for, since confidential GPUs without "+
+				"persistence mode need a reset once their last client has gone: look for Xids in the kernel log")
+		case !isStarting:
+			return r.explainHang(silence)
+		case silences == silencesToStart:
+			return r.explainHang(silencesToStart * silence)
+		}
+	}
 }
 
 func (r *relay) explainHang(silence time.Duration) error {
@@ -55,14 +79,29 @@ func (r *relay) forward(message wire.Message) error {
 		return errors.New(oneLine(message.Failure))
 	}
 	if message.Inventory != nil {
-		if r.roster != nil {
-			r.roster.complete(message.Inventory.Devices)
-		}
-		r.report(r.inventoryOf(message.Inventory))
-		r.setStatus(r.stateOf(message.Inventory))
+		r.forwardInventory(message.Inventory)
 	}
 	r.forwardFaults(message)
 	return nil
+}
+
+func (r *relay) forwardInventory(inventory *wire.Inventory) {
+	if r.roster != nil {
+		r.roster.complete(inventory.Devices)
+	}
+	r.hasRead, r.hung = true, r.hung && inventory.Stalled
+	r.setFragile(inventory.Fragile)
+	r.report(r.inventoryOf(inventory))
+	if !r.hung {
+		r.setStatus(r.stateOf(inventory))
+	}
+}
+
+func (r *relay) setFragile(fragile bool) {
+	if fragile != r.fragile {
+		r.fragile = fragile
+		r.report(model.Attachment{Fragile: fragile})
+	}
 }
 
 func (r *relay) forwardFaults(message wire.Message) {

@@ -29,6 +29,7 @@ func libraryDirs() []string {
 		"/home/kubernetes/bin/nvidia/lib64",                                  // GKE
 		"/usr/lib/nvidia/tesla",                                              // Bottlerocket
 		"/usr/local/lib", "/usr/local/glibc/usr/lib", "/usr/local/glibc/lib", // Talos
+		"/usr/lib/wsl/lib", // WSL
 	}
 }
 

@@ -210,10 +210,7 @@ func (t *Tracker) observeScheduling(node model.Node) {
 // to go. The agent also lets go of the driver by itself, for as long as a reset is
 // due, and that is nobody's plan.
 func (t *Tracker) pluginPaused() bool {
-	isReleased := func(source model.SourceName) bool {
-		return t.sources[source].Released && t.sources[source].Detail != model.Starting
-	}
-	return t.scheduling.PluginOff || t.pausedBy != "" || (isReleased(model.NVML) || isReleased(model.DCGM)) && !t.isResetDue()
+	return t.scheduling.PluginOff || t.pausedBy != "" || t.sources[model.NVML].Requested || t.sources[model.DCGM].Requested
 }
 
 func (t *Tracker) isResetDue() bool {

@@ -321,15 +321,29 @@ func TestPlannedPauseIsQuietEvenIfItStopsTheAgentFirst(t *testing.T) {
 
 func TestReleaseIsAPauseButADueResetOnlyEarnsTime(t *testing.T) {
 	released := model.SourceStatus{Source: model.NVML, State: model.SourceOff, Detail: "released", Released: true}
+	requested := released
+	requested.Requested = true
 	n := newPluginNode(t)
-	n.observe(released)
+	n.observe(requested)
 	n.killPlugin()
 	n.run(time.Hour)
 	n.wantSilence()
 
+	// That is when an operator releases the driver.
+	for _, code := range []int{64, 79, 95} {
+		for _, breaks := range []func(*pluginNode){(*pluginNode).stopPlugin, (*pluginNode).killPlugin} {
+			n = newPluginNode(t)
+			n.xid(0, code, nil)
+			n.observe(requested)
+			breaks(n)
+			n.run(time.Hour)
+			n.wantSilence()
+		}
+	}
+
 	for grace, breaks := range map[time.Duration]func(*pluginNode){installGrace: (*pluginNode).stopPlugin, deathGrace: (*pluginNode).killPlugin} {
 		n = newPluginNode(t)
-		n.xid(0, 48, nil)
+		n.xid(0, 95, nil)
 		n.observe(released)
 		breaks(n)
 		n.run(grace)

@@ -16,6 +16,7 @@ type Source interface {
 type Observation interface{ observation() }
 
 func (SourceStatus) observation() {}
+func (Attachment) observation()   {}
 func (Fault) observation()        {}
 func (Faults) observation()       {}
 func (Announcement) observation() {}
@@ -66,4 +67,14 @@ type SourceStatus struct {
 	// Released marks a source that is off for now, because the agent has let go of
 	// the driver on purpose. To be blind for that is no cause for alarm.
 	Released bool
+	// Requested says that a person or the GPU Operator asked for that. The agent also
+	// lets go by itself, while a reset is due.
+	Requested bool
+}
+
+// Attachment says what hangs on the agent's hold on the driver, whenever that changes.
+type Attachment struct {
+	// Fragile says that to let go could leave a GPU unusable until it is reset, as a
+	// confidential one without persistence mode is once its last client has gone.
+	Fragile bool
 }

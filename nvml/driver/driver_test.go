@@ -443,15 +443,47 @@ func TestACrashIsAnErrorAndTheNextChildWorks(t *testing.T) {
 
 func TestAHungChildIsKilled(t *testing.T) {
 	t.Parallel()
-	for _, function := range []string{simnode.InitCall, "nvmlDeviceGetPowerUsage", simnode.WaitCall} {
+	for _, function := range []string{"nvmlDeviceGetPowerUsage", simnode.WaitCall} {
 		t.Run(function, func(t *testing.T) {
 			node := simnode.ForTest(t, simnode.Options{GPUs: 2})
-			must(t, node.Hang(function))
 			w := startWatch(t, nvml.Library{Path: node.Library(), Silence: time.Second})
+			next[model.Inventory](w)
+			must(t, node.Hang(function))
 			status := until(w, func(status model.SourceStatus) bool { return status.State == model.SourceDown })
 			wantError(t, w.end(), "hung for 1s", status.Detail)
 		})
 	}
+}
+
+func TestAStartHasSixTimesAsLongAsAReading(t *testing.T) {
+	t.Parallel()
+	const silence = 500 * time.Millisecond
+	node := simnode.ForTest(t, simnode.Options{GPUs: 2})
+	must(t, node.Hang(simnode.InitCall))
+	began := time.Now()
+	wantError(t, startWatch(t, nvml.Library{Path: node.Library(), Silence: silence}).end(), "hung for 3s")
+	if lasted := time.Since(began); lasted < 6*silence {
+		t.Errorf("the child was killed after %v", lasted)
+	}
+}
+
+func TestAHungChildThatKeepsConfidentialGPUsAliveIsWaitedFor(t *testing.T) {
+	t.Parallel()
+	node := simnode.ForTest(t, simnode.Options{GPUs: 2})
+	must(t, node.SetConfidential())
+	must(t, node.SetReadings(1, simnode.Readings{simnode.Persistence: 0}))
+	w := startWatch(t, nvml.Library{Path: node.Library(), Silence: 2 * time.Second})
+	wantEqual(t, model.Attachment{Fragile: true}, next[model.Attachment](w))
+
+	must(t, node.Hang("nvmlDeviceGetPowerUsage"))
+	status := until(w, func(status model.SourceStatus) bool { return status.State == model.SourceDown })
+	wantError(t, errors.New(status.Detail), "has hung", "confidential")
+	must(t, node.Heal())
+	wantEqual(t, model.SourceOK, next[model.SourceStatus](w).State)
+
+	must(t, node.SetReadings(1, simnode.Readings{simnode.Persistence: 1}))
+	wantEqual(t, model.Attachment{}, next[model.Attachment](w))
+	next[model.Inventory](w)
 }
 
 func TestAHealthyChildOutlivesTheSilenceLimit(t *testing.T) {

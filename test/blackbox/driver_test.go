@@ -270,3 +270,27 @@ func TestReloadEndsAFailureOnlyOnceTheGPUAnswers(t *testing.T) {
 	n.must(n.Log(moduleBanner))
 	n.awaitState(1, "healthy")
 }
+
+func TestConfidentialGPUsWithoutPersistenceAreNotReleased(t *testing.T) {
+	n := newNode(t, simnode.Options{GPUs: 2})
+	n.must(n.SetConfidential())
+	n.must(n.SetReadings(0, simnode.Readings{simnode.Persistence: 0}))
+	n.startReady(bothSources)
+	wantContains(t, n.order(1, "release"), "confidential", "nvidia-persistenced")
+	n.wantDriverUsers(1)
+
+	n.must(n.SetReadings(0, simnode.Readings{simnode.Persistence: 1}))
+	n.await("a release to be granted", func() bool {
+		return command(t.Context(), "gpuwitness", "release", "--state-dir", n.StateDir()).Run() == nil
+	})
+	n.wantDriverUsers(0)
+}
+
+func TestResetIsSeenToBeOverOnADriverWithNoRecoveryAction(t *testing.T) {
+	n := newNode(t, simnode.Options{GPUs: 2, Driver: "550.163.01"})
+	n.startReady([]string{"nvml"}, "--kmsg=off")
+	n.must(n.FailGPU(1, simnode.EveryCall, simnode.ResetRequired))
+	n.await("a reset to be due", func() bool { return n.gpu(1).Action == "reset-gpu" })
+	n.must(n.ResetGPU(1))
+	n.awaitState(1, "healthy")
+}
