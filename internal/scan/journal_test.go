@@ -22,7 +22,9 @@ func asString(text string) string {
 	return string(quoted)
 }
 
-func asBytes(text string) string { return strings.ReplaceAll(fmt.Sprint([]byte(text)), " ", ",") }
+func asBytes(text string) string {
+	return strings.ReplaceAll(fmt.Sprintf("%d", []byte(text)), " ", ",")
+}
 
 // journalOf returns a fault on each of two hosts, a forged one, and an entry of no
 // interest. Fields come in no fixed order, as from journalctl.

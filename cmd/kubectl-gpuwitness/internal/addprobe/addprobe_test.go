@@ -113,6 +113,33 @@ func TestEveryKindWithAPodTemplateIsWired(t *testing.T) {
 	}
 }
 
+// KAI gives a fraction to the first container, unless an annotation names another
+// (docs/gpu-sharing in its repository).
+func TestFractionsAndDeviceClassesAreGPUs(t *testing.T) {
+	for _, c := range []struct{ annotations, limits, want string }{
+		{"gpu-fraction: '0.5'", "", "first"},
+		{"gpu-memory: '2000'", "", "first"},
+		{"gpu-memory: '2000', gpu-fraction-container-name: second", "", "second"},
+		{"gpu-fraction: '0.5', gpu-fraction-container-name: sidecar", "", "sidecar"},
+		{"gpu-fraction-container-name: second", "", ""},
+		{"", "deviceclass.resource.kubernetes.io/gpu.nvidia.com: 1", "second"},
+		{"", "deviceclass.resource.kubernetes.io/nic.example.com: 1", ""},
+	} {
+		spec := filterPod(t, "kind: Pod\nmetadata: {annotations: {"+c.annotations+"}}\nspec:\n"+
+			"  initContainers: [{name: sidecar, restartPolicy: Always}]\n"+
+			"  containers: [{name: first}, {name: second, resources: {limits: {"+c.limits+"}}}]\n", everything).Spec
+		var wired []string
+		for _, container := range slices.Concat(spec.InitContainers, spec.Containers) {
+			if wiring.Of(&container).Liveness {
+				wired = append(wired, container.Name)
+			}
+		}
+		if got := strings.Join(wired, " "); got != c.want {
+			t.Errorf("%s%s: the probe went to %q, want %q", c.annotations, c.limits, got, c.want)
+		}
+	}
+}
+
 func TestAFoldedCheckIsNoStricterThanItWas(t *testing.T) {
 	const timings = "initialDelaySeconds: 90, periodSeconds: 7, failureThreshold: 9, terminationGracePeriodSeconds: 11"
 	for _, c := range []struct {

@@ -7,10 +7,12 @@ import (
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/addprobe/splice"
 	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/capacity"
 	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/wiring"
+	"github.com/gpuwitness/gpuwitness/internal/api"
 )
 
 // safeToEvict lists the emptyDir volumes that must not keep the cluster autoscaler
@@ -27,8 +29,8 @@ type container struct {
 
 // pod wires the GPU containers of a pod or a template, and gives it the probe's program.
 func (f *filter) pod(pod *splice.Value) error {
-	written := pod.Get("spec")
-	if !mayHaveGPU(written) {
+	written, annotations := pod.Get("spec"), annotationsOf(pod)
+	if !mayHaveGPU(written) && !api.AsksForFraction(annotations) {
 		return nil
 	}
 	var spec corev1.PodSpec
@@ -36,7 +38,7 @@ func (f *filter) pod(pod *splice.Value) error {
 		f.GPUContainers++
 		return f.unreadable(written, err)
 	}
-	containers := gpuContainers(&spec, written)
+	containers := gpuContainers(&spec, annotations, written)
 	f.GPUContainers += len(containers)
 	var wired []container
 	for _, c := range containers {
@@ -55,6 +57,15 @@ func (f *filter) pod(pod *splice.Value) error {
 		markSafeToEvict(pod.Under("metadata").Under("annotations"))
 	}
 	return nil
+}
+
+// annotationsOf takes a number for its text, since a fraction is often written as one.
+func annotationsOf(pod *splice.Value) map[string]string {
+	written, annotations := pod.Get("metadata", "annotations"), map[string]string{}
+	for _, key := range written.Keys() {
+		annotations[key] = written.Get(key).Text()
+	}
+	return annotations
 }
 
 func markSafeToEvict(annotations *splice.Value) {
@@ -76,7 +87,7 @@ func mayHaveGPU(spec *splice.Value) bool {
 }
 
 // gpuContainers leaves out init containers but sidecars, which cannot have probes.
-func gpuContainers(spec *corev1.PodSpec, written *splice.Value) []container {
+func gpuContainers(spec *corev1.PodSpec, annotations map[string]string, written *splice.Value) []container {
 	var all []container
 	for i, c := range written.Get("initContainers").Items() {
 		if wiring.IsSidecar(&spec.InitContainers[i]) {
@@ -86,7 +97,8 @@ func gpuContainers(spec *corev1.PodSpec, written *splice.Value) []container {
 	for i, c := range written.Get("containers").Items() {
 		all = append(all, container{&spec.Containers[i], c, len(spec.InitContainers)})
 	}
-	return slices.DeleteFunc(all, func(c container) bool { return !capacity.ContainerAsksForGPU(c.Container) })
+	pod := &corev1.Pod{ObjectMeta: metav1.ObjectMeta{Annotations: annotations}, Spec: *spec}
+	return slices.DeleteFunc(all, func(c container) bool { return !capacity.GetsGPU(pod, c.Container) })
 }
 
 func installerIndex(spec *corev1.PodSpec) int {
