@@ -3,6 +3,7 @@
 package driver_test
 
 import (
+	"errors"
 	"testing"
 	"time"
 
@@ -39,6 +40,44 @@ func TestAFatalTimeoutArrivesThoughItRaisesNoXidEvent(t *testing.T) {
 	wantEqual(t, []string{unavailable, "Xid 79", "Xid 79"}, w.heardOf(node, 79))
 }
 
+func TestATimeoutThatTheGPUSurvivesIsNoFaultOnADriverThatCallsItUnavailable(t *testing.T) {
+	t.Parallel()
+	node := simnode.ForTest(t, simnode.Options{GPUs: 1, Driver: "580.82.07"})
+	w := watchNode(t, node)
+	wantEqual(t, nil, w.heardOf(node, 119))
+	for survived, began := clock.Uptime()+4*time.Second, model.Uptime(0); began < survived; {
+		switch seen := next[model.Observation](w).(type) {
+		case model.Fault:
+			t.Fatalf("unwanted fault %+v", seen)
+		case model.Inventory:
+			began = seen.Began
+		}
+	}
+
+	// Nor is it one when the GPU needs a reset later, for some other reason.
+	must(t, node.SetReadings(0, simnode.Readings{simnode.Recovery: 1}))
+	w.wantNoFault()
+}
+
+func TestATimeoutThatTheGPUBearsOutIsAFaultOnSuchADriver(t *testing.T) {
+	t.Parallel()
+	timeout := func(node *simnode.Node) error { return node.Raise(simnode.Xid{Code: 119}) }
+	for name, follow := range map[string]func(*simnode.Node) error{
+		"it is the third": func(node *simnode.Node) error { return errors.Join(timeout(node), timeout(node)) },
+		"calls time out":  func(node *simnode.Node) error { return node.FailGPU(0, "nvmlDeviceGetPciInfo_v3", simnode.Timeout) },
+		"a call hangs":    func(node *simnode.Node) error { return node.HangGPU(0, "nvmlDeviceGetPowerUsage") },
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			node := simnode.ForTest(t, simnode.Options{GPUs: 1, Driver: "580.82.07"})
+			w := startWatch(t, nvml.Library{Path: node.Library(), Silence: 9 * time.Second})
+			next[model.Inventory](w)
+			must(t, errors.Join(follow(node), timeout(node)))
+			wantEqual(t, model.Unavailable, next[model.Fault](w).Kind)
+		})
+	}
+}
+
 func TestAnOlderDriverIsAskedOnlyForTheEventsThatItHas(t *testing.T) {
 	t.Parallel()
 	node := simnode.ForTest(t, simnode.Options{GPUs: 1, Driver: "550.163.01"})
@@ -51,10 +90,10 @@ func TestEventsOfRecoveryAndPoisonBringAReadingAtOnce(t *testing.T) {
 	w := start(t, &nvml.Library{Path: node.Library(), Program: self(t), Period: time.Hour, Silence: time.Hour})
 	next[model.Inventory](w)
 	for i, event := range []simnode.Event{simnode.RecoveryActionEvent, simnode.FatalPoisonEvent, simnode.NonFatalPoisonEvent} {
-		errors := uint64(i + 1)
-		must(t, node.SetReadings(0, simnode.Readings{simnode.VolatileUncorrected: errors}))
+		uncorrected := uint64(i + 1)
+		must(t, node.SetReadings(0, simnode.Readings{simnode.VolatileUncorrected: uncorrected}))
 		must(t, node.RaiseEvent(0, event))
-		wantEqual(t, count(errors), next[model.Inventory](w).Devices[0].Readings.ECC.VolatileUncorrected)
+		wantEqual(t, count(uncorrected), next[model.Inventory](w).Devices[0].Readings.ECC.VolatileUncorrected)
 	}
 }
 

@@ -25,8 +25,14 @@ func watchNVML(opts options, send func(wire.Message)) error {
 	if err != nil {
 		return err
 	}
-	w := &watcher{lib: lib, sysRoot: opts.sysRoot, inbox: newInbox(lib, send), confidential: lib.isConfidential()}
-	go w.stopwatch.report(opts.patience, send)
+	w := &watcher{lib: lib, sysRoot: opts.sysRoot, confidential: lib.isConfidential()}
+	w.driverVersion, _ = call(lib, fnDriverVersion, lib.SystemGetDriverVersion)
+	w.unavailable = newUnavailability(w.driverVersion, send)
+	w.inbox = newInbox(lib, send, w.unavailable)
+	go w.stopwatch.report(opts.patience, func(silent *model.NoAnswer) {
+		send(wire.Message{NoAnswer: silent})
+		w.unavailable.unanswered(silent.PCI, opts.patience)
+	})
 	for {
 		inventory, err := w.read()
 		if err != nil {
@@ -52,6 +58,7 @@ type watcher struct {
 	lib           library
 	sysRoot       string
 	inbox         *inbox
+	unavailable   *unavailability
 	stopwatch     stopwatch
 	confidential  bool
 	driverVersion string
@@ -85,6 +92,7 @@ func (w *watcher) read() (*wire.Inventory, error) {
 	for i := range w.gpus {
 		g := &w.gpus[i]
 		w.measure(g)
+		w.unavailable.read(g.Device.Device, inventory.Began)
 		if g.listener != nil && g.listener.stalled() {
 			inventory.Stalled = true
 		}

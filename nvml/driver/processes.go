@@ -14,7 +14,6 @@ static int list_processes(const char *symbol, void *device, unsigned int *count,
 import "C"
 
 import (
-	"fmt"
 	"reflect"
 	"unsafe"
 
@@ -24,8 +23,7 @@ import (
 // hasOversizedV3 reports whether a driver's _v3 lists of processes fill a larger
 // structure than the binding gives them room for. NVIDIA took that back in 535.98.
 func hasOversizedV3(driverVersion string) bool {
-	var branch, minor int
-	_, _ = fmt.Sscanf(driverVersion, "%d.%d", &branch, &minor) // what is missing stays zero
+	branch, minor := parseVersion(driverVersion)
 	return branch == 535 && minor >= 43 && minor < 98
 }
 

@@ -6,7 +6,6 @@ import (
 
 	"github.com/gpuwitness/gpuwitness/internal/clock"
 	"github.com/gpuwitness/gpuwitness/internal/model"
-	"github.com/gpuwitness/gpuwitness/nvml/internal/wire"
 )
 
 // A stopwatch times how long the GPU that is being asked has given no answer. That
@@ -30,7 +29,7 @@ func (s *stopwatch) stop() { s.waiting.Store(nil) }
 // report tells of a wait each time that it has lasted for patience, until the
 // process ends. It counts ticks, since a ticker drops those that pass while the
 // process is frozen, which are not the GPU's fault.
-func (s *stopwatch) report(patience time.Duration, send func(wire.Message)) {
+func (s *stopwatch) report(patience time.Duration, tell func(*model.NoAnswer)) {
 	const ticksAllowed = 5
 	var last *model.NoAnswer
 	ticks := 0
@@ -39,7 +38,7 @@ func (s *stopwatch) report(patience time.Duration, send func(wire.Message)) {
 		if waiting == nil || waiting != last {
 			last, ticks = waiting, 0
 		} else if ticks++; ticks%ticksAllowed == 0 {
-			send(wire.Message{NoAnswer: waiting})
+			tell(waiting)
 		}
 	}
 }

@@ -34,6 +34,7 @@ const (
 	fatalTimeouts   = 3 // in a row (kernel_gsp.c, _kgspIsTimeoutFatal)
 	defaultChannels = 3
 	timeoutsKey     = "timeouts"
+	branchKey       = "driver.branch"
 )
 
 // tearsNothingDown lists the Xids that end no channel. The kernel module raises
@@ -57,9 +58,12 @@ func (s state) suffer(xid Xid) aftermath {
 	case gspError: // kernel_gsp_tu102.c
 		told = aftermath{xidEvents: channels, needsReset: s.markForReset()}
 	case gspTimeout, memoryTimeout: // kernel_gsp.c, _kgspHandleFatalTimeout
-		if s.next(timeoutsKey) == fatalTimeouts || xid.Code == memoryTimeout {
-			told = aftermath{otherEvent: UnavailableEvent, needsReset: s.markForReset()}
+		branch, _ := strconv.Atoi(s[branchKey])
+		isFatal := s.next(timeoutsKey) == fatalTimeouts || xid.Code == memoryTimeout
+		if isFatal || branch < fatalOnlyBranch { // which raise it in _kgspLogXid119
+			told.otherEvent = UnavailableEvent
 		}
+		told.needsReset = isFatal && branch >= resetBranch && s.markForReset()
 	case containedError: // kern_gpu_error_cont_ga100.c
 		told.otherEvent = NonFatalPoisonEvent
 	case uncontained:

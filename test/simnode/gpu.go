@@ -8,7 +8,7 @@ import (
 )
 
 // DriverVersion is the version of the simulated driver, unless Options.Driver is set.
-const DriverVersion = "570.158.01"
+const DriverVersion = "595.45.04"
 
 const maxGPUs = 64 // MAX_GPUS in the library
 

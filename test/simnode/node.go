@@ -25,8 +25,8 @@ type Options struct {
 	// GeForce makes them consumer cards in place of H100s on NVSwitches. They have
 	// no serial number, ECC, MIG, NVLink or recovery action, and slow PCIe when idle.
 	GeForce bool
-	// Driver is the driver's version, by default DriverVersion. One before 565 has no
-	// recovery action, and 535.43 to 535.86 list processes in a larger structure.
+	// Driver is the driver's version, by default DriverVersion. The README says how
+	// older ones differ.
 	Driver string
 	// LogFile makes the kernel log a regular file, which keeps what is written
 	// while no agent reads. By default it is a FIFO, which does not.

@@ -30,17 +30,28 @@ const (
 	WaitCall  = "nvmlEventSetWait_v2"
 )
 
-// recoveryBranch is the first driver with a recovery action, and with the events for
-// that and for a GPU that is unavailable.
-const recoveryBranch = 565
+// The first drivers that do each thing, by the open kernel modules' history.
+const (
+	recoveryBranch  = 565 // has a recovery action, and events for that and for an unavailable GPU
+	resetBranch     = 580 // marks a GPU for reset at the third timeout
+	fatalOnlyBranch = 595 // calls a GPU unavailable only then, and not at every timeout
+)
+
+func branchOf(version string) (int, error) {
+	major, _, _ := strings.Cut(version, ".")
+	branch, err := strconv.Atoi(major)
+	if err != nil {
+		return 0, fmt.Errorf("a driver's version is like %s, not %q", DriverVersion, version)
+	}
+	return branch, nil
+}
 
 func (n *Node) createDriver(geForce bool, version string) error {
-	branch, _, _ := strings.Cut(version, ".")
-	number, err := strconv.Atoi(branch)
+	branch, err := branchOf(version)
 	if err != nil {
-		return fmt.Errorf("a driver's version is like %s, not %q", DriverVersion, version)
+		return err
 	}
-	hasRecovery := number >= recoveryBranch
+	hasRecovery := branch >= recoveryBranch
 	events := XidEvent | NonFatalPoisonEvent | FatalPoisonEvent
 	if hasRecovery {
 		events |= UnavailableEvent | RecoveryActionEvent
@@ -51,15 +62,16 @@ func (n *Node) createDriver(geForce bool, version string) error {
 	}
 	for _, gpu := range n.GPUs {
 		s := state{
-			"uuid":   gpu.UUID,
-			"pci":    gpu.PCI,
-			"bus.id": "0000" + strings.ToUpper(gpu.BusID()),
-			"index":  strconv.Itoa(gpu.Index),
-			"minor":  strconv.Itoa(gpu.Minor),
-			"model":  gpu.Model,
-			"serial": gpu.Serial,
-			"vbios":  gpu.VBIOS,
-			"events": fmt.Sprint(events),
+			"uuid":    gpu.UUID,
+			"pci":     gpu.PCI,
+			"bus.id":  "0000" + strings.ToUpper(gpu.BusID()),
+			"index":   strconv.Itoa(gpu.Index),
+			"minor":   strconv.Itoa(gpu.Minor),
+			"model":   gpu.Model,
+			"serial":  gpu.Serial,
+			branchKey: strconv.Itoa(branch),
+			"vbios":   gpu.VBIOS,
+			"events":  fmt.Sprint(events),
 		}
 		maps.DeleteFunc(s, func(_, value string) bool { return value == "" })
 		if geForce {
