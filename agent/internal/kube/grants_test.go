@@ -145,6 +145,7 @@ func (c *draCluster) step(t *testing.T, pod *corev1.Pod) (got grants) {
 
 // watch runs Watch until the test ends, and returns a function that waits for an observation.
 func (c *draCluster) watch(t *testing.T) (await func(func(model.Observation) bool)) {
+	t.Helper()
 	ctx, stop := context.WithTimeout(t.Context(), time.Minute)
 	seen := make(chan model.Observation, 100)
 	var wg sync.WaitGroup
