@@ -51,6 +51,7 @@ type Config struct {
 	RemedyBudget int
 
 	MetricsPodLabels bool
+	MetricsTokenFile string
 
 	// Log receives the agent's log. By default that is slog's.
 	Log *slog.Logger

@@ -1,9 +1,11 @@
 package agent
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net"
 	"net/http"
 	"time"
@@ -16,7 +18,7 @@ import (
 )
 
 // newServer ties the routes to the rest of the agent. There may be no reporter.
-func newServer(config Config, l *loop, roll *rollcall.Roll, reporter *kube.Reporter) *http.Server {
+func newServer(config Config, l *loop, roll *rollcall.Roll, reporter *kube.Reporter) *server.Server {
 	exporter := metrics.New(config.NodeName, config.MetricsPodLabels, func() metrics.State {
 		state := metrics.State{Snapshot: l.Snapshot(), Queued: len(l.queue), QueueCapacity: cap(l.queue), DroppedRecords: l.position().Lost}
 		state.SilentProbes, _ = roll.Silent(time.Now())
@@ -25,13 +27,27 @@ func newServer(config Config, l *loop, roll *rollcall.Roll, reporter *kube.Repor
 		}
 		return state
 	})
-	return server.New(config.NodeName, l, exporter, func(query model.Query, verdict model.Verdict) {
-		roll.Hear(query.Who)
-		exporter.CountProbe(query.Check, verdict.Outcome)
+	return server.New(server.Config{
+		Node:  config.NodeName,
+		Agent: l,
+		Answered: func(query model.Query, verdict model.Verdict) {
+			roll.Hear(query.Who, query.From)
+			exporter.CountProbe(query.Check, verdict.Outcome)
+		},
+		Metrics:          exporter.Authorized,
+		PublicMetrics:    exporter.Public,
+		MetricsTokenFile: config.MetricsTokenFile,
+		Log:              cmp.Or(config.Log, slog.Default()),
 	})
 }
 
-func serve(ctx context.Context, routes *http.Server, listener net.Listener) error {
+// An httpServer is the server of the port, or that of the admin socket.
+type httpServer interface {
+	Serve(net.Listener) error
+	Close() error
+}
+
+func serve(ctx context.Context, routes httpServer, listener net.Listener) error {
 	// Every answer is immediate, and a probe that is cut off passes.
 	defer context.AfterFunc(ctx, func() { _ = routes.Close() })()
 	if err := routes.Serve(listener); !errors.Is(err, http.ErrServerClosed) {

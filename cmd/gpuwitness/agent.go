@@ -57,7 +57,8 @@ func newAgentCommand() *cobra.Command {
 	flag(&config.Remedy, "remedy", "`what` to do about a failed GPU: taint, evict, or taint,evict (default: nothing)")
 	cmd.Flags().BoolVar(&config.RemedyDryRun, "remedy-dry-run", false, "only report, as Events, what --remedy would do")
 	cmd.Flags().IntVar(&config.RemedyBudget, "remedy-budget", config.RemedyBudget, "the most `nodes` of the cluster that may be under remedy at once")
-	cmd.Flags().BoolVar(&config.MetricsPodLabels, "metrics-pod-labels", config.MetricsPodLabels, "name namespaces, pods and containers in /metrics")
+	cmd.Flags().BoolVar(&config.MetricsPodLabels, "metrics-pod-labels", config.MetricsPodLabels, "name namespaces, pods and containers in /metrics, for the node and for callers with the token")
+	flag(&config.MetricsTokenFile, "metrics-token-file", "a `file` with the bearer token that shows pod names in /metrics to callers off the node")
 	return cmd
 }
 

@@ -44,6 +44,12 @@ type node struct {
 func newNode(t *testing.T, options simnode.Options) *node {
 	t.Helper()
 	t.Parallel()
+	return serialNode(t, options)
+}
+
+// serialNode is for a test that must not run beside others.
+func serialNode(t *testing.T, options simnode.Options) *node {
+	t.Helper()
 	return &node{Node: simnode.ForTest(t, options), t: t, program: "gpuwitness", log: filepath.Join(t.TempDir(), "agent.log")}
 }
 

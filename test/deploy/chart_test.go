@@ -124,8 +124,10 @@ func TestChartReachesEveryFlagOfTheAgent(t *testing.T) {
 		t.Errorf("the agent's arguments are %q", got)
 	}
 
-	// The chart moves a directory by its mount, and leaves the rest to extraArgs.
-	known := slices.AppendSeq([]string{"pod-resources-dir", "device-plugins-dir", "state-dir", "kube", "kubeconfig", "proc-root", "sys-root", "help"}, maps.Keys(want))
+	// The chart moves a directory by its mount, and the token by its Secret. It leaves the rest to extraArgs.
+	known := slices.AppendSeq([]string{
+		"pod-resources-dir", "device-plugins-dir", "state-dir", "kube", "kubeconfig", "proc-root", "sys-root", "metrics-token-file", "help",
+	}, maps.Keys(want))
 	help, err := exec.CommandContext(t.Context(), "go", "run", "../../cmd/gpuwitness", "agent", "--help").Output()
 	if err != nil {
 		t.Fatal(err)

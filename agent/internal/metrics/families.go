@@ -29,6 +29,7 @@ var (
 	queueCapacity = gauge("queue_capacity", "How many may wait. Beyond that, the sources wait too.")
 	dropped       = counter("kmsg_dropped_records_total", "Records that the kernel overwrote unread, since the node booted.")
 	eventWrites   = counter("event_writes_total", "Attempts to write an Event.")
+	authorized    = gauge("scrape_authorized", "1 if this scrape came from the node or with the token, and so may name workloads.")
 	buildInfo     = gauge("build_info", "1, with the agent's version.")
 )
 

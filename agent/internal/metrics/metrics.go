@@ -26,8 +26,9 @@ type State struct {
 
 // An Exporter answers /metrics.
 type Exporter struct {
-	http.Handler
-	probes *prometheus.CounterVec
+	// Public never names a pod, and Authorized does unless it was told not to.
+	Authorized, Public http.Handler
+	probes             *prometheus.CounterVec
 }
 
 // New returns an Exporter that calls read for each scrape.
@@ -39,11 +40,18 @@ func New(node string, podLabels bool, read func() State) *Exporter {
 			probes.WithLabelValues(string(check), string(outcome))
 		}
 	}
-	registry := prometheus.NewRegistry()
-	prometheus.WrapRegistererWith(prometheus.Labels{"hostname": node}, registry).
-		MustRegister(collector{podLabels, read}, probes, collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
-	// A compressor would cost more memory than the whole answer.
-	return &Exporter{promhttp.HandlerFor(registry, promhttp.HandlerOpts{DisableCompression: true, MaxRequestsInFlight: 8}), probes}
+	process := collectors.NewProcessCollector(collectors.ProcessCollectorOpts{})
+	handler := func(c collector) http.Handler {
+		registry := prometheus.NewRegistry()
+		prometheus.WrapRegistererWith(prometheus.Labels{"hostname": node}, registry).MustRegister(c, probes, process)
+		// A compressor would cost more memory than the whole answer.
+		return promhttp.HandlerFor(registry, promhttp.HandlerOpts{DisableCompression: true})
+	}
+	return &Exporter{
+		Authorized: handler(collector{isAuthorized: true, podLabels: podLabels, read: read}),
+		Public:     handler(collector{read: read}),
+		probes:     probes,
+	}
 }
 
 // CountProbe counts one answer.
@@ -52,8 +60,9 @@ func (e *Exporter) CountProbe(check model.Check, outcome model.Outcome) {
 }
 
 type collector struct {
-	podLabels bool
-	read      func() State
+	isAuthorized bool
+	podLabels    bool
+	read         func() State
 }
 
 // Describe describes nothing, since the label names depend on a setting.
@@ -65,5 +74,6 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 	s.showHolders()
 	s.showIncidents()
 	s.showAgent()
+	s.flag(authorized, nil, c.isAuthorized)
 	s.send(out)
 }

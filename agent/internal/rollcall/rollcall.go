@@ -3,6 +3,8 @@
 package rollcall
 
 import (
+	"net/netip"
+	"slices"
 	"sync"
 	"time"
 
@@ -23,8 +25,9 @@ type Roll struct {
 type podName struct{ namespace, name string }
 
 type pod struct {
-	name    podName
-	entries map[string]*entry // by container
+	name      podName
+	addresses []netip.Addr
+	entries   map[string]*entry // by container
 }
 
 type entry struct {
@@ -86,9 +89,10 @@ func (r *Roll) expect(seen model.Pod, now time.Time) {
 func (r *Roll) entryOf(seen model.Pod, container string) *entry {
 	known := r.byUID[seen.UID]
 	if known == nil {
-		known = &pod{podName{seen.Namespace, seen.Name}, map[string]*entry{}}
+		known = &pod{name: podName{seen.Namespace, seen.Name}, entries: map[string]*entry{}}
 		r.byUID[seen.UID], r.byName[known.name] = known, known
 	}
+	known.addresses = seen.Addresses
 	if known.entries[container] == nil {
 		known.entries[container] = &entry{}
 	}
@@ -114,7 +118,9 @@ func (r *Roll) postpone(now time.Time) {
 }
 
 // Hear notes a probe's arrival. One that is not on the roll leaves no trace.
-func (r *Roll) Hear(who model.ContainerRef) {
+// Nor does one by name from another pod's address, which gets no verdict either.
+// from is zero for the node itself.
+func (r *Roll) Hear(who model.ContainerRef, from netip.Addr) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	asker := r.byUID[who.UID]
@@ -122,6 +128,9 @@ func (r *Roll) Hear(who model.ContainerRef) {
 		asker = r.byName[podName{who.Namespace, who.Pod}]
 	}
 	if asker == nil {
+		return
+	}
+	if isGuess := who.UID == "" && from.IsValid() && !slices.Contains(asker.addresses, from); isGuess {
 		return
 	}
 	for container, e := range asker.entries {

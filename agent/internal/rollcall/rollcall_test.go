@@ -1,18 +1,26 @@
 package rollcall
 
 import (
+	"net/netip"
 	"testing"
 	"time"
 
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
-var start = time.Unix(1000, 0)
+var (
+	start     = time.Unix(1000, 0)
+	node, own = netip.Addr{}, netip.MustParseAddr("10.0.0.5")
+	byName    = model.ContainerRef{Namespace: "ml", Pod: "chat"}
+)
 
 func at(seconds int) time.Time { return start.Add(time.Duration(seconds) * time.Second) }
 
 func probed(uid string, within time.Duration) model.Pod {
-	return model.Pod{Namespace: "ml", Name: "chat", UID: uid, Containers: []model.Container{{Name: "main", ProbeWithin: within}, {Name: "sidecar"}}}
+	return model.Pod{
+		Namespace: "ml", Name: "chat", UID: uid, Addresses: []netip.Addr{own},
+		Containers: []model.Container{{Name: "main", ProbeWithin: within}, {Name: "sidecar"}},
+	}
 }
 
 func TestOnlyAProbeThatHadItsChanceIsSilent(t *testing.T) {
@@ -23,10 +31,12 @@ func TestOnlyAProbeThatHadItsChanceIsSilent(t *testing.T) {
 	}{
 		"nothing comes":        {func(*Roll) {}, true},
 		"its status changes":   {func(r *Roll) { r.Observe(probed("a", 30*time.Second), at(50)) }, true},
-		"its sidecar asks":     {func(r *Roll) { r.Hear(model.ContainerRef{UID: "a", Container: "sidecar"}) }, true},
-		"its namesake asks":    {func(r *Roll) { r.Hear(model.ContainerRef{Namespace: "ml", Pod: "chat", UID: "b"}) }, true},
-		"it asks by UID":       {func(r *Roll) { r.Hear(model.ContainerRef{UID: "a", Container: "main"}) }, false},
-		"it asks by name":      {func(r *Roll) { r.Hear(model.ContainerRef{Namespace: "ml", Pod: "chat"}) }, false},
+		"its sidecar asks":     {func(r *Roll) { r.Hear(model.ContainerRef{UID: "a", Container: "sidecar"}, node) }, true},
+		"its namesake asks":    {func(r *Roll) { r.Hear(model.ContainerRef{Namespace: "ml", Pod: "chat", UID: "b"}, node) }, true},
+		"it asks by UID":       {func(r *Roll) { r.Hear(model.ContainerRef{UID: "a", Container: "main"}, own.Next()) }, false},
+		"it asks by name":      {func(r *Roll) { r.Hear(byName, node) }, false},
+		"it asks from its pod": {func(r *Roll) { r.Hear(byName, own) }, false},
+		"a neighbour asks":     {func(r *Roll) { r.Hear(byName, own.Next()) }, true},
 		"it stops running":     {func(r *Roll) { r.Observe(probed("a", 0), at(50)) }, false},
 		"it is deleted":        {func(r *Roll) { r.Observe(model.PodGone{UID: "a"}, at(50)) }, false},
 		"it is deleted unseen": {func(r *Roll) { r.Observe(model.PodList{}, at(50)) }, false},

@@ -1,8 +1,13 @@
 package server
 
 import (
+	"bufio"
+	"bytes"
 	"cmp"
 	"context"
+	"encoding/json"
+	"io"
+	"iter"
 	"net/http"
 	"slices"
 	"time"
@@ -13,8 +18,8 @@ import (
 
 const archiveWait = 5 * time.Second
 
-func (r routes) incidents(w http.ResponseWriter, request *http.Request) {
-	audience := audienceOf(request)
+func (s *Server) incidents(w http.ResponseWriter, request *http.Request) {
+	audience := connOf(request).audience()
 	wanted, err := parseFilter(request.URL.RawQuery, time.Now())
 	if err != nil {
 		http.Error(w, err.Error(), http.StatusBadRequest)
@@ -24,44 +29,83 @@ func (r routes) incidents(w http.ResponseWriter, request *http.Request) {
 		http.Error(w, "namespace and pod would reveal pod names: only callers on the node may filter by them", http.StatusForbidden)
 		return
 	}
-	found, err := r.find(request.Context(), wanted)
-	if err != nil {
-		w.Header().Set("Retry-After", "5")
-		http.Error(w, "too many callers are reading the journal: try again", http.StatusTooManyRequests)
-		return
+	archive := s.Agent.Archived()
+	if archive != nil {
+		ctx, cancel := context.WithTimeout(request.Context(), archiveWait)
+		defer cancel()
+		if s.archiveReads[audience].Wait(ctx) != nil {
+			replyBusy(w)
+			return
+		}
 	}
-	answer := api.Incidents{Incidents: []api.Incident{}, Truncated: len(found) > wanted.limit}
-	for _, incident := range found[:min(len(found), wanted.limit)] {
-		answer.Incidents = append(answer.Incidents, api.IncidentOf(incident, audience))
-	}
-	writeJSON(w, answer)
+	setJSONHeaders(w)
+	_ = writeIncidents(w, newestFirst(s.Agent.Snapshot().Incidents, archive), wanted, audience) // it fails only if the caller has gone
 }
 
-// find returns the newest incidents that match, and more than the limit if there are.
-func (r routes) find(ctx context.Context, wanted filter) (found []*model.Incident, err error) {
-	inMemory := map[uint64]bool{}
-	for _, incident := range r.agent.Snapshot().Incidents {
-		inMemory[incident.Serial] = true
-		if wanted.matches(incident) {
-			found = append(found, incident)
-		}
+// newestFirst merges the incidents in memory with those of the journal, which may
+// be nil. Of one that is in both, memory has the later state.
+func newestFirst(inMemory []*model.Incident, archive iter.Seq[*model.Incident]) iter.Seq[*model.Incident] {
+	sorted := slices.SortedFunc(slices.Values(inMemory), func(a, b *model.Incident) int { return cmp.Compare(b.Serial, a.Serial) })
+	if archive == nil {
+		return slices.Values(sorted)
 	}
-	if archive := r.agent.Archived(); archive != nil {
-		ctx, cancel := context.WithTimeout(ctx, archiveWait)
-		defer cancel()
-		if err := r.archiveReads.Wait(ctx); err != nil {
-			return nil, err
-		}
-		enough := len(found) + wanted.limit + 1
-		for incident := range archive {
-			if !inMemory[incident.Serial] && wanted.matches(incident) {
-				found = append(found, incident)
+	return func(yield func(*model.Incident) bool) {
+		rest := sorted
+		for archived := range archive {
+			isInMemory := false
+			for ; len(rest) > 0 && rest[0].Serial >= archived.Serial; rest = rest[1:] {
+				isInMemory = rest[0].Serial == archived.Serial
+				if !yield(rest[0]) {
+					return
+				}
 			}
-			if len(found) == enough {
-				break
+			if !isInMemory && !yield(archived) {
+				return
 			}
 		}
+		slices.Values(rest)(yield)
 	}
-	slices.SortFunc(found, func(a, b *model.Incident) int { return cmp.Compare(b.Serial, a.Serial) })
-	return found, nil
+}
+
+// writeIncidents writes an api.Incidents, and holds only one incident at a time.
+func writeIncidents(w io.Writer, incidents iter.Seq[*model.Incident], wanted filter, audience api.Audience) error {
+	const indent = "    "
+	var one bytes.Buffer
+	encoder := newEncoder(&one, indent)
+	out := bufio.NewWriterSize(w, 16<<10) // it keeps the first error, for a later write to return
+	_, _ = out.WriteString("{\n  \"incidents\": [")
+	count, separator, end := 0, "\n", "]\n}\n"
+	for incident := range incidents {
+		if !wanted.matches(incident) {
+			continue
+		}
+		if count++; count > wanted.limit {
+			end = "\n  ],\n  \"truncated\": true\n}\n"
+			break
+		}
+		one.Reset()
+		one.WriteString(separator + indent)
+		if err := encoder.Encode(api.IncidentOf(incident, audience)); err != nil {
+			return err
+		}
+		if _, err := out.Write(bytes.TrimSuffix(one.Bytes(), []byte("\n"))); err != nil {
+			return err
+		}
+		separator, end = ",\n", "\n  ]\n}\n"
+	}
+	_, _ = out.WriteString(end)
+	return out.Flush()
+}
+
+func setJSONHeaders(w http.ResponseWriter) {
+	w.Header().Set("Content-Type", "application/json")
+	w.Header().Set("X-Content-Type-Options", "nosniff")
+}
+
+// newEncoder lays JSON out for a bare curl.
+func newEncoder(w io.Writer, prefix string) *json.Encoder {
+	encoder := json.NewEncoder(w)
+	encoder.SetIndent(prefix, "  ")
+	encoder.SetEscapeHTML(false)
+	return encoder
 }

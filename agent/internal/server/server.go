@@ -1,16 +1,18 @@
 // Package server answers the agent's HTTP routes from its latest snapshot.
 // Nothing here changes any state.
+//
+// Any pod can reach the port, so what callers can take is bounded twice: a pool
+// bounds their connections, and a lane their long answers. The node has its own of each.
 package server
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
 	"iter"
+	"log/slog"
 	"net"
 	"net/http"
 	"net/netip"
-	"slices"
 	"time"
 
 	"golang.org/x/time/rate"
@@ -22,6 +24,8 @@ import (
 	"github.com/gpuwitness/gpuwitness/probe"
 )
 
+const writeTimeout = 15 * time.Second
+
 // An Agent is what the routes report on.
 type Agent interface {
 	Snapshot() *health.Snapshot
@@ -32,57 +36,144 @@ type Agent interface {
 	Responds(ctx context.Context) bool
 }
 
-type routes struct {
-	node     string
-	agent    Agent
-	answered func(model.Query, model.Verdict)
-	// archiveReads keeps callers from spending the node's CPU on the journal.
-	archiveReads *rate.Limiter
+// Config is what a Server needs of the rest of the agent.
+type Config struct {
+	Node  string
+	Agent Agent
+	// Answered is told of each probe.
+	Answered func(model.Query, model.Verdict)
+	// Metrics is for the node, and for whoever has the token in MetricsTokenFile.
+	// All others get PublicMetrics.
+	Metrics, PublicMetrics http.Handler
+	MetricsTokenFile       string
+	Log                    *slog.Logger
 }
 
-// New returns the agent's HTTP server. It tells answered of each probe.
-func New(node string, agent Agent, metrics http.Handler, answered func(model.Query, model.Verdict)) *http.Server {
-	r := routes{node, agent, answered, rate.NewLimiter(1, 10)}
+// A Server serves the agent's port.
+type Server struct {
+	Config
+	http   *http.Server
+	room   int // for connections
+	isNode func(netip.Addr) bool
+	token  *tokenFile
+	// The node has a lane for each route, so that one in demand does not hold up the others.
+	gpusLane, incidentsLane, metricsLane, outsideLane *lane
+	// archiveReads keeps callers from spending the node's CPU on the journal.
+	archiveReads map[api.Audience]*rate.Limiter
+}
+
+// New returns the agent's HTTP server.
+func New(config Config) *Server {
+	s := &Server{
+		Config:        config,
+		room:          connectionRoom(),
+		isNode:        new(nodeAddresses).contains,
+		token:         newTokenFile(config.MetricsTokenFile, config.Log),
+		gpusLane:      newLane(8, rate.Inf),
+		metricsLane:   newLane(8, rate.Inf),
+		incidentsLane: newLane(32, rate.Inf), // these are streamed, and cost little
+		outsideLane:   newLane(8, 20),
+		archiveReads:  map[api.Audience]*rate.Limiter{api.OnNode: rate.NewLimiter(1, 10), api.Outside: rate.NewLimiter(1, 10)},
+	}
 	mux := http.NewServeMux()
-	mux.Handle("GET /probe/live", probe.Handler(model.Liveness, r.judge))
-	mux.Handle("GET /probe/ready", probe.Handler(model.Readiness, r.judge))
-	mux.HandleFunc("GET /gpus", r.gpus)
-	mux.HandleFunc("GET /incidents", r.incidents)
-	mux.Handle("GET /metrics", metrics)
-	mux.HandleFunc("GET /healthz", r.healthz)
-	mux.HandleFunc("GET /readyz", r.readyz)
-	mux.HandleFunc("GET /{$}", r.index)
-	return &http.Server{
-		Handler:        mux,
+	mux.Handle("GET /probe/live", s.probe(model.Liveness))
+	mux.Handle("GET /probe/ready", s.probe(model.Readiness))
+	mux.Handle("GET /gpus", s.inLane(s.gpusLane, s.gpus))
+	mux.Handle("GET /incidents", s.inLane(s.incidentsLane, s.incidents))
+	mux.HandleFunc("GET /metrics", s.metrics)
+	mux.HandleFunc("GET /healthz", s.healthz)
+	mux.HandleFunc("GET /readyz", s.readyz)
+	mux.HandleFunc("GET /{$}", s.index)
+	s.http = &http.Server{
+		Handler:        keepAliveOnlyForNode(mux),
+		ConnContext:    connContext,
 		ReadTimeout:    5 * time.Second,
-		WriteTimeout:   15 * time.Second,
+		WriteTimeout:   writeTimeout,
 		IdleTimeout:    time.Minute,
 		MaxHeaderBytes: 16 << 10,
 	}
+	return s
 }
 
-func (r routes) judge(query model.Query) model.Verdict {
-	verdict := r.agent.Snapshot().Judge(query, clock.Uptime())
-	r.answered(query, verdict)
-	return verdict
+// Serve answers on a TCP listener until Close, and then returns http.ErrServerClosed.
+func (s *Server) Serve(l net.Listener) error {
+	tcp, ok := l.(*net.TCPListener)
+	if !ok {
+		return fmt.Errorf("%s is not a TCP listener", l.Addr())
+	}
+	return s.http.Serve(newListener(tcp, s.room, s.isNode))
 }
 
-func (r routes) index(w http.ResponseWriter, _ *http.Request) {
-	fmt.Fprintf(w, "gpuwitness on %s: /gpus /incidents /metrics /probe/live /probe/ready /healthz /readyz\n", r.node)
+// Close ends Serve and every connection.
+func (s *Server) Close() error { return s.http.Close() }
+
+// keepAliveOnlyForNode gives others one request to a connection. With an endless
+// run of requests on each, they could keep the kubelet waiting for a processor.
+func keepAliveOnlyForNode(routes http.Handler) http.HandlerFunc {
+	return func(w http.ResponseWriter, request *http.Request) {
+		if !connOf(request).isNode() {
+			w.Header().Set("Connection", "close")
+		}
+		routes.ServeHTTP(w, request)
+	}
 }
 
-func (r routes) healthz(w http.ResponseWriter, request *http.Request) {
+func (s *Server) inLane(forNode *lane, answer http.HandlerFunc) http.HandlerFunc {
+	return func(w http.ResponseWriter, request *http.Request) {
+		if connOf(request).isNode() {
+			forNode.serve(w, request, answer)
+		} else {
+			s.outsideLane.serve(w, request, answer)
+		}
+	}
+}
+
+func (s *Server) probe(check model.Check) http.HandlerFunc {
+	return func(w http.ResponseWriter, request *http.Request) {
+		probe.Handler(check, func(query model.Query) model.Verdict {
+			query.From = connOf(request).from
+			verdict := s.Agent.Snapshot().Judge(query, clock.Uptime())
+			s.Answered(query, verdict)
+			return verdict
+		}).ServeHTTP(w, request)
+	}
+}
+
+// metrics does not refuse a wrong token. Many scrape jobs send their service
+// account's to every target, and the alerts about hardware need no names.
+func (s *Server) metrics(w http.ResponseWriter, request *http.Request) {
+	if connOf(request).isNode() || s.token.admits(request) {
+		s.metricsLane.serve(w, request, s.Metrics)
+	} else {
+		s.outsideLane.serve(w, request, s.PublicMetrics)
+	}
+}
+
+func (s *Server) index(w http.ResponseWriter, _ *http.Request) {
+	fmt.Fprintf(w, "gpuwitness on %s: /gpus /incidents /metrics /probe/live /probe/ready /healthz /readyz\n", s.Node)
+}
+
+// healthz costs the loop a turn, so only the node may ask as often as it likes.
+func (s *Server) healthz(w http.ResponseWriter, request *http.Request) {
+	if connOf(request).isNode() {
+		s.checkLoop(w, request)
+	} else {
+		s.outsideLane.serve(w, request, http.HandlerFunc(s.checkLoop))
+	}
+}
+
+func (s *Server) checkLoop(w http.ResponseWriter, request *http.Request) {
 	ctx, cancel := context.WithTimeout(request.Context(), 3*time.Second)
 	defer cancel()
-	if !r.agent.Responds(ctx) {
+	if !s.Agent.Responds(ctx) {
 		http.Error(w, "stuck: the agent has stopped taking in observations", http.StatusServiceUnavailable)
 		return
 	}
 	fmt.Fprintln(w, "ok")
 }
 
-func (r routes) readyz(w http.ResponseWriter, _ *http.Request) {
-	snapshot := r.agent.Snapshot()
+func (s *Server) readyz(w http.ResponseWriter, _ *http.Request) {
+	snapshot := s.Agent.Snapshot()
 	if snapshot.Blindness != "" {
 		http.Error(w, "blind: "+snapshot.ExplainBlindness(), http.StatusServiceUnavailable)
 		return
@@ -90,32 +181,8 @@ func (r routes) readyz(w http.ResponseWriter, _ *http.Request) {
 	fmt.Fprintln(w, "ok")
 }
 
-func (r routes) gpus(w http.ResponseWriter, request *http.Request) {
-	writeJSON(w, api.GPUsOf(r.node, &r.agent.Snapshot().Snapshot, audienceOf(request)))
-}
-
-func writeJSON[Answer api.GPUs | api.Incidents](w http.ResponseWriter, answer Answer) {
-	w.Header().Set("Content-Type", "application/json")
-	w.Header().Set("X-Content-Type-Options", "nosniff")
-	encoder := json.NewEncoder(w)
-	encoder.SetIndent("", "  ") // for a bare curl
-	encoder.SetEscapeHTML(false)
-	_ = encoder.Encode(answer) // it fails only if the caller has gone
-}
-
-// audienceOf goes by the connection alone: headers are the caller's to choose.
-func audienceOf(request *http.Request) api.Audience {
-	peer, err := netip.ParseAddrPort(request.RemoteAddr)
-	if err != nil {
-		return api.Outside
-	}
-	caller := net.IP(peer.Addr().AsSlice())
-	if caller.IsLoopback() {
-		return api.OnNode
-	}
-	addresses, _ := net.InterfaceAddrs() // with none, the caller is an outsider
-	return api.Audience(slices.ContainsFunc(addresses, func(address net.Addr) bool {
-		own, ok := address.(*net.IPNet)
-		return ok && own.IP.Equal(caller)
-	}))
+func (s *Server) gpus(w http.ResponseWriter, request *http.Request) {
+	setJSONHeaders(w)
+	answer := api.GPUsOf(s.Node, &s.Agent.Snapshot().Snapshot, connOf(request).audience())
+	_ = newEncoder(w, "").Encode(answer) // it fails only if the caller has gone
 }

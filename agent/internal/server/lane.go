@@ -1,0 +1,117 @@
+package server
+
+import (
+	"context"
+	"net/http"
+	"sync"
+	"time"
+
+	"golang.org/x/time/rate"
+)
+
+const (
+	// longestWait is less than Prometheus and our own clients wait for an answer.
+	longestWait = 8 * time.Second
+	// longestStall is how long an unread answer keeps a place that another caller wants.
+	longestStall = time.Second
+)
+
+// A lane bounds how many long answers are under way. Probes go through none.
+type lane struct {
+	places chan struct{}
+	pace   *rate.Limiter
+
+	mu        sync.Mutex
+	answering map[*conn]bool
+}
+
+func newLane(places int, perSecond rate.Limit) *lane {
+	const burst = 20
+	return &lane{places: make(chan struct{}, places), pace: rate.NewLimiter(perSecond, burst), answering: map[*conn]bool{}}
+}
+
+// serve answers a request when its turn comes, or with a 429 if that takes too long.
+func (l *lane) serve(w http.ResponseWriter, request *http.Request, answer http.Handler) {
+	c := connOf(request)
+	ctx, cancel := context.WithTimeout(request.Context(), longestWait)
+	defer cancel()
+	if !c.isNode() {
+		// With one request of each address in line, addresses take turns.
+		select {
+		case c.peer.turn <- struct{}{}:
+			defer func() { <-c.peer.turn }()
+		case <-ctx.Done():
+			replyBusy(w)
+			return
+		}
+	}
+	if !l.enter(ctx, c) {
+		replyBusy(w)
+		return
+	}
+	defer l.leave(c)
+	// The wait is not to come out of the caller's time to read.
+	_ = c.SetWriteDeadline(time.Now().Add(writeTimeout)) // if it is closed, the write says so
+	answer.ServeHTTP(w, request)
+}
+
+func (l *lane) enter(ctx context.Context, c *conn) bool {
+	if l.pace.Wait(ctx) != nil {
+		return false
+	}
+	// Shedding runs beside the wait: to wake for it would lose the place in line.
+	stop := l.shedStalledUntilStopped()
+	defer stop()
+	select {
+	case l.places <- struct{}{}:
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		l.answering[c] = true
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}
+
+func (l *lane) leave(c *conn) {
+	l.mu.Lock()
+	delete(l.answering, c)
+	l.mu.Unlock()
+	<-l.places
+}
+
+// shedStalledUntilStopped cuts off the callers who hold a place and do not read.
+func (l *lane) shedStalledUntilStopped() (stop func()) {
+	stopped := make(chan struct{})
+	go func() {
+		tick := time.NewTicker(longestStall / 4)
+		defer tick.Stop()
+		for {
+			select {
+			case <-stopped:
+				return
+			case <-tick.C:
+				for _, c := range l.stalled() {
+					c.shed()
+				}
+			}
+		}
+	}()
+	return func() { close(stopped) }
+}
+
+func (l *lane) stalled() (conns []*conn) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for c := range l.answering {
+		if c.stalledFor() > longestStall {
+			conns = append(conns, c)
+		}
+	}
+	return conns
+}
+
+func replyBusy(w http.ResponseWriter) {
+	w.Header().Set("Retry-After", "5")
+	http.Error(w, "too many callers are waiting for this route: try again", http.StatusTooManyRequests)
+}
