@@ -125,6 +125,8 @@ spec:
       priorityClassName: "system-node-critical"
       # A hostPort would hide the caller, and only the node may see pod names.
       hostNetwork: true
+      # The GPU Operator offers DCGM as a Service, which the node's own DNS does not know.
+      dnsPolicy: ClusterFirstWithHostNet
       # An Xid names a host pid, whose cgroup says which container faulted.
       hostPID: true
       # A Service named gpuwitness-… must not set the agent's variables.
@@ -190,6 +192,8 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
+            - name: GPUWITNESS_METRICS_TOKEN_FILE
+              value: "/etc/gpuwitness-metrics/token"
           ports:
             - name: http
               containerPort: 9479
@@ -240,6 +244,9 @@ spec:
             # The agent's own state, which outlives its pod.
             - name: state
               mountPath: /var/lib/gpuwitness
+            - name: metrics-token
+              mountPath: /etc/gpuwitness-metrics
+              readOnly: true
       volumes:
         - name: dev
           hostPath: {path: /dev, type: Directory}
@@ -251,6 +258,10 @@ spec:
           hostPath: {path: "/var/lib/kubelet/device-plugins", type: Directory}
         - name: state
           hostPath: {path: "/var/lib/gpuwitness", type: DirectoryOrCreate}
+        # Until this Secret exists, /metrics names pods only to the node. It can be
+        # made or changed while the agent runs.
+        - name: metrics-token
+          secret: {secretName: "gpuwitness-metrics", optional: true}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy

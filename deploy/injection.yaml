@@ -40,13 +40,19 @@ spec:
           {"path": dyn("/spec/containers/" + string(i)), "spec": dyn(c)}) +
         object.spec.?initContainers.orValue([]).transformList(i, c, c.?restartPolicy.orValue("") == "Always",
           {"path": dyn("/spec/initContainers/" + string(i)), "spec": dyn(c)})
+    # KAI gives a fraction of a GPU to the container that the pod names, or else to its first.
+    - name: fractionHolder
+      expression: >-
+        ["gpu-fraction", "gpu-memory"].exists(key, key in object.metadata.?annotations.orValue({})) ?
+        object.metadata.annotations[?"gpu-fraction-container-name"].orValue(object.spec.containers[0].name) : ""
     # An extended resource always has a limit, so requests need no look.
     - name: gpuContainers
       expression: >-
         variables.containers.filter(c,
           size(c.spec.?resources.?claims.orValue([])) > 0 ||
+          c.spec.name == variables.fractionHolder ||
           c.spec.?resources.?limits.orValue({}).exists(name,
-            name.matches("^(nvidia\\.com/.+|volcano\\.sh/vgpu-number)$") &&
+            name.matches("^(nvidia\\.com/.+|volcano\\.sh/vgpu-number|deviceclass\\.resource\\.kubernetes\\.io/(gpu|mig)\\.nvidia\\.com)$") &&
             !name.matches("^((?i)nvidia\\.com/(v?gpu[-_.]?(mem|core).*|priority|bf_.*|ib([-_0-9].*)?))$") &&
             !name.matches("^((?i)nvidia\\.com/.*(host_?dev|rdma|roce|sriov|mlnx|mellanox|infiniband|nvswitch|imex).*)$") &&
             string(c.spec.resources.limits[name]) != "0"))

@@ -23,8 +23,15 @@ default:
 gpu-operator:
   nvidiaRuntimeClass: nvidia
   # There the GPUs belong to virtual machines, and the agent would be blind.
-  exceptNodes:
+  exceptNodes: &virtualMachineNodes
     - {key: nvidia.com/gpu.workload.config, operator: NotIn, values: [vm-passthrough, vm-vgpu]}
+
+# With cdi.nriPluginEnabled the Operator makes no runtime class. Its own pods ask
+# for the driver by this annotation (controllers/object_controls.go).
+gpu-operator-nri:
+  nvidiaAnnotations:
+    nvidia.cdi.k8s.io/container.agent: management.nvidia.com/gpu=all
+  exceptNodes: *virtualMachineNodes
 
 # Look only at the node's own files, and not at what a driver container has left.
 host-driver:

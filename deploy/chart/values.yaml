@@ -1,8 +1,8 @@
 # Every value is optional. An unknown or wrong one fails the install.
 
-# What is known of a platform: gpu-operator, host-driver, gke, eks, k3s, k0s,
-# microk8s, talos or openshift. presets.yaml shows what each sets. A value that
-# you give wins over the preset's.
+# What is known of a platform: gpu-operator, gpu-operator-nri, host-driver, gke,
+# eks, k3s, k0s, microk8s, talos or openshift. presets.yaml shows what each sets.
+# A value that you give wins over the preset's.
 preset: ""
 
 image:
@@ -38,12 +38,17 @@ injection:
   # The resources that make a GPU container, as regular expressions for the whole
   # name. A renamed GPU can be called anything, so it is the others that are
   # listed: HAMi's measures of one GPU, and network devices.
-  resources: ['nvidia\.com/.+', 'volcano\.sh/vgpu-number']
+  resources:
+    - 'nvidia\.com/.+'
+    - 'volcano\.sh/vgpu-number'
+    - 'deviceclass\.resource\.kubernetes\.io/(gpu|mig)\.nvidia\.com'
   exceptResources:
     - '(?i)nvidia\.com/(v?gpu[-_.]?(mem|core).*|priority|bf_.*|ib([-_0-9].*)?)'
     - '(?i)nvidia\.com/.*(host_?dev|rdma|roce|sriov|mlnx|mellanox|infiniband|nvswitch|imex).*'
   # A container with a DRA claim is one too: a pod does not say what a claim is for.
   claims: true
+  # So is the one to which KAI gives a fraction of a GPU, by the pod's annotations.
+  fractions: true
   # Also add the readiness probe, if the container has none.
   readiness: true
   periodSeconds: 5
@@ -66,6 +71,8 @@ confinement:
 
 # On the node's own addresses.
 port: 9479
+# Default, the node's own DNS, cannot resolve a Service in dcgm.address.
+dnsPolicy: ClusterFirstWithHostNet
 
 # false drops all capabilities, the host's /dev and /, and with them the kernel
 # log. Xids then come from NVML, through NVIDIA's container runtime, or from DCGM.
@@ -81,7 +88,9 @@ nvml:
   library: "" # by default searched for
   driverRoot: "" # the only directory to search under
 dcgm:
-  address: "" # HOST:PORT of this node's host engine, such as localhost:5555
+  # HOST:PORT of this node's host engine: localhost:5555, or the GPU Operator's
+  # nvidia-dcgm.gpu-operator.svc:5555.
+  address: ""
   library: ""
 
 # Directories on the node.
@@ -92,6 +101,11 @@ hostPaths:
 
 metrics:
   podLabels: true # false leaves the names of pods out of /metrics
+  # Off the node, only a scrape with the bearer token gets those names. This names
+  # a Secret of your own, in the agent's namespace, with the key `token`. By default
+  # it is FULLNAME-metrics, which the chart makes if podMonitor is enabled. Set it
+  # with `helm template` or Argo CD, where each rendering would make a new token.
+  tokenSecret: ""
 
 # These two need the Prometheus Operator.
 podMonitor:

@@ -7,8 +7,14 @@ scrape_configs:
   - job_name: gpuwitness # GPUWitnessDown looks for this name
     scrape_interval: 30s
     honor_labels: true
+    # Without the token the agent names no pod, and no alert finds a namespace's
+    # owner. Mount a copy of the Secret gpuwitness-metrics here: see docs/metrics.md.
+    authorization:
+      credentials_file: /etc/prometheus/secrets/gpuwitness-metrics/token
     kubernetes_sd_configs:
       - role: pod
+        # Only the agent's own. Elsewhere, any pod could take the label and be sent the token.
+        namespaces: {names: [gpuwitness]}
         selectors:
           - {role: pod, label: app.kubernetes.io/name=gpuwitness}
     relabel_configs:

@@ -38,6 +38,8 @@ func TestWrongValueFailsAndIsNamed(t *testing.T) {
 		"resources.limits.memory=512m":            "memory",
 		`resources.limits.nvidia\.com/gpu=1`:      "nvidia.com/gpu",
 		"nodeSelector.gpu=true":                   "nodeSelector",
+		"metrics.tokenSecret=My_Token":            "tokenSecret",
+		"dnsPolicy=ClusterFirst":                  "dnsPolicy",
 		"podMonitor.interval=30":                  "interval",
 		"updateStrategy.rollingUpdate.maxSurge=1": "maxSurge",
 
@@ -96,15 +98,16 @@ func TestAgentLandsOnGPUNodesOnly(t *testing.T) {
 
 func TestEachPresetRendersWithAndWithoutPrivileges(t *testing.T) {
 	for preset, want := range map[string]struct{ privileged, not string }{
-		"gpu-operator": {"path: /dev", `runtimeClassName: "nvidia"`},
-		"host-driver":  {`value: "/host"`, "NVIDIA_VISIBLE_DEVICES"},
-		"gke":          {"kind: ResourceQuota", "kind: ResourceQuota"},
-		"eks":          {"p5.48xlarge", "p5.48xlarge"},
-		"k3s":          {`path: "/var/lib/kubelet/pod-resources"`, `runtimeClassName: "nvidia"`},
-		"k0s":          {"/var/lib/k0s/kubelet/pod-resources", `path: "/var/lib/kubelet/device-plugins"`},
-		"microk8s":     {"/var/snap/microk8s/common/var/lib/kubelet/pod-resources", `path: "/var/lib/kubelet/device-plugins"`},
-		"talos":        {`{path: "/var/lib/gpuwitness"}`, `runtimeClassName: "nvidia"`},
-		"openshift":    {"system:openshift:scc:privileged", "type: spc_t"},
+		"gpu-operator":     {"path: /dev", `runtimeClassName: "nvidia"`},
+		"gpu-operator-nri": {"vm-passthrough", "nvidia.cdi.k8s.io/container.agent: management.nvidia.com/gpu=all"},
+		"host-driver":      {`value: "/host"`, "NVIDIA_VISIBLE_DEVICES"},
+		"gke":              {"kind: ResourceQuota", "kind: ResourceQuota"},
+		"eks":              {"p5.48xlarge", "p5.48xlarge"},
+		"k3s":              {`path: "/var/lib/kubelet/pod-resources"`, `runtimeClassName: "nvidia"`},
+		"k0s":              {"/var/lib/k0s/kubelet/pod-resources", `path: "/var/lib/kubelet/device-plugins"`},
+		"microk8s":         {"/var/snap/microk8s/common/var/lib/kubelet/pod-resources", `path: "/var/lib/kubelet/device-plugins"`},
+		"talos":            {`{path: "/var/lib/gpuwitness"}`, `runtimeClassName: "nvidia"`},
+		"openshift":        {"system:openshift:scc:privileged", "type: spc_t"},
 	} {
 		for isPrivileged, line := range map[bool]string{true: want.privileged, false: want.not} {
 			values := fmt.Sprintf("preset=%s,privileged=%t", preset, isPrivileged)
@@ -113,15 +116,19 @@ func TestEachPresetRendersWithAndWithoutPrivileges(t *testing.T) {
 				if text, err := helmTemplate(t, "--set="+values); !strings.Contains(text, line) {
 					t.Errorf("nothing has %s (%v)", line, err)
 				}
-				pod := agentTemplate(t, "--set="+values).Spec
+				template := agentTemplate(t, "--set="+values)
+				pod := template.Spec
 				security := pod.Containers[0].SecurityContext
-				hasHostRoot := slices.ContainsFunc(pod.Volumes, func(v corev1.Volume) bool { return v.HostPath.Path == "/" || v.HostPath.Path == "/dev" })
+				hasHostRoot := slices.ContainsFunc(pod.Volumes, func(v corev1.Volume) bool { return isHostPath(v, "/") || isHostPath(v, "/dev") })
 				if !*security.ReadOnlyRootFilesystem || (security.Privileged != nil) != isPrivileged || hasHostRoot != isPrivileged {
 					t.Errorf("the agent has %v and %v", security, pod.Volumes)
 				}
 				// NVIDIA's runtime starts no container while the driver is broken.
-				if isPrivileged && pod.RuntimeClassName != nil {
-					t.Errorf("the agent depends on the runtime %s", *pod.RuntimeClassName)
+				if isPrivileged && (pod.RuntimeClassName != nil || len(template.Annotations) > 0) {
+					t.Errorf("the agent depends on NVIDIA's runtime: %v", &template)
+				}
+				if preset == "gpu-operator-nri" && pod.RuntimeClassName != nil {
+					t.Errorf("the agent asks for the runtime class %s, which that Operator does not make", *pod.RuntimeClassName)
 				}
 			})
 		}
@@ -138,7 +145,24 @@ func TestUsersValuesWinButCannotHideTheAgent(t *testing.T) {
 	if agent := pod.Spec.Containers[0]; agent.Image != "example.com:5000/gpu/witness@"+digest || agent.Resources.Limits != nil || agent.Ports[0].Name != "http" {
 		t.Errorf("the agent is %v", &agent)
 	}
-	if !slices.ContainsFunc(pod.Spec.Volumes, func(v corev1.Volume) bool { return v.HostPath.Path == "/data/pod-resources" }) {
+	if !slices.ContainsFunc(pod.Spec.Volumes, func(v corev1.Volume) bool { return isHostPath(v, "/data/pod-resources") }) {
 		t.Errorf("the volumes are %v", pod.Spec.Volumes)
+	}
+}
+
+func isHostPath(volume corev1.Volume, path string) bool {
+	return volume.HostPath != nil && volume.HostPath.Path == path
+}
+
+func TestAgentCanResolveTheOperatorsDCGMService(t *testing.T) {
+	// An upgrade with --reuse-values brings no dnsPolicy.
+	for values, want := range map[string]corev1.DNSPolicy{
+		"dcgm.address=nvidia-dcgm.gpu-operator.svc:5555": corev1.DNSClusterFirstWithHostNet,
+		"dnsPolicy=null":    corev1.DNSClusterFirstWithHostNet,
+		"dnsPolicy=Default": corev1.DNSDefault,
+	} {
+		if got := agentTemplate(t, "--set="+values).Spec.DNSPolicy; got != want {
+			t.Errorf("with %s the DNS policy is %q", values, got)
+		}
 	}
 }

@@ -63,7 +63,7 @@ func TestRulesAndDashboardWorkOnAPrometheusThatScrapesTheAgent(t *testing.T) {
 		ErrorLog: log.New(io.Discard, "", 0),
 	})
 	t.Cleanup(front.Close)
-	p := startPrometheus(t, scrapeWays(t, front.Listener.Addr().String()))
+	p := startPrometheus(t, scrapeWays(t, front.Listener.Addr().String(), writeToken(t, t.TempDir(), "unneeded-on-the-node")))
 	p.await("count(count_over_time(gpuwitness_device_plugin_registered[5m]) >= 2)", "value", "3")
 	p.await(`ALERTS{alertstate="firing"} or gpuwitness_xids_total{xid="69"}`, "")
 

@@ -20,10 +20,17 @@ import (
 )
 
 type scrapeConfig struct {
-	Name        string         `json:"job_name"`
-	HonorLabels bool           `json:"honor_labels"`
-	Relabelings []relabeling   `json:"relabel_configs"`
-	Targets     []staticConfig `json:"static_configs"`
+	Name          string         `json:"job_name"`
+	HonorLabels   bool           `json:"honor_labels"`
+	Relabelings   []relabeling   `json:"relabel_configs"`
+	Targets       []staticConfig `json:"static_configs"`
+	Authorization *authorization `json:"authorization,omitempty"`
+}
+
+type authorization struct {
+	Type        string `json:"type,omitempty"`
+	Credentials string `json:"credentials,omitempty"`
+	File        string `json:"credentials_file,omitempty"`
 }
 
 type relabeling struct {
@@ -41,14 +48,16 @@ type staticConfig struct {
 
 // scrapeWays returns the ways to scrape an agent, each as a cluster of its own:
 // the chart's PodMonitor, the plain example, and a stranger's that does not
-// honour labels. A static target stands in for Kubernetes' discovery.
-func scrapeWays(t *testing.T, address string) []scrapeConfig {
+// honour labels. A static target stands in for Kubernetes' discovery, and
+// tokenFile for the Secret, wherever a way asks for one.
+func scrapeWays(t *testing.T, address, tokenFile string) []scrapeConfig {
 	t.Helper()
 	endpoint := renderMonitoring[struct {
 		Spec struct {
 			PodMetricsEndpoints []struct {
-				HonorLabels bool
-				Relabelings []struct {
+				HonorLabels   bool
+				Authorization *struct{ Type string }
+				Relabelings   []struct {
 					Action                          string
 					SourceLabels                    []string
 					Regex, TargetLabel, Replacement string
@@ -60,9 +69,15 @@ func scrapeWays(t *testing.T, address string) []scrapeConfig {
 	for _, step := range endpoint.Relabelings {
 		operator.Relabelings = append(operator.Relabelings, relabeling(step))
 	}
+	if endpoint.Authorization != nil {
+		operator.Authorization = &authorization{Type: endpoint.Authorization.Type, File: tokenFile}
+	}
 	plain := parseAs[struct {
 		Jobs []scrapeConfig `json:"scrape_configs"`
 	}](t, textOf(t, checkout, "deploy/monitoring/prometheus.yaml")).Jobs[0]
+	if plain.Authorization != nil {
+		plain.Authorization.File = tokenFile
+	}
 
 	ways := []scrapeConfig{operator, plain, {Name: "stranger"}}
 	for i, way := range ways {

@@ -3,10 +3,14 @@
 package e2e
 
 import (
+	"errors"
+	"fmt"
+	"net"
 	"strings"
 	"sync"
 	"syscall"
 	"testing"
+	"time"
 )
 
 func TestLosingTheAgentOrTheKubeletRestartsNoWorkload(t *testing.T) {
@@ -94,7 +98,7 @@ func TestOnlyTheNodeIsToldWhoHoldsEachGPU(t *testing.T) {
 	other.wantRestart()
 
 	private := []string{n.namespace, asker.pod, other.pod, string(other.getPod().UID)}
-	for _, route := range []string{"/gpus", "/incidents"} {
+	for _, route := range []string{"/gpus", "/incidents", "/metrics"} {
 		if body := mustRun(t, "curl", "-fsS", "localhost:9479"+route); !strings.Contains(body, other.pod) {
 			t.Errorf("from the node, %s leaves out %s:\n%s", route, other.pod, body)
 		}
@@ -107,5 +111,51 @@ func TestOnlyTheNodeIsToldWhoHoldsEachGPU(t *testing.T) {
 				t.Errorf("from a pod, %s gives away %q:\n%s", route, name, body)
 			}
 		}
+	}
+
+	wantVerdictsOnlyForTheirOwnPod(t, asker, other)
+	wantNamesInMetricsForTheToken(t, asker, other)
+}
+
+func wantVerdictsOnlyForTheirOwnPod(t *testing.T, asker, other *workload) {
+	t.Helper()
+	query := func(pod string) string { return "/probe/live?namespace=" + asker.namespace + "&pod=" + pod }
+	fromPod := func(pod string) string {
+		return asker.exec("sh", "-c", `wget -SqO- "http://$GPUWITNESS_HOST:9479`+query(pod)+`" 2>&1 | grep -v Date:`)
+	}
+	if own := fromPod(asker.pod); !hasLine(own, "X-Gpuwitness-Verdict: ok") {
+		t.Errorf("a pod that gives its own name gets:\n%s", own)
+	}
+	guess, nobody := fromPod(other.pod), fromPod("no-such-pod")
+	if guess != nobody || !hasLine(guess, "200 OK") || !hasLine(guess, "X-Gpuwitness-Verdict: unknown") {
+		t.Errorf("a neighbour's name gets:\n%s\nand that of no pod:\n%s", guess, nobody)
+	}
+	// The kubelet may call any of the node's addresses.
+	for _, host := range []string{"localhost", asker.getPod().Status.HostIP} {
+		if answer := mustRun(t, "curl", "-si", "--noproxy", "*", net.JoinHostPort(host, "9479")+query(asker.pod)); !hasLine(answer, "X-Gpuwitness-Verdict: ok") {
+			t.Errorf("the node, at %s, gets:\n%s", host, answer)
+		}
+	}
+}
+
+// wantNamesInMetricsForTheToken makes the Secret while the agent runs, as the manual says to.
+func wantNamesInMetricsForTheToken(t *testing.T, asker, other *workload) {
+	t.Helper()
+	const secret, token = "gpuwitness-metrics", "only-for-this-test"
+	isTold := func(token string) bool {
+		return strings.Contains(asker.exec("sh", "-c", `wget -qO- --header "Authorization: Bearer `+token+`" http://$GPUWITNESS_HOST:9479/metrics`), other.pod)
+	}
+	kubectl(t, "create", "secret", "generic", "-n", agentNamespace, secret, "--from-literal=token="+token)
+	t.Cleanup(func() { kubectl(t, "delete", "secret", "-n", agentNamespace, secret) })
+	waitFor(t, "the token to reach the agent", func() error {
+		// A change to the pod spares the wait for the kubelet's next round.
+		kubectl(t, "annotate", "pods", "-n", agentNamespace, "--all", "--overwrite", fmt.Sprint("poked=", time.Now().UnixNano()))
+		if !isTold(token) {
+			return errors.New("/metrics names no pod")
+		}
+		return nil
+	})
+	if isTold("another") {
+		t.Error("any token shows pod names")
 	}
 }

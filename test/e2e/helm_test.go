@@ -147,7 +147,7 @@ func wantNoTrace(t *testing.T, pod corev1.Pod) {
 	if node := readNode(t); isTainted(node) || strings.Contains(fmt.Sprint(node.Status.Conditions, pod.Status.Conditions), "GPU") {
 		t.Errorf("left: the taints %v, and the conditions %v and %v", node.Spec.Taints, node.Status.Conditions, pod.Status.Conditions)
 	}
-	const kinds = "daemonsets,pods,configmaps,serviceaccounts,resourcequotas,roles,rolebindings,clusterroles,clusterrolebindings," +
+	const kinds = "daemonsets,pods,configmaps,secrets,serviceaccounts,resourcequotas,roles,rolebindings,clusterroles,clusterrolebindings," +
 		"validatingadmissionpolicies,validatingadmissionpolicybindings,mutatingadmissionpolicies,mutatingadmissionpolicybindings"
 	if left := kubectl(t, "get", kinds, "-A", "-l", "app.kubernetes.io/instance="+helmRelease, "-o", "name"); left != "" {
 		t.Errorf("left: %s", left)
@@ -201,4 +201,45 @@ func TestUnprivilegedAgentOnAnotherPortStillRestartsWhatAFaultHits(t *testing.T)
 	server.wantDescribed("GPURemedyDryRun", "Would evict")
 	awaitTaint(t, false)
 	awaitSlots(t, helmNamespace, 0)
+}
+
+// podMonitorKind is enough of the Prometheus Operator's definition for Helm to install one.
+const podMonitorKind = `{"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
+	"metadata": {"name": "podmonitors.monitoring.coreos.com"},
+	"spec": {"group": "monitoring.coreos.com", "scope": "Namespaced", "names": {"kind": "PodMonitor", "plural": "podmonitors"},
+		"versions": [{"name": "v1", "served": true, "storage": true,
+			"schema": {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}}}]}}`
+
+func TestHelmKeepsTheMetricsTokenAcrossUpgrades(t *testing.T) {
+	const namespace, secret, definition = "monitored", "watch-gpuwitness-metrics", "crd/podmonitors.monitoring.coreos.com"
+	if _, err := run(strings.NewReader(podMonitorKind), "kubectl", "create", "-f", "-"); err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() {
+		mustRun(t, "helm", "uninstall", helmRelease, "-n", namespace, "--ignore-not-found")
+		kubectl(t, "delete", definition, "namespace/"+namespace, "--wait=false", "--ignore-not-found")
+	})
+	kubectl(t, "wait", definition, "--for=condition=Established", "--timeout=100s")
+	upgrade := func(monitored bool) {
+		t.Helper()
+		mustRun(t, "helm", "upgrade", "--install", helmRelease, chartDir, "-n", namespace, "--create-namespace",
+			fmt.Sprint("--set=nodeSelector.no=node,injection.enabled=false,confinement.enabled=false,podMonitor.enabled=", monitored))
+	}
+	token := func() string {
+		t.Helper()
+		return string(decode[corev1.Secret](t, kubectl(t, "get", "secret", "-n", namespace, secret, "-o", "json")).Data["token"])
+	}
+
+	upgrade(true)
+	made := token()
+	if upgrade(true); made == "" || token() != made {
+		t.Errorf("an upgrade changed the token from %q to %q", made, token())
+	}
+
+	t.Log("a Secret that was made by hand is used as it is")
+	upgrade(false)
+	kubectl(t, "create", "secret", "generic", "-n", namespace, secret, "--from-literal=token=mine")
+	if upgrade(true); token() != "mine" {
+		t.Errorf("the token became %q", token())
+	}
 }

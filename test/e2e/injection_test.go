@@ -30,14 +30,15 @@ var inFull = strings.NewReplacer(
 )
 
 // admitPods returns the pods as the API server would store them. label is the
-// pods' own value for injectLabel, if any.
+// pods' own value for injectLabel, if any. A spec may end in ANNOTATED and a map.
 func admitPods(t *testing.T, namespace, label string, specs ...string) (pods []corev1.Pod) {
 	t.Helper()
 	var input strings.Builder
 	for _, spec := range specs {
 		var pod corev1.Pod
 		pod.APIVersion, pod.Kind, pod.Name = "v1", "Pod", "pod"
-		if err := yaml.UnmarshalStrict([]byte(inFull.Replace(spec)), &pod.Spec); err != nil {
+		spec, annotations, _ := strings.Cut(inFull.Replace(spec), " ANNOTATED ")
+		if err := errors.Join(yaml.UnmarshalStrict([]byte(spec), &pod.Spec), yaml.UnmarshalStrict([]byte(annotations), &pod.Annotations)); err != nil {
 			t.Fatalf("%v in %s", err, spec)
 		}
 		pod.Spec.AutomountServiceAccountToken = new(false) // its volume's name is random
@@ -160,6 +161,9 @@ var injectionCases = []injectionCase{
 	{"shared", `containers: [{name: a, image: app:1, resources: {limits: {nvidia.com/gpu.shared: 1}}}]`, "a"},
 	{"renamed", `containers: [{name: a, image: app:1, resources: {limits: {nvidia.com/a100: 1}}}]`, "a"},
 	{"DRA", `{resourceClaims: [{name: gpu, resourceClaimName: gpu}], containers: [{name: a, image: app:1, resources: {claims: [{name: gpu}]}}, {name: b, image: app:1}]}`, "a"},
+	{"DRA by its class", `containers: [{name: a, image: app:1, resources: {limits: {deviceclass.resource.kubernetes.io/gpu.nvidia.com: 1}}}]`, "a"},
+	{"KAI's fraction", `containers: [{name: a, image: app:1}, {name: b, image: app:1}] ANNOTATED {gpu-fraction: "0.5"}`, "a"},
+	{"KAI's memory", `containers: [{name: a, image: app:1}, {name: b, image: app:1}] ANNOTATED {gpu-memory: "2000", gpu-fraction-container-name: b}`, "b"},
 	{"sidecar", `{initContainers: [{name: once, ONE_GPU}, {name: side, restartPolicy: Always, ONE_GPU}], containers: [{name: a, image: app:1}]}`, "side"},
 	{"own readiness, address, mounts and secret", `{imagePullSecrets: [{name: registry}], volumes: [{name: v, emptyDir: {}}], containers: [{name: a, ONE_GPU,
 		readinessProbe: {tcpSocket: {port: 80}}, env: [{name: GPUWITNESS_HOST, value: node}], volumeMounts: [{name: v, mountPath: /gpuwitness-data}]}]}`, "a"},
@@ -168,6 +172,10 @@ var injectionCases = []injectionCase{
 	{"no GPU", `containers: [{name: a, image: app:1}]`, ""},
 	{"zero GPUs", `containers: [{name: a, image: app:1, resources: {limits: {nvidia.com/gpu: 0}}}]`, ""},
 	{"other devices", `containers: [{name: a, image: app:1, resources: {limits: {nvidia.com/hostdev: 1, nvidia.com/gpumem: 1, amd.com/gpu: 1}}}]`, ""},
+	{"another class", `containers: [{name: a, image: app:1, resources: {limits: {deviceclass.resource.kubernetes.io/gpu.amd.com: 1}}}]`, ""},
+	{"KAI's name with no fraction", `containers: [{name: a, image: app:1}] ANNOTATED {gpu-fraction-container-name: a}`, ""},
+	{"KAI's fraction only at the start", `{initContainers: [{name: once, image: app:1}], containers: [{name: a, image: app:1}]}
+		ANNOTATED {gpu-fraction: "0.5", gpu-fraction-container-name: once}`, ""},
 	{"a GPU only at the start", `{initContainers: [{name: once, ONE_GPU}], containers: [{name: a, image: app:1}]}`, ""},
 	{"volume's name taken", `{volumes: [{name: gpuwitness, emptyDir: {}}], containers: [{name: a, ONE_GPU}]}`, ""},
 	{"installer's name taken", `containers: [{name: install-gpuwitness-probe, ONE_GPU}]`, ""},

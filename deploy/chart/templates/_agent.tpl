@@ -21,12 +21,20 @@
   "REMEDY_DRY_RUN" (ternary "true" "" $v.remedy.dryRun)
   "REMEDY_BUDGET" (ternary "" (int $v.remedy.budget | toString) (empty $remedies))
   "METRICS_POD_LABELS" (ternary "" "false" $v.metrics.podLabels)
+  "METRICS_TOKEN_FILE" (ternary "/etc/gpuwitness-metrics/token" "" $v.metrics.podLabels)
 -}}
 {{- range $name, $value := $settings }}
 {{- if $value }}
 GPUWITNESS_{{ $name }}: {{ $value | quote }}
 {{- end }}
 {{- end }}
+{{- end }}
+
+{{/* The runtime class: the user's, or the preset's if NVIDIA's runtime must add NVML. */}}
+{{- define "gpuwitness.runtimeClass" -}}
+{{- $preset := include "gpuwitness.preset" . | fromYaml -}}
+{{- $needsNVIDIARuntime := and (not .Values.privileged) .Values.nvml.enabled -}}
+{{- .Values.runtimeClassName | default (ternary $preset.nvidiaRuntimeClass "" $needsNVIDIARuntime) | default "" -}}
 {{- end }}
 
 {{/* The text of the policy file. */}}

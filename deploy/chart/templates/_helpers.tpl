@@ -32,6 +32,13 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end -}}
 {{- end }}
 
+{{/* The Secret whose token shows pod names in /metrics, or nothing if there are none to show. */}}
+{{- define "gpuwitness.tokenSecret" -}}
+{{- if .Values.metrics.podLabels -}}
+{{- .Values.metrics.tokenSecret | default (printf "%s-metrics" (include "gpuwitness.fullname" .)) -}}
+{{- end -}}
+{{- end }}
+
 {{/* The chosen entry of presets.yaml, filled in from the default one. */}}
 {{- define "gpuwitness.preset" -}}
 {{- $presets := .Files.Get "presets.yaml" | fromYaml -}}

@@ -61,6 +61,9 @@
     {{- fail (printf "extraEnv has %s, which the chart's other values already set" .name) }}
   {{- end }}
 {{- end }}
+{{- if and $v.metrics.tokenSecret (not $v.metrics.podLabels) }}
+  {{- fail "metrics.tokenSecret is set, but metrics.podLabels is false, so the token would show nothing" }}
+{{- end }}
 {{- if and (not $v.serviceAccount.create) (not $v.serviceAccount.name) }}
   {{- fail "serviceAccount.create is false, so give serviceAccount.name" }}
 {{- end }}

@@ -1,5 +1,6 @@
 {{- $preset := include "gpuwitness.preset" . | fromYaml }}
 {{- $needsNVIDIARuntime := and (not .Values.privileged) .Values.nvml.enabled }}
+{{- $annotations := merge (dict) (.Values.podAnnotations | default dict) (ternary ($preset.nvidiaAnnotations | default dict) dict $needsNVIDIARuntime) }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -25,13 +26,13 @@ spec:
     metadata:
       labels:
         {{- merge (include "gpuwitness.selectorLabels" . | fromYaml) (.Values.podLabels | default dict) (.Values.commonLabels | default dict) | toYaml | nindent 8 }}
-      {{- if or .Values.policy .Values.podAnnotations }}
+      {{- if or .Values.policy $annotations }}
       annotations:
         {{- if .Values.policy }}
         # The agent reads its policy once, so a new one needs a new pod.
         checksum/policy: {{ include "gpuwitness.policy" . | sha256sum | quote }}
         {{- end }}
-        {{- with .Values.podAnnotations }}
+        {{- with $annotations }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
       {{- end }}
@@ -40,11 +41,13 @@ spec:
       {{- with .Values.priorityClassName }}
       priorityClassName: {{ . | quote }}
       {{- end }}
-      {{- with .Values.runtimeClassName | default (ternary $preset.nvidiaRuntimeClass "" $needsNVIDIARuntime) }}
+      {{- with include "gpuwitness.runtimeClass" . }}
       runtimeClassName: {{ . | quote }}
       {{- end }}
       # A hostPort would hide the caller, and only the node may see pod names.
       hostNetwork: true
+      # The GPU Operator offers DCGM as a Service, which the node's own DNS does not know.
+      dnsPolicy: {{ .Values.dnsPolicy | default "ClusterFirstWithHostNet" }}
       # An Xid names a host pid, whose cgroup says which container faulted.
       hostPID: true
       # A Service named gpuwitness-… must not set the agent's variables.
@@ -159,6 +162,11 @@ spec:
               mountPath: /etc/gpuwitness
               readOnly: true
             {{- end }}
+            {{- if include "gpuwitness.tokenSecret" . }}
+            - name: metrics-token
+              mountPath: /etc/gpuwitness-metrics
+              readOnly: true
+            {{- end }}
             {{- with .Values.extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -179,6 +187,12 @@ spec:
         - name: policy
           configMap:
             name: {{ include "gpuwitness.fullname" . }}-policy
+        {{- end }}
+        {{- with include "gpuwitness.tokenSecret" . }}
+        # Until this Secret exists, /metrics names pods only to the node. It can be
+        # made or changed while the agent runs.
+        - name: metrics-token
+          secret: {secretName: {{ . | quote }}, optional: true}
         {{- end }}
         {{- with .Values.extraVolumes }}
         {{- toYaml . | nindent 8 }}

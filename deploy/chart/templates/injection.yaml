@@ -2,6 +2,8 @@
 {{- if $api }}
 {{- $name := printf "%s-probe" (include "gpuwitness.fullname" .) }}
 {{- $port := ternary list (list "--port" (int .Values.port | toString)) (eq (int .Values.port) 9479) }}
+{{- /* On unless it is false: `helm upgrade --reuse-values` may bring no value for it. */}}
+{{- $fractions := ne (toString .Values.injection.fractions) "false" }}
 {{- $timing := printf "periodSeconds: %d, timeoutSeconds: %d, failureThreshold: %d" (int .Values.injection.periodSeconds) (int .Values.injection.timeoutSeconds) (int .Values.injection.failureThreshold) }}
 # Adds the probe to each GPU container that has no liveness probe of its own.
 apiVersion: {{ $api }}
@@ -40,12 +42,22 @@ spec:
           {"path": dyn("/spec/containers/" + string(i)), "spec": dyn(c)}) +
         object.spec.?initContainers.orValue([]).transformList(i, c, c.?restartPolicy.orValue("") == "Always",
           {"path": dyn("/spec/initContainers/" + string(i)), "spec": dyn(c)})
+    {{- if $fractions }}
+    # KAI gives a fraction of a GPU to the container that the pod names, or else to its first.
+    - name: fractionHolder
+      expression: >-
+        ["gpu-fraction", "gpu-memory"].exists(key, key in object.metadata.?annotations.orValue({})) ?
+        object.metadata.annotations[?"gpu-fraction-container-name"].orValue(object.spec.containers[0].name) : ""
+    {{- end }}
     # An extended resource always has a limit, so requests need no look.
     - name: gpuContainers
       expression: >-
         variables.containers.filter(c,
           {{- if .Values.injection.claims }}
           size(c.spec.?resources.?claims.orValue([])) > 0 ||
+          {{- end }}
+          {{- if $fractions }}
+          c.spec.name == variables.fractionHolder ||
           {{- end }}
           c.spec.?resources.?limits.orValue({}).exists(name,
             name.matches({{ printf "^(%s)$" (join "|" .Values.injection.resources) | toJson }}) &&

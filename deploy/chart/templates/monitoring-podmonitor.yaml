@@ -15,6 +15,12 @@ spec:
       {{- with .Values.podMonitor.interval }}
       interval: {{ . | quote }}
       {{- end }}
+      {{- with include "gpuwitness.tokenSecret" . }}
+      # Without the token, the agent names no pod, and no alert finds a namespace's owner.
+      authorization:
+        type: Bearer
+        credentials: {name: {{ . | quote }}, key: token}
+      {{- end }}
       honorLabels: true
       relabelings:
         # The alert GPUWitnessDown needs both, to name the node of a scrape that fails.
