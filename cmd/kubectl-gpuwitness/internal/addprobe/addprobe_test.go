@@ -140,6 +140,23 @@ func TestFractionsAndDeviceClassesAreGPUs(t *testing.T) {
 	}
 }
 
+func TestASandboxedContainerIsToldWhoItIs(t *testing.T) {
+	fromField := func(name, path string) corev1.EnvVar {
+		return corev1.EnvVar{Name: name, ValueFrom: &corev1.EnvVarSource{FieldRef: &corev1.ObjectFieldSelector{FieldPath: path}}}
+	}
+	host, uid := fromField("GPUWITNESS_HOST", "status.hostIP"), fromField("GPUWITNESS_POD_UID", "metadata.uid")
+	const sandboxed = "runtimeClassName: gvisor"
+	for text, want := range map[string][]corev1.EnvVar{
+		gpuPod("", ""):        {host},
+		gpuPod("", sandboxed): {host, uid, {Name: "GPUWITNESS_CONTAINER", Value: "a"}},
+		gpuPod("env: [{name: GPUWITNESS_CONTAINER, value: b}]", sandboxed): {{Name: "GPUWITNESS_CONTAINER", Value: "b"}, host, uid},
+	} {
+		if diff := cmp.Diff(want, filterPod(t, text, everything).Spec.Containers[0].Env); diff != "" {
+			t.Errorf("%s(-want +got):\n%s", text, diff)
+		}
+	}
+}
+
 func TestAFoldedCheckIsNoStricterThanItWas(t *testing.T) {
 	const timings = "initialDelaySeconds: 90, periodSeconds: 7, failureThreshold: 9, terminationGracePeriodSeconds: 11"
 	for _, c := range []struct {

@@ -18,7 +18,9 @@ import (
 )
 
 const (
-	podIPVariable = "GPUWITNESS_POD_IP"
+	podIPVariable     = "GPUWITNESS_POD_IP"
+	podUIDVariable    = "GPUWITNESS_POD_UID"
+	containerVariable = "GPUWITNESS_CONTAINER"
 
 	// extraSeconds is added to a folded probe's timeout, for a process to start. It
 	// takes the shortest timeout to the least that the probe needs.

@@ -155,6 +155,9 @@ func (f *filter) wire(c container, spec *corev1.PodSpec) bool {
 	}
 	if changed {
 		c.addVariable(wiring.HostVariable, "status.hostIP")
+		if spec.RuntimeClassName != nil {
+			c.addIdentity()
+		}
 		if !slices.ContainsFunc(c.VolumeMounts, isOurMount) {
 			c.written.Append("volumeMounts", splice.Literal("name: "+wiring.Volume+"\nmountPath: "+wiring.Directory+"\nreadOnly: true"))
 		}
@@ -162,8 +165,23 @@ func (f *filter) wire(c container, spec *corev1.PodSpec) bool {
 	return changed
 }
 
+// addIdentity serves a pod with a runtime class. That may be a sandbox, such as
+// gVisor, which hides the mounts that tell the probe who it is.
+func (c container) addIdentity() {
+	c.addVariable(podUIDVariable, "metadata.uid")
+	if !c.hasVariable(containerVariable) {
+		variable := splice.Literal("name: " + containerVariable)
+		variable.Set("value", splice.String(c.Name))
+		c.written.Append("env", variable)
+	}
+}
+
 func (c container) addVariable(name, field string) {
-	if !slices.ContainsFunc(c.written.Get("env").Items(), func(v *splice.Value) bool { return v.Get("name").Text() == name }) {
+	if !c.hasVariable(name) {
 		c.written.Append("env", splice.Literal("name: "+name+"\nvalueFrom:\n fieldRef:\n  fieldPath: "+field))
 	}
+}
+
+func (c container) hasVariable(name string) bool {
+	return slices.ContainsFunc(c.written.Get("env").Items(), func(v *splice.Value) bool { return v.Get("name").Text() == name })
 }
