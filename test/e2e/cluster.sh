@@ -33,6 +33,7 @@ usage() {
 usage: cluster.sh install          fetch Kubernetes, containerd, buildah, Helm and Prometheus
        cluster.sh check            say why the cluster cannot run here, if so
        cluster.sh up | down        start a fresh cluster; stop it, keeping its logs
+       cluster.sh up-control-plane start one with no node, which needs no cgroups
        cluster.sh load ARCHIVE...  import images; pods need pause:e2e
        cluster.sh exec CMD...      run a command on the node, with kubectl set up
        cluster.sh restart-kubelet  pods keep running; any flags last until the next restart
@@ -281,8 +282,7 @@ start_kubelet() {
     --hostname-override="$NODE" --node-ip="$NODE_IP" "$@"
 }
 
-stage_daemons() {
-  daemon containerd --config "$CONF/containerd.toml"
+stage_control_plane() {
   daemon etcd --data-dir /run/etcd --logger zap
   # Pod Security admission is on by default.
   daemon kube-apiserver --etcd-servers=http://127.0.0.1:2379 \
@@ -295,10 +295,6 @@ stage_daemons() {
     --kubelet-certificate-authority="$PKI/ca.crt" --kubelet-preferred-address-types=InternalIP \
     --service-account-issuer=https://kubernetes.default.svc \
     --service-account-key-file="$PKI/tokens.key" --service-account-signing-key-file="$PKI/tokens.key"
-  wait_for 30 containerd ctr version
-}
-
-stage_node() {
   wait_for 120 "the API server" kubectl get --raw /readyz
   daemon kube-controller-manager --kubeconfig="$CONF/controller-manager.kubeconfig" \
     --leader-elect=false --secure-port=0 --use-service-account-credentials \
@@ -306,6 +302,12 @@ stage_node() {
     --flex-volume-plugin-dir=/var/lib/kubelet/volume-plugins
   daemon kube-scheduler --kubeconfig="$CONF/scheduler.kubeconfig" \
     --leader-elect=false --secure-port=0
+  wait_for 120 "the default service account" kubectl get serviceaccount/default configmap/kube-root-ca.crt
+}
+
+stage_node() {
+  daemon containerd --config "$CONF/containerd.toml"
+  wait_for 30 containerd ctr version
   start_kubelet
   wait_for 120 "the node to register" kubectl get node "$NODE"
   # The zeros keep kube-proxy away from the machine's conntrack settings.
@@ -314,7 +316,6 @@ stage_node() {
     --iptables-localhost-nodeports=false --conntrack-max-per-core=0 \
     --conntrack-tcp-timeout-established=0 --conntrack-tcp-timeout-close-wait=0
   wait_for 120 "the node to be schedulable" node_schedulable
-  wait_for 120 "the default service account" kubectl get serviceaccount/default configmap/kube-root-ca.crt
   wait_for 60 "the API's Service address" kubectl --server="https://$API_SERVICE_IP" \
     --request-timeout=2s get --raw /readyz
 }
@@ -343,9 +344,13 @@ cmd_load() {
 # ---------------------------------------------------------------- up and down
 
 cmd_check() {
-  local path
   [[ -d /sys/fs/cgroup/memory ]] ||
     die "this machine has cgroup v2 alone, and the cluster nests its cgroups under v1; use a cgroup v1 or hybrid machine"
+  check_control_plane
+}
+
+check_control_plane() {
+  local path
   unshare --net --mount --pid --cgroup --fork true 2>/dev/null ||
     die "cannot create namespaces; run on a machine or in a privileged container"
   for path in "$SELF" "$E2E_STATE" "$E2E_TOOLS"; do
@@ -355,8 +360,7 @@ cmd_check() {
   if [[ -n $(missing_debs) ]] || ! have_tools; then die "tools are missing; run: $SELF install"; fi
 }
 
-cmd_up() {
-  cmd_check
+make_state() {
   if init_pid >/dev/null; then die "already up; if nobody is using it, run: $SELF down"; fi
   cmd_down
   if [[ -f $E2E_STATE/is-cluster-state ]]; then
@@ -367,12 +371,13 @@ cmd_up() {
   umask 022
   mkdir -p "$PKI" "$CONF/cni" "$E2E_STATE/log" "$E2E_STATE/var-lib/kubelet"
   chmod 700 "$E2E_STATE"
-  touch "$E2E_STATE/is-cluster-state"
+  touch "$E2E_STATE"/{is-cluster-state,cgroups}
 
   trap 'echo "cluster: up failed; logs: $E2E_STATE/log" >&2; cmd_down' EXIT
   write_pki 2>"$E2E_STATE/log/pki.log"
-  write_node_config
-  make_cgroups
+}
+
+start_control_plane() {
   (
     join_cgroups
     cd /
@@ -380,7 +385,23 @@ cmd_up() {
       unshare --net --mount --pid --ipc --uts --cgroup --fork bash "$SELF" _stage init
   ) </dev/null >"$E2E_STATE/log/init.log" 2>&1
   wait_for 15 "the namespaces" init_pid
-  inside bash "$SELF" _stage daemons
+  inside bash "$SELF" _stage control_plane
+}
+
+cmd_up_control_plane() {
+  check_control_plane
+  make_state
+  start_control_plane
+  trap - EXIT
+  echo "cluster: the control plane is ready at $NODE_IP after $SECONDS s"
+}
+
+cmd_up() {
+  cmd_check
+  make_state
+  write_node_config
+  make_cgroups
+  start_control_plane
   inside bash "$SELF" _stage node
   trap - EXIT
   echo "cluster: node $NODE is ready at $NODE_IP after $SECONDS s"
@@ -404,6 +425,7 @@ verb=$1
 shift
 case $verb in
   install | check | up | down | exec | load) "cmd_$verb" "$@" ;;
+  up-control-plane) cmd_up_control_plane ;;
   restart-kubelet)
     if on_node; then restart_kubelet "$@"; else cmd_exec bash "$SELF" restart-kubelet "$@"; fi
     ;;
