@@ -1,7 +1,7 @@
 version: "2"
 
 run:
-  build-tags: [e2e, gpu, deploy]
+  build-tags: [e2e, gpu, deploy, vm]
 
 linters:
   default: standard

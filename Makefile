@@ -29,6 +29,7 @@ CONTAINER_TOOL ?= docker
 IMAGE          ?= gpuwitness:$(VERSION)
 IMAGE_FLAGS    ?=
 E2E_FLAGS      ?=
+VM_FLAGS       ?=
 CHAOS_FLAGS    ?=
 BENCH_FLAGS    ?=
 GO_LDFLAGS     ?=
@@ -47,7 +48,7 @@ WITH_TOOLS := PATH="$$PATH:$${E2E_TOOLS:-/opt/gpuwitness-e2e}/bin"
 # Every shell script, whatever its name.
 SCRIPTS     = $(shell grep -rlIE --exclude='*.go' --exclude='*.md' $(addprefix --exclude-dir=,.git bin dist) '^.!/.*[/ ](ba)?sh$$' .)
 
-.PHONY: build build-node build-plugin compiler install-compiler simnode test test-deploy test-release test-gpu chaos fuzz
+.PHONY: build build-node build-plugin compiler install-compiler simnode test test-deploy test-release test-vm test-gpu chaos simulate fuzz
 .PHONY: bench docs manifests lint vuln demo demo-up image dist e2e clean help
 
 build: build-node build-plugin ## Build the programs into bin/
@@ -86,11 +87,17 @@ test-deploy: ## Test the chart, alerts and dashboard (needs Helm, Prometheus and
 test-release: ## Build a release for this platform and use it outside the checkout (needs Helm, git and the cross compiler)
 	$(WITH_TOOLS) CGO_ENABLED=0 go test -tags deploy -count=1 -timeout 20m -run '^TestRelease' ./test/deploy/...
 
+test-vm: ## Test on a real kernel with cgroup v2, in an emulated guest (root, Debian)
+	test/vm/run.sh $(VERSION) $(VM_FLAGS)
+
 test-gpu: build-node ## Raise real Xids on an idle GPU; skips where there is none
 	go test -tags gpu -count=1 -v ./test/gpu
 
 chaos: ## Inject faults at full size and print the figures (SEED=N repeats a run)
 	go test -count=1 -v -parallel 1 -timeout 30m $(CHAOS_FLAGS) ./test/blackbox -run '^TestChaos' -long -seed $(SEED)
+
+simulate: ## Run a million simulated stories and print what was spared (SEED=N repeats a run)
+	go test -count=1 -v -timeout 60m ./test/simulation -run '^TestStories$$' -stories 1000000 -seed $(SEED)
 
 fuzz: ## Fuzz the log parser for ten minutes
 	go test ./internal/scan -run '^$$' -fuzz FuzzLog -fuzztime 10m -fuzzminimizetime 20x
@@ -105,7 +112,7 @@ docs: ## Generate docs/xids.md from the catalog
 	go test ./internal/xid -run TestTheReferenceIsUpToDate -update
 
 lint: ## Run go vet, golangci-lint and shellcheck
-	go vet -tags e2e,gpu,deploy ./...
+	go vet -tags e2e,gpu,deploy,vm ./...
 	golangci-lint run ./...
 	shellcheck $(SCRIPTS)
 

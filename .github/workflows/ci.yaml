@@ -60,3 +60,24 @@ jobs:
         with:
           name: cluster-logs
           path: /var/tmp/gpuwitness-e2e/log/*.log
+
+  # The guest is put together from the machine's own Debian packages, and GitHub's
+  # hosted runners have Ubuntu. So this uses the runner of the job above.
+  vm:
+    if: github.event_name == 'push'
+    runs-on: [self-hosted, linux, cgroup-v1]
+    concurrency: vm
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-go@v5
+        with:
+          go-version-file: go.mod
+          cache: false
+      - run: test/vm/install.sh
+      - run: make test-vm
+      - if: failure()
+        uses: actions/upload-artifact@v4
+        with:
+          name: guest-logs
+          path: /var/tmp/gpuwitness-vm/log/*.log
