@@ -34,7 +34,7 @@ func (p program) check(ctx context.Context, opts options) int {
 	if subject.own {
 		show("termination log", p.checkTerminationLog(subject.terminationLog))
 	}
-	p.checkAgent(ctx, query, opts, show)
+	p.checkAgent(ctx, subject, query, opts, show)
 	if opts.devices {
 		show("devices", p.deviceVerdict(ctx, opts))
 	}
@@ -52,7 +52,7 @@ func (p program) check(ctx context.Context, opts options) int {
 }
 
 // checkAgent shows whether the agent answers and, if query names a pod, what.
-func (p program) checkAgent(ctx context.Context, query model.Query, opts options, show func(string, model.Verdict)) {
+func (p program) checkAgent(ctx context.Context, s subject, query model.Query, opts options, show func(string, model.Verdict)) {
 	agent, err := p.findAgent(opts)
 	if err != nil {
 		show("agent", failed("%v", err))
@@ -64,7 +64,7 @@ func (p program) checkAgent(ctx context.Context, query model.Query, opts options
 	verdicts := make([]model.Verdict, len(checks))
 	for i, check := range checks {
 		query.Check = check
-		if verdicts[i], err = ask(ctx, agent, query); err != nil {
+		if verdicts[i], err = s.ask(ctx, agent, query); err != nil {
 			break
 		}
 	}

@@ -3,6 +3,7 @@ package probe
 import (
 	"net/http"
 	"net/http/httptest"
+	"net/netip"
 	"strings"
 	"testing"
 	"time"
@@ -11,6 +12,9 @@ import (
 
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
+
+// byAddress lets cmp compare queries.
+var byAddress = cmp.Comparer(func(a, b netip.Addr) bool { return a == b })
 
 // serve puts rawQuery to a handler whose judge gives verdict, and returns the
 // reply and what the judge was asked.
@@ -68,7 +72,7 @@ func TestTheJudgeGetsWhatWasAsked(t *testing.T) {
 	} {
 		want.Check = model.Readiness
 		got, asked := serve(t, raw, model.Verdict{})
-		if diff := cmp.Diff([]model.Query{want}, asked); diff != "" {
+		if diff := cmp.Diff([]model.Query{want}, asked, byAddress); diff != "" {
 			t.Errorf("%q: %s(-want +got):\n%s", raw, got.Body, diff)
 		}
 	}

@@ -62,7 +62,7 @@ func (p program) agentVerdict(ctx context.Context, check model.Check, opts optio
 		return unknown("%v", err)
 	}
 	age, _ := p.age(subject, opts) // the agent can do without; the verb check says why
-	verdict, err := ask(ctx, agent, model.Query{Check: check, Who: subject.who, Age: age, FailOn: opts.failOn})
+	verdict, err := subject.ask(ctx, agent, model.Query{Check: check, Who: subject.who, Age: age, FailOn: opts.failOn})
 	if err != nil {
 		return unknown("%v", err)
 	}

@@ -29,7 +29,7 @@ func TestAFaultFailsTheProbeWithItsReason(t *testing.T) {
 			Age:    model.Some(90 * time.Second),
 			FailOn: model.FailOnAny,
 		}}
-		if diff := cmp.Diff(want, c.questions()); diff != "" {
+		if diff := cmp.Diff(want, c.questions(), byAddress); diff != "" {
 			t.Errorf("questions (-want +got):\n%s", diff)
 		}
 	}
@@ -48,7 +48,7 @@ func TestOnlyItsOwnAgeIsSent(t *testing.T) {
 		c.agentSays(healthy)
 		c.run(strings.Fields("live "+flags)...).want(t, exitOK, "no fault", "")
 		want.Check = model.Liveness
-		if diff := cmp.Diff([]model.Query{want}, c.questions()); diff != "" {
+		if diff := cmp.Diff([]model.Query{want}, c.questions(), byAddress); diff != "" {
 			t.Errorf("%s (-want +got):\n%s", flags, diff)
 		}
 	}

@@ -2,6 +2,7 @@ package probe
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -17,7 +18,15 @@ type subject struct {
 	// then are the probe's age and termination log that container's.
 	own            bool
 	terminationLog string
+	// ownUID is the UID of the probe's own pod, if who gives that pod by name.
+	ownUID string
 }
+
+// A sandbox such as gVisor hides the kubelet's mounts. These variables then say who is asking.
+const (
+	podUIDVariable    = "GPUWITNESS_POD_UID"
+	containerVariable = "GPUWITNESS_CONTAINER"
+)
 
 func (p program) identity() (identity, error) {
 	mountinfo, err := os.ReadFile(procFS(p.procDir).path("self", "mountinfo"))
@@ -27,16 +36,16 @@ func (p program) identity() (identity, error) {
 // subject lays the flags over what the container knows of itself.
 func (p program) subject(flags model.ContainerRef) (subject, error) {
 	self, readErr := p.identity()
-	who := flags
-	who.Container = cmp.Or(flags.Container, self.container)
+	uid := cmp.Or(self.podUID, p.getenv(podUIDVariable))
+	who, ownUID := flags, ""
+	who.Container = cmp.Or(flags.Container, self.container, p.getenv(containerVariable))
 	ownPod := flags.Pod == ""
 	if ownPod {
-		who.UID = self.podUID
-	} else {
-		hostname, _ := p.hostname() // without one, the pod counts as another
-		ownPod = hostname == flags.Pod
+		who.UID = uid
+	} else if hostname, _ := p.hostname(); hostname == flags.Pod { // without one, the pod counts as another
+		ownPod, ownUID = true, uid
 	}
-	inPod := ownPod || self.podUID != "" || p.getenv("KUBERNETES_SERVICE_HOST") != ""
+	inPod := ownPod || uid != "" || p.getenv("KUBERNETES_SERVICE_HOST") != ""
 
 	switch {
 	case who.UID == "" && who.Pod == "":
@@ -46,10 +55,22 @@ func (p program) subject(flags model.ContainerRef) (subject, error) {
 		// Asking about the whole pod would let a sibling's fault kill this container.
 		return subject{}, errors.New("cannot tell which container this is (/proc/self/mountinfo shows no termination log that is clearly its own); pass --container")
 	case ownPod && who.Container == self.container:
-		return subject{who: who, own: true, terminationLog: self.terminationLog}, nil
+		return subject{who: who, own: true, terminationLog: self.terminationLog, ownUID: ownUID}, nil
 	default:
-		return subject{who: who}, nil
+		return subject{who: who, ownUID: ownUID}, nil
 	}
+}
+
+// ask puts a query about the subject to the agent. By name, the agent answers only
+// an address that it knows to be the pod's, so a pod that gets nothing tries its
+// UID. That cannot come first: a static pod may be known by its mirror's.
+func (s subject) ask(ctx context.Context, agent string, query model.Query) (model.Verdict, error) {
+	verdict, err := ask(ctx, agent, query)
+	if err != nil || verdict.Outcome != model.Unknown || s.ownUID == "" {
+		return verdict, err
+	}
+	query.Who.UID = s.ownUID
+	return ask(ctx, agent, query)
 }
 
 // age returns the subject's age, if it can be known from here.
