@@ -17,6 +17,7 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/clock"
 	"github.com/gpuwitness/gpuwitness/internal/health"
 	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/source/kmsg"
 	"github.com/gpuwitness/gpuwitness/internal/version"
 )
 
@@ -59,12 +60,17 @@ func Run(ctx context.Context, config Config) error {
 	defer stop()
 
 	j, saved := journal.Open(config.StateDir)
+	verdicts.IsAlive = func(process model.Process) bool { return isAlive(config.ProcRoot, process) }
 	tracker := health.NewTracker(verdicts, clock.Now())
 	var position model.LogPosition
 	if saved.State != nil {
 		position = tracker.Restore(*saved.State, saved.Incidents)
 	}
-	k, sources := startKeeper(j), newSources(config, verdicts.Policy, cluster, position)
+	past := kmsg.History
+	if saved.Lost {
+		past = kmsg.Evidence
+	}
+	k, sources := startKeeper(j), newSources(config, cluster, kmsg.New(config.Kmsg, position, past))
 	l := newLoop(tracker, k, sources, log)
 	wg.Go(func() { l.run(ctx) })
 	note := newReleaseNote(config.StateDir, verdicts.BootID)
@@ -77,7 +83,7 @@ func Run(ctx context.Context, config Config) error {
 		writers.start(ctx, &wg, cluster, reporter, l, log)
 		wg.Go(func() { reportSilentProbes(ctx, roll, reporter, log) })
 	}
-	if position.Empty != 0 {
+	if position.Empty != 0 || saved.Lost {
 		// A verdict that the last agent gave but had not saved is in the log's backlog.
 		awaitSources(ctx, l, backlogWait, model.KernelLog)
 	}

@@ -27,9 +27,9 @@ func (a *admin) Clear(ctx context.Context, caller string, request api.ClearReque
 		gpus := a.loop.Snapshot().GPUs
 		if i := slices.IndexFunc(gpus, func(gpu model.GPU) bool { return gpu.Name().ID() == name.ID() }); i >= 0 {
 			cleared.Now = gpus[i].State.String()
-			if trouble := troubleIn(gpus[i].Device); len(trouble) > 0 {
+			if symptoms := gpus[i].Symptoms; len(symptoms) > 0 {
 				answer.Warnings = append(answer.Warnings, fmt.Sprintf("at the last reading of %s, %s. Unless that has ended, its state will come back.",
-					name.Short(), strings.Join(trouble, ", and ")))
+					name.Short(), strings.Join(symptoms, ", and ")))
 			}
 		}
 		answer.GPUs = append(answer.GPUs, cleared)
@@ -60,29 +60,4 @@ func choose(gpus []model.GPU, request api.ClearRequest) (chosen []model.GPU, err
 		}
 	}
 	return chosen, nil
-}
-
-// troubleIn lists what the driver itself holds against a GPU.
-func troubleIn(device model.Device) (trouble []string) {
-	if device.Lost {
-		return []string{"the driver said that it is lost"} // and its readings are old
-	}
-	readings := device.Readings
-	for _, symptom := range [...]struct {
-		shows bool
-		words string
-	}{
-		{readings.Repairs.Failed.Value, "row remapping had failed"},
-		{readings.ECC.SRAMThresholdExceeded.Value, "its SRAM errors were past the threshold"},
-		{readings.Repairs.Pending.Value, "a memory repair was waiting for a reset"},
-		{readings.Recovery.Value != model.RecoveryNone, "the driver asked for a recovery action"},
-		{readings.Throttle.Value&(model.ThrottleSoftwareThermal|model.ThrottleHardwareThermal) != 0, "it was too hot"},
-		{readings.Throttle.Value&model.ThrottlePowerBrake != 0, "its power brake was on"},
-		{readings.Fabric.Value == model.FabricFailed, "it had failed to join the NVLink fabric"},
-	} {
-		if symptom.shows {
-			trouble = append(trouble, symptom.words)
-		}
-	}
-	return trouble
 }

@@ -118,6 +118,10 @@ func (l *loop) enqueue(ctx context.Context, observation model.Observation) {
 func (l *loop) run(ctx context.Context) {
 	defer l.saveForTheLastTime()
 	for {
+		queue := l.queue
+		if l.tracker.Backlogged() && !l.isDiskStuck(clock.Uptime()) {
+			queue = nil // the sources wait, so that no incident is dropped before it is saved
+		}
 		select {
 		case <-ctx.Done():
 			return
@@ -127,9 +131,12 @@ func (l *loop) run(ctx context.Context) {
 		case done := <-l.saves:
 			l.awaitNext = append(l.awaitNext, done)
 		case <-time.After(l.untilDue()):
+			if queue != nil {
+				l.drain(ctx, nil) // a verdict may be waiting for the log to have been read further
+			}
 		case <-l.keeper.written:
 			l.finishSave()
-		case first := <-l.queue:
+		case first := <-queue:
 			if l.drain(ctx, first); l.showProbesFirst() {
 				continue
 			}
@@ -141,7 +148,7 @@ func (l *loop) run(ctx context.Context) {
 // answer keeps a request behind what was queued before it.
 func (l *loop) answer(ctx context.Context, r request) {
 	defer close(r.done)
-	if len(l.queue) > 0 {
+	if len(l.queue) > 0 && (r.observation != nil || !l.tracker.Backlogged()) {
 		l.drain(ctx, <-l.queue)
 	} else if r.observation == nil {
 		return
@@ -187,7 +194,9 @@ func (l *loop) drain(ctx context.Context, first model.Observation) {
 		return // sources have begun to drop what they read, and the cursor must not pass that
 	}
 	now := clock.Now()
-	l.tracker.Observe(now, first)
+	if first != nil {
+		l.tracker.Observe(now, first)
+	}
 	for range waiting {
 		l.tracker.Observe(now, <-l.queue)
 	}
@@ -197,7 +206,7 @@ func (l *loop) drain(ctx context.Context, first model.Observation) {
 func (l *loop) publish() {
 	now := clock.Now()
 	l.shown.Known = false
-	isStuck := l.saving != nil && now.Boot-l.saveBegan > slowDisk
+	isStuck := l.isDiskStuck(now.Boot)
 	if isStuck {
 		l.tracker.Observe(now, model.SourceStatus{
 			Source: model.Journal, State: model.SourceDown,
@@ -216,6 +225,10 @@ func (l *loop) publish() {
 		l.keeper.changes <- l.tracker.Save()
 	}
 	l.changes.record(&snapshot.Snapshot)
+}
+
+func (l *loop) isDiskStuck(now model.Uptime) bool {
+	return l.saving != nil && now-l.saveBegan > slowDisk
 }
 
 func (l *loop) finishSave() {

@@ -1,8 +1,13 @@
 package agent
 
 import (
+	"io/fs"
+	"os"
 	"sync"
 	"time"
+
+	"github.com/prometheus/procfs"
+	"golang.org/x/sys/unix"
 
 	"github.com/gpuwitness/gpuwitness/internal/model"
 	"github.com/gpuwitness/gpuwitness/internal/xid"
@@ -16,15 +21,44 @@ const pidMemory = 50 * time.Millisecond
 // A pidCache looks up the pids in observations while their processes still exist.
 type pidCache struct {
 	procRoot string
-	policy   xid.Policy
+	// foreignPIDs says that the log's pids are not those of procRoot.
+	foreignPIDs bool
 
 	mu      sync.Mutex
 	expires time.Time
 	found   map[int]*model.Process
 }
 
-func newPIDCache(procRoot string, policy xid.Policy) *pidCache {
-	return &pidCache{procRoot: procRoot, policy: policy, found: map[int]*model.Process{}}
+func newPIDCache(procRoot, kernelLog string) *pidCache {
+	info, err := os.Stat(kernelLog)
+	isRealLog := err == nil && info.Mode()&fs.ModeDevice != 0
+	return &pidCache{procRoot: procRoot, foreignPIDs: isRealLog && isNested(procRoot), found: map[int]*model.Process{}}
+}
+
+// isNested reports whether procRoot shows a nested pid namespace, as on a node that is
+// itself a container. The driver logs pids of the first namespace, the only one in
+// which pid 2 is the kernel's own kthreadd.
+func isNested(procRoot string) bool {
+	const kernelThread = 0x00200000 // PF_KTHREAD
+	var mount unix.Statfs_t
+	if unix.Statfs(procRoot, &mount) != nil || mount.Type != unix.PROC_SUPER_MAGIC {
+		return false
+	}
+	proc, err := procfs.NewFS(procRoot)
+	if err != nil {
+		return true
+	}
+	second, err := proc.Proc(2)
+	if err != nil {
+		return true
+	}
+	stat, err := second.Stat()
+	return err != nil || stat.Flags&kernelThread == 0
+}
+
+func isAlive(procRoot string, process model.Process) bool {
+	now := podresources.LookUp(procRoot, process.PID)
+	return now != nil && *now == process
 }
 
 // resolve fills in an observation's processes.
@@ -32,7 +66,10 @@ func (c *pidCache) resolve(observation model.Observation) {
 	switch seen := observation.(type) {
 	case model.Faults:
 		for i, fault := range seen {
-			if fault.PID != 0 && !fault.Historic && !c.policy.IgnoresPID(fault) {
+			switch {
+			case c.foreignPIDs:
+				seen[i].PID = 0
+			case fault.PID != 0 && !fault.Historic && xid.NamesChannel(fault):
 				seen[i].Process = c.lookUp(fault.PID)
 			}
 		}

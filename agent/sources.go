@@ -10,7 +10,7 @@ import (
 	"github.com/gpuwitness/gpuwitness/agent/internal/rollcall"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 	"github.com/gpuwitness/gpuwitness/internal/plain"
-	"github.com/gpuwitness/gpuwitness/internal/xid"
+	"github.com/gpuwitness/gpuwitness/internal/source/kmsg"
 	"github.com/gpuwitness/gpuwitness/nvml"
 	"github.com/gpuwitness/gpuwitness/podresources"
 )
@@ -41,12 +41,11 @@ type sources struct {
 	logPosition func() model.LogPosition
 }
 
-func newSources(config Config, policy xid.Policy, cluster *kube.Client, position model.LogPosition) sources {
+func newSources(config Config, cluster *kube.Client, kernelLog *kmsg.Log) sources {
 	kubelet := podresources.NewKubelet(config.PodResourcesDir, config.DevicePluginsDir)
-	kmsg := source{name: model.KernelLog, whyOff: "--kmsg=off", longestRetry: 2 * time.Second}
-	kernelLog := nvml.NewKernelLog(config.Kmsg, position)
+	log := source{name: model.KernelLog, whyOff: "--kmsg=off", longestRetry: 2 * time.Second}
 	if !isOff(config.Kmsg) {
-		kmsg.Source = kernelLog
+		log.Source = kernelLog
 	}
 	// Each try starts a process and wakes the driver.
 	library := source{name: model.NVML, whyOff: "--nvml-library=off", longestRetry: 10 * time.Second}
@@ -65,13 +64,13 @@ func newSources(config Config, policy xid.Policy, cluster *kube.Client, position
 	}
 	return sources{
 		all: []source{
-			kmsg, library, engine, api,
+			log, library, engine, api,
 			{Source: kubelet, name: model.PodResources, longestRetry: 2 * time.Second},
 		},
 		files:       nvml.DriverFiles{ProcRoot: config.ProcRoot, SysRoot: config.SysRoot},
 		kubelet:     kubelet,
 		logPosition: kernelLog.Position,
-		pids:        newPIDCache(config.ProcRoot, policy),
+		pids:        newPIDCache(config.ProcRoot, config.Kmsg),
 	}
 }
 

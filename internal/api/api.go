@@ -141,6 +141,10 @@ type Incident struct {
 	Advice  string `json:"advice"`
 	Note    string `json:"note,omitempty"`
 
+	// Evidence lists the grounds on which runs were failed. Doubt says why none was.
+	Evidence []string `json:"evidence"`
+	Doubt    string   `json:"doubt,omitempty"`
+
 	Containers []Involved `json:"containers"`
 	Lines      []string   `json:"lines"`
 }
@@ -148,5 +152,6 @@ type Incident struct {
 // Involved is a container's part in an incident.
 type Involved struct {
 	Container
-	Role string `json:"role"`
+	Role     string `json:"role"`
+	Evidence string `json:"evidence,omitempty"`
 }

@@ -93,6 +93,7 @@ func IncidentOf(incident *model.Incident, audience Audience) Incident {
 		Cause: incident.Cause.Title(), Meaning: incident.Cause.Meaning, Reach: incident.Cause.Reach.String(),
 		State: incident.State.String(), Action: incident.Action.String(), Advice: incident.Action.Advice(),
 		Note:       incident.Note(),
+		Evidence:   []string{},
 		Containers: []Involved{},
 		Lines:      []string{},
 	}
@@ -104,7 +105,13 @@ func IncidentOf(incident *model.Incident, audience Audience) Incident {
 	}
 	for _, involved := range incident.Containers {
 		answer.Containers = append(answer.Containers,
-			Involved{containerOf(involved.ContainerRef, involved.Owner, audience), involved.Role.String()})
+			Involved{containerOf(involved.ContainerRef, involved.Owner, audience), involved.Role.String(), string(involved.Evidence)})
+	}
+	for _, kind := range incident.Evidence() {
+		answer.Evidence = append(answer.Evidence, string(kind))
+	}
+	if !incident.HitAnyone() {
+		answer.Doubt = string(incident.Doubt)
 	}
 	if audience == OnNode {
 		answer.Lines = append(answer.Lines, incident.Lines...)

@@ -1,7 +1,6 @@
 package health
 
 import (
-	"cmp"
 	"slices"
 	"time"
 
@@ -9,129 +8,161 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/xid"
 )
 
+// A run is failed on one of four kinds of evidence, and on nothing else.
+//
+//	channel     A line gives a channel's number, and its pid is a process of the run.
+//	whole-gpu   The fault took the whole GPU, which the run held or was seen using.
+//	mps-server  The channel belongs to an MPS server that the run uses, or to a fellow client.
+//	only-user   No process is named, but nobody else can have been using the GPU,
+//	            and the agent was watching throughout.
+//
+// In each case the run must be known to have begun before the fault. The first is
+// found here, and the others in wholegpu.go, mps.go and onlyuser.go.
+
 const (
-	// pidWait is how long a fault without a usable pid waits for a line with one.
-	pidWait = 10 * time.Second
-	// callerWait is how long a pid that may be a mere caller's waits for a better one.
-	callerWait = 2 * time.Second
-	// justBefore is how long a run that ended, or a process that was seen, may
-	// still be behind a fault.
-	justBefore = 10 * time.Second
+	// channelWait is how long a fault that names no process waits for a line that does.
+	channelWait = 10 * time.Second
+	// statusWait is how long a process whose container has no name waits for the API server or the kubelet.
+	statusWait = time.Hour
+	// chainLength is how long the driver may go on printing lines for one process's fault.
+	chainLength = time.Minute
+	mostCharges = 4096
 )
 
-// A charge is a fault of one process, waiting to be laid on a container.
+// A charge is a fault that ended one process's work, on its way to a container.
 type charge struct {
 	strike
 	instance instance
-	process  *model.Process
-	comm     string
-	certain  bool // that the fault is this process's
-	// doubt is a process with the fault's pid that may or may not be old enough.
-	doubt *model.Process
-	due   model.Uptime
+	read     model.Uptime // when the agent had it
+	due      model.Uptime
+	// began dates a late line by the fault that it belongs to, so that it cannot hit an
+	// MPS client which started in between. It is zero if that fault was not seen.
+	began model.Uptime
+
+	owner *model.Process // of the channel that it names
+	alive model.Uptime   // when the owner was last seen
+	comm  string
+	// namesake has the channel's pid, but may have had it only before or after the fault.
+	namesake *model.Process
+	// watched says that every user of the GPU was being listed around the fault.
+	watched bool
+	// isLate says that the process may have exited unseen while the fault lay unread.
+	isLate bool
 }
 
-// seekProcess starts the search for the one process that a fault hit.
-func (t *Tracker) seekProcess(g *gpu, v verdict, report novelty) {
-	causedBy, isRemoval := xid.CausedBy(v.fault)
-	hitsOne := v.cause.Reach == model.ReachesCulprit || v.cause.Reach == model.ReachesProcess
-	if !hitsOne && !isRemoval {
-		return // the pid is whoever happened to call, or was killed for its own reasons
+// An origin is the fault of one process, to which later lines may belong.
+type origin struct {
+	at    instant
+	after model.Uptime // the runs that had begun by then were there for it
+	named bool         // a line has said whose fault it was
+}
+
+// blame looks for the one process whose work a fault ended.
+func (t *Tracker) blame(g *gpu, v verdict) {
+	c := &charge{
+		strike:   v.strike(g, model.Victim),
+		instance: instance{v.fault.GPUInstance, v.fault.ComputeInstance},
+		read:     v.bounds.By, due: t.now.Boot + channelWait, comm: v.fault.Comm,
 	}
-	c := t.newCharge(g, v)
-	for _, earlier := range t.charges {
-		isRelated := earlier.cause.Reach == c.cause.Reach
-		if isRemoval {
-			isRelated = earlier.cause.Code == causedBy
-		}
-		if isRelated && c.names(earlier) {
-			earlier.process, earlier.comm, earlier.certain = c.process, c.comm, true
-			earlier.after = min(earlier.after, c.after)
-		}
+	c.isLate = t.wasReadLate(v)
+	namesChannel := xid.NamesChannel(v.fault)
+	if namesChannel {
+		g.findOwner(c, v.fault) // of a harmless line too, since it shows who uses the GPU
 	}
-	standsWithoutPID := !isRemoval && report == firstReport
-	if hitsOne && (c.process != nil || standsWithoutPID) {
+	if !t.works(model.KernelLog) && v.fault.Source != model.KernelLog {
+		c.due = t.now.Boot + lookLag // no line will come
+	}
+	if bug, ok := t.bugBehind(v); ok {
+		c.followUp(bug, v)
+	} else if v.cause.Reach == model.ReachesCulprit || v.cause.Reach == model.ReachesProcess {
+		c.originate(v, namesChannel)
+	}
+	if c.owner != nil && c.role == model.Culprit {
+		g.markCulprit(*c.owner)
+	}
+	if c.owner != nil && c.cause.Reach != model.ReachesNobody || c.owner == nil && endsOneProcess(v, namesChannel) {
 		t.addCharge(c)
 	}
 }
 
-// names reports whether c's process can be the one that an earlier charge lacks.
-func (c *charge) names(earlier *charge) bool {
-	return c.certain && !earlier.certain && earlier.gpu == c.gpu &&
-		earlier.instance.overlaps(c.instance) && predates(*c.process, earlier.window)
+// endsOneProcess reports whether a fault proves that some process lost its work, if not which.
+func endsOneProcess(v verdict, namesChannel bool) bool {
+	if _, isRemoval := xid.CausedBy(v.fault); isRemoval {
+		return false // the earlier Xid speaks for it
+	}
+	if xid.MayBeContained(v.fault) && v.fault.Source == model.KernelLog && !namesChannel {
+		return false // perhaps no process will ever read that memory
+	}
+	return v.cause.Reach == model.ReachesCulprit || v.cause.Reach == model.ReachesProcess
 }
 
-func (t *Tracker) newCharge(g *gpu, v verdict) *charge {
-	c := &charge{
-		strike:   v.strike(g, model.Victim),
-		instance: instance{v.fault.GPUInstance, v.fault.ComputeInstance},
-		comm:     v.fault.Comm,
-		due:      t.now.Boot + pidWait,
+// bugBehind returns the application's fault of which a line is only a consequence.
+func (t *Tracker) bugBehind(v verdict) (model.Diagnosis, bool) {
+	code, isConsequence := xid.CausedBy(v.fault)
+	if v.followsException {
+		code, isConsequence = xid.EngineException, true
 	}
-	if v.cause.Reach == model.ReachesCulprit {
+	if !isConsequence || t.config.Policy.Overrides(v.fault.Signal) {
+		return model.Diagnosis{}, false
+	}
+	bug := t.config.Policy.Diagnose(model.Fault{Signal: model.Signal{Kind: model.Xid, Code: code}}, t.driverVersion)
+	return bug, bug.Reach == model.ReachesCulprit
+}
+
+// originate starts a chain, or adds a line of the same burst to it.
+func (c *charge) originate(v verdict, namesChannel bool) {
+	if c.cause.Reach == model.ReachesCulprit {
 		c.role = model.Culprit
 	}
-	if known, ok := g.userNamedBy(v.fault); ok {
-		// If it has exited, a run that began after it was last seen is its successor.
-		c.process, c.after = &known.Process, min(c.after, known.seen)
-	} else if live := v.fault.Process; live != nil && live.Started <= v.bounds.By {
-		c.doubt = live
+	if _, isRemoval := xid.CausedBy(v.fault); isRemoval || v.fault.Code == xid.ContextSwitchTimeout {
+		c.began = c.incident.originTime(v)
+		return
 	}
-	switch {
-	case c.process == nil && !t.works(model.KernelLog):
-		c.due = t.now.Boot + lookLag // no line will come
-	case c.process == nil:
-	case c.role == model.Victim, xid.NamesChannel(v.fault), len(g.holders) == 1 && t.mayBelongTo(*c.process, g.holders[0].holder, g):
-		c.certain = true
-	default:
-		c.due = t.now.Boot + callerWait
+	if !endsOneProcess(v, namesChannel) {
+		return
 	}
-	return c
+	c.began = c.after
+	first := &c.incident.origin
+	if !first.Known || !first.Value.at.isNear(instantOf(v.fault), time.Second) {
+		*first = model.Some(origin{at: instantOf(v.fault), after: c.after})
+	}
+	first.Value.named = first.Value.named || namesChannel
 }
 
-// addCharge folds a burst of lines into one charge a second.
-func (t *Tracker) addCharge(c *charge) {
-	for _, waiting := range t.charges {
-		if waiting.incident == c.incident && waiting.cause.Signal == c.cause.Signal && waiting.certain == c.certain &&
-			waiting.pid() == c.pid() && waiting.instance.overlaps(c.instance) &&
-			c.window.After-waiting.window.After < time.Second {
-			waiting.instance = cmp.Or(waiting.instance, c.instance)
-			waiting.doubt = cmp.Or(waiting.doubt, c.doubt)
-			return
-		}
+// followUp makes a charge part of an earlier fault. The channel that it names is
+// that fault's own, unless another process is known to have caused it.
+func (c *charge) followUp(bug model.Diagnosis, v verdict) {
+	c.began = c.incident.originTime(v)
+	first := &c.incident.origin.Value
+	if c.owner != nil && first.named && !c.gpu.isCulprit(*c.owner) {
+		c.cause = xid.Collateral(c.cause)
+		return
 	}
-	c.incident.leaveUnassigned("It is not yet known which container's process faulted.")
-	t.charges = append(t.charges, c)
+	c.role, c.cause = model.Culprit, bug
+	first.named = first.named || c.owner != nil
 }
 
-func (c *charge) pid() int {
-	if c.process == nil {
+func (i *incident) originTime(v verdict) model.Uptime {
+	if !i.origin.Known || !i.origin.Value.at.isNear(instantOf(v.fault), chainLength) {
 		return 0
 	}
-	return c.process.PID
+	return min(i.origin.Value.after, v.bounds.After)
 }
 
-// narrowCharges takes from an echo the MIG instance, which NVML knows and the
-// open kernel modules never print.
-func (t *Tracker) narrowCharges(v verdict) {
-	where := instance{v.fault.GPUInstance, v.fault.ComputeInstance}
-	var elsewhere *charge
-	for _, waiting := range t.charges {
-		switch {
-		case waiting.incident != v.incident || waiting.cause.Signal != v.fault.Signal:
-		case waiting.instance.overlaps(where):
-			waiting.instance = cmp.Or(waiting.instance, where)
-			return
-		case waiting.process == nil && waiting.window.By >= v.fault.Window.After-time.Second:
-			elsewhere = waiting
-		}
+// addCharge folds a burst of lines into one charge for each process, or each second.
+func (t *Tracker) addCharge(c *charge) {
+	isSame := func(waiting *charge) bool {
+		return waiting.incident == c.incident && waiting.cause.Signal == c.cause.Signal && waiting.instance == c.instance &&
+			sameProcess(waiting.owner, c.owner) && sameProcess(waiting.namesake, c.namesake) &&
+			(c.owner != nil || c.window.After-waiting.window.After < time.Second)
 	}
-	if elsewhere != nil { // two instances' lines were folded into one charge
-		second := *elsewhere
-		second.instance = where
-		t.charges = append(t.charges, &second)
+	if !slices.ContainsFunc(t.charges, isSame) && !t.decide(c) && len(t.charges) < mostCharges {
+		c.incident.doubt(model.DoubtPending)
+		t.charges = append(t.charges, c)
 	}
 }
+
+func sameProcess(a, b *model.Process) bool { return a == b || a != nil && b != nil && *a == *b }
 
 func (t *Tracker) decideCharges() {
 	waiting := len(t.charges)
@@ -141,55 +172,67 @@ func (t *Tracker) decideCharges() {
 
 // decide reports false if a charge must wait.
 func (t *Tracker) decide(c *charge) bool {
-	isDue := t.now.Boot >= c.due
-	if c.process != nil && (c.certain || isDue) && t.chargeProcess(c) {
-		return true
+	decide := t.convictOnlyUser
+	if c.owner != nil {
+		decide = t.convictOwner
 	}
-	// Without the API server, the kubelet's next answer is the last word on a process.
-	hasAllItWillGet := c.certain && !t.works(model.Kubernetes) && t.lastAsked >= c.window.By
-	if !isDue && !hasAllItWillGet {
-		return false
+	isDecided := decide(c)
+	if isDecided {
+		t.incidents.keepUntilSaved(c.incident)
 	}
-	if !t.chargeOnlyHolder(c) && c.process != nil {
-		t.chargePod(c)
-	}
-	return true
+	return isDecided
 }
 
-// chargePod lays a fault on a pod of which only the UID is known. That is
-// enough for a probe, which knows its own.
-func (t *Tracker) chargePod(c *charge) {
-	uid := c.process.PodUID
-	if t.pods[uid] == nil && !slices.ContainsFunc(t.holders, func(h *holder) bool { return h.ref.UID == uid }) {
-		t.land(c.on(model.ContainerRef{UID: uid}, c.role))
-	}
-}
-
-// chargeProcess lays a fault on the container of the process that it names,
-// whoever holds the GPU. It reports false if that container cannot be named.
-func (t *Tracker) chargeProcess(c *charge) bool {
-	ref, where := t.locate(*c.process, c.gpu)
+// convictOwner fails the container whose process owned the channel, whoever holds the GPU.
+func (t *Tracker) convictOwner(c *charge) bool {
+	ref, where := t.locate(*c.owner, c.gpu)
 	if where == undecided {
-		return false
+		if t.mayYetLocate(c) {
+			return false
+		}
+		ref, where = t.locateByUID(*c.owner, c.gpu)
 	}
-	hit := c.strike
-	hit.after = max(hit.after, min(c.process.Started, hit.after+time.Second)) // its run had begun by then
-	if _, own, ok := t.findRun(*c.process); ok {
-		hit.after = min(hit.after, own.end.After-1) // and its successor had not
-	}
-
-	neighbours, isServer := t.mpsNeighbours(c, ref)
-	for _, neighbour := range neighbours {
-		t.land(hit.on(neighbour, model.Victim))
-	}
+	isServer := t.convictMPSClients(c, ref)
 	switch {
 	case isServer:
-		t.nodeStrikes.add(hit)
+		t.nodeStrikes.add(c.strike)
 	case where == onHost:
-		c.incident.leaveUnassigned("It came from a process of the host, not from a pod.")
+		c.incident.doubt(model.DoubtHostProcess)
+	case where == undecided, t.mayBeMPSServer(c):
+		c.incident.doubt(model.DoubtUnplaced)
+		t.nodeStrikes.add(c.strike)
 	default:
-		t.land(hit.on(ref, c.role))
+		hit := c.on(ref, c.role, model.ByChannel)
+		hit.after = t.ownersTime(c)
+		t.land(hit)
 		t.nodeStrikes.add(hit)
 	}
 	return true
+}
+
+// mayYetLocate reports whether word of the owner's container may be on its way.
+func (t *Tracker) mayYetLocate(c *charge) bool {
+	if t.works(model.Kubernetes) {
+		return t.now.Boot < c.due
+	}
+	if !t.awaitsPods() && t.lastAsked >= c.read {
+		return false // with no API server, the kubelet has had the last word
+	}
+	c.due = max(c.due, t.now.Boot+promptly)
+	return t.now.Boot-c.read < statusWait
+}
+
+// ownersTime returns a time by which the owner's run had begun, and its successor had not.
+func (t *Tracker) ownersTime(c *charge) model.Uptime {
+	if isSandbox(*c.owner) {
+		return c.after // it outlives runs, so its life says nothing of theirs
+	}
+	// The run is older than its process, but an age is rounded down to the second.
+	const rounding = 2 * time.Second
+	began := c.owner.Started + rounding
+	_, own, hasStatus := t.findRun(*c.owner)
+	if !hasStatus {
+		return max(c.after, min(began, c.alive))
+	}
+	return min(max(c.after, min(max(began, own.start.By), c.alive)), own.end.After-1)
 }

@@ -107,7 +107,7 @@ func TestHardwareFaultReachesUsersThatHoldNothingAndIgnoresItsPid(t *testing.T) 
 	holder, squatter, monitor := n.start("holder", whole(0)), n.start("squatter"), n.start("monitor")
 	n.devices[0].Users = []model.User{{PID: squatter.process.PID, Process: &squatter.process}}
 	n.read()
-	n.xid(0, 119, &monitor.process, "Timeout waiting for RPC from GSP!")
+	n.xid(0, 120, &monitor.process, "GSP task exception: load access fault")
 	n.wantFailed(holder, squatter)
 }
 
@@ -262,7 +262,7 @@ func TestPodKeepsItsGPUThroughAnEmptyAnswer(t *testing.T) {
 	chat := n.start("chat", whole(0))
 	n.observe(model.Allocations{Asked: n.now.Boot})
 	n.wait(time.Hour)
-	n.xid(0, 48, nil)
+	n.xid(0, 95, nil)
 	n.wantFailed(chat)
 }
 
@@ -279,7 +279,7 @@ func TestNewPodDoesNotInheritItsNamesakesGPU(t *testing.T) {
 	n.observe(model.Allocations{Asked: asked, Claims: []model.Claim{{Container: byName, Device: whole(0)}}})
 	n.wait(5 * time.Second)
 
-	n.xid(0, 48, nil)
+	n.xid(0, 95, nil)
 	n.want(model.Unknown, n.query(replacement, model.Liveness))
 }
 
@@ -311,7 +311,7 @@ func TestTwoMIGInstancesCanFaultTogether(t *testing.T) {
 		n.observe(event)
 		n.wait(500 * time.Millisecond)
 	}
-	n.wait(time.Minute)
+	n.watch(time.Minute)
 	n.wantFailed(a, b)
 }
 

@@ -58,7 +58,7 @@ func TestDeadRunsXidSparesItsSuccessorWithoutAPI(t *testing.T) {
 	for _, line := range []struct {
 		code   int
 		detail string
-	}{{43, "Ch 00000008"}, {45, "Ch 00000008 caused by previous Xid 48"}} {
+	}{{43, "Ch 00000008"}, {45, "Ch 00000008 caused by previous Xid 95"}} {
 		t.Run(line.detail, func(t *testing.T) {
 			n := newNodeWith(t, Config{}, false)
 			chat := n.start("chat", whole(0))
@@ -135,7 +135,7 @@ func TestPodKnownOnlyByItsUIDFailsItsOwnProbe(t *testing.T) {
 	n.byName()
 	n.wait(time.Minute)
 	n.xid(0, 31, &a.process)
-	n.wait(time.Minute)
+	n.byName()
 	n.want(model.Fail, n.query(a, model.Liveness)) // gives uid, namespace and pod
 }
 
@@ -149,7 +149,7 @@ func TestStaleUsersAreNotStruck(t *testing.T) {
 	n.wait(time.Minute)
 	n.restart(squatter)
 	n.wait(5 * time.Hour)
-	n.xid(0, 48, nil)
+	n.xid(0, 95, nil)
 	n.wantFailed()
 }
 
@@ -222,6 +222,6 @@ func TestPodDeletedByForceKeepsItsGPUFromItsNamesake(t *testing.T) {
 	n.restart(namesake)
 	n.wait(5 * time.Second)
 	n.list() // the kubelet still has the old one
-	n.xid(0, 48, nil)
+	n.xid(0, 95, nil)
 	n.want(model.Unknown, n.query(namesake, model.Liveness))
 }

@@ -21,8 +21,6 @@ type drill struct {
 	reason       string
 }
 
-func (d drill) hits(started, now model.Uptime) bool { return started <= d.began && now < d.until }
-
 func (t *Tracker) startDrill(order model.Drill) {
 	var name model.GPUName
 	if g := t.findGPU(func(g *gpu) bool {
@@ -36,7 +34,7 @@ func (t *Tracker) startDrill(order model.Drill) {
 	if order.Target == (model.ContainerRef{}) {
 		return
 	}
-	opened.involve(order.Target, t.ownerOf(order.Target), strike{role: model.Victim, cause: drillCause})
+	opened.involve(order.Target, t.ownerOf(order.Target), strike{role: model.Victim, evidence: model.ByDrill, cause: drillCause})
 	t.drills = slices.DeleteFunc(t.drills, func(d drill) bool { return t.now.Boot >= d.until })
 	t.drills = append(t.drills, drill{
 		target: order.Target, began: t.now.Boot, until: t.now.Boot + order.Lasts,

@@ -3,56 +3,20 @@ package health
 import (
 	"cmp"
 	"slices"
-	"time"
 
 	"github.com/gpuwitness/gpuwitness/internal/model"
 	"github.com/gpuwitness/gpuwitness/internal/xid"
 )
 
-const (
-	// lineWait is how long a bare code waits for the kernel log to explain it.
-	lineWait = 2 * time.Second
-	// exceptionEcho is how long after an Xid 13 an Xid 109 still belongs to it.
-	exceptionEcho = 30 * time.Second
-)
-
-type deferredFault struct {
-	model.Fault
-	due model.Uptime
-}
-
 func (t *Tracker) observeFault(fault model.Fault) {
-	if fault.Source == model.KernelLog {
-		t.advanceLog(fault.Record)
-		t.inHistory = fault.Historic && !t.works(model.KernelLog)
-	} else if t.isReplay(fault) {
+	if fault.Source != model.KernelLog {
+		t.observeEvent(fault)
 		return
 	}
-	if fault.Source != model.KernelLog && xid.NeedsLine(fault.Signal) && t.works(model.KernelLog) {
-		t.deferred = append(t.deferred, deferredFault{fault, t.now.Boot + lineWait})
-		return
-	}
+	t.advanceLog(fault.Record)
+	t.inHistory = fault.Historic && !t.works(model.KernelLog)
+	t.settleEscalations() // a line from well after a fault shows that no more belong to it
 	t.record(fault)
-}
-
-// isReplay reports whether a library's backlog repeats what the kernel log, NVML
-// or the journal has told, too late to be matched with it.
-func (t *Tracker) isReplay(fault model.Fault) bool {
-	switch {
-	case !fault.Historic:
-		return t.works(model.KernelLog) && t.now.Boot-fault.Window.By > incidentQuiet
-	case t.log.Known && t.sources[model.KernelLog].State != model.SourceOff:
-		return true
-	default:
-		return t.resumed.Known && fault.Window.By <= t.resumed.Value || t.works(model.NVML) && fault.Window.By > t.began
-	}
-}
-
-func (t *Tracker) releaseDeferred() {
-	for len(t.deferred) > 0 && t.deferred[0].due <= t.now.Boot {
-		t.record(t.deferred[0].Fault)
-		t.deferred = t.deferred[1:]
-	}
 }
 
 // A verdict is a fault, what it means where it happened, and the GPUs it harms.
@@ -62,6 +26,11 @@ type verdict struct {
 	incident *incident
 	gpus     []*gpu
 	bounds   model.Window // certain, where the fault's own window is only likely
+
+	// worst is what the fault means if evidence shows that it took the whole GPU.
+	worst            model.Optional[model.Diagnosis]
+	followsException bool
+	isEcho           bool // another source has told of it
 }
 
 func (v verdict) strike(g *gpu, role model.Role) strike {
@@ -73,108 +42,86 @@ func (t *Tracker) record(fault model.Fault) {
 	t.grantDevices()
 	bounds := fault.Window
 	fault.Window = cmp.Or(fault.Likely, fault.Window)
-	v := t.place(fault)
+	v, isOwn := t.place(fault)
 	v.bounds = bounds
-	added, leader := v.incident.count(fault)
+	added, leader := v.incident.count(fault, t.isSurplus(v))
 	if fault.Kind == model.Xid && added > 0 {
 		t.gpuAt(fault.PCI).xids[fault.Code] += added
 	}
 	if xid.Continues(fault) && v.incident.TallyOf(fault.Signal).Count > added {
 		return
 	}
-
-	// A report that another source has already made is an echo. If that source
-	// has died since, its count proves nothing about this report.
-	isEcho := added == 0 && t.works(leader)
+	// If the source that made the first report has died since, its count proves nothing about this one.
+	v.isEcho = added == 0 && t.works(leader)
+	isNews := !v.isEcho || fault.Source == model.KernelLog // a line has a pid and words that an event lacks
+	if isOwn && isNews {
+		t.remember(v.gpus[0], v)
+	}
+	if isOwn {
+		v = t.inContext(v)
+	}
 	switch {
-	case !isEcho, fault.Source == model.KernelLog && xid.NeedsLine(fault.Signal):
-		t.act(v, firstReport)
-	case fault.Source == model.KernelLog:
-		t.act(v, echo) // it may have a pid and words that the first report lacked
-	default:
-		t.narrowCharges(v)
+	case isNews:
+		t.act(v)
+	case isOwn && !fault.Historic && !xid.NeedsLine(fault.Signal) && fault.Code != xid.ContextSwitchTimeout:
+		t.blame(v.gpus[0], v) // NVML knows the MIG instance, which the open kernel modules never print
 	}
 }
 
-// novelty says whether a report is the first of its fault.
-type novelty bool
+// isSurplus reports whether a library's report must not raise a count. The driver
+// sends an event for each channel that it ends, so the log's count is the better one.
+func (t *Tracker) isSurplus(v verdict) bool {
+	seen := v.incident.reports[reportKey{v.fault.PCI, v.fault.Signal}]
+	if v.fault.Source == model.KernelLog || seen == nil {
+		return false
+	}
+	logHasAll := seen.bySource[model.KernelLog] > 0 && t.works(model.KernelLog) && !t.lostLinesSince(instantOf(v.fault), burst)
+	endsEveryChannel := v.fault.Signal == fellOffBus || v.fault.Signal == xidOf(xid.FirmwareCrash)
+	return logHasAll || endsEveryChannel && seen.highest > 0
+}
 
-const firstReport, echo novelty = true, false
-
-func (t *Tracker) act(v verdict, report novelty) {
+func (t *Tracker) act(v verdict) {
 	if len(v.gpus) == 1 && !v.fault.Historic {
 		if v.cause.Reach == model.ReachesHolders {
 			t.cure(v.gpus[0], v.fault.Window.By) // a reset that it did not outlast counts all the same
 		}
-		v.cause = v.gpus[0].escalate(v.cause, t.now.Wall)
+		v.cause = v.gpus[0].judgeWear(v.cause, t.now.Wall)
 	}
 	t.incidents.explain(v.incident, v.cause, v.fault, t.now.Boot)
 	for _, g := range v.gpus {
-		if xid.EndsRecovery(v.cause) {
-			g.wasReset(v.fault.Window.By)
+		if xid.RecoveryAsked(v.fault) == model.Some(model.RecoveryNone) {
+			t.noteReset(g, v.fault.Window.By)
 		}
-		mayHit := !v.fault.Historic && !g.alreadyKnownLost(v.fault.Signal)
-		g.problems.add(v.cause, v.fault)
-		if mayHit && report == firstReport {
-			t.strikeHolders(g, v)
+		if !v.fault.Historic {
+			t.convict(g, v)
 		}
-		if mayHit {
-			t.seekProcess(g, v, report)
+		if v.worst.Known {
+			t.mayEscalate(g, v)
 		}
-	}
-}
-
-// strikeHolders deals with all of a fault that needs no pid.
-func (t *Tracker) strikeHolders(g *gpu, v verdict) {
-	hit := v.strike(g, model.Bystander)
-	if v.cause.Reach >= model.ReachesHolders {
-		hit.role = model.Victim
-		t.strikeOtherUsers(g, hit)
-	}
-	t.land(hit)
-	t.nodeStrikes.add(hit)
-}
-
-// strikeOtherUsers reaches the pods that were using a GPU without holding it.
-func (t *Tracker) strikeOtherUsers(g *gpu, hit strike) {
-	if !t.works(g.readBy) || hit.after-g.answered.Value > justBefore {
-		return // the list is stale
-	}
-	hit.after = min(hit.after, g.answered.Value)
-	for _, running := range g.Users {
-		if running.Process == nil {
-			continue
-		}
-		if ref, where := t.locate(*running.Process, g); where == inContainer && !g.isHeldBy(ref) {
-			t.land(hit.on(ref, model.Victim))
+		if isWithheld := v.worst.Known && v.cause.Code == xid.DoubleBitECC; !isWithheld {
+			g.problems.add(v.cause, v.fault)
 		}
 	}
 }
 
-// observeLoss acts on the driver's word that a GPU is lost, which no line counts.
-func (t *Tracker) observeLoss(g *gpu, source model.SourceName, wasLost bool) {
-	lost := model.Fault{
-		Signal: model.Signal{Kind: model.OffBus},
-		Source: source,
-		PCI:    g.PCI,
-		Window: model.Window{After: g.answered.Value, By: t.now.Boot},
-		// A GPU that never answered was lost at a time that nobody knows.
-		Historic: !g.answered.Known,
-	}
-	cause := t.config.Policy.Diagnose(lost, t.driverVersion)
+// convict fails the runs on one GPU against which a fault is evidence.
+func (t *Tracker) convict(g *gpu, v verdict) {
+	takesWholeGPU := v.cause.Reach >= model.ReachesHolders
 	switch {
-	case wasLost && g.problems.has(lost.Signal):
-	case g.alreadyKnownLost(lost.Signal), lost.Historic && g.problems.has(fellOffBus):
-		g.problems.add(cause, lost)
-	default:
-		t.grantDevices()
-		t.act(verdict{lost, cause, t.incidents.on(g, lost, t.now), []*gpu{g}, lost.Window}, firstReport)
+	case takesWholeGPU && !g.isRepeat(v.cause, v.fault.Window):
+		t.convictEveryUser(g, v)
+	case !v.isEcho && xid.OutageOf(v.cause) != xid.OffTheBus:
+		unharmed := v.strike(g, model.Bystander) // only fail-on=any counts it
+		t.land(unharmed)
+		t.nodeStrikes.add(unharmed)
 	}
+	t.blame(g, v)
 }
 
-// place diagnoses a fault in the light of what came before it, and finds its incident.
-func (t *Tracker) place(fault model.Fault) verdict {
-	v := verdict{fault: fault, cause: t.config.Policy.Diagnose(fault, t.driverVersion)}
+// place diagnoses a fault by its own line, and finds its incident. isOwn says that
+// it is one GPU's own trouble, and not that of a peer or a switch.
+func (t *Tracker) place(fault model.Fault) (v verdict, isOwn bool) {
+	v = verdict{fault: fault, cause: t.config.Policy.Diagnose(fault, t.driverVersion)}
 	if xid.MayFollowPeer(fault.Signal) {
 		// An echo goes where the first report went, whatever has happened since.
 		peer := cmp.Or(t.incidents.awaiting(fault), t.incidents.lossBefore(fault))
@@ -183,41 +130,20 @@ func (t *Tracker) place(fault model.Fault) verdict {
 			if fault.Kind == model.Xid {
 				v.gpus = []*gpu{t.gpuAt(fault.PCI)} // harmless, but new on this GPU
 			}
-			return v
+			return v, false
 		}
 	}
 	switch {
 	case fault.Kind == model.SXid:
-		return t.placeSwitchFault(v)
+		return t.placeSwitchFault(v), false
 	case fault.PCI == "":
 		v.incident = t.incidents.on(nil, fault, t.now)
+		return v, false
 	default:
 		v.gpus = []*gpu{t.gpuAt(fault.PCI)}
 		v.incident = t.incidents.on(v.gpus[0], fault, t.now)
-		v.cause = t.inContext(v)
+		return v, true
 	}
-	return v
-}
-
-func (t *Tracker) inContext(v verdict) model.Diagnosis {
-	cause := v.cause
-	if cause.Kind != model.Xid || t.config.Policy.Overrides(cause.Signal) {
-		return cause
-	}
-	switch cause.Code {
-	case xid.ContextSwitchTimeout:
-		exception, ok := v.incident.lastException.Value, v.incident.lastException.Known
-		if ok && v.fault.Window.After-exception <= exceptionEcho {
-			v.incident.lastException = model.Some(v.fault.Window.By) // it repeats while that kernel stays
-			return xid.AfterException(cause)
-		}
-	case xid.RecoveryChanged:
-		hasOwnFault := v.incident.Cause.Reach >= model.ReachesProcess
-		if hasOwnFault && cause.Action >= model.ResetGPU {
-			cause.State = model.Failed
-		}
-	}
-	return cause
 }
 
 // placeSwitchFault lets an NVSwitch's fault reach only the GPUs that it harms.

@@ -28,12 +28,23 @@ type gpu struct {
 	linksSeen  map[int]model.NVLink // each link as it was when last up
 	xids       map[int]int
 	strikes    strikes
-	users      map[int]user // by pid
+	widestLink int           // in PCIe lanes
+	alerts     []model.Alert // DCGM's latest
+
+	users     map[processID]user
+	userWatch watch
+	worked    model.Uptime // when the newest process that was seen on it started
+	// silent is when it last failed to answer NVML.
+	silent model.Uptime
+	// When the driver last began to ask for each of these.
+	askedReset, askedReboot model.Optional[instant]
 
 	offered model.Optional[bool]
 	offer   offer
 	holders []grant
 	former  []grant // holders that left a moment ago
+	// contested says that a container which is not among them may hold it too.
+	contested bool
 
 	health, was model.State
 	since       time.Time
@@ -49,7 +60,7 @@ func newGPU(device model.Device) *gpu {
 		conditions: map[string]*condition{},
 		linksSeen:  map[int]model.NVLink{},
 		xids:       map[int]int{},
-		users:      map[int]user{},
+		users:      map[processID]user{},
 		faulted:    map[string]time.Time{},
 	}
 }
@@ -106,7 +117,7 @@ func (t *Tracker) describeGPU(g *gpu) model.GPU {
 		}
 	}
 	described.Since, described.Was, described.Replaces = g.since, g.was, g.replaces
-	described.Mismatch = t.compareOffer(g)
+	described.Mismatch, described.Symptoms = t.compareOffer(g), g.shownSymptoms()
 
 	if why := t.whyUnseen(g); why != "" && described.State == model.Healthy {
 		described.State, described.Action, described.Reasons = model.Unseen, model.FixAccess, []string{why}

@@ -11,6 +11,9 @@ import (
 // enough for any fault from its time to have been charged.
 const formerHolderMemory = time.Minute
 
+// mostGPUs bounds the GPUs that are made up from the kubelet's IDs alone.
+const mostGPUs = 64
+
 // A grant is one holder's share of one GPU.
 type grant struct {
 	*holder
@@ -44,7 +47,7 @@ func (t *Tracker) grantDevices() {
 		g.former = slices.DeleteFunc(append(g.former, g.holders...), func(held grant) bool {
 			return held.left == never || t.now.Boot-held.left > formerHolderMemory
 		})
-		g.holders = nil
+		g.holders, g.contested = nil, false
 	}
 	t.unresolved = nil
 	for _, h := range t.holders {
@@ -52,10 +55,15 @@ func (t *Tracker) grantDevices() {
 			h.owner = known.Owner
 		}
 		for _, id := range t.grantedIDs(h) {
-			if g, where := t.resolve(id); g != nil {
-				g.grant(h, id, where)
-			} else {
+			g, where := t.resolve(id)
+			switch standing := t.standingOf(h, id, g); {
+			case standing == notHeld:
+			case g == nil:
 				t.unresolved = append(t.unresolved, model.Claim{Container: h.ref, Device: id})
+			case standing == perhapsHeld:
+				g.contested = true
+			default:
+				g.grant(h, id, where)
 			}
 		}
 	}
@@ -98,7 +106,7 @@ func (t *Tracker) resolve(id model.DeviceID) (*gpu, instance) {
 			id.Minor.Known && g.Minor == id.Minor ||
 			slices.ContainsFunc(g.Instances, func(mig model.Instance) bool { return id.InstanceUUID != "" && mig.UUID == id.InstanceUUID })
 	})
-	if g == nil && id.UUID != "" && !t.enumerated {
+	if g == nil && id.UUID != "" && !t.enumerated && len(t.gpus) < mostGPUs {
 		// The kernel log will give its address, just before its first Xid.
 		g = t.addGPU(model.Device{UUID: id.UUID})
 		g.placeholder = true

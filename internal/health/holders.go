@@ -3,6 +3,7 @@ package health
 import (
 	"cmp"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/gpuwitness/gpuwitness/internal/model"
@@ -19,6 +20,34 @@ type holder struct {
 	devices []model.DeviceID
 	since   model.Moment
 	left    model.Uptime // never, while it holds them
+	seenOn  []string     // the UUIDs of the GPUs on which NVML has shown it
+}
+
+// fractionResource stands for the share of a GPU that the kubelet knows nothing of.
+const fractionResource = "gpu-fraction"
+
+// noteUse takes NVML's word for whose GPU this is, where the kubelet's is unsure or missing.
+func (t *Tracker) noteUse(g *gpu, process model.Process) {
+	ref, _, ok := t.findRun(process)
+	if !ok || g.UUID == "" {
+		return
+	}
+	i := slices.IndexFunc(t.holders, func(h *holder) bool { return sameContainer(h.ref, ref) })
+	if known := t.pods[ref.UID]; i < 0 && known.Fractional && !known.Finished {
+		i, t.holders = len(t.holders), append(t.holders, &holder{ref: ref, since: t.now, left: never})
+	}
+	if i < 0 || slices.Contains(t.holders[i].seenOn, g.UUID) {
+		return
+	}
+	h := t.holders[i]
+	if len(h.devices) == 0 || h.devices[0].Resource == fractionResource {
+		h.devices = append(h.devices, model.DeviceID{Resource: fractionResource, ID: g.UUID, UUID: g.UUID, Replica: true})
+	}
+	h.seenOn, t.grantsStale, t.unsaved = append(h.seenOn, g.UUID), true, true
+}
+
+func (t *Tracker) holdsDevices(ref model.ContainerRef) bool {
+	return slices.ContainsFunc(t.holders, func(h *holder) bool { return h.ref.UID == ref.UID })
 }
 
 func (t *Tracker) observeAllocations(allocations model.Allocations) {
@@ -29,15 +58,18 @@ func (t *Tracker) observeAllocations(allocations model.Allocations) {
 		if !isUnchanged { // it is gone, or only one of the two has its UID
 			i = slices.IndexFunc(listed, func(h *holder) bool { return sameContainer(h.ref, before.ref) })
 		}
+		// A pod keeps its devices for life, so one with others is a namesake.
+		isSame := i >= 0 && slices.ContainsFunc(before.devices, func(id model.DeviceID) bool { return slices.Contains(listed[i].devices, id) })
 		switch {
-		case i >= 0:
+		case isSame:
 			uid := cmp.Or(listed[i].ref.UID, before.ref.UID)
 			if uid == before.ref.UID && slices.Equal(before.devices, listed[i].devices) {
 				kept++
 			}
-			before.ref.UID, before.devices = uid, listed[i].devices
+			before.ref, before.devices = listed[i].ref, listed[i].devices
+			before.ref.UID = uid
 			listed[i] = before
-		case t.mustStillHold(before, listed):
+		case i < 0 && t.mustStillHold(before, listed):
 			listed = append(listed, before)
 			kept++
 		default:
@@ -46,6 +78,10 @@ func (t *Tracker) observeAllocations(allocations model.Allocations) {
 	}
 	t.unsaved = t.unsaved || kept != len(listed) || kept != len(t.holders)
 	t.holders, t.lastAsked = listed, allocations.Asked
+	t.kubeletWatch.extend(allocations.Asked, true)
+	if allocations.MayBeShort || t.isKubeletStarting {
+		t.isKubeletStarting, t.kubeletSettled = allocations.MayBeShort, t.now.Boot
+	}
 	if allocations.Offered != nil {
 		t.offeredIDs = allocations.Offered
 	}
@@ -74,22 +110,15 @@ func (t *Tracker) holdersIn(allocations model.Allocations) (holders []*holder, p
 	return holders, places
 }
 
-// uidOf returns the UID of the pod that the kubelet meant by a name. An answer
-// from before a pod appeared may be about an older pod of that name.
+// uidOf returns the UID of the pod that the kubelet meant by a name. Its checkpoint
+// knows best, since the API server may have an older or a newer pod of that name.
 func (t *Tracker) uidOf(named model.ContainerRef, asked model.Uptime) string {
+	isStatic := !strings.Contains(named.UID, "-") // it has a hash on its node, and another UID in the API
 	known := t.byName[podName{named.Namespace, named.Pod}]
-	switch {
-	case known == nil || known.firstSeen > asked:
+	if known == nil || known.firstSeen > asked || named.UID != "" && !isStatic {
 		return named.UID
-	case named.UID == known.UID:
-		return named.UID
-	case named.UID != "" && slices.ContainsFunc(t.holders, func(h *holder) bool { return h.ref.UID == named.UID }):
-		return named.UID // a pod that was deleted by force keeps its devices until it has stopped
-	case t.works(model.Kubernetes):
-		return known.UID
-	default:
-		return cmp.Or(named.UID, known.UID)
 	}
+	return known.UID
 }
 
 // mustStillHold reports whether the kubelet cannot be right to leave a holder
@@ -102,10 +131,13 @@ func (t *Tracker) mustStillHold(unlisted *holder, listed []*holder) bool {
 	return !slices.ContainsFunc(listed, unlisted.competesWith)
 }
 
-// competesWith reports whether two pods hold the same ID, which they cannot at one time.
+// competesWith reports whether two pods hold the same ID, which they cannot at one
+// time unless it is a claim's or a fraction.
 func (h *holder) competesWith(other *holder) bool {
 	return !samePod(h.ref, other.ref) &&
-		slices.ContainsFunc(other.devices, func(id model.DeviceID) bool { return slices.Contains(h.devices, id) })
+		slices.ContainsFunc(other.devices, func(id model.DeviceID) bool {
+			return !id.IsDRA() && id.Resource != fractionResource && slices.Contains(h.devices, id)
+		})
 }
 
 // wasReplaced reports whether a holder's successor was already running at a

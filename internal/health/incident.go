@@ -26,15 +26,16 @@ const (
 // An incident is a model.Incident that may still grow.
 type incident struct {
 	model.Incident
-	gpu           *gpu // nil for a switch, or a fault without an address
-	first, last   model.Uptime
-	lastException model.Optional[model.Uptime] // Xid 13
-	lastLoss      model.Optional[model.Uptime] // Xid 79, or its twin
-	reports       map[reportKey]*reports
-	published     *model.Incident // nil after a change
+	recentFaults
+	gpu         *gpu // nil for a switch, or a fault without an address
+	first, last model.Uptime
+	lastLoss    model.Optional[model.Uptime] // Xid 79, or its twin
+	reports     map[reportKey]*reports
+	published   *model.Incident // nil after a change
 
 	bootID  string
 	unsaved bool
+	dropped bool         // from the list, to make room
 	logged  model.Signal // the root cause that has been news
 	newsDue model.Uptime
 }
@@ -99,8 +100,8 @@ func (i *incident) inheritLags(previous *incident) {
 }
 
 // count adds a report. It returns how many faults that makes new, and the source
-// with the highest count.
-func (i *incident) count(fault model.Fault) (added int, leader model.SourceName) {
+// with the highest count. A surplus report only lets its source catch up.
+func (i *incident) count(fault model.Fault, isSurplus bool) (added int, leader model.SourceName) {
 	key := reportKey{fault.PCI, fault.Signal}
 	seen := i.reports[key]
 	if seen == nil {
@@ -108,6 +109,9 @@ func (i *incident) count(fault model.Fault) (added int, leader model.SourceName)
 		i.reports[key] = seen
 	}
 	seen.bySource[fault.Source] += 1 + fault.Repeats
+	if isSurplus {
+		seen.bySource[fault.Source] = min(seen.bySource[fault.Source], seen.highest)
+	}
 	if added = max(seen.bySource[fault.Source]-seen.highest, 0); added > 0 {
 		seen.highest += added
 		seen.leader = fault.Source
@@ -134,18 +138,15 @@ func (i *incident) tally(signal model.Signal, added int, at time.Time) {
 
 // explain weighs a fault as the incident's root cause.
 func (i *incident) explain(cause model.Diagnosis, fault model.Fault) {
-	switch {
-	case cause.Kind == model.OffBus, cause.Signal == fellOffBus:
+	if cause.Kind == model.OffBus || cause.Signal == fellOffBus {
 		i.lastLoss = model.Some(fault.Window.By)
-	case cause.Signal == model.Signal{Kind: model.Xid, Code: xid.EngineException}:
-		i.lastException = model.Some(fault.Window.By)
 	}
 	isFuller := cause.Signal == i.Cause.Signal && cause.Weight == i.Cause.Weight && cause.Action > i.Cause.Action
 	if i.Cause.Kind == "" || cause.Weight > i.Cause.Weight || isFuller {
 		i.Cause, i.PID, i.Comm = cause, 0, ""
 	}
-	namesProcess := cause.Reach == model.ReachesCulprit || cause.Reach == model.ReachesProcess
-	if namesProcess && cause.Reach == i.Cause.Reach && i.PID == 0 {
+	hitsOneProcess := cause.Reach == model.ReachesCulprit || cause.Reach == model.ReachesProcess
+	if hitsOneProcess && cause.Reach == i.Cause.Reach && i.PID == 0 && xid.NamesChannel(fault) {
 		i.PID, i.Comm = fault.PID, plain.Cut(plain.Line(fault.Comm), 64)
 	}
 	i.State, i.Action = max(i.State, cause.State), max(i.Action, cause.Action)
@@ -155,7 +156,7 @@ func (i *incident) explain(cause model.Diagnosis, fault model.Fault) {
 // involve gives a container the role that a strike implies, unless a graver
 // fault has given it another.
 func (i *incident) involve(ref model.ContainerRef, owner model.Owner, s strike) {
-	part := model.Involvement{ContainerRef: ref, Owner: owner, Role: s.role, Cause: s.cause}
+	part := model.Involvement{ContainerRef: ref, Owner: owner, Role: s.role, Cause: s.cause, Evidence: s.evidence}
 	n := slices.IndexFunc(i.Containers, func(known model.Involvement) bool { return sameContainer(known.ContainerRef, ref) })
 	if n < 0 {
 		i.Containers, i.published = append(i.Containers, part), nil
@@ -164,7 +165,7 @@ func (i *incident) involve(ref model.ContainerRef, owner model.Owner, s strike) 
 	known := i.Containers[n]
 	part.UID, part.Owner = cmp.Or(part.UID, known.UID), cmp.Or(part.Owner, known.Owner)
 	if !outranks(s.role, s.cause, known.Role, known.Cause) {
-		part.Role, part.Cause = known.Role, known.Cause
+		part.Role, part.Cause, part.Evidence = known.Role, known.Cause, cmp.Or(known.Evidence, s.evidence)
 	}
 	if part != known {
 		i.Containers[n], i.published = part, nil
@@ -181,8 +182,11 @@ func outranks(role model.Role, cause model.Diagnosis, otherRole model.Role, othe
 	) > 0
 }
 
-func (i *incident) leaveUnassigned(why string) {
-	if i.Unassigned != why {
-		i.Unassigned, i.published = why, nil
+// doubt says why a fault has failed no run. What is known of the process that
+// faulted says more than a doubt about another of its lines.
+func (i *incident) doubt(why model.Doubt) {
+	knowsProcess := i.Doubt == model.DoubtHostProcess || i.Doubt == model.DoubtUnplaced
+	if i.Doubt != why && !knowsProcess {
+		i.Doubt, i.Unassigned, i.published = why, why.Explain(), nil
 	}
 }

@@ -7,6 +7,9 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
+// mostEvicted is reached only when the disk has stopped answering.
+const mostEvicted = 10_000
+
 // incidents holds the node's incidents, oldest first.
 type incidents struct {
 	all      []*incident
@@ -40,7 +43,7 @@ func (list *incidents) on(g *gpu, fault model.Fault, now model.Moment) *incident
 		opened.inheritLags(previous)
 	}
 	if previous != nil && previous.gpu == g {
-		opened.lastException = previous.lastException // it may be in the history
+		opened.recentFaults = previous.recentFaults // it may be in the history
 	}
 	list.latest[name.PCI] = opened
 	return opened
@@ -65,11 +68,21 @@ func (list *incidents) trim() {
 	}
 	noise := slices.IndexFunc(list.all[:len(list.all)/2], func(i *incident) bool { return i.State == model.Healthy })
 	drop := max(noise, 0)
-	if dropped := list.all[drop]; (dropped.unsaved || dropped.published == nil) && len(list.evicted) < list.limit {
-		list.evicted = append(list.evicted, dropped)
-	}
+	dropped := list.all[drop]
+	dropped.dropped = true
+	list.keepUntilSaved(dropped)
 	list.all = slices.Delete(list.all, drop, drop+1)
 }
+
+// keepUntilSaved holds on to a dropped incident that the journal still needs.
+func (list *incidents) keepUntilSaved(i *incident) {
+	if i.dropped && (i.unsaved || i.published == nil) && len(list.evicted) < mostEvicted {
+		list.evicted = append(list.evicted, i)
+	}
+}
+
+// Backlogged reports whether the journal should catch up before more faults are taken in.
+func (t *Tracker) Backlogged() bool { return len(t.incidents.evicted) >= mostEvicted/10 }
 
 // awaiting returns the open incident in which another source has already made a report.
 func (list *incidents) awaiting(fault model.Fault) (first *incident) {
@@ -117,7 +130,7 @@ func (list *incidents) explain(i *incident, cause model.Diagnosis, fault model.F
 // takeNews returns the incidents whose root cause and culprit are settled.
 func (t *Tracker) takeNews() (news []*model.Incident) {
 	t.incidents.unlogged = slices.DeleteFunc(t.incidents.unlogged, func(i *incident) bool {
-		if t.now.Boot < i.newsDue || slices.ContainsFunc(t.charges, func(c *charge) bool { return c.incident == i && c.due <= i.newsDue+pidWait }) {
+		if t.now.Boot < i.newsDue || t.isUnsettled(i) {
 			return false
 		}
 		i.logged, i.unsaved = i.Cause.Signal, true
@@ -125,4 +138,10 @@ func (t *Tracker) takeNews() (news []*model.Incident) {
 		return true
 	})
 	return news
+}
+
+// isUnsettled reports whether an incident's verdict is only moments away.
+func (t *Tracker) isUnsettled(i *incident) bool {
+	return slices.ContainsFunc(t.charges, func(c *charge) bool { return c.incident == i && c.due <= i.newsDue+channelWait }) ||
+		t.mayTakeWholeGPU(i)
 }

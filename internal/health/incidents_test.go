@@ -29,9 +29,9 @@ func TestRootCauseIsNeitherFirstNorLoudest(t *testing.T) {
 func TestVictimOfTheHardwareIsNotBlamedForItsSymptoms(t *testing.T) {
 	n := newNode(t)
 	trainer := n.start("trainer", whole(0))
-	n.xid(0, 48, nil)
+	n.xid(0, 95, nil)
 	n.xid(0, 43, &trainer.process)
-	n.wantIncidents("Xid 48 x2 trainer:victim")
+	n.wantIncidents("Xid 95 x2 trainer:victim")
 }
 
 func TestIncidentClosesAfterQuietOrAnHour(t *testing.T) {
@@ -63,33 +63,34 @@ func TestFloodLeavesRoomForTheLineThatMatters(t *testing.T) {
 
 func TestApplicationNoiseIsDroppedFirst(t *testing.T) {
 	n := newNodeWith(t, Config{MaxIncidents: 3}, true)
-	for _, code := range []int{48, 31, 13, 43} {
+	for _, code := range []int{95, 31, 13, 43} {
 		n.xid(0, code, nil)
 		n.wait(time.Hour)
 	}
-	n.wantIncidents("Xid 48 x1", "Xid 13 x1", "Xid 43 x1")
+	n.wantIncidents("Xid 95 x1", "Xid 13 x1", "Xid 43 x1")
 }
 
 func TestDeadSourcesCountHidesNoNewFault(t *testing.T) {
 	n := newNode(t)
 	chat := n.start("chat", whole(0))
-	n.xid(0, 48, nil) // NVML missed this one
+	n.xid(0, 31, &chat.process) // NVML missed this one
 	n.wait(5 * time.Second)
 	n.restart(chat)
 	n.set(model.KernelLog, model.SourceDown)
-	n.wait(20 * time.Second)
-	n.observe(n.event(0, 48))
+	n.watch(20 * time.Second)
+	n.observe(n.event(0, 31))
+	n.watch(2 * time.Second)
 	n.wantFailed(chat)
 }
 
 func TestLateEchoDoesNotHitTheNextRun(t *testing.T) {
 	n := newNode(t)
 	chat := n.start("chat", whole(0))
-	n.xid(0, 48, nil)
+	n.xid(0, 95, nil)
 	n.wait(5 * time.Second)
 	n.restart(chat)
 	n.wait(20 * time.Second)
-	n.observe(n.event(0, 48))
+	n.observe(n.event(0, 95))
 	n.wantFailed()
 }
 
@@ -102,8 +103,15 @@ func TestBareCodeWaitsForTheLineThatExplainsIt(t *testing.T) {
 	n.wantFailed()
 
 	n.observe(n.event(0, 74)) // and no line comes
-	n.wait(5 * time.Second)
+	n.watch(time.Minute)
+	n.wantFailed()
+	n.wantGPU(0, model.Degraded, model.Inspect)
+
+	n.observe(n.event(0, 74))
+	n.devices[0].Readings.Recovery = model.Some(model.RecoveryReset)
+	n.watch(4 * time.Second)
 	n.wantFailed(trainer)
+	n.wantGPU(0, model.Failed, model.ResetGPU)
 }
 
 func TestRebootRequiredOnlyDrainsHealthyGPUs(t *testing.T) {

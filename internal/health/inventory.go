@@ -14,7 +14,7 @@ func (t *Tracker) observeAnnouncement(announced model.Announcement) {
 func (t *Tracker) observeDriverLoad(loaded model.DriverLoaded) {
 	t.driverVersion = loaded.Version
 	for _, g := range t.gpus {
-		g.wasReset(loaded.At)
+		t.noteReset(g, loaded.At)
 	}
 }
 
@@ -34,7 +34,11 @@ func (t *Tracker) observeInventory(inventory model.Inventory) {
 	}) == nil
 	for _, device := range inventory.Devices {
 		g := t.identify(device)
-		g.observeAlerts(inventory, device.Readings.Alerts)
+		if inventory.Source == model.DCGM {
+			g.observeAlerts(inventory.Began, device.Readings.Alerts)
+		} else if !t.works(model.DCGM) {
+			g.observeAlerts(inventory.Began, nil) // nothing else would ever end them
+		}
 		if isFullest {
 			t.observeDevice(g, device, inventory)
 		}
@@ -105,24 +109,39 @@ func (t *Tracker) observeDevice(g *gpu, device model.Device, inventory model.Inv
 		return
 	}
 	if device.Unresponsive {
+		g.userWatch.extend(inventory.Began, false)
+		if inventory.Source == model.NVML {
+			g.silent = inventory.Began
+		}
 		return
 	}
+	t.observeRecovery(g, device.Readings.Recovery, inventory.Began)
 	g.answered, g.readAt = model.Some(inventory.Began), t.now.WallAt(inventory.Began)
-	if g.Readings.Recovery.Value != model.RecoveryNone && device.Readings.Recovery == model.Some(model.RecoveryNone) {
-		g.problems.wereReset(inventory.Began - 1)
-	}
 	t.cure(g, inventory.Began)
 	// One reading that fails must not hide the change to none.
 	device.Readings.Recovery = cmp.Or(device.Readings.Recovery, g.Readings.Recovery)
 	g.observeReadings(inventory.Began, device.Readings)
-	if !slices.Equal(g.Instances, device.Instances) {
+	if !device.InstancesUnknown && !slices.Equal(g.Instances, device.Instances) {
 		g.Instances, t.grantsStale = device.Instances, true
 	}
-	g.Users = device.Users
-	for _, running := range device.Users {
-		if running.Process != nil {
-			g.users[running.PID] = user{Process: *running.Process, seen: inventory.Began, mpsClient: running.MPSClient}
-		}
+	device.UsersUnknown = device.UsersUnknown || inventory.Source != model.NVML
+	t.observeUsers(g, device, inventory.Began)
+}
+
+// observeRecovery acts on a change in the driver's recovery action since the last reading.
+func (t *Tracker) observeRecovery(g *gpu, asked model.Optional[model.Recovery], at model.Uptime) {
+	switch {
+	case !asked.Known || asked.Value == g.Readings.Recovery.Value:
+	case asked.Value == model.RecoveryNone:
+		g.problems.wereReset(at - 1)
+		t.forgetEscalations(g)
+	default:
+		g.noteRecovery(asked.Value, instant{window: model.Window{After: g.answered.Value, By: t.now.Boot}})
 	}
-	g.forgetUsers(inventory.Began)
+}
+
+func (t *Tracker) observeNoAnswer(hang model.NoAnswer) {
+	if g := t.findGPU(func(g *gpu) bool { return g.PCI == hang.PCI }); g != nil {
+		g.silent = t.now.Boot
+	}
 }

@@ -7,45 +7,94 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
-// mpsNeighbours returns the containers that go down with a faulting client of
-// an MPS server, and whether the process named is that server itself.
-func (t *Tracker) mpsNeighbours(c *charge, named model.ContainerRef) (neighbours []model.ContainerRef, isServer bool) {
-	namedIsClient := false
-	for _, held := range c.gpu.everyHolder() {
-		switch {
-		case !held.covers(c.instance) || !t.isMPSClient(held.holder, c.gpu):
-		case sameContainer(held.ref, named):
-			namedIsClient = true
-		case t.wasRunning(held.holder, c.window):
-			neighbours = append(neighbours, held.ref)
+// convictMPSClients fails the containers that go down with a channel's owner because
+// they use one MPS server. It reports whether the owner is that server itself.
+func (t *Tracker) convictMPSClients(c *charge, owner model.ContainerRef) (isServer bool) {
+	if c.cause.Reach >= model.ReachesHolders {
+		return false
+	}
+	clients := t.mpsClients(c)
+	ownerIsClient := slices.ContainsFunc(clients, func(client grant) bool { return sameContainer(client.ref, owner) })
+	isServer = len(clients) > 0 && !ownerIsClient && t.isMPSServer(c, owner)
+	if !ownerIsClient && !isServer {
+		return false
+	}
+	for _, client := range clients {
+		if !sameContainer(client.ref, owner) && !areIsolated(client, clients, owner) && c.began != 0 && t.wasRunning(client.holder, c.window) {
+			hit := c.on(client.ref, model.Victim, model.ByMPSServer)
+			hit.after = c.began
+			t.land(hit)
 		}
 	}
-	isServer = len(neighbours) > 0 && t.mayBeMPSServer(named, c.comm)
-	if !namedIsClient && !isServer {
-		return nil, false
+	return isServer
+}
+
+// areIsolated reports whether MIG may keep a client from the owner: each instance has its own server.
+func areIsolated(client grant, clients []grant, owner model.ContainerRef) bool {
+	if len(client.instances) == 0 && !client.unplaced {
+		return false
 	}
-	return neighbours, isServer
+	return !slices.ContainsFunc(clients, func(other grant) bool {
+		isOwnersSide := sameContainer(other.ref, owner) || len(clients) == 1
+		return isOwnersSide && slices.ContainsFunc(other.instances, func(in instance) bool { return slices.Contains(client.instances, in) })
+	})
 }
 
-// mayBeMPSServer needs more than the name, which any tenant can take: the
-// server belongs to the host or to a DaemonSet, and holds no GPU.
-func (t *Tracker) mayBeMPSServer(named model.ContainerRef, comm string) bool {
-	isSystem := named == model.ContainerRef{} || t.ownerOf(named).Kind == "DaemonSet"
-	return isSystem && strings.HasPrefix(comm, "nvidia-cuda-mps") &&
-		!slices.ContainsFunc(t.holders, func(h *holder) bool { return samePod(h.ref, named) })
-}
-
-func (t *Tracker) isMPSClient(h *holder, g *gpu) bool {
+// mpsClients returns the holders that use the MPS server which the node provides.
+func (t *Tracker) mpsClients(c *charge) []grant {
+	holders := slices.DeleteFunc(c.gpu.everyHolder(), func(held grant) bool { return !held.covers(c.instance) })
 	if t.mpsNode {
-		return true
+		return holders // the device plugin gives no other way onto the GPU
 	}
-	for _, known := range g.users {
-		if !known.mpsClient {
+	var clients []grant
+	for _, known := range c.gpu.users {
+		if c.window.After-known.seen > longestPause || known.Started > c.window.By {
 			continue
 		}
-		if ref, _ := t.locate(known.Process, g); sameContainer(ref, h.ref) {
-			return true
+		ref, _ := t.locate(known.Process, c.gpu)
+		i := slices.IndexFunc(holders, func(held grant) bool { return sameContainer(held.ref, ref) })
+		switch {
+		case known.mpsClient && i >= 0:
+			clients = append(clients, holders[i])
+		case known.mpsClient:
+		case known.unplaced, t.holdsGPU(known.PodUID):
+			return nil // it may be a tenant's own server, and NVML does not say who uses which
 		}
 	}
-	return false
+	return clients
+}
+
+// mayBeMPSServer is enough to spare a channel's owner, which then only ran a client's work.
+func (t *Tracker) mayBeMPSServer(c *charge) bool {
+	return strings.HasPrefix(c.comm, "nvidia-cuda-mps") && !t.holdsGPU(c.owner.PodUID)
+}
+
+// isMPSServer needs more than the name, which any tenant can take.
+// The server belongs to the host or a DaemonSet, or, as with DRA, it is the one
+// process that NVML lists beside the clients.
+func (t *Tracker) isMPSServer(c *charge, owner model.ContainerRef) bool {
+	if !t.mayBeMPSServer(c) {
+		return false
+	}
+	if c.owner.PodUID == "" || t.ownerOf(owner).Kind == "DaemonSet" {
+		return true
+	}
+	isListed, hasClients := false, false
+	for _, listed := range c.gpu.Users {
+		switch {
+		case listed.MPSClient:
+			hasClients = true
+		case listed.PID != c.owner.PID:
+			return false
+		default:
+			isListed = true
+		}
+	}
+	return isListed && hasClients
+}
+
+func (t *Tracker) holdsGPU(podUID string) bool {
+	return podUID != "" && slices.ContainsFunc(t.gpus, func(g *gpu) bool {
+		return slices.ContainsFunc(g.everyHolder(), func(held grant) bool { return held.ref.UID == podUID })
+	})
 }

@@ -24,10 +24,11 @@ type node struct {
 	now     model.Moment
 	parser  xid.Parser
 
-	hasAPI  bool
-	devices []model.Device
-	pods    []*testPod
-	nextID  int
+	hasAPI      bool
+	logIsBehind bool
+	devices     []model.Device
+	pods        []*testPod
+	nextID      int
 
 	bootID  string
 	journal map[uint64]record.Incident
@@ -45,6 +46,9 @@ func newNode(t tb) *node { return newNodeWith(t, Config{}, true) }
 
 func newNodeWith(t tb, config Config, hasAPI bool) *node {
 	n := &node{t: t, hasAPI: hasAPI, journal: map[uint64]record.Incident{}, now: model.Moment{Boot: time.Hour, Wall: time.Date(2026, 3, 1, 12, 0, 0, 0, time.UTC)}}
+	config.IsAlive = func(process model.Process) bool {
+		return slices.ContainsFunc(n.pods, func(p *testPod) bool { return p.process == process })
+	}
 	n.tracker = NewTracker(config, n.now)
 	for i := range 4 {
 		n.devices = append(n.devices, model.Device{PCI: pci(i), UUID: uuid(i), Index: model.Some(i), Minor: model.Some(3 - i)})
@@ -55,6 +59,8 @@ func newNodeWith(t tb, config Config, hasAPI bool) *node {
 	}
 	if hasAPI {
 		n.set(model.Kubernetes, model.SourceOK)
+	} else {
+		n.set(model.Kubernetes, model.SourceOff)
 	}
 	return n
 }
@@ -73,6 +79,11 @@ func (n *node) observe(observation model.Observation) {
 }
 
 func (n *node) snapshot() *Snapshot {
+	if n.tracker.works(model.KernelLog) && !n.logIsBehind {
+		position := n.tracker.log.Value
+		position.Empty = n.now.Boot
+		n.tracker.Observe(n.now, position)
+	}
 	snapshot := n.tracker.Snapshot(n.now)
 	n.news = append(n.news, snapshot.News...)
 	return snapshot
@@ -90,6 +101,15 @@ func (n *node) wait(d time.Duration) {
 		n.snapshot()
 	}
 	n.now = model.Moment{Boot: end, Wall: n.now.WallAt(end)}
+}
+
+// watch lets time pass while NVML and the kubelet answer, every two seconds.
+func (n *node) watch(d time.Duration) {
+	for end := n.now.Boot + d; n.now.Boot < end; {
+		n.wait(min(2*time.Second, end-n.now.Boot))
+		n.read()
+		n.list()
+	}
 }
 
 // read has NVML report n.devices.
@@ -114,7 +134,8 @@ func (p *testPod) ref() model.ContainerRef {
 // start runs a pod and lets it settle. startNow does not wait.
 func (n *node) start(name string, devices ...model.DeviceID) *testPod {
 	p := n.startNow(name, devices...)
-	n.wait(2 * time.Minute)
+	n.wait(2*time.Minute - 4*time.Second)
+	n.watch(4 * time.Second)
 	return p
 }
 
@@ -158,6 +179,7 @@ func (n *node) fault(line string, process *model.Process) model.Fault {
 		n.t.Fatalf("no fault in %q", line)
 	}
 	fault.Window, fault.Process = model.Window{After: n.now.Boot - 100*time.Millisecond, By: n.now.Boot}, process
+	fault.Record.Stamp = n.now.Boot
 	return fault
 }
 

@@ -17,12 +17,17 @@ type workloads struct {
 	byName  map[podName]*pod
 	mpsNode bool
 
-	holders     []*holder
-	lastAsked   model.Uptime // when the kubelet was, for its last answer
-	offeredIDs  []model.DeviceID
-	unresolved  []model.Claim
-	grantsStale bool // the holders must be matched with the GPUs again
-	newestRun   model.Uptime
+	holders      []*holder
+	lastAsked    model.Uptime // when the kubelet was, for its last answer
+	kubeletWatch watch
+	// A kubelet that is starting may leave holders out, so one that it lists by the
+	// time it has settled may be much older.
+	isKubeletStarting bool
+	kubeletSettled    model.Uptime
+	offeredIDs        []model.DeviceID
+	unresolved        []model.Claim
+	grantsStale       bool // the holders must be matched with the GPUs again
+	newestRun         model.Uptime
 }
 
 func newWorkloads() workloads {
@@ -34,7 +39,8 @@ type podName struct{ namespace, name string }
 type pod struct {
 	model.Pod
 	firstSeen model.Uptime
-	runs      map[string][]run // by container, oldest first
+	runs      map[string][]run    // by container, oldest first
+	claimed   map[string][]string // see model.DRAGrants
 }
 
 // A run is a model.Run on the boot clock.

@@ -104,12 +104,3 @@ func (g *gpu) findingOf(known problem) finding {
 func (g *gpu) needsRecovery() bool {
 	return g.Lost || xid.DiagnoseRecovery(g.Readings.Recovery.Value).Action >= model.ResetGPU
 }
-
-// alreadyKnownLost reports whether a fault only finds a GPU to be gone whose
-// holders were struck before. That is no new fault, and must not restart the
-// next run too.
-func (g *gpu) alreadyKnownLost(signal model.Signal) bool {
-	return (signal.Kind == model.OffBus || signal == fellOffBus) && slices.ContainsFunc(g.problems, func(known problem) bool {
-		return known.cause.Reach >= model.ReachesHolders && known.isCurrent()
-	})
-}

@@ -49,7 +49,7 @@ func explore(t *testing.T, newRule func() func(*rapid.T, *world)) {
 		t.Repeat(map[string]func(*rapid.T){
 			"wait":    func(t *rapid.T) { w.wait(anyPause.Draw(t, "pause")) },
 			"start":   func(t *rapid.T) { w.startNow(fmt.Sprint("pod", w.nextID), whole(anyGPU.Draw(t, "GPU"), w.nextID)) },
-			"restart": func(t *rapid.T) { w.restart(w.anyPod(t)) },
+			"restart": func(t *rapid.T) { w.wait(time.Millisecond); w.restart(w.anyPod(t)) },
 			"remove":  func(t *rapid.T) { w.remove(w.anyPod(t)) },
 			"fault":   w.raise,
 			"read":    func(*rapid.T) { w.deliver() },
@@ -90,6 +90,9 @@ func (w *world) raise(t *rapid.T) {
 func (w *world) deliver() {
 	for _, fault := range w.inFlight {
 		fault.Window.By = w.now.Boot
+		if fault.Process != nil && !w.tracker.config.IsAlive(*fault.Process) {
+			fault.Process = nil
+		}
 		w.observe(fault)
 	}
 	w.inFlight = nil
@@ -170,8 +173,8 @@ func TestPropertyDuplicatedOrReorderedSourcesChangeNoCount(t *testing.T) {
 			truth = append(truth, r)
 			want[r.gpu][r.code]++
 		}
-		// One source sees all, the others any part; each keeps its own order.
-		sources := rapid.Permutation([]model.SourceName{model.KernelLog, model.NVML, model.DCGM}).Draw(t, "sources")
+		// The log has all, and the others any part; each keeps its own order.
+		sources := []model.SourceName{model.KernelLog, model.NVML, model.DCGM}
 		queues := map[model.SourceName][]report{sources[0]: truth}
 		var turns []model.SourceName
 		for _, r := range truth {
@@ -186,7 +189,7 @@ func TestPropertyDuplicatedOrReorderedSourcesChangeNoCount(t *testing.T) {
 			r := queues[source][0]
 			queues[source] = queues[source][1:]
 			fault := n.event(r.gpu, r.code)
-			fault.Source = source
+			fault.Source, fault.Record.Stamp = source, n.now.Boot
 			n.observe(fault)
 			n.wait(time.Duration(rapid.IntRange(0, 500).Draw(t, "pause")) * time.Millisecond)
 		}

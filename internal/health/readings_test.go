@@ -99,3 +99,66 @@ func TestDCGMsReadingsGiveWayToNVMLs(t *testing.T) {
 		n.wait(time.Minute)
 	}
 }
+
+func TestMIGModeTakesNoNVLinkDown(t *testing.T) {
+	n := newNode(t)
+	n.readFor(2*time.Second, model.Readings{NVLinks: []model.NVLink{{Index: 3, Up: true}}})
+	n.readFor(time.Minute, model.Readings{NVLinks: []model.NVLink{{Index: 3}}, MIG: true})
+	n.wantGPU(0, model.Healthy, model.NoAction)
+}
+
+func TestFabricTroubleDegradesAfterItsGrace(t *testing.T) {
+	for grace, readings := range map[time.Duration]model.Readings{
+		5 * time.Minute:  {Fabric: model.Some(model.FabricInProgress)},
+		30 * time.Second: {Fabric: model.Some(model.FabricCompleted), FabricTrouble: []string{"bandwidth is degraded"}},
+	} {
+		n := newNode(t)
+		n.readFor(grace, readings)
+		n.wantGPU(0, model.Healthy, model.NoAction)
+		n.readFor(4*time.Second, readings)
+		n.wantGPU(0, model.Degraded, model.Inspect)
+	}
+}
+
+func TestOnlyALossOfLanesDegrades(t *testing.T) {
+	lanes := func(width int) model.Readings {
+		return model.Readings{PCIe: model.PCIeLink{Width: model.Some(width), MaxWidth: model.Some(16), Busy: model.Some(true)}}
+	}
+	n := newNode(t)
+	n.readFor(time.Minute, lanes(8))
+	n.wantGPU(0, model.Healthy, model.NoAction)
+	n.reboot()
+	n.readFor(time.Minute, lanes(4))
+	n.wantGPU(0, model.Degraded, model.Inspect)
+}
+
+func (n *node) alert() {
+	device := model.Device{PCI: pci(0), UUID: uuid(0), Readings: model.Readings{Alerts: []model.Alert{{Watch: "pcie", Message: "too many replays"}}}}
+	n.set(model.DCGM, model.SourceOK)
+	for range readingsToRaise {
+		n.observe(model.Inventory{Source: model.DCGM, Began: n.now.Boot, Devices: []model.Device{device}})
+	}
+	n.wantGPU(0, model.Degraded, model.Inspect)
+}
+
+func TestDCGMsWarningDoesNotOutliveDCGM(t *testing.T) {
+	for _, state := range []model.SourceState{model.SourceOff, model.SourceDown} {
+		n := newNode(t)
+		n.alert()
+		n.tracker.sources[model.DCGM] = model.SourceStatus{Source: model.DCGM, State: state}
+		n.restartAgent(func() {})
+		n.readFor(2*time.Minute, model.Readings{})
+		n.wantGPU(0, model.Healthy, model.NoAction)
+	}
+}
+
+func TestClearedGPUStillShowsWhatWillComeBack(t *testing.T) {
+	n := newNode(t)
+	n.readFor(time.Minute, model.Readings{PCIe: model.PCIeLink{Generation: model.Some(1), MaxGeneration: model.Some(5), Busy: model.Some(true)}})
+	n.alert()
+	n.observe(model.Clear{GPU: uuid(0)})
+	n.wantGPU(0, model.Healthy, model.NoAction)
+	if symptoms := n.gpu(0).Symptoms; len(symptoms) != 2 {
+		t.Errorf("got %q, want PCIe's and DCGM's", symptoms)
+	}
+}

@@ -35,11 +35,17 @@ func (p problems) wereReset(at model.Uptime) {
 	}
 }
 
-// wasReset takes the kernel log's word for a reset. NVML's recovery action will
+// noteReset takes the kernel log's word for a reset. NVML's recovery action will
 // change too, which must not count as a second one.
-func (g *gpu) wasReset(at model.Uptime) {
+func (t *Tracker) noteReset(g *gpu, at model.Uptime) {
 	g.problems.wereReset(at)
 	g.Readings.Recovery = model.Optional[model.Recovery]{}
+	t.forgetEscalations(g)
+}
+
+func (t *Tracker) forgetEscalations(g *gpu) {
+	g.askedReset, g.askedReboot = model.Optional[instant]{}, model.Optional[instant]{}
+	t.escalations = slices.DeleteFunc(t.escalations, func(e *escalation) bool { return e.gpu == g })
 }
 
 // cure ends the problems that were waiting for the GPU to answer. No reset mends
@@ -57,8 +63,8 @@ func (t *Tracker) cure(g *gpu, answered model.Uptime) {
 	}
 }
 
-// escalate asks for a new GPU when failures return after resets.
-func (g *gpu) escalate(cause model.Diagnosis, now time.Time) model.Diagnosis {
+// judgeWear asks for a new GPU when failures return after resets.
+func (g *gpu) judgeWear(cause model.Diagnosis, now time.Time) model.Diagnosis {
 	if cause.Reach == model.ReachesHolders && len(g.recoveries) >= recoveriesToReplace && now.Sub(g.recoveries[0]) <= recoveryMemory {
 		cause.Action = model.ReplaceGPU
 		cause.Meaning += fmt.Sprintf(" It has failed again after %d resets.", len(g.recoveries))
@@ -69,6 +75,9 @@ func (g *gpu) escalate(cause model.Diagnosis, now time.Time) model.Diagnosis {
 // noteCulprit suspects a GPU that application faults follow, whatever runs on
 // it. A workload that faults on other GPUs too has a bug of its own.
 func (t *Tracker) noteCulprit(s strike) {
+	if len(t.gpus) < 2 {
+		return // there is nothing to compare it with
+	}
 	g := s.gpu
 	maps.DeleteFunc(g.faulted, func(_ string, at time.Time) bool { return t.now.Wall.Sub(at) > workloadMemory })
 	if len(g.faulted) < mostWorkloads {
@@ -109,7 +118,9 @@ func (t *Tracker) clear(id string) {
 		return g.Name().ID() == id && len(g.holders) == 0 && (g.conditions[missing] != nil || g.conditions[unlisted] != nil)
 	})
 	if g := t.findGPU(func(g *gpu) bool { return g.Name().ID() == id }); g != nil {
+		t.forgetEscalations(g)
 		g.problems, g.recoveries = nil, nil
+		g.widestLink = 0
 		clear(g.conditions)
 		clear(g.faulted)
 		maps.DeleteFunc(g.linksSeen, func(index int, _ model.NVLink) bool {
@@ -134,7 +145,8 @@ func (t *Tracker) checkListed(at model.Uptime, isListed func(*gpu) bool) {
 	}
 	for _, g := range t.gpus {
 		isGone := !g.placeholder && !isListed(g)
-		g.observeSymptom(unlisted, at, isGone && !g.unconfirmed, "The kernel knows this GPU, but the driver's library does not list it.")
+		g.observeSymptom(at, degrading(unlisted, isGone && !g.unconfirmed, "it was not listed",
+			"The kernel knows this GPU, but the driver's library does not list it."))
 		if !isGone {
 			delete(g.conditions, missing)
 			continue

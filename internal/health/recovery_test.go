@@ -11,7 +11,7 @@ import (
 
 func TestRecoveryNeedsEvidence(t *testing.T) {
 	n := newNode(t)
-	n.xid(0, 119, nil)
+	n.xid(0, 120, nil)
 	n.xid(1, 64, nil)
 	n.wait(30 * 24 * time.Hour)
 	n.read()
@@ -39,7 +39,7 @@ func TestFailedInitialisationEndsWhenTheGPUAnswers(t *testing.T) {
 
 func TestRecoveryActionChangingToNoneIsEvidence(t *testing.T) {
 	n := newNode(t)
-	n.xid(0, 48, nil)
+	n.xid(0, 95, nil)
 	n.xid(0, 154, nil, "GPU recovery action changed from 0x0 (None) to 0x1 (GPU Reset Required)")
 	n.devices[0].Readings.Recovery = model.Some(model.RecoveryReset)
 	n.read()
@@ -54,7 +54,7 @@ func TestRecoveryActionChangingToNoneIsEvidence(t *testing.T) {
 func TestMendedHistoryIsNoNews(t *testing.T) {
 	n := newNode(t)
 	n.set(model.KernelLog, model.SourceDown) // until it has read the history
-	old := n.fault(xidLine(0, 48, nil), nil)
+	old := n.fault(xidLine(0, 95, nil), nil)
 	old.Historic = true
 	n.observe(old)
 	n.observe(model.DriverLoaded{Version: "570.1", At: time.Minute})
@@ -67,7 +67,7 @@ func TestMendedHistoryIsNoNews(t *testing.T) {
 
 func TestNVMLsRecoveryActionMustChangeToBeEvidence(t *testing.T) {
 	n := newNode(t)
-	n.xid(0, 48, nil)
+	n.xid(0, 95, nil)
 	none := model.Readings{Recovery: model.Some(model.RecoveryNone)}
 	n.readFor(time.Minute, none)
 	n.wantGPU(0, model.Failed, model.ResetGPU)
@@ -138,13 +138,13 @@ func TestFailuresThatReturnAfterResetsAskForANewGPU(t *testing.T) {
 	for pause, want := range map[time.Duration]model.Action{time.Hour: model.ReplaceGPU, 20 * 24 * time.Hour: model.ResetGPU} {
 		n := newNode(t)
 		for range 2 {
-			n.xid(0, 119, nil)
+			n.xid(0, 120, nil)
 			n.wantGPU(0, model.Failed, model.ResetGPU)
 			n.reboot()
 			n.read()
 			n.wait(pause)
 		}
-		n.xid(0, 119, nil)
+		n.xid(0, 120, nil)
 		n.wantGPU(0, model.Failed, want)
 	}
 }
@@ -179,7 +179,7 @@ func TestFaultsThatFollowOneGPUMakeItSuspect(t *testing.T) {
 
 func TestGPUThatOnlyGivesErrorsHasNotAnswered(t *testing.T) {
 	n := newNode(t)
-	n.xid(0, 119, nil)
+	n.xid(0, 120, nil)
 	n.reboot()
 	n.devices[0].Unresponsive = true
 	n.readFor(time.Minute, model.Readings{})
@@ -209,11 +209,11 @@ func TestLossAfterARebootHitsTheHoldersOfAGPUThatIsToBeReplaced(t *testing.T) {
 
 func TestOneResetDoesNotEndAFailureThatCameAfterIt(t *testing.T) {
 	n := newNode(t)
-	n.xid(0, 48, nil)
+	n.xid(0, 95, nil)
 	n.readFor(time.Minute, model.Readings{Recovery: model.Some(model.RecoveryReset)})
 	n.observe(model.DriverLoaded{At: n.now.Boot})
 	n.wait(2 * time.Second)
-	n.xid(0, 119, nil)
+	n.xid(0, 120, nil)
 	n.readFor(2*time.Second, model.Readings{Recovery: model.Some(model.RecoveryNone)})
 	n.wantGPU(0, model.Failed, model.ResetGPU)
 }
@@ -221,7 +221,7 @@ func TestOneResetDoesNotEndAFailureThatCameAfterIt(t *testing.T) {
 func TestBannerFromBeforeAFailureDoesNotEndIt(t *testing.T) {
 	n := newNode(t)
 	n.set(model.KernelLog, model.SourceDown)
-	n.observe(n.event(0, 119))
+	n.observe(n.event(0, 120))
 	n.wait(time.Minute)
 	n.observe(model.DriverLoaded{At: 10 * time.Second}) // the log can be read at last
 	n.read()
@@ -231,14 +231,14 @@ func TestBannerFromBeforeAFailureDoesNotEndIt(t *testing.T) {
 func TestFailureThatReturnsBeforeTheNextReadingCountsTowardsReplace(t *testing.T) {
 	n := newNode(t)
 	for range 3 {
-		n.xid(0, 119, nil)
+		n.xid(0, 120, nil)
 		n.wait(time.Second)
 		n.read()
 		n.wait(time.Hour)
 		n.observe(model.DriverLoaded{At: n.now.Boot})
 		n.wait(time.Second)
 	}
-	n.xid(0, 119, nil)
+	n.xid(0, 120, nil)
 	n.wantGPU(0, model.Failed, model.ReplaceGPU)
 }
 

@@ -42,6 +42,8 @@ func (t *Tracker) Restore(state record.State, incidents []record.Incident) model
 	}
 	t.nodeStrikes = record.Each(state.NodeStrikes, t.restoreStrike)
 	t.charges = record.Each(state.Charges, t.restoreCharge)
+	t.escalations = record.Each(state.Escalations, t.restoreEscalation)
+	t.logGap = restoreInstant(state.LogGap)
 	if state.Log != nil {
 		t.log = model.Some(state.Log.Model())
 	}
@@ -52,6 +54,7 @@ func (t *Tracker) restoreGPU(saved record.GPU, isSameBoot bool) {
 	g := t.addGPU(saved.Device())
 	g.readAt, g.recoveries, g.replaces = saved.ReadAt, saved.Recoveries, saved.Replaces
 	g.health, g.was, g.since = record.ParseState(saved.State), record.ParseState(saved.Was), saved.Since
+	g.widestLink = saved.WidestLink
 	maps.Copy(g.faulted, saved.Faulted)
 	g.problems = record.Each(saved.Problems, func(p record.Problem) problem {
 		return problem{p.Cause.Model(), p.Historic, p.At, model.OptionalOf(p.CuredIfAnswers)}
@@ -72,13 +75,14 @@ func (t *Tracker) restoreGPU(saved record.GPU, isSameBoot bool) {
 		return
 	}
 	g.unconfirmed, g.answered = saved.Unconfirmed, model.OptionalOf(saved.Answered)
-	g.offer = restoreOffer(saved.Offer)
+	g.offer, g.worked = restoreOffer(saved.Offer), saved.Worked
 	maps.Copy(g.xids, saved.Xids)
 	for _, link := range saved.Links {
 		g.linksSeen[link.Index] = model.NVLink{Index: link.Index, Up: true, RemotePCI: model.PCI(link.RemotePCI), RemotePort: model.OptionalOf(link.RemotePort)}
 	}
 	for _, known := range saved.Users {
-		g.users[known.PID] = user{model.Process(known.Process), known.Seen, known.MPSClient}
+		process := model.Process(known.Process)
+		g.users[idOf(process)] = user{process, known.Seen, known.MPSClient, known.Unplaced, known.Culprit}
 	}
 }
 
@@ -100,7 +104,7 @@ func (t *Tracker) restoreIncident(saved record.Incident, mayGoOn bool) {
 	}
 	i.gpu = t.findGPU(func(g *gpu) bool { return g.PCI == i.GPU.PCI && g.UUID == cmp.Or(i.GPU.UUID, g.UUID) })
 	i.first, i.last = progress.Span.After, progress.Span.By
-	i.lastException, i.lastLoss = model.OptionalOf(progress.LastException), model.OptionalOf(progress.LastLoss)
+	i.lastLoss, i.recentFaults = model.OptionalOf(progress.LastLoss), restoreRecentFaults(progress)
 	for _, seen := range progress.Reports {
 		restored := &reports{bySource: map[model.SourceName]int{}, highest: seen.Highest, leader: model.SourceName(seen.Leader), lines: seen.Lines}
 		for source, count := range seen.BySource {
@@ -111,9 +115,28 @@ func (t *Tracker) restoreIncident(saved record.Incident, mayGoOn bool) {
 	t.incidents.latest[i.GPU.PCI] = i
 }
 
+func restoreRecentFaults(saved record.Progress) recentFaults {
+	recent := recentFaults{containment: restoreInstant(saved.Containment), timeout: restoreInstant(saved.LastTimeout), timeouts: saved.Timeouts}
+	if at := saved.LastException; at != nil {
+		recent.exception = model.Some(instant{model.Window{By: *at}, model.OptionalOf(saved.ExceptionStamp)})
+	}
+	if first := saved.Origin; first != nil {
+		recent.origin = model.Some(origin{restoreInstant(&first.At).Value, first.After, first.Named})
+	}
+	return recent
+}
+
+func restoreInstant(saved *record.Instant) model.Optional[instant] {
+	if saved == nil {
+		return model.Optional[instant]{}
+	}
+	return model.Some(instant{model.Window(saved.Window), model.OptionalOf(saved.Stamp)})
+}
+
 func (t *Tracker) restorePod(saved record.Pod) {
-	restored := &pod{firstSeen: saved.FirstSeen, runs: map[string][]run{}, Pod: model.Pod{
+	restored := &pod{firstSeen: saved.FirstSeen, runs: map[string][]run{}, claimed: saved.Claimed, Pod: model.Pod{
 		Namespace: saved.Namespace, Name: saved.Name, UID: saved.UID, Owner: model.Owner(saved.Owner), Finished: saved.Finished, Granted: saved.Granted,
+		Fractional: saved.Fractional, Addresses: saved.Addresses,
 	}}
 	for container, runs := range saved.Runs {
 		restored.runs[container] = record.Each(runs, func(r record.Run) run {
@@ -128,7 +151,7 @@ func (t *Tracker) restoreHolders(saved []record.Holder) {
 	t.holders = record.Each(saved, func(h record.Holder) *holder {
 		return &holder{
 			ref: model.ContainerRef(h.Container), owner: model.Owner(h.Owner), devices: record.Each(h.Devices, record.Device.Model),
-			since: model.Moment(h.Since), left: cmp.Or(model.OptionalOf(h.Left).Value, never),
+			since: model.Moment(h.Since), left: cmp.Or(model.OptionalOf(h.Left).Value, never), seenOn: h.SeenOn,
 		}
 	})
 	t.grantsStale = true
@@ -141,8 +164,8 @@ func (t *Tracker) restoreHolders(saved []record.Holder) {
 // the verdict needs neither.
 func (t *Tracker) restoreStrike(saved record.Strike) strike {
 	restored := strike{
-		target: model.ContainerRef(saved.Target), role: record.ParseRole(saved.Role), cause: saved.Cause.Model(),
-		after: saved.After, window: model.Window(saved.Window),
+		target: model.ContainerRef(saved.Target), role: record.ParseRole(saved.Role), evidence: model.Evidence(saved.Evidence),
+		cause: saved.Cause.Model(), after: saved.After, window: model.Window(saved.Window),
 		incident: &incident{Incident: model.Incident{Serial: saved.Incident}},
 		gpu:      cmp.Or(t.findGPU(func(g *gpu) bool { return string(g.PCI) == saved.PCI }), newGPU(model.Device{PCI: model.PCI(saved.PCI)})),
 	}
@@ -153,10 +176,22 @@ func (t *Tracker) restoreStrike(saved record.Strike) strike {
 }
 
 func (t *Tracker) restoreCharge(saved record.Charge) *charge {
-	return &charge{
+	restored := &charge{
 		strike:   t.restoreStrike(saved.Strike),
 		instance: instance{model.OptionalOf(saved.GPUInstance), model.OptionalOf(saved.ComputeInstance)},
-		process:  (*model.Process)(saved.Process), doubt: (*model.Process)(saved.Doubt), comm: saved.Comm, certain: saved.Certain,
-		due: max(saved.Due, t.now.Boot+callerWait), // the line that it waits for may be in the backlog
+		namesake: (*model.Process)(saved.Doubt), alive: saved.Alive, comm: saved.Comm, read: saved.Read, began: saved.Began, watched: saved.Watched,
+		due: max(saved.Due, t.now.Boot+promptly), // the pod's status has yet to come
+	}
+	if saved.Certain {
+		restored.owner = (*model.Process)(saved.Process)
+	}
+	return restored
+}
+
+// restoreEscalation waits afresh, since no evidence was being gathered meanwhile.
+func (t *Tracker) restoreEscalation(saved record.Escalation) *escalation {
+	return &escalation{
+		strike: t.restoreStrike(saved.Strike), mild: saved.Mild.Model(), at: restoreInstant(&saved.At).Value,
+		read: t.now.Boot, historic: saved.Historic, answered: saved.Answered,
 	}
 }

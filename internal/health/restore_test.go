@@ -84,9 +84,10 @@ func TestPropertyRestartChangesNothing(t *testing.T) {
 func TestChargeSurvivesARestart(t *testing.T) {
 	n := newNode(t)
 	chat := n.start("chat", whole(0))
-	n.observe(n.event(0, 31))
+	n.xid(0, 31, nil)
+	n.watch(2 * time.Second)
 	n.restartAgent(func() { n.wait(time.Second) })
-	n.xid(0, 31, nil) // the same fault, from the log's backlog
+	n.wantFailed()
 	n.wait(time.Minute)
 	n.wantFailed(chat)
 	n.wantIncidents("Xid 31 x1 chat:culprit")
@@ -98,9 +99,9 @@ func TestFaultWhileAwayIsLaidOnThePodThatHeldTheGPUThen(t *testing.T) {
 		faultsAt time.Duration
 		want     string
 	}{
-		{48, time.Minute, "Xid 48 x1 first:victim"},
-		{31, time.Minute, "Xid 31 x1 first:culprit"},
-		{48, 3 * time.Minute, "Xid 48 x1 second:victim"},
+		{95, time.Minute, "Xid 95 x1 first:victim"},
+		{31, time.Minute, "Xid 31 x1 first:bystander"},
+		{95, 3 * time.Minute, "Xid 95 x1 second:victim"},
 	} {
 		n := newNode(t)
 		first := n.start("first", whole(0))
@@ -127,12 +128,12 @@ func TestEveryIncidentOfABacklogGetsItsRoles(t *testing.T) {
 	left := n.now.Boot
 	n.restartAgent(func() { n.wait(time.Hour) })
 	for _, at := range []model.Uptime{left + time.Minute, left + 10*time.Minute} {
-		missed := n.fault(xidLine(0, 48, nil), nil)
+		missed := n.fault(xidLine(0, 95, nil), nil)
 		missed.Window.After, missed.Likely = left, model.Window{After: at, By: at}
 		n.tracker.Observe(n.now, missed)
 	}
 	n.wantFailed(trainer)
-	n.wantIncidents("Xid 48 x1 trainer:victim", "Xid 48 x1 trainer:victim")
+	n.wantIncidents("Xid 95 x1 trainer:victim", "Xid 95 x1 trainer:victim")
 }
 
 func TestCursorIsSavedWithItsFaults(t *testing.T) {
@@ -176,6 +177,7 @@ func TestRoutineReadingsLeaveNothingToSave(t *testing.T) {
 
 // missedAt dates a fault as one from the backlog of an agent that left at a time.
 func missedAt(fault model.Fault, left, likely model.Uptime) model.Fault {
+	fault.Earliest = likely
 	fault.Window.After, fault.Likely = left, model.Window{After: likely, By: likely}
 	return fault
 }
@@ -193,7 +195,7 @@ func TestFaultWhileAwaySparesTheOtherMIGInstance(t *testing.T) {
 	n.wantFailed()
 }
 
-func TestLogsClockDoesNotMakeAReusedPIDGuilty(t *testing.T) {
+func TestPidThatWasGivenOutAgainWhileAwayIsNotGuilty(t *testing.T) {
 	n := newNode(t)
 	n.start("neighbour", whole(0, 1))
 	left := n.now.Boot
@@ -203,7 +205,7 @@ func TestLogsClockDoesNotMakeAReusedPIDGuilty(t *testing.T) {
 		later = n.start("later", whole(0, 2))
 	})
 	n.catchUp()
-	n.observe(missedAt(n.fault(xidLine(0, 31, &later.process), &later.process), left, left+61*time.Minute))
+	n.observe(missedAt(n.fault(xidLine(0, 31, &later.process), &later.process), left, left+time.Minute))
 	n.wait(time.Minute)
 	n.wantFailed()
 }
@@ -219,12 +221,12 @@ func TestHolderThatCameDuringAShortAbsenceIsSpared(t *testing.T) {
 		second = n.startNow("second", whole(0))
 	})
 	n.list()
-	n.observe(missedAt(n.fault(xidLine(0, 48, nil), nil), left, left+100*time.Millisecond))
+	n.observe(missedAt(n.fault(xidLine(0, 95, nil), nil), left, left+100*time.Millisecond))
 	n.wait(time.Second)
 	if got := n.judge(model.Query{Who: second.ref()}); got.Outcome == model.Fail {
 		t.Errorf("got %+v", got)
 	}
-	n.wantIncidents("Xid 48 x1 first:victim")
+	n.wantIncidents("Xid 95 x1 first:victim")
 }
 
 func TestCursorFollowsALogThatNumbersAnew(t *testing.T) {

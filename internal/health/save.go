@@ -1,6 +1,7 @@
 package health
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 
@@ -30,7 +31,7 @@ func (t *Tracker) advanceLog(to model.LogRecord) {
 
 // Unsaved reports whether anything that matters has changed since the last Save.
 func (t *Tracker) Unsaved() bool {
-	return t.unsaved || slices.ContainsFunc(t.incidents.all, func(i *incident) bool { return i.unsaved })
+	return t.unsaved || len(t.incidents.evicted) > 0 || slices.ContainsFunc(t.incidents.all, func(i *incident) bool { return i.unsaved })
 }
 
 // Save returns what the journal needs to restore the last Snapshot.
@@ -53,6 +54,8 @@ func (t *Tracker) saveState() record.State {
 		NodeStrikes: record.Each(t.nodeStrikes, strike.save),
 		Plugin:      t.plugin.save(),
 		Charges:     record.Each(t.charges, (*charge).save),
+		Escalations: record.Each(t.escalations, (*escalation).save),
+		LogGap:      saveInstant(t.logGap),
 	}
 	if t.log.Known {
 		state.Log = new(record.PositionOf(t.log.Value))
@@ -90,7 +93,7 @@ func (g *gpu) save() record.GPU {
 	saved.Unconfirmed, saved.Answered, saved.ReadAt = g.unconfirmed, g.answered.Pointer(), g.readAt
 	saved.State, saved.Was, saved.Since, saved.Replaces = g.health.String(), g.was.String(), g.since, g.replaces
 	saved.Xids, saved.Faulted, saved.Recoveries = maps.Clone(g.xids), maps.Clone(g.faulted), slices.Clone(g.recoveries)
-	saved.Offer = g.offer.save()
+	saved.Offer, saved.Worked, saved.WidestLink = g.offer.save(), g.worked, g.widestLink
 	saved.Strikes = record.Each(g.strikes, strike.save)
 	saved.Problems = record.Each(g.problems, func(p problem) record.Problem {
 		return record.Problem{Cause: record.DiagnosisOf(p.cause), Historic: p.historic, At: p.at, CuredIfAnswers: p.curedIfAnswers.Pointer()}
@@ -105,16 +108,20 @@ func (g *gpu) save() record.GPU {
 		link := g.linksSeen[index]
 		saved.Links = append(saved.Links, record.Link{Index: index, RemotePCI: string(link.RemotePCI), RemotePort: link.RemotePort.Pointer()})
 	}
-	for _, pid := range slices.Sorted(maps.Keys(g.users)) {
-		known := g.users[pid]
-		saved.Users = append(saved.Users, record.User{Process: record.Process(known.Process), Seen: known.seen, MPSClient: known.mpsClient})
+	for _, known := range g.users {
+		saved.Users = append(saved.Users, record.User{
+			Process: record.Process(known.Process), Seen: known.seen, MPSClient: known.mpsClient, Unplaced: known.unplaced, Culprit: known.culprit,
+		})
 	}
+	slices.SortFunc(saved.Users, func(a, b record.User) int {
+		return cmp.Or(cmp.Compare(a.PID, b.PID), cmp.Compare(a.Started, b.Started))
+	})
 	return saved
 }
 
 func (s strike) save() record.Strike {
 	return record.Strike{
-		Target: record.Container(s.target), Role: s.role.String(), Cause: record.DiagnosisOf(s.cause),
+		Target: record.Container(s.target), Role: s.role.String(), Evidence: string(s.evidence), Cause: record.DiagnosisOf(s.cause),
 		After: s.after, Window: record.Window(s.window), Incident: s.incident.Serial, PCI: string(s.gpu.PCI),
 	}
 }
@@ -122,14 +129,31 @@ func (s strike) save() record.Strike {
 func (c *charge) save() record.Charge {
 	return record.Charge{
 		Strike: c.strike.save(), GPUInstance: c.instance.gpuInstance.Pointer(), ComputeInstance: c.instance.computeInstance.Pointer(),
-		Process: (*record.Process)(c.process), Doubt: (*record.Process)(c.doubt), Comm: c.comm, Certain: c.certain, Due: c.due,
+		Process: (*record.Process)(c.owner), Certain: c.owner != nil, Doubt: (*record.Process)(c.namesake), Alive: c.alive, Comm: c.comm,
+		Read: c.read, Began: c.began, Watched: c.watched, Due: c.due,
 	}
+}
+
+func (e *escalation) save() record.Escalation {
+	return record.Escalation{Strike: e.strike.save(), Mild: record.DiagnosisOf(e.mild), At: e.at.save(), Historic: e.historic, Answered: e.answered}
+}
+
+func (i instant) save() record.Instant {
+	return record.Instant{Window: record.Window(i.window), Stamp: i.stamp.Pointer()}
+}
+
+func saveInstant(at model.Optional[instant]) *record.Instant {
+	if !at.Known {
+		return nil
+	}
+	return new(at.Value.save())
 }
 
 func (h *holder) save() record.Holder {
 	return record.Holder{
 		Container: record.Container(h.ref), Owner: record.Owner(h.owner), Devices: record.Each(h.devices, record.DeviceOf),
 		Since: record.Moment(h.since), Left: model.Optional[model.Uptime]{Value: h.left, Known: h.left != never}.Pointer(),
+		SeenOn: slices.Clone(h.seenOn),
 	}
 }
 
@@ -137,6 +161,7 @@ func (p *pod) save() record.Pod {
 	saved := record.Pod{
 		Namespace: p.Namespace, Name: p.Name, UID: p.UID, Owner: record.Owner(p.Owner), Finished: p.Finished,
 		FirstSeen: p.firstSeen, Runs: map[string][]record.Run{}, Granted: p.Granted,
+		Claimed: p.claimed, Fractional: p.Fractional, Addresses: p.Addresses,
 	}
 	for container, runs := range p.runs {
 		saved.Runs[container] = record.Each(runs, func(r run) record.Run {
@@ -150,7 +175,13 @@ func (i *incident) save() record.Incident {
 	saved := record.IncidentOf(&i.Incident)
 	saved.Progress = record.Progress{
 		BootID: i.bootID, Span: record.Window{After: i.first, By: i.last},
-		LastException: i.lastException.Pointer(), LastLoss: i.lastLoss.Pointer(),
+		LastLoss: i.lastLoss.Pointer(), Containment: saveInstant(i.containment), LastTimeout: saveInstant(i.timeout), Timeouts: i.timeouts,
+	}
+	if at := i.exception.Value; i.exception.Known {
+		saved.Progress.LastException, saved.Progress.ExceptionStamp = &at.window.By, at.stamp.Pointer()
+	}
+	if first := i.origin.Value; i.origin.Known {
+		saved.Progress.Origin = &record.Origin{At: first.at.save(), After: first.after, Named: first.named}
 	}
 	if i.logged.Kind != "" {
 		saved.Progress.Logged = new(record.SignalOf(i.logged))

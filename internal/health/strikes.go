@@ -25,6 +25,7 @@ type strike struct {
 	// target is the container that was hit. If empty, every holder was.
 	target   model.ContainerRef
 	role     model.Role
+	evidence model.Evidence // none for a bystander
 	cause    model.Diagnosis
 	after    model.Uptime // that time
 	window   model.Window // when the fault most likely came
@@ -32,8 +33,8 @@ type strike struct {
 	gpu      *gpu
 }
 
-func (s strike) on(target model.ContainerRef, role model.Role) strike {
-	s.target, s.role = target, role
+func (s strike) on(target model.ContainerRef, role model.Role, evidence model.Evidence) strike {
+	s.target, s.role, s.evidence = target, role, evidence
 	return s
 }
 

@@ -1,6 +1,7 @@
 package health
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -12,6 +13,10 @@ import (
 type subject struct {
 	ref       model.ContainerRef
 	addresses []netip.Addr // of its pod
+	// needsUID marks one whose name may be another pod's by now.
+	needsUID        bool
+	isOnlyContainer bool            // of its pod
+	processes       []model.Process // those seen on its GPUs, oldest first
 	// When its current run began, and when the newest run of its pod did.
 	start, podStart start
 	// newestRun is, for the whole node, when its newest GPU run is known to have begun.
@@ -37,13 +42,14 @@ func (s start) orLater(other start) start {
 
 // A blow is a strike, cut loose from the Tracker.
 type blow struct {
-	role  model.Role
-	cause model.Diagnosis
-	after model.Uptime
-	gpu   model.GPUName
+	role   model.Role
+	cause  model.Diagnosis
+	after  model.Uptime
+	gpu    model.GPUName
+	podUID string // of its target, if it has one
 }
 
-func (s strike) blow() blow { return blow{s.role, s.cause, s.after, s.gpu.Name()} }
+func (s strike) blow() blow { return blow{s.role, s.cause, s.after, s.gpu.Name(), s.target.UID} }
 
 func (t *Tracker) describeSubjects() []*subject {
 	var subjects []*subject
@@ -51,9 +57,7 @@ func (t *Tracker) describeSubjects() []*subject {
 	add := func(ref model.ContainerRef, seen model.Uptime) *subject {
 		if byRef[ref] == nil {
 			byRef[ref] = t.newSubject(ref, seen)
-			if known := t.pods[ref.UID]; known != nil {
-				byRef[ref].addresses = known.Addresses
-			}
+			t.describeIdentity(byRef[ref])
 			subjects = append(subjects, byRef[ref])
 		}
 		return byRef[ref]
@@ -67,6 +71,8 @@ func (t *Tracker) describeSubjects() []*subject {
 			if s.isAimed() && !isForHolder && s.target.UID != "" {
 				stray := add(s.target, s.after)
 				stray.blows = append(stray.blows, s.blow())
+				// Its name is its own only while the API server or the kubelet still has it.
+				stray.needsUID = t.pods[s.target.UID] == nil && !t.holdsDevices(s.target)
 			}
 		}
 	}
@@ -80,7 +86,42 @@ func (t *Tracker) describeSubjects() []*subject {
 	for _, claim := range t.unresolved {
 		add(claim.Container, t.now.Boot).doubt = fmt.Sprintf("its device %q matches no GPU that the agent knows", claim.Device.ID)
 	}
+	t.addProcesses(subjects)
 	return subjects
+}
+
+// describeIdentity says who may ask about a subject by its name.
+func (t *Tracker) describeIdentity(s *subject) {
+	if known := t.pods[s.ref.UID]; known != nil {
+		s.addresses, s.isOnlyContainer = known.Addresses, len(known.runs) == 1
+		return
+	}
+	hasNamesake := t.byName[podName{s.ref.Namespace, s.ref.Pod}] != nil
+	s.needsUID = s.ref.UID != "" && hasNamesake
+}
+
+// addProcesses gives the subjects that were hit, and have no status to date their
+// run by, the processes that can.
+func (t *Tracker) addProcesses(subjects []*subject) {
+	byPod := map[string][]*subject{}
+	for _, s := range subjects {
+		if s.start.unwatched && (len(s.blows) > 0 || s.drill.until > t.now.Boot) {
+			byPod[s.ref.UID] = append(byPod[s.ref.UID], s)
+		}
+	}
+	for _, g := range t.gpus {
+		for _, known := range g.users {
+			if known.ContainerID == "" {
+				continue
+			}
+			for _, s := range byPod[known.PodUID] {
+				if ref, _ := t.locate(known.Process, g); sameContainer(ref, s.ref) {
+					s.processes = append(s.processes, known.Process)
+					slices.SortFunc(s.processes, func(a, b model.Process) int { return cmp.Compare(a.Started, b.Started) })
+				}
+			}
+		}
+	}
 }
 
 func (t *Tracker) addGrant(holder *subject, g *gpu) {

@@ -21,6 +21,9 @@ type Config struct {
 	BootID string
 	// MaxIncidents bounds the incidents that are kept. Zero keeps all.
 	MaxIncidents int
+	// IsAlive reports whether a process is still running. A Snapshot calls it, on the
+	// asker's goroutine, to date a run that gives no age while the API server is away.
+	IsAlive func(model.Process) bool
 }
 
 // A Tracker holds the state of one node. One goroutine must own it; what it
@@ -40,7 +43,9 @@ type Tracker struct {
 	enumerated    bool // NVML or DCGM has listed the GPUs
 	remembered    int  // how many the journal knew
 
-	log model.Optional[model.LogPosition]
+	log          model.Optional[model.LogPosition]
+	logGap       model.Optional[instant] // the latest
+	lastLateLine model.Uptime            // when a fault's line was last read late
 	// resumed is when the journal was last written, if that was in this boot.
 	resumed model.Optional[model.Uptime]
 	// inHistory holds while old lines are read, of which later ones may undo the effect.
@@ -56,6 +61,7 @@ type Tracker struct {
 
 	deferred    []deferredFault
 	charges     []*charge
+	escalations []*escalation
 	drills      []drill
 	nodeStrikes strikes // as a pod that owns the whole node sees them
 }
@@ -77,7 +83,7 @@ func NewTracker(config Config, now model.Moment) *Tracker {
 func (t *Tracker) Observe(now model.Moment, observation model.Observation) {
 	t.advance(now)
 	switch observation.(type) {
-	case model.SourceStatus, model.LogPosition, model.Inventory, model.Allocations: // routine; they say when they change anything
+	case model.SourceStatus, model.LogPosition, model.Inventory, model.Allocations, model.Attachment: // routine; they say when they change anything
 	default:
 		t.unsaved = true
 	}
@@ -86,6 +92,12 @@ func (t *Tracker) Observe(now model.Moment, observation model.Observation) {
 		t.observeStatus(seen)
 	case model.LogPosition:
 		t.observePosition(seen)
+	case model.LogGap:
+		t.logGap = model.Some(instant{model.Window{By: seen.By}, model.Some(seen.Before)})
+	case model.NoAnswer:
+		t.observeNoAnswer(seen)
+	case model.DRAGrants:
+		t.observeDRAGrants(seen)
 	case model.Drill:
 		t.startDrill(seen)
 	case model.Clear:
@@ -123,10 +135,11 @@ func (t *Tracker) Snapshot(now model.Moment) *Snapshot {
 	t.confirmByFiles()
 	t.grantDevices()
 	t.releaseDeferred()
+	t.settleEscalations()
 	t.decideCharges()
 	t.assignRoles()
 
-	snapshot := &Snapshot{failOn: t.config.FailOn, seesFaults: t.seesFaults()}
+	snapshot := &Snapshot{failOn: t.config.FailOn, whyUnseeing: t.whyUnseeing(), isAlive: t.config.IsAlive, hasNoAPI: t.isTurnedOff(model.Kubernetes)}
 	snapshot.Sources = maps.Clone(t.sources)
 	snapshot.DriverVersion = t.driverVersion
 	snapshot.Blindness, snapshot.BlindSince = t.blindness()
@@ -148,10 +161,17 @@ func (t *Tracker) NextDue() (due model.Uptime, ok bool) {
 		}
 	}
 	for _, waiting := range t.deferred {
-		consider(waiting.due)
+		consider(max(waiting.lineDue(), t.now.Boot+logPoll))
+	}
+	for _, waiting := range t.escalations {
+		consider(waiting.nextLook(t.now.Boot))
 	}
 	for _, waiting := range t.charges {
-		consider(waiting.due)
+		if waiting.due > t.now.Boot {
+			consider(waiting.due)
+		} else { // it waits for the next list of the GPU's users
+			consider(max(waiting.read+longestPause, t.now.Boot+logPoll))
+		}
 	}
 	for _, waiting := range t.incidents.unlogged {
 		if waiting.newsDue > t.now.Boot { // if not, it waits for a charge
@@ -165,6 +185,11 @@ func (t *Tracker) observeStatus(status model.SourceStatus) {
 	t.unsaved = t.unsaved || status != t.sources[status.Source]
 	t.sources[status.Source] = status
 	t.inHistory = t.inHistory && status.Source != model.KernelLog
+	if status.Source == model.DCGM && t.isTurnedOff(model.DCGM) {
+		for _, g := range t.gpus {
+			g.forgetAlerts()
+		}
+	}
 	if status.Source == model.Kubernetes && status.State == model.SourceOff {
 		t.keepOnlyPods(nil) // nothing would ever say that they are gone
 	}
@@ -191,10 +216,24 @@ func (t *Tracker) seesFaults() bool {
 	return t.works(model.KernelLog) || t.works(model.NVML) || t.works(model.DCGM)
 }
 
+const noXidSource = "no source of Xids works, so GPU faults go unseen"
+
+// whyUnseeing says why no fault would be seen now, if none would.
+func (t *Tracker) whyUnseeing() string {
+	switch {
+	case t.seesFaults():
+		return ""
+	case t.isReleased():
+		return "the agent has let go of the driver for now and does not read the kernel log, so GPU faults go unseen"
+	default:
+		return noXidSource
+	}
+}
+
 func (t *Tracker) blindness() (why string, since time.Time) {
 	switch {
 	case !t.seesFaults() && !t.isReleased():
-		why = "no source of Xids works, so GPU faults go unseen"
+		why = noXidSource
 	case !t.works(model.PodResources):
 		why = "the kubelet does not say who holds which GPU, so faults may not reach new pods"
 	default:

@@ -8,39 +8,113 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
-// userMemory is how long a pid is remembered after it was last seen on a GPU. A
-// process that faults has often exited by the time its line is read.
-const userMemory = time.Minute
+const (
+	// userMemory is how long a process is remembered after it was last seen on a GPU.
+	userMemory = time.Minute
+	// pidTurnaround is the least time that Linux is taken to need to give a pid out
+	// again. It goes through all the others first, of which there are 32,000 or more.
+	pidTurnaround = 5 * time.Second
+)
 
-// A user is a process that was seen on a GPU, by NVML or in a fault.
+// A user is a process that was seen on a GPU, by NVML or as the owner of a channel.
 type user struct {
 	model.Process
 	seen      model.Uptime
 	mpsClient bool
+	unplaced  bool // it exited before it could be looked up, so only its pid is known
+	culprit   bool // its own code has faulted
+}
+
+// A processID tells apart the processes that have had one pid.
+type processID struct {
+	pid     int
+	started model.Uptime
+}
+
+func idOf(process model.Process) processID { return processID{process.PID, process.Started} }
+
+// observeUsers takes in NVML's list of a GPU's processes.
+func (t *Tracker) observeUsers(g *gpu, device model.Device, at model.Uptime) {
+	g.Users = device.Users
+	g.userWatch.extend(at, !device.UsersUnknown)
+	for _, listed := range device.Users {
+		process := listed.Process
+		if process == nil {
+			if before, ok := g.lastWith(listed.PID); !ok || at-before.seen > pidTurnaround || before.unplaced {
+				g.users[processID{pid: listed.PID}] = user{Process: model.Process{PID: listed.PID}, seen: at, unplaced: true}
+			}
+			continue
+		}
+		known := g.see(*process, at)
+		known.mpsClient = listed.MPSClient
+		g.users[idOf(*process)] = known
+		t.noteUse(g, *process)
+	}
+	g.forgetUsers(at)
+}
+
+func (g *gpu) see(process model.Process, at model.Uptime) user {
+	known := g.users[idOf(process)]
+	known.Process, known.seen = process, max(known.seen, at)
+	g.users[idOf(process)], g.worked = known, max(g.worked, process.Started)
+	return known
 }
 
 func (g *gpu) forgetUsers(now model.Uptime) {
-	maps.DeleteFunc(g.users, func(_ int, known user) bool { return now-known.seen > userMemory })
+	maps.DeleteFunc(g.users, func(_ processID, known user) bool { return now-known.seen > userMemory })
 }
 
-// userNamedBy returns the process that a fault names, if its pid is of any use.
-func (g *gpu) userNamedBy(fault model.Fault) (user, bool) {
-	known, wasSeen := g.users[fault.PID]
-	if live := fault.Process; live != nil && predates(*live, fault.Window) {
-		if !wasSeen {
-			g.forgetUsers(fault.Window.By)
+// lastWith returns the latest user that had a pid.
+func (g *gpu) lastWith(pid int) (last user, ok bool) {
+	for _, known := range g.users {
+		if known.PID == pid && (!ok || known.seen > last.seen) {
+			last, ok = known, true
 		}
-		known.Process, known.seen = *live, fault.Window.By
-		g.users[fault.PID] = known
-		return known, true
 	}
-	return known, wasSeen && fault.Window.After-known.seen <= userMemory && predates(known.Process, fault.Window)
+	return last, ok
 }
 
-// predates reports whether a process can be the one that a fault meant, and not
-// a later one with the same pid. No pid comes round again within a second.
-func predates(process model.Process, fault model.Window) bool {
-	return process.Started <= min(fault.By, fault.After+time.Second)
+// findOwner looks for the process behind the pid of a channel. One that had the pid
+// within a turnaround of the fault, before it and after it, is that process.
+func (g *gpu) findOwner(c *charge, fault model.Fault) {
+	latestStart := min(c.read, max(c.after, fault.Earliest)+pidTurnaround)
+	isOldEnough := func(p model.Process) bool { return p.Started <= latestStart }
+	live := fault.Process
+	if live != nil && isOldEnough(*live) {
+		if _, isKnown := g.users[idOf(*live)]; !isKnown {
+			g.forgetUsers(c.read)
+		}
+		g.see(*live, c.read)
+		c.owner, c.alive = live, c.read
+		return
+	}
+	// A process that faults has often exited by the time its line is read.
+	known, wasSeen := g.lastWith(fault.PID)
+	switch {
+	case wasSeen && !known.unplaced && isOldEnough(known.Process) && c.read-known.seen <= pidTurnaround:
+		c.owner, c.alive, c.after = &known.Process, known.seen, min(c.after, known.seen)
+	case wasSeen:
+		c.namesake, c.alive = &known.Process, known.seen
+	case live != nil && live.Started <= c.read:
+		c.namesake, c.alive = live, c.read
+	}
+}
+
+func (g *gpu) markCulprit(process model.Process) {
+	known := g.users[idOf(process)]
+	known.culprit = true
+	g.users[idOf(process)] = known
+}
+
+// isCulprit reports whether a process, or another of its run, has faulted on g.
+func (g *gpu) isCulprit(process model.Process) bool {
+	for id, known := range g.users {
+		isSameRun := id == idOf(process) || process.ContainerID != "" && known.ContainerID == process.ContainerID
+		if known.culprit && isSameRun {
+			return true
+		}
+	}
+	return false
 }
 
 // A place is where a process runs.
@@ -52,6 +126,8 @@ const (
 	inContainer              // in the container named beside it
 )
 
+func isSandbox(process model.Process) bool { return process.PodUID != "" && process.ContainerID == "" }
+
 // locate names the container of a process on g. Without the pod's status it has
 // only the pod's UID to go by, which is enough if one of its containers holds g.
 func (t *Tracker) locate(process model.Process, g *gpu) (model.ContainerRef, place) {
@@ -61,25 +137,59 @@ func (t *Tracker) locate(process model.Process, g *gpu) (model.ContainerRef, pla
 	if ref, _, ok := t.findRun(process); ok {
 		return ref, inContainer
 	}
-	if t.works(model.Kubernetes) && t.pods[process.PodUID].hasContainerIDs() {
-		return model.ContainerRef{}, undecided // a run too new for the status, or too old
+	if known := t.pods[process.PodUID]; known != nil && !isSandbox(process) {
+		// The run is too new for the status, or too old, and may be any container's.
+		if len(known.runs) > 1 || t.works(model.Kubernetes) && known.hasContainerIDs() {
+			return model.ContainerRef{}, undecided
+		}
 	}
+	return g.onlyHolderIn(process.PodUID)
+}
+
+// locateByUID makes do with a pod of which only the UID is known. That is enough for
+// a probe, which knows its own. A holder whose UID is unknown lends its name.
+func (t *Tracker) locateByUID(process model.Process, g *gpu) (model.ContainerRef, place) {
+	uid := process.PodUID
+	if known := t.pods[uid]; known != nil {
+		if containers := slices.Collect(maps.Keys(known.runs)); len(containers) == 1 {
+			return known.ref(containers[0]), inContainer
+		}
+		return model.ContainerRef{}, undecided
+	}
+	if !t.isTurnedOff(model.Kubernetes) || t.holdsDevices(model.ContainerRef{UID: uid}) {
+		return model.ContainerRef{}, undecided
+	}
+	if len(g.holders) == 1 && g.holders[0].ref.UID == "" && g.isUsedOnlyBy(uid) {
+		ref := g.holders[0].ref
+		ref.UID = uid
+		return ref, inContainer
+	}
+	return model.ContainerRef{UID: uid}, inContainer
+}
+
+func (g *gpu) onlyHolderIn(podUID string) (model.ContainerRef, place) {
 	var holders []model.ContainerRef
 	for _, held := range g.everyHolder() {
-		if held.ref.UID == process.PodUID && !slices.Contains(holders, held.ref) {
+		if held.ref.UID == podUID && !slices.Contains(holders, held.ref) {
 			holders = append(holders, held.ref)
 		}
 	}
-	if len(holders) == 1 {
-		return holders[0], inContainer
+	if len(holders) != 1 {
+		return model.ContainerRef{}, undecided
 	}
-	return model.ContainerRef{}, undecided
+	return holders[0], inContainer
+}
+
+func (g *gpu) isUsedOnlyBy(podUID string) bool {
+	for _, known := range g.users {
+		if known.PodUID != podUID {
+			return false
+		}
+	}
+	return true
 }
 
 func (p *pod) hasContainerIDs() bool {
-	if p == nil {
-		return false
-	}
 	for _, runs := range p.runs {
 		if slices.ContainsFunc(runs, func(r run) bool { return r.ContainerID != "" }) {
 			return true
@@ -94,7 +204,7 @@ func (t *Tracker) mayBelongTo(process model.Process, h *holder, g *gpu) bool {
 	if where == inContainer {
 		return sameContainer(ref, h.ref)
 	}
-	return where == undecided && h.ref.UID == ""
+	return where == undecided && h.ref.UID == "" && t.isTurnedOff(model.Kubernetes)
 }
 
 func (t *Tracker) memoryOf(h *holder, users []model.User, g *gpu) (bytes model.Optional[uint64]) {

@@ -10,16 +10,19 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
-// unwatchedMemory is how long a fault counts against an asker whose start is unknown.
+// unwatchedMemory is how long a fault counts against an asker whose start cannot be
+// known, because it asks about the whole node or the agent has no API server at all.
 const unwatchedMemory = time.Minute
 
 // A Snapshot answers probes. It never changes, so they never wait.
 type Snapshot struct {
 	model.Snapshot
-	failOn     model.FailOn
-	seesFaults bool
-	subjects   []*subject
-	wholeNode  *subject
+	failOn      model.FailOn
+	whyUnseeing string
+	isAlive     func(model.Process) bool
+	hasNoAPI    bool // by the operator's choice
+	subjects    []*subject
+	wholeNode   *subject
 }
 
 // Judge answers a probe that arrives at now.
@@ -30,7 +33,7 @@ func (s *Snapshot) Judge(query model.Query, now model.Uptime) model.Verdict {
 		return model.Verdict{Outcome: model.Unknown, Reason: whyNone}
 	}
 	for _, asker := range subjects {
-		if worst, ok := asker.worstBlow(asker.startFor(query, now), failOn); ok {
+		if worst, ok := s.worstBlow(asker, query, failOn, now); ok {
 			return model.Verdict{Outcome: model.Fail, Reason: worst.explain(query.WholeNode)}
 		}
 	}
@@ -40,7 +43,7 @@ func (s *Snapshot) Judge(query model.Query, now model.Uptime) model.Verdict {
 		}
 	}
 	for _, asker := range subjects {
-		if !query.RealOnly && failOn != model.FailOnNone && asker.drill.hits(asker.startFor(query, now), now) {
+		if !query.RealOnly && failOn != model.FailOnNone && now < asker.drill.until && s.startOf(asker, query, now) <= asker.drill.began {
 			return model.Verdict{Outcome: model.Fail, Reason: asker.drill.reason}
 		}
 	}
@@ -53,7 +56,10 @@ func (s *Snapshot) IsFaulted(who model.ContainerRef, gpu model.PCI, now model.Up
 	query := model.Query{Who: who}
 	subjects, _ := s.subjectsOf(query)
 	return slices.ContainsFunc(subjects, func(asker *subject) bool {
-		started := asker.startFor(query, now)
+		if len(asker.blows) == 0 {
+			return false
+		}
+		started := s.startOf(asker, query, now)
 		return slices.ContainsFunc(asker.blows, func(b blow) bool { return b.gpu.PCI == gpu && b.hits(started, model.FailOnFatal) })
 	})
 }
@@ -79,31 +85,51 @@ func (s *Snapshot) subjectsOf(query model.Query) (subjects []*subject, whyNone s
 // of it. A UID cannot be guessed, and a name can.
 func (s *subject) answersTo(query model.Query) bool {
 	knowsUID := query.Who.UID != "" && query.Who.UID == s.ref.UID
-	return samePod(s.ref, query.Who) && (knowsUID || !query.From.IsValid() || slices.Contains(s.addresses, query.From.Unmap()))
+	mayAskByName := !query.From.IsValid() || slices.Contains(s.addresses, query.From.Unmap())
+	return samePod(s.ref, query.Who) && (knowsUID || mayAskByName && !s.needsUID)
 }
 
-// startFor returns the latest time at which the asking run can have begun.
-func (s *subject) startFor(query model.Query, now model.Uptime) model.Uptime {
-	known := s.start
+// startOf returns the latest time at which the asking run can have begun.
+func (s *Snapshot) startOf(asker *subject, query model.Query, now model.Uptime) model.Uptime {
+	known, isWholePod := asker.start, !query.WholeNode && query.Who.Container == ""
 	switch {
 	case query.Age.Known && query.WholeNode:
-		return max(now-query.Age.Value, s.newestRun)
+		return max(now-query.Age.Value, asker.newestRun)
 	case query.Age.Known:
 		return now - query.Age.Value
-	case !query.WholeNode && query.Who.Container == "":
+	case isWholePod:
 		// Any container of the pod may be asking. Were it judged by a sibling's
 		// older run, it would be restarted for ever.
-		known = s.podStart
+		known = asker.podStart
 	}
-	if known.unwatched {
-		return max(known.at, now-unwatchedMemory)
+	if !known.unwatched {
+		return known.at
 	}
-	return known.at
+	guess := max(known.at, now-unwatchedMemory)
+	if query.WholeNode || s.hasNoAPI && len(asker.processes) == 0 {
+		return guess // nothing better will ever be known
+	}
+	// A process that still lives shows that its run has not been replaced.
+	for _, process := range asker.processes {
+		switch {
+		case s.isAlive == nil || !s.isAlive(process):
+		case !isWholePod || asker.isOnlyContainer:
+			return process.Started
+		case s.hasNoAPI:
+			return max(process.Started, now-unwatchedMemory)
+		}
+	}
+	return never
 }
 
-func (s *subject) worstBlow(started model.Uptime, failOn model.FailOn) (worst blow, ok bool) {
-	for _, b := range s.blows {
-		if b.hits(started, failOn) && (!ok || outranks(b.role, b.cause, worst.role, worst.cause)) {
+func (s *Snapshot) worstBlow(asker *subject, query model.Query, failOn model.FailOn, now model.Uptime) (worst blow, ok bool) {
+	if len(asker.blows) == 0 {
+		return worst, false
+	}
+	started := s.startOf(asker, query, now)
+	for _, b := range asker.blows {
+		isAnothers := b.podUID != "" && query.Who.UID != "" && b.podUID != query.Who.UID
+		if b.hits(started, failOn) && !isAnothers && (!ok || outranks(b.role, b.cause, worst.role, worst.cause)) {
 			worst, ok = b, true
 		}
 	}
@@ -140,8 +166,8 @@ func (b blow) explain(wholeNode bool) string {
 }
 
 func (s *Snapshot) pass(subjects []*subject, failOn model.FailOn) model.Verdict {
-	if !s.seesFaults {
-		return model.Verdict{Outcome: model.Unknown, Reason: s.Blindness}
+	if s.whyUnseeing != "" {
+		return model.Verdict{Outcome: model.Unknown, Reason: s.whyUnseeing}
 	}
 	var gpus []string
 	for _, asker := range subjects {

@@ -14,6 +14,7 @@ func TestEveryCodeReachesWhomItsDiagnosisSays(t *testing.T) {
 		named, sharer := n.start("named", whole(0, 0)), n.start("sharer", whole(0, 1))
 		n.start("elsewhere", whole(1))
 		fault := n.fault(xidLine(0, code, &named.process), &named.process)
+		n.set(model.NVML, model.SourceOff) // or its readings would have a say
 		n.observe(fault)
 		n.wait(time.Minute)
 
@@ -90,7 +91,7 @@ func TestFailOn(t *testing.T) {
 		63: {anyXid: true},
 		31: {anyXid: true, fatal: true},
 		94: {anyXid: true, fatal: true, hardware: true},
-		48: {anyXid: true, fatal: true, hardware: true},
+		95: {anyXid: true, fatal: true, hardware: true},
 	} {
 		for _, failOn := range []model.FailOn{fatal, anyXid, hardware, model.FailOnNone} {
 			n := newNodeWith(t, Config{FailOn: failOn}, true)
@@ -108,7 +109,7 @@ func TestFailOn(t *testing.T) {
 func TestHistoryFailsAGPUOnlyIfNVMLConfirmsIt(t *testing.T) {
 	n := newNode(t)
 	n.start("trainer", whole(0))
-	old := n.fault(xidLine(0, 48, nil), nil)
+	old := n.fault(xidLine(0, 95, nil), nil)
 	old.Historic = true
 	n.observe(old)
 	n.wantGPU(0, model.Degraded, model.Inspect)
@@ -117,7 +118,7 @@ func TestHistoryFailsAGPUOnlyIfNVMLConfirmsIt(t *testing.T) {
 	n.read()
 	n.wantGPU(0, model.Failed, model.ResetGPU)
 	n.wantFailed()
-	n.wantIncidents("Xid 48 x1")
+	n.wantIncidents("Xid 95 x1")
 }
 
 func TestRunThatMayHaveBegunAfterAFaultIsSpared(t *testing.T) {
@@ -125,18 +126,18 @@ func TestRunThatMayHaveBegunAfterAFaultIsSpared(t *testing.T) {
 	before := n.start("before", whole(0, 0))
 	frozenAt := n.now.Boot
 	n.start("during", whole(0, 1))
-	late := n.fault(xidLine(0, 48, nil), nil)
+	late := n.fault(xidLine(0, 95, nil), nil)
 	late.Window.After = frozenAt - time.Second
 	n.observe(late)
 	n.wantFailed(before)
-	n.wantIncidents("Xid 48 x1 before:victim")
+	n.wantIncidents("Xid 95 x1 before:victim")
 }
 
 func TestWithoutAgeThePodsStatusDatesTheRun(t *testing.T) {
 	n := newNode(t)
 	chat := n.start("chat", whole(0))
 	byName := model.Query{Who: model.ContainerRef{Namespace: "ml", Pod: "chat"}}
-	n.xid(0, 48, nil)
+	n.xid(0, 95, nil)
 	n.wait(time.Hour)
 	n.want(model.Fail, byName)
 
@@ -151,7 +152,7 @@ func TestWithoutAgeThePodsStatusDatesTheRun(t *testing.T) {
 func TestWithoutAgeOrStatusAFaultCountsForAMinute(t *testing.T) {
 	n := newNodeWith(t, Config{}, false)
 	chat := n.start("chat", whole(0, 0))
-	n.xid(0, 48, nil)
+	n.xid(0, 95, nil)
 	n.wait(5 * time.Second)
 	later := n.startNow("later", whole(0, 1))
 
@@ -164,7 +165,7 @@ func TestWithoutAgeOrStatusAFaultCountsForAMinute(t *testing.T) {
 func TestWallClockStepCannotBackdateARun(t *testing.T) {
 	n := newNode(t)
 	chat := n.start("chat", whole(0))
-	n.xid(0, 48, nil)
+	n.xid(0, 95, nil)
 	n.wait(10 * time.Second)
 	n.hasAPI = false
 	n.restart(chat)
@@ -207,7 +208,7 @@ func TestWholeNodeAsksAboutFaultsSinceItsNewestRun(t *testing.T) {
 func TestBlindAgentKeepsWhatItKnewAndClaimsNoMore(t *testing.T) {
 	n := newNode(t)
 	hit, other := n.start("hit", whole(0)), n.start("other", whole(1))
-	n.xid(0, 48, nil)
+	n.xid(0, 95, nil)
 	n.set(model.KernelLog, model.SourceDown)
 	n.set(model.NVML, model.SourceDown)
 
@@ -223,7 +224,7 @@ func TestSnapshotNeverChanges(t *testing.T) {
 	n.xid(0, 45, nil)
 	before := n.snapshot()
 	n.xid(0, 45, nil)
-	n.xid(0, 48, nil)
+	n.xid(0, 95, nil)
 
 	if before.GPUs[0].Xids[45] != 1 || before.Incidents[0].Count() != 1 || before.Incidents[0].Containers[0].Role != model.Bystander ||
 		before.Judge(n.query(chat, model.Readiness), n.now.Boot).Outcome != model.OK {
@@ -232,7 +233,7 @@ func TestSnapshotNeverChanges(t *testing.T) {
 }
 
 func TestHistoryDoesNotHideALiveLoss(t *testing.T) {
-	for _, code := range []int{48, 79} {
+	for _, code := range []int{95, 79} {
 		t.Run(xidLine(0, code, nil), func(t *testing.T) {
 			n := newNode(t)
 			old := n.fault(xidLine(0, code, nil), nil)

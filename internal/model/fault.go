@@ -53,6 +53,9 @@ type Fault struct {
 	// Likely narrows a wide Window by the log's own clock, if that can be done.
 	// It is good enough to name who was there, and never to fail a run.
 	Likely Window
+	// Earliest is the same from below, less all that the log's clock can have gained.
+	// It is good enough to tell a process from a later one with the same pid.
+	Earliest Uptime
 
 	// Repeats counts the reports of the same gist that a reader folded into this one.
 	Repeats int
@@ -110,6 +113,14 @@ type LogRecord struct {
 	Sequence uint64
 	Stamp    time.Duration // on the log's own clock
 }
+
+// A LogGap says that the kernel overwrote records before they were read.
+type LogGap struct {
+	Before time.Duration // the stamp of the record that follows them
+	By     Uptime        // when that was read
+}
+
+func (LogGap) observation() {}
 
 // A LogPosition is how far the kernel log has been read, in this boot.
 type LogPosition struct {

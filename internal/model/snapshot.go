@@ -45,6 +45,8 @@ type GPU struct {
 	State   State
 	Action  Action
 	Reasons []string
+	// Symptoms is what the latest readings hold against it, whether or not that counts yet.
+	Symptoms []string
 	// Since is when the GPU's health last changed, and Was what it changed from.
 	// Losing sight of a GPU is no change in its health.
 	Since time.Time
@@ -137,7 +139,9 @@ type Incident struct {
 
 	Tallies    []Tally // in the order first seen
 	Containers []Involvement
-	// Unassigned says why no container was charged, if one might have been.
+	// Doubt is why no container was charged, if one might have been, and Unassigned
+	// says so in words.
+	Doubt      Doubt
 	Unassigned string
 	Lines      []string
 }
@@ -151,12 +155,27 @@ func (i *Incident) Count() int {
 	return max(count, 1) // a GPU that NVML finds lost has no line to count
 }
 
+// Evidence returns the grounds on which the incident failed runs, each once.
+func (i *Incident) Evidence() (kinds []Evidence) {
+	for _, hit := range i.Containers {
+		if hit.Evidence != "" && !slices.Contains(kinds, hit.Evidence) {
+			kinds = append(kinds, hit.Evidence)
+		}
+	}
+	return kinds
+}
+
+// HitAnyone reports whether a container lost its work to the incident.
+func (i *Incident) HitAnyone() bool {
+	return slices.ContainsFunc(i.Containers, func(c Involvement) bool { return c.Role != Bystander })
+}
+
 // Note says why the incident names no container that lost its work, if it is known.
 func (i *Incident) Note() string {
 	switch {
 	case i.Historic:
 		return "It was in the log before the agent started, and restarts nothing."
-	case slices.ContainsFunc(i.Containers, func(c Involvement) bool { return c.Role != Bystander }):
+	case i.HitAnyone():
 		return ""
 	default:
 		return i.Unassigned
@@ -184,7 +203,8 @@ type Tally struct {
 // it that part, which need not be the root cause.
 type Involvement struct {
 	ContainerRef
-	Owner Owner
-	Role  Role
-	Cause Diagnosis
+	Owner    Owner
+	Role     Role
+	Cause    Diagnosis
+	Evidence Evidence // none for a bystander
 }

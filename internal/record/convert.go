@@ -14,27 +14,27 @@ func Each[From, To any](list []From, convert func(From) To) (converted []To) {
 	return converted
 }
 
-// named returns the value, up to last, that has a name; or else the zero value.
+// named returns the value, up to last, that has a name; or else unknown.
 func named[T interface {
 	~int
 	fmt.Stringer
-}](name string, last T) T {
+}](name string, last, unknown T) T {
 	for value := range last + 1 {
 		if value.String() == name {
 			return value
 		}
 	}
-	return 0
+	return unknown
 }
 
-// ParseState reads a stored state.
-func ParseState(name string) model.State { return named(name, model.Failed) }
+// ParseState reads a stored state. One from a later release must not pass for healthy.
+func ParseState(name string) model.State { return named(name, model.Failed, model.Unseen) }
 
 // ParseAction reads a stored action.
-func ParseAction(name string) model.Action { return named(name, model.ReplaceGPU) }
+func ParseAction(name string) model.Action { return named(name, model.ReplaceGPU, model.Inspect) }
 
 // ParseRole reads a stored role.
-func ParseRole(name string) model.Role { return named(name, model.Culprit) }
+func ParseRole(name string) model.Role { return named(name, model.Culprit, model.Bystander) }
 
 // SignalOf returns a signal as it is stored.
 func SignalOf(from model.Signal) Signal { return Signal{string(from.Kind), from.Code} }
@@ -56,7 +56,7 @@ func DiagnosisOf(from model.Diagnosis) Diagnosis {
 func (d Diagnosis) Model() model.Diagnosis {
 	return model.Diagnosis{
 		Signal: d.Signal.Model(), Switch: model.PCI(d.Switch), Name: d.Name, Meaning: d.Meaning,
-		Reach: named(d.Reach, model.ReachesFabric), State: ParseState(d.State), Action: ParseAction(d.Action), Weight: d.Weight,
+		Reach: named(d.Reach, model.ReachesFabric, model.ReachesNobody), State: ParseState(d.State), Action: ParseAction(d.Action), Weight: d.Weight,
 	}
 }
 

@@ -28,6 +28,7 @@ type Incident struct {
 	Comm       string        `json:"comm,omitempty"`
 	Tallies    []Tally       `json:"tallies,omitempty"`
 	Containers []Involvement `json:"containers,omitempty"`
+	Doubt      string        `json:"doubt,omitempty"`
 	Unassigned string        `json:"unassigned,omitempty"`
 	Lines      []string      `json:"lines,omitempty"`
 
@@ -36,12 +37,24 @@ type Incident struct {
 
 // Progress is what an incident needs in order to go on after a restart.
 type Progress struct {
-	BootID        string    `json:"bootID"`
-	Span          Window    `json:"span"`
-	LastException *Uptime   `json:"lastException,omitempty"`
-	LastLoss      *Uptime   `json:"lastLoss,omitempty"`
-	Reports       []Reports `json:"reports,omitempty"`
-	Logged        *Signal   `json:"logged,omitempty"` // the root cause that the agent's log has
+	BootID         string         `json:"bootID"`
+	Span           Window         `json:"span"`
+	LastException  *Uptime        `json:"lastException,omitempty"`
+	ExceptionStamp *time.Duration `json:"exceptionStamp,omitempty"`
+	Origin         *Origin        `json:"origin,omitempty"`
+	Containment    *Instant       `json:"containment,omitempty"`
+	LastTimeout    *Instant       `json:"lastTimeout,omitempty"`
+	Timeouts       int            `json:"timeouts,omitempty"`
+	LastLoss       *Uptime        `json:"lastLoss,omitempty"`
+	Reports        []Reports      `json:"reports,omitempty"`
+	Logged         *Signal        `json:"logged,omitempty"` // the root cause that the agent's log has
+}
+
+// An Origin is the latest fault of one process, to which later lines may belong.
+type Origin struct {
+	At    Instant `json:"at"`
+	After Uptime  `json:"after"`
+	Named bool    `json:"named,omitempty"`
 }
 
 // Reports is how often the sources made one report.
@@ -85,6 +98,7 @@ type Involvement struct {
 	Container Container `json:"container"`
 	Owner     Owner     `json:"owner,omitzero"`
 	Role      string    `json:"role"`
+	Evidence  string    `json:"evidence,omitempty"`
 	// Cause is left out if it is the incident's own.
 	Cause *Diagnosis `json:"cause,omitempty"`
 }
@@ -100,12 +114,15 @@ func IncidentOf(from *model.Incident) Incident {
 		PCI: string(from.GPU.PCI), UUID: from.GPU.UUID, Index: from.GPU.Index.Pointer(), Switch: from.GPU.Switch,
 		First: from.First, Last: from.Last, Historic: from.Historic, Drill: from.Drill,
 		Cause: DiagnosisOf(from.Cause), State: from.State.String(), Action: from.Action.String(),
-		PID: from.PID, Comm: from.Comm, Unassigned: from.Unassigned, Lines: slices.Clone(from.Lines),
+		PID: from.PID, Comm: from.Comm, Doubt: string(from.Doubt), Unassigned: from.Unassigned, Lines: slices.Clone(from.Lines),
 		Tallies: Each(from.Tallies, func(tally model.Tally) Tally {
 			return Tally{SignalOf(tally.Signal), tally.Count, tally.First, tally.Last}
 		}),
 		Containers: Each(from.Containers, func(part model.Involvement) Involvement {
-			stored := Involvement{Container: Container(part.ContainerRef), Owner: Owner(part.Owner), Role: part.Role.String()}
+			stored := Involvement{
+				Container: Container(part.ContainerRef), Owner: Owner(part.Owner),
+				Role: part.Role.String(), Evidence: string(part.Evidence),
+			}
 			if part.Cause != from.Cause {
 				stored.Cause = new(DiagnosisOf(part.Cause))
 			}
@@ -121,7 +138,7 @@ func (i Incident) Model() *model.Incident {
 		GPU:   model.GPUName{PCI: model.PCI(i.PCI), UUID: i.UUID, Index: model.OptionalOf(i.Index), Switch: i.Switch},
 		First: i.First, Last: i.Last, Historic: i.Historic, Drill: i.Drill,
 		Cause: i.Cause.Model(), State: ParseState(i.State), Action: ParseAction(i.Action),
-		PID: i.PID, Comm: i.Comm, Unassigned: i.Unassigned, Lines: i.Lines,
+		PID: i.PID, Comm: i.Comm, Doubt: model.Doubt(i.Doubt), Unassigned: i.Unassigned, Lines: i.Lines,
 		Tallies: Each(i.Tallies, func(tally Tally) model.Tally {
 			return model.Tally{Signal: tally.Model(), Count: tally.Count, First: tally.First, Last: tally.Last}
 		}),
@@ -132,7 +149,7 @@ func (i Incident) Model() *model.Incident {
 			}
 			return model.Involvement{
 				ContainerRef: model.ContainerRef(part.Container), Owner: model.Owner(part.Owner),
-				Role: ParseRole(part.Role), Cause: cause.Model(),
+				Role: ParseRole(part.Role), Cause: cause.Model(), Evidence: model.Evidence(part.Evidence),
 			}
 		}),
 	}

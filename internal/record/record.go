@@ -5,7 +5,10 @@
 // the boot clock, and mean something only within the boot that State names.
 package record
 
-import "time"
+import (
+	"net/netip"
+	"time"
+)
 
 // Changes is what has happened since the journal was last written. It is stored
 // whole or not at all, which keeps the log's cursor in step with its faults.
@@ -21,15 +24,17 @@ type State struct {
 	Steady Uptime    `json:"wallSteady"` // since when the wall clock had not stepped
 	Log    *Position `json:"log,omitempty"`
 
-	DriverVersion string   `json:"driverVersion,omitempty"`
-	GPUs          []GPU    `json:"gpus,omitempty"`
-	Holders       []Holder `json:"holders,omitempty"`
-	Pods          []Pod    `json:"pods,omitempty"`
-	MPS           bool     `json:"mps,omitempty"`
-	NewestRun     Uptime   `json:"newestRun,omitempty"`
-	NodeStrikes   []Strike `json:"nodeStrikes,omitempty"`
-	Charges       []Charge `json:"charges,omitempty"`
-	Plugin        Plugin   `json:"plugin,omitzero"`
+	DriverVersion string       `json:"driverVersion,omitempty"`
+	GPUs          []GPU        `json:"gpus,omitempty"`
+	Holders       []Holder     `json:"holders,omitempty"`
+	Pods          []Pod        `json:"pods,omitempty"`
+	MPS           bool         `json:"mps,omitempty"`
+	NewestRun     Uptime       `json:"newestRun,omitempty"`
+	NodeStrikes   []Strike     `json:"nodeStrikes,omitempty"`
+	Charges       []Charge     `json:"charges,omitempty"`
+	Escalations   []Escalation `json:"escalations,omitempty"`
+	LogGap        *Instant     `json:"logGap,omitempty"` // the latest
+	Plugin        Plugin       `json:"plugin,omitzero"`
 	// LastIncident is the highest serial number given out.
 	LastIncident uint64 `json:"lastIncident,omitempty"`
 }
@@ -47,6 +52,12 @@ type Moment struct {
 type Window struct {
 	After Uptime `json:"after"`
 	By    Uptime `json:"by"`
+}
+
+// An Instant is a Window, and the stamp of the record if the kernel log told of it.
+type Instant struct {
+	Window
+	Stamp *time.Duration `json:"stamp,omitempty"`
 }
 
 // A Position is how far the kernel log has been read.
@@ -79,6 +90,8 @@ type GPU struct {
 	Instances   []Instance        `json:"instances,omitempty"`
 	Links       []Link            `json:"links,omitempty"`
 	Users       []User            `json:"users,omitempty"`
+	Worked      Uptime            `json:"worked,omitempty"`     // when its newest known process started
+	WidestLink  int               `json:"widestLink,omitempty"` // in PCIe lanes
 
 	State      string      `json:"state"`
 	Was        string      `json:"was"`
@@ -124,6 +137,8 @@ type User struct {
 	Process
 	Seen      Uptime `json:"seen"`
 	MPSClient bool   `json:"mps,omitempty"`
+	Unplaced  bool   `json:"unplaced,omitempty"` // only its pid is known
+	Culprit   bool   `json:"culprit,omitempty"`
 }
 
 // A Problem is a fault's lasting effect on a GPU.
@@ -147,6 +162,7 @@ type Condition struct {
 type Strike struct {
 	Target   Container `json:"target,omitzero"` // empty for every holder
 	Role     string    `json:"role"`
+	Evidence string    `json:"evidence,omitempty"`
 	Cause    Diagnosis `json:"cause"`
 	After    Uptime    `json:"after"`
 	Window   Window    `json:"window"` // when it most likely happened
@@ -160,10 +176,23 @@ type Charge struct {
 	GPUInstance     *int     `json:"gi,omitempty"`
 	ComputeInstance *int     `json:"ci,omitempty"`
 	Process         *Process `json:"process,omitempty"`
-	Doubt           *Process `json:"doubt,omitempty"`
+	Doubt           *Process `json:"doubt,omitempty"`   // has the pid, but may not be that process
+	Certain         bool     `json:"certain,omitempty"` // that the channel is that process's
+	Alive           Uptime   `json:"alive,omitempty"`   // when that process was last seen
 	Comm            string   `json:"comm,omitempty"`
-	Certain         bool     `json:"certain,omitempty"`
+	Read            Uptime   `json:"read,omitempty"`
+	Began           Uptime   `json:"began,omitempty"` // the fault that it belongs to
+	Watched         bool     `json:"watched,omitempty"`
 	Due             Uptime   `json:"due"`
+}
+
+// An Escalation is a fault that may yet turn out to have taken the whole GPU.
+type Escalation struct {
+	Strike
+	Mild     Diagnosis `json:"mild"`
+	At       Instant   `json:"at"`
+	Historic bool      `json:"historic,omitempty"`
+	Answered bool      `json:"answered,omitempty"`
 }
 
 // A Container names a container.
@@ -190,6 +219,7 @@ type Holder struct {
 	Devices   []Device  `json:"devices"`
 	Since     Moment    `json:"since"`
 	Left      *Uptime   `json:"left,omitempty"`
+	SeenOn    []string  `json:"seenOn,omitempty"` // the UUIDs of GPUs
 }
 
 // A Device is the kubelet's ID for a device, and what it says.
@@ -209,14 +239,17 @@ type Device struct {
 
 // A Pod is one that holds a GPU or was hit on one.
 type Pod struct {
-	Namespace string              `json:"namespace"`
-	Name      string              `json:"name"`
-	UID       string              `json:"uid"`
-	Owner     Owner               `json:"owner,omitzero"`
-	Finished  bool                `json:"finished,omitempty"`
-	FirstSeen Uptime              `json:"firstSeen"`
-	Runs      map[string][]Run    `json:"runs,omitempty"` // by container
-	Granted   map[string][]string `json:"granted,omitempty"`
+	Namespace  string              `json:"namespace"`
+	Name       string              `json:"name"`
+	UID        string              `json:"uid"`
+	Owner      Owner               `json:"owner,omitzero"`
+	Finished   bool                `json:"finished,omitempty"`
+	FirstSeen  Uptime              `json:"firstSeen"`
+	Runs       map[string][]Run    `json:"runs,omitempty"` // by container
+	Granted    map[string][]string `json:"granted,omitempty"`
+	Claimed    map[string][]string `json:"claimed,omitempty"` // DRA devices, by container
+	Fractional bool                `json:"fractional,omitempty"`
+	Addresses  []netip.Addr        `json:"addresses,omitempty"`
 }
 
 // A Run is one start of a container, by its pod's status and on the boot clock.

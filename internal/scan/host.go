@@ -93,7 +93,7 @@ func (h *host) observeFault(fault model.Fault, at mark) {
 	}
 	at.clock, at.section = h.clock, h.section
 	h.marks = append(h.marks, at)
-	fault.Window = model.Window{After: h.clock, By: h.clock}
+	fault.Window, fault.Record.Stamp = model.Window{After: h.clock, By: h.clock}, h.clock
 	fault.Historic = true // or the tracker would search for a container to charge
 	h.tracker.Observe(h.now(), fault)
 	if len(h.marks) >= max(marksPerSnapshot, len(h.opening)) { // a snapshot lists every incident
@@ -133,6 +133,7 @@ func (h *host) endStretch() {
 	if h.tracker == nil {
 		return
 	}
+	h.tracker.Observe(h.now(), model.LogPosition{Empty: h.clock + quiet}) // no more lines belong to these faults
 	for i, published := range h.snapshot() {
 		found := *published
 		if !found.GPU.Switch {

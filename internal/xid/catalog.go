@@ -37,11 +37,17 @@ type entry struct {
 const (
 	EngineException      = 13
 	ChannelRemoved       = 45
+	DoubleBitECC         = 48
+	RepairRecorded       = 63
 	NVLinkError          = 74
 	FellOffBus           = 79
 	ContainedECC         = 94
+	UncontainedECC       = 95
 	ContextSwitchTimeout = 109
+	FirmwareTimeout      = 119
+	FirmwareCrash        = 120
 	RecoveryChanged      = 154
+	MemorySubsystemError = 175
 
 	firstNVLink5, lastNVLink5 = 144, 150
 )
@@ -50,7 +56,7 @@ const (
 const LastCode = 176
 
 // catalog follows the actions of NVIDIA's Xid catalog of October 2025. Codes 173
-// to 176 are known only by their names in driver 595.
+// to 176 are known only from the source of driver 595.
 var catalog = withEngines(map[int]entry{
 	8:   {application, "GPU watchdog timeout", "An application's work on the GPU made no progress, and the driver stopped it."},
 	11:  {application, "invalid command stream", "An application sent the GPU commands that it cannot run."},
@@ -127,7 +133,7 @@ var catalog = withEngines(map[int]entry{
 	172: {notable, "uncorrectable SRAM error", "The error that Xid 48 reports was in SRAM."},
 	173: {suspect, "C2C link failure", "By its name in the driver, the link between the CPU and the GPU failed."},
 	174: {harmless, "silent channel reset", "By its name in the driver, a killed process's channel was reset."},
-	175: {suspect, "memory subsystem error", "By its name in the driver, the GPU's memory subsystem faulted."},
+	175: {needsReset, "memory subsystem error", "The GPU's firmware stopped answering, because its memory subsystem faulted."},
 	176: {notable, "correctable PCIe errors", "By its name in the driver, PCIe errors were corrected."},
 })
 
@@ -157,7 +163,8 @@ func withEngines(entries map[int]entry) map[int]entry {
 }
 
 var (
-	unknownXid = entry{notable, "unknown code", "This version of gpuwitness does not know the code."}
-	lostGPU    = entry{needsReboot, "off the bus", catalog[FellOffBus].meaning}
-	failedInit = entry{unstartable, "RmInitAdapter failed", "The driver could not start the GPU."}
+	unknownXid  = entry{notable, "unknown code", "This version of gpuwitness does not know the code."}
+	lostGPU     = entry{needsReboot, "off the bus", catalog[FellOffBus].meaning}
+	unavailable = entry{needsReset, "marked for reset", "The driver has stopped using the GPU until it is reset."}
+	failedInit  = entry{unstartable, "RmInitAdapter failed", "The driver could not start the GPU."}
 )

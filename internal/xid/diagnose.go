@@ -30,38 +30,6 @@ func NeedsLine(signal model.Signal) bool {
 		(code == NVLinkError || code == RecoveryChanged || isNVLink5(code))
 }
 
-// IgnoresPID reports whether a fault is sure to hit every holder, whatever came
-// before it and whichever driver logged it.
-func (p Policy) IgnoresPID(fault model.Fault) bool {
-	mayTurnOutMilder := fault.Code == ContextSwitchTimeout || fault.Code == ChannelRemoved || NeedsLine(fault.Signal)
-	return !mayTurnOutMilder && p.Diagnose(fault, "").Reach >= model.ReachesHolders
-}
-
-// AfterException turns the diagnosis of an Xid 109 into that of one which
-// follows an Xid 13, and so belongs to that application's fault.
-func AfterException(timeout model.Diagnosis) model.Diagnosis {
-	d := entry{application, timeout.Name, "An application's faulting GPU kernel could not be switched out."}.diagnosis(timeout.Signal)
-	d.Weight--
-	return d
-}
-
-// MayFollowPeer reports whether a signal is one that a link raises when the GPU
-// at its other end is lost.
-func MayFollowPeer(signal model.Signal) bool {
-	return signal.Kind == model.SXid || signal.Kind == model.Xid && (signal.Code == NVLinkError || signal.Code == linkDown.code)
-}
-
-// FromPeer turns a diagnosis into that of a link which only lost its other end.
-func FromPeer(link model.Diagnosis) model.Diagnosis {
-	return entry{harmless, link.Name, "A link went down because the GPU at its other end was lost."}.replace(link)
-}
-
-// Unplaced turns the diagnosis of a fatal SXid into that of one whose GPU cannot
-// be told.
-func Unplaced(link model.Diagnosis) model.Diagnosis {
-	return entry{switchOnly, link.Name, link.Meaning}.replace(link)
-}
-
 func (e entry) replace(old model.Diagnosis) model.Diagnosis {
 	replaced := e.diagnosis(old.Signal)
 	replaced.Switch = old.Switch
@@ -89,15 +57,22 @@ func weigh(signal model.Signal, e effect) int {
 		return weight - 1
 	case model.OffBus:
 		return weight + 1
-	case model.InitFailed:
+	case model.Unavailable:
+		return weight - 2
+	case model.Xid:
+	default:
 		return weight
 	}
 	switch signal.Code {
+	case DoubleBitECC:
+		if e.reach == model.ReachesProcess {
+			return weight + 1 // the Xid 94 that it brings reaches as far
+		}
 	case ChannelRemoved:
 		return int(e.reach)
 	case RecoveryChanged, 171, 172: // commentary on another fault
 		return step / 2
-	case 43, 64, 95, ContextSwitchTimeout, 119:
+	case 43, 64, UncontainedECC, ContextSwitchTimeout, FirmwareTimeout:
 		return weight - 1
 	case FellOffBus:
 		return weight + 2
@@ -113,6 +88,11 @@ func decode(fault model.Fault, driverVersion string) entry {
 		return lostGPU
 	case model.InitFailed:
 		return failedInit
+	case model.Unavailable:
+		return unavailable
+	case model.Xid:
+	default:
+		return unknownXid // its number is no Xid
 	}
 	known, ok := catalog[fault.Code]
 	switch code := fault.Code; {
@@ -123,9 +103,9 @@ func decode(fault model.Fault, driverVersion string) entry {
 	case code == NVLinkError:
 		return decodeNVLink(known, fault.Detail)
 	case code == ContainedECC:
-		return decodeResetFlags(known, fault.Detail)
+		return decodeContained(known, fault.Detail)
 	case code == RecoveryChanged:
-		return decodeRecovery(known, fault.Detail)
+		return decodeRecovery(known, fault)
 	case isNVLink5(code):
 		return decodeNVLink5(known, fault, driverVersion)
 	}
@@ -159,17 +139,14 @@ func decodeRemoval(known entry, fault model.Fault) entry {
 	return known
 }
 
-func decodeNVLink(known entry, detail string) entry {
-	detail = strings.ToLower(detail)
-	words := detail[max(strings.LastIndex(detail, "nvlink:"), 0):]
-	if strings.HasPrefix(words, "nvlink: non-fatal") || strings.HasPrefix(words, "nvlink: nonfatal") {
-		return entry{notable, known.name, "An NVLink had an error that the driver calls non-fatal."}
-	}
-	return known
-}
+// Blackwell logs a dead GSP under the code of a contained error, and ends every
+// channel: see kgspServiceFatalHwError_GB100 in the driver.
+var deadFirmware = regexp.MustCompile(`GSP-RISCV instance \d+ .*fatal error(?: \(mask: 0x[[:xdigit:]]+\))?$`)
 
-func decodeResetFlags(known entry, detail string) entry {
+func decodeContained(known entry, detail string) entry {
 	switch {
+	case deadFirmware.MatchString(detail):
+		return entry{needsReset, "fatal GSP error", "The processor of the GPU's firmware failed, and all work on the GPU is lost."}
 	case strings.HasSuffix(detail, " RST: Yes, D-RST: No"), strings.HasSuffix(detail, " RST: Yes, D-RST: Yes"):
 		known.state, known.action = model.Failed, model.ResetGPU
 		known.meaning = "One application read memory that could not be corrected, and the driver asks for a reset."
@@ -182,20 +159,26 @@ func decodeResetFlags(known entry, detail string) entry {
 // Drivers differ in the action's name, so only its number is read.
 var recoveryChange = regexp.MustCompile(` to 0x([[:xdigit:]]{1,4}) \([^()]*\)$`)
 
-func decodeRecovery(known entry, detail string) entry {
-	match := recoveryChange.FindStringSubmatch(detail)
-	if match == nil {
-		return known
+// RecoveryAsked returns the recovery action that an Xid 154 changes to.
+func RecoveryAsked(fault model.Fault) model.Optional[model.Recovery] {
+	if fault.Signal != (model.Signal{Kind: model.Xid, Code: RecoveryChanged}) {
+		return model.Optional[model.Recovery]{}
 	}
-	recovery := recoveryEntry(model.Recovery(hex(match[1])))
-	recovery.name = known.name
-	return recovery
+	match := recoveryChange.FindStringSubmatch(fault.Detail)
+	if match == nil {
+		return model.Optional[model.Recovery]{}
+	}
+	return model.Some(model.Recovery(hex(match[1])))
 }
 
-// EndsRecovery reports whether a diagnosis is the driver's word that a GPU
-// needs no recovery any more.
-func EndsRecovery(d model.Diagnosis) bool {
-	return d.Kind == model.Xid && d.Code == RecoveryChanged && d.Meaning == recoveryEntry(model.RecoveryNone).meaning
+func decodeRecovery(known entry, fault model.Fault) entry {
+	asked := RecoveryAsked(fault)
+	if !asked.Known {
+		return known
+	}
+	recovery := recoveryEntry(asked.Value)
+	recovery.name = known.name
+	return recovery
 }
 
 // DiagnoseRecovery says what the driver's recovery action means, as NVML reads it.
@@ -226,30 +209,6 @@ func recoveryEntry(recovery model.Recovery) entry {
 		return asks(model.Inspect, "that the IMEX domain be recovered")
 	default:
 		return asks(model.Inspect, fmt.Sprintf("for recovery action %d, which gpuwitness does not know", recovery))
-	}
-}
-
-// NamesChannel reports whether a fault's line speaks of a channel. Its pid is
-// then that channel's owner. On other lines it may be whoever was calling the
-// driver at the time.
-func NamesChannel(fault model.Fault) bool {
-	text := fault.Detail
-	return hasWord(text, "channel") || hasWord(text, "Ch") || hasWord(text, "ChID") || hasWord(text, "Channel")
-}
-
-// hasWord is a pattern's \bword\b, at a speed that suits every line of a storm.
-func hasWord(text, word string) bool {
-	isInWord := func(i int) bool {
-		return 0 <= i && i < len(text) && (text[i] == '_' || '0' <= text[i] && text[i] <= '9' || 'a' <= text[i]|0x20 && text[i]|0x20 <= 'z')
-	}
-	for from := 0; ; from++ {
-		i := strings.Index(text[from:], word)
-		if i < 0 {
-			return false
-		}
-		if from += i; !isInWord(from-1) && !isInWord(from+len(word)) {
-			return true
-		}
 	}
 }
 

@@ -35,10 +35,10 @@ func TestEveryCodeHasItsVerdict(t *testing.T) {
 	for verdict, ranges := range map[string]string{
 		restartCulprit: "8 11 13 25 31 32 39-41 43 60 68-72 75-77 80 82-86 88 89 96-105 126-135 139",
 		restartVictim:  "94",
-		reset:          "46 48 62 74 95 109 110 119 120 136 140 143 155 156 158",
+		reset:          "46 48 62 74 95 109 110 119 120 136 140 143 155 156 158 175",
 		reboot:         "79 151",
 		drain:          "63 160",
-		inspect:        "54 144-150 167 169 173 175",
+		inspect:        "54 144-150 167 169 173",
 		nothing:        "14 45 106 107 162 174",
 		onlyWatch: "1-7 9 10 12 15-24 26-30 33-38 42 44 47 49-53 55-59 61 65-67 73 81 87 90 91 93 108 111-118 121-125 " +
 			"137 138 141 142 152-154 163 164 166 170-172 176",
@@ -80,10 +80,17 @@ func TestALinesWordsRefineItsVerdict(t *testing.T) {
 		xidLine(74, "NVLink: non-fatal error detected on link 3"): onlyWatch,
 		xidLine(74, "NVLink: Nonfatal error detected on link 3"):  onlyWatch,
 
-		xidLine(94, "Contained: SM (0x1). RST: No, D-RST: No"):   restartVictim,
-		xidLine(94, "Contained: CBC (0x1). RST: No, D-RST: Yes"): "one-process draining reset-when-idle",
-		xidLine(94, "Contained: CBC (0x1). RST: Yes, D-RST: No"): "one-process failed reset-gpu",
-		xidLine(95, "Uncontained: LTC. RST: No, D-RST: No"):      reset,
+		xidLine(74, "NVLink: fatal error detected on link 3(0x40800001, 0x0, 0x0, 0x0, 0x0, 0x0, 0x0)"): onlyWatch,
+		xidLine(74, "NVLink: fatal error detected on link 3(0x0, 0x0, 0x0, 0x0, 0x4100000, 0x0, 0x0)"):  onlyWatch,
+		xidLine(74, "NVLink: fatal error detected on link 3(0x101, 0x0, 0x0, 0x0, 0x0, 0x0, 0x0)"):      reset,
+		xidLine(74, "NVLink: fatal error detected on link 3(0x1, 0x0, 0x1, 0x0, 0x0, 0x0, 0x0)"):        reset,
+		xidLine(74, "NVLink: fatal error detected on link 3(0x0, 0x0, 0x0, 0x0, 0x0, 0x0, 0x0)"):        reset,
+
+		xidLine(94, "GSP-RISCV instance 0 DCLS fatal error (mask: 0x4)"): reset,
+		xidLine(94, "Contained: SM (0x1). RST: No, D-RST: No"):           restartVictim,
+		xidLine(94, "Contained: CBC (0x1). RST: No, D-RST: Yes"):         "one-process draining reset-when-idle",
+		xidLine(94, "Contained: CBC (0x1). RST: Yes, D-RST: No"):         "one-process failed reset-gpu",
+		xidLine(95, "Uncontained: LTC. RST: No, D-RST: No"):              reset,
 
 		"NVRM: GPU 0000:3b:00.0: GPU has fallen off the bus.":          reboot,
 		"NVRM: GPU 0000:3b:00.0: RmInitAdapter failed! (0x22:0x56:77)": "nobody failed reboot-node",
@@ -145,6 +152,7 @@ func TestAnSXidGoesByItsClassAndItsPrintedSeverity(t *testing.T) {
 	wantVerdicts(t, "", map[string]string{
 		sxidLine(20034, "Fatal, Link 31 LTSSM Fault Up"):           reset,
 		sxidLine(23001, "Fatal, Link 02 ingress buffer overflow"):  "all-gpus failed reboot-node",
+		sxidLine(22010, "Fatal, MINION Watchdog timer ran out"):    "all-gpus failed reboot-node",
 		sxidLine(20012, "Non-fatal, Link 31 CRC errors"):           onlyWatch,
 		sxidLine(22012, "Non-fatal, Link 31 minion interrupt"):     onlyWatch,
 		sxidLine(11004, "Fatal, Link 31 ingress invalid ACL"):      reset,
@@ -167,6 +175,27 @@ func TestARootCauseOutweighsItsSymptoms(t *testing.T) {
 	for _, pair := range [][2]int{{13, 43}, {31, 45}, {48, 63}, {48, 64}, {48, 171}, {94, 45}, {94, 63}, {120, 119}, {79, 119}, {63, 154}, {48, 31}} {
 		if weight(pair[0]) <= weight(pair[1]) {
 			t.Errorf("Xid %d does not outweigh Xid %d", pair[0], pair[1])
+		}
+	}
+}
+
+func TestTheNumberOfAnotherKindOfFaultIsNoXid(t *testing.T) {
+	d := Policy{}.Diagnose(model.Fault{Signal: model.Signal{Kind: "aer", Code: FellOffBus}}, "")
+	if verdictOf(d) != onlyWatch || d.Title() != "aer 79 (unknown code)" {
+		t.Errorf("got %s: %s", d.Title(), verdictOf(d))
+	}
+}
+
+func TestOnlyAChannelsNumberMakesAChannelLine(t *testing.T) {
+	for detail, want := range map[string]bool{
+		"Ch 00000008": true, "channel 0x0b00000a, intr 00000000": true, "Channel ID 00000000 intr 00004000": true,
+		"Graphics Exception: ChID 0008, Class 0000cbc0": true,
+
+		"Contained: CE User Channel (0x9). RST: No, D-RST: No": false, "Graphics Exception: ESR 0x50c730=0x30009": false,
+		"Memory channel repair recorded": false, "subchannel 3": false,
+	} {
+		if got := NamesChannel(model.Fault{Detail: detail}); got != want {
+			t.Errorf("%q names a channel: %t", detail, got)
 		}
 	}
 }

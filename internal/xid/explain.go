@@ -59,17 +59,22 @@ const (
 )
 
 var xidNotes = map[int]string{
-	13:  "One fault prints many lines, most without a pid. Suspect the hardware if different applications fault on the same GPC and TPC.",
-	31:  "Suspect the hardware if applications that run well elsewhere keep faulting on one GPU.",
-	43:  "After an Xid 13 or 31, it is part of that fault.",
-	45:  `Ordinary kills print it too. If the line ends in "caused by previous Xid N", and N is no application fault, its process fails as a victim.`,
-	48:  "An Xid 63 after it means that a reset will repair the memory; an Xid 64 means that it will not.",
-	74:  `A line that says "non-fatal" fails nobody, and needs only watching. ` + peerNote,
-	79:  "NVLink errors on other GPUs and on NVSwitches in the next minute are its effects, and join its incident.",
-	94:  `If the line says "D-RST: Yes", the GPU is draining: reset it when idle. If it says "RST: Yes", the GPU is failed: reset it now.`,
+	13: "One fault prints many lines, most without a pid. Suspect the hardware if different applications fault on the same GPC and TPC.",
+	31: "Suspect the hardware if applications that run well elsewhere keep faulting on one GPU.",
+	43: "After an Xid 13 or 31, it is part of that fault.",
+	45: `Ordinary kills print it too. If the line ends in "caused by previous Xid N", the process that owned the channel fails.`,
+	48: "In the framebuffer, and with an Xid 63, an Xid 94 or \"Drain and Reset\" beside it, the error was contained: " +
+		"only the process that read the memory fails, and the GPU is draining. An Xid 64 means that no reset will repair it.",
+	74: "If the line's registers hold only bits that NVIDIA lists as harmless, it fails nobody. " +
+		"Without its line it fails nobody either, unless the driver then asks for a reset. " + peerNote,
+	79: "NVLink errors on other GPUs and on NVSwitches in the next minute are its effects, and join its incident.",
+	94: `If the line says "D-RST: Yes", the GPU is draining: reset it when idle. If it says "RST: Yes", the GPU is failed: reset it now. ` +
+		`If it reports a fatal GSP-RISCV error, or the driver asks for a reset at once, everything on the GPU fails.`,
 	109: "Within 30 seconds after an Xid 13, it is part of that application's fault, and the GPU stays healthy.",
-	119: callerNote,
+	119: "One timeout, after which the GPU answers and asks for no recovery, leaves it degraded and fails nobody. " +
+		"A third, an Xid 154 or a GPU that stops answering brings this verdict. " + callerNote,
 	120: callerNote,
+	175: "The driver logs it in place of an Xid 119, and gives the GPU up at once. " + callerNote,
 	149: peerNote,
 	154: "The number after \"to\" decides: 0 nothing, 1 and 6 reset, 2 and 7 reboot, 3 and 4 reset when idle, 5 inspect the IMEX domain. " +
 		"Healthy GPUs print it too, so it fails nobody: the GPU is draining, or failed if it has a fault of its own.",

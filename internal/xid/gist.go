@@ -34,6 +34,7 @@ func AppendGist(gist, message []byte) (_ []byte, isOrdered bool) {
 	_, _, fault.Detail = cutProcess(trimSeparator(text))
 	gist = append(gist, line[:len(line)-len(fault.Detail)]...)
 	gist = strconv.AppendBool(append(gist, '\n'), NamesChannel(fault))
+	gist = strconv.AppendBool(gist, MayBeContained(fault))
 	if cause, ok := CausedBy(fault); ok {
 		gist = strconv.AppendInt(gist, int64(cause), 10)
 	}

@@ -12,6 +12,7 @@ func TestLinesOfOneGistHaveOneVerdict(t *testing.T) {
 	details := []string{
 		"", "Ch 00000008", "Ch 00000009", "channel 0x8", "Chunk 8", "a_Ch 8", "Ch 08 caused by previous Xid 48", "Ch 09 caused by previous Xid 13",
 		"NVLink: non-fatal error on link 1", "NVLink: fatal error on link 1", "Contained: SM (0x1). RST: Yes, D-RST: No", "SM (0x1). RST: No, D-RST: No",
+		"(DBE) has been detected on GPU in the framebuffer", "(DBE) has been detected on GPU in the L2 cache",
 		"changed from 0x0 (None) to 0x2 (Node Reboot Required)", "changed from 0x1 (Reset) to 0x0 (None)",
 		"RLW_SRC_TRACK Fatal XC0 i0 Link 01 (0x00000001 0x00000008 0x0 0x0 0x0 0x0)", "RLW_SRC_TRACK Nonfatal XC0 i0 Link 01 (0x00000001 0x00000008 0x0 0x0 0x0 0x0)",
 	}
@@ -22,7 +23,7 @@ func TestLinesOfOneGistHaveOneVerdict(t *testing.T) {
 				line := fmt.Appendf(nil, "NVRM: Xid (PCI:0000:3b:00): %d%s%s", code, process, detail)
 				fault, isFault := new(Parser).Parse(line).(model.Fault)
 				cause, _ := CausedBy(fault)
-				verdict := fmt.Sprint(isFault, fault.PID, fault.Comm, Policy{}.Diagnose(fault, "580.1"), NamesChannel(fault), cause)
+				verdict := fmt.Sprint(isFault, fault.PID, fault.Comm, Policy{}.Diagnose(fault, "580.1"), NamesChannel(fault), MayBeContained(fault), cause)
 				gist, _ := AppendGist(nil, line)
 				if other, ok := verdicts[string(gist)]; ok && other != verdict {
 					t.Fatalf("%s\nmeans %s\nbut shares its gist with a line that means %s", line, verdict, other)

@@ -177,17 +177,3 @@ sxids:
 		t.Errorf("the named code is called %q", got)
 	}
 }
-
-func TestAPIDIsIgnoredOnlyWhereItCannotMatter(t *testing.T) {
-	policy := mustLoad(t, "xids: {95: restart-application, 43: reset-gpu, 45: reset-gpu}")
-	for code, want := range map[int]bool{
-		48: true, 79: true, 43: true,
-		31: false, 94: false, 95: false,
-		109: false, // after a 13, it is the application's
-		45:  false, // it can name the process of an earlier fault
-	} {
-		if got := policy.IgnoresPID(model.Fault{Signal: model.Signal{Kind: model.Xid, Code: code}}); got != want {
-			t.Errorf("IgnoresPID(Xid %d) = %t, want %t", code, got, want)
-		}
-	}
-}

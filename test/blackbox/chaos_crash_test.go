@@ -24,7 +24,7 @@ var troubles = []struct {
 }{
 	{[]int{31, 45}, "culprit", "bystander"},
 	{[]int{48, 45}, "victim", "victim"},
-	{[]int{13}, "culprit", "bystander"},
+	{[]int{43}, "culprit", "bystander"},
 	{[]int{92}, "bystander", "bystander"},
 }
 
@@ -238,7 +238,7 @@ func TestChaosXidsWhileDownReachThePodThatHeldTheGPUThen(t *testing.T) {
 	n.startReady(allSources, cluster.flags...)
 
 	wantContains(t, n.awaitFailure("chat"), "Xid 31")
-	for name, text := range map[string]string{"chat": "Xid 31", "trainer": "Xid 48", "buggy": "Xid 31"} {
+	for name, text := range map[string]string{"chat": "Xid 31", "trainer": "Xid 48"} {
 		event := n.awaitEvent(cluster, name, api.ReasonXid)
 		wantContains(t, event.Message, text)
 		wantContains(t, string(event.InvolvedObject.UID), simnode.PodUID(namespace, name))
@@ -246,7 +246,7 @@ func TestChaosXidsWhileDownReachThePodThatHeldTheGPUThen(t *testing.T) {
 	n.wantOneEventEach(cluster)
 	n.wantRoles(0, "chat:culprit", "neighbour:bystander")
 	n.wantRoles(1, "trainer:victim")
-	n.wantRoles(2, "buggy:culprit")
+	n.wantRoles(2, "buggy:bystander") // its process is gone, and nobody was watching for others
 	n.want("ok", "live", "neighbour", oldRun)
 	for _, successor := range []string{"next-trainer", "next-buggy"} {
 		n.want("ok", "live", successor, ageSince(replaced))

@@ -14,7 +14,7 @@ func TestTablesNameTheGPUTheFaultAndTheContainer(t *testing.T) {
 	n.addPod("trainer", n.GPUs[3].UUID)
 	n.startReady(bothSources)
 	n.must(n.Raise(simnode.Xid{GPU: 3, Code: 48}))
-	n.await("the incident to name its victim", func() bool { return len(n.incidents("pod=trainer")) == 1 })
+	n.await("the incident to name its victim", func() bool { return len(n.incidents("pod=trainer")) == 1 && n.gpu(3).State == "failed" })
 	gpuwitness := func(args ...string) string {
 		stdout, _, _ := output(t, command(t.Context(), "gpuwitness", append(args, "--agent", n.url)...))
 		return strings.Join(strings.Fields(stdout), " ")

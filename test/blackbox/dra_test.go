@@ -5,14 +5,20 @@ import (
 	"fmt"
 	"net/http"
 	"net/http/httptest"
+	"os"
+	"path/filepath"
 	"slices"
+	"strconv"
+	"strings"
 	"testing"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	resourcev1 "k8s.io/api/resource/v1"
 	podresources "k8s.io/kubelet/pkg/apis/podresources/v1"
 
 	"github.com/gpuwitness/gpuwitness/internal/api"
+	"github.com/gpuwitness/gpuwitness/internal/clock"
 	"github.com/gpuwitness/gpuwitness/test/simnode"
 )
 
@@ -96,6 +102,59 @@ func (n *node) awaitHoldersOf(gpu int, want ...string) {
 	})
 }
 
+func (n *node) verdictOfOther(pod string) string {
+	n.t.Helper()
+	return n.get(fmt.Sprintf("/probe/live?namespace=%s&pod=%s&container=other&%s", namespace, pod, oldRun)).verdict
+}
+
+func TestAContainerIsNotRestartedForItsSiblingsGPU(t *testing.T) {
+	n := newNode(t, simnode.Options{})
+	pair := n.newClaimingPod("pair", 0, 1)
+	n.admit(pair)
+	n.startWithClaims(http.StatusOK, pair)
+	n.awaitHoldersOf(0, "pair/main")
+	n.awaitHoldersOf(1, "pair/other")
+
+	n.must(n.Raise(simnode.Xid{GPU: 0, Code: 48}))
+	n.awaitFailure("pair")
+	if got := n.verdictOfOther("pair"); got != "ok" {
+		t.Errorf("the sibling's verdict is %s", got)
+	}
+}
+
+func TestASiblingIsSparedWhileClaimsMayNotBeRead(t *testing.T) {
+	n := newNode(t, simnode.Options{})
+	pair := n.newClaimingPod("pair", 0, 1)
+	n.admit(pair)
+	pid, err := n.StartProcess(simnode.Process{PodUID: string(pair.object.UID), ContainerID: simnode.ContainerID("pair" + container), Started: clock.Uptime() - 5*time.Second})
+	n.must(err)
+	n.must(n.SetUsers(0, simnode.User{PID: pid}))
+	n.startWithClaims(http.StatusForbidden, pair)
+	n.await("the cure", func() bool { return strings.Contains(n.awaitSource("kubernetes", "ok").Detail, "ClusterRole") })
+
+	n.must(n.Raise(simnode.Xid{GPU: 0, Code: 48}))
+	n.awaitFailure("pair")
+	if got := n.verdictOfOther("pair"); got == "fail" {
+		t.Error("the sibling fails too")
+	}
+}
+
+func TestAPodThatOnlyMonitorsAGPUDoesNotHoldIt(t *testing.T) {
+	n := newNode(t, simnode.Options{})
+	train, exporter := n.newClaimingPod("train", 0), n.newClaimingPod("exporter", 0)
+	exporter.claim.Status.Allocation.Devices.Results[0].AdminAccess = new(true)
+	n.admit(train)
+	n.admit(exporter)
+	n.startWithClaims(http.StatusOK, train, exporter)
+	n.awaitHoldersOf(0, "train/main")
+
+	n.must(n.Raise(simnode.Xid{GPU: 0, Code: 48}))
+	n.awaitFailure("train")
+	if got := n.probe("live", "exporter", oldRun); got.verdict == "fail" {
+		t.Errorf("the exporter got %+v", got)
+	}
+}
+
 func TestAClaimThatTheKubeletDoesNotListIsAnEvent(t *testing.T) {
 	n := newNode(t, simnode.Options{})
 	listed, hidden := n.newClaimingPod("listed", 0), n.newClaimingPod("hidden", 1)
@@ -110,6 +169,37 @@ func TestAClaimThatTheKubeletDoesNotListIsAnEvent(t *testing.T) {
 	if events := cluster.eventsOn("listed", ""); len(events) > 0 {
 		t.Errorf("the listed pod has %+v", events)
 	}
+}
+
+func TestAFractionOfAFailedGPUStaysUnready(t *testing.T) {
+	n := newNode(t, simnode.Options{})
+	n.addPod("gpu-reservation", n.GPUs[0].UUID)
+	n.must(n.SetUsers(0, simnode.User{PID: n.addPod("half")}))
+	n.must(n.SetUsers(1, simnode.User{PID: n.addPod("elsewhere")}))
+	half := map[string]string{"gpu-fraction": "0.5"}
+	n.startReady(allSources, n.startAPIServer(nil, runningPod("gpu-reservation", nil), runningPod("half", half), runningPod("elsewhere", half)).flags...)
+	n.awaitHoldersOf(0, "gpu-reservation/main", "half/main")
+
+	n.must(n.Raise(simnode.Xid{GPU: 0, Code: 79}))
+	n.awaitFailure("half")
+	n.want("fail", "ready", "half", newRun)
+	n.want("ok", "ready", "elsewhere", oldRun)
+}
+
+// The sentry is as runsc starts it under systemd: in the pause container's cgroup.
+func TestASandboxsFaultIsItsPodsGPUContainers(t *testing.T) {
+	n := newNode(t, simnode.Options{})
+	n.addPod("sandboxed", n.GPUs[0].UUID+"::0")
+	n.addPod("neighbour", n.GPUs[0].UUID+"::1")
+	pause := simnode.ContainerID("pause")
+	sentry, err := n.StartProcess(simnode.Process{Comm: "exe", PodUID: simnode.PodUID(namespace, "sandboxed"), ContainerID: pause, Started: clock.Uptime() - 5*time.Second})
+	n.must(err)
+	n.must(os.WriteFile(filepath.Join(n.ProcRoot(), strconv.Itoa(sentry), "cmdline"), []byte("runsc-sandbox\x00boot\x00"+pause+"\x00"), 0o600))
+	n.startReady(allSources, n.startAPIServer(nil, runningPod("sandboxed", nil), runningPod("neighbour", nil)).flags...)
+
+	n.must(n.Raise(simnode.Xid{GPU: 0, Code: 31, PID: sentry}))
+	n.awaitFailure("sandboxed")
+	n.want("ok", "live", "neighbour", oldRun)
 }
 
 // The IDs are those of apiDevices, in volcano-vgpu-device-plugin's pkg/plugin/server.go.

@@ -41,7 +41,7 @@ func TestFailOnSetsTheProbesDefault(t *testing.T) {
 	for flag := range failed {
 		t.Run(flag, func(t *testing.T) {
 			n := newNode(t, simnode.Options{})
-			codes := map[string]int{"victim": 48, "culprit": 31, "unharmed": 63}
+			codes := map[string]int{"victim": 95, "culprit": 31, "unharmed": 63}
 			pods, pids := failed["any"], map[string]int{}
 			for gpu, pod := range pods {
 				pids[pod] = n.addPod(pod, n.GPUs[gpu].UUID)
@@ -167,7 +167,7 @@ func TestWholeNodeScope(t *testing.T) {
 	if got := n.get("/probe/live?scope=node"); got.verdict != "ok" {
 		t.Errorf("before any fault: %+v", got)
 	}
-	n.must(n.Raise(simnode.Xid{GPU: 7, Code: 119}))
+	n.must(n.Raise(simnode.Xid{GPU: 7, Code: 120}))
 	n.await("the node to fail", func() bool { return n.get("/probe/live?scope=node&"+oldRun).verdict == "fail" })
 	if got := n.get("/probe/live"); got.verdict != "unknown" || got.status != http.StatusOK {
 		t.Errorf("with neither pod nor scope: %+v", got)

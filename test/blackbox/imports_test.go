@@ -38,6 +38,9 @@ func TestImportsPointInwards(t *testing.T) {
 
 func TestHealthDoesNoIO(t *testing.T) {
 	for _, imported := range goList(t, "internal/health", "Imports") {
+		if imported == "net/netip" {
+			continue // values only
+		}
 		if root, _, _ := strings.Cut(imported, "/"); slices.Contains([]string{"os", "net", "io", "log", "syscall", "sync", "golang.org"}, root) {
 			t.Errorf("internal/health imports %s", imported)
 		}

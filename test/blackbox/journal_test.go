@@ -146,7 +146,7 @@ func TestUnusableJournalIsRenamedAndReported(t *testing.T) {
 				t.Errorf("%s is not the file as it was: %v", renamed, err)
 			}
 			n.wantJournalProblem(cluster, "ok", renamed)
-			n.want("ok", "live", "trainer", oldRun) // its fault is now history, which restarts nothing
+			n.want("fail", "live", "trainer", oldRun)
 			n.awaitEvent(cluster, "trainer", api.ReasonXid)
 		})
 	}

@@ -19,7 +19,7 @@ func (n *node) wantOnlyMIGInstanceHit(gpu int, instance simnode.Instance) {
 	n.awaitFailure("a")
 	n.want("ok", "live", "b", oldRun)
 
-	n.must(n.Raise(simnode.Xid{GPU: gpu, Code: 119}))
+	n.must(n.Raise(simnode.Xid{GPU: gpu, Code: 175}))
 	n.awaitFailure("b")
 }
 

@@ -139,6 +139,10 @@ func withProbes(spec corev1.PodSpec, installer corev1.Container, wired []string)
 					FieldRef: &corev1.ObjectFieldSelector{APIVersion: "v1", FieldPath: "status.hostIP"},
 				}})
 			}
+			if spec.RuntimeClassName != nil {
+				uid := &corev1.EnvVarSource{FieldRef: &corev1.ObjectFieldSelector{APIVersion: "v1", FieldPath: "metadata.uid"}}
+				c.Env = append(c.Env, corev1.EnvVar{Name: "GPUWITNESS_POD_UID", ValueFrom: uid}, corev1.EnvVar{Name: "GPUWITNESS_CONTAINER", Value: c.Name})
+			}
 			c.VolumeMounts = append(c.VolumeMounts, corev1.VolumeMount{Name: "gpuwitness", MountPath: "/gpuwitness", ReadOnly: true})
 		}
 	}
@@ -164,6 +168,7 @@ var injectionCases = []injectionCase{
 	{"DRA by its class", `containers: [{name: a, image: app:1, resources: {limits: {deviceclass.resource.kubernetes.io/gpu.nvidia.com: 1}}}]`, "a"},
 	{"KAI's fraction", `containers: [{name: a, image: app:1}, {name: b, image: app:1}] ANNOTATED {gpu-fraction: "0.5"}`, "a"},
 	{"KAI's memory", `containers: [{name: a, image: app:1}, {name: b, image: app:1}] ANNOTATED {gpu-memory: "2000", gpu-fraction-container-name: b}`, "b"},
+	{"sandboxed", `{runtimeClassName: sandbox, containers: [{name: a, ONE_GPU}, {name: logs, image: app:1}, {name: b, ONE_GPU}]}`, "a b"},
 	{"sidecar", `{initContainers: [{name: once, ONE_GPU}, {name: side, restartPolicy: Always, ONE_GPU}], containers: [{name: a, image: app:1}]}`, "side"},
 	{"own readiness, address, mounts and secret", `{imagePullSecrets: [{name: registry}], volumes: [{name: v, emptyDir: {}}], containers: [{name: a, ONE_GPU,
 		readinessProbe: {tcpSocket: {port: 80}}, env: [{name: GPUWITNESS_HOST, value: node}], volumeMounts: [{name: v, mountPath: /gpuwitness-data}]}]}`, "a"},
@@ -196,6 +201,7 @@ func TestInjectionAddsTheProbeAndChangesNothingElse(t *testing.T) {
 	}
 	n := &node{t: t}
 	n.createNamespace("privileged")
+	policy += "\n---\n{apiVersion: node.k8s.io/v1, kind: RuntimeClass, metadata: {name: sandbox}, handler: runsc}\n"
 	apply("create", n.namespace, policy)
 	t.Cleanup(func() { apply("delete", n.namespace, policy) })
 	kubectl(t, "label", "namespace", n.namespace, injectLabel+"=true")

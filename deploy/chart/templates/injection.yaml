@@ -70,6 +70,9 @@ spec:
         variables.gpuContainers.filter(c, !has(c.spec.livenessProbe) &&
           !c.spec.?volumeMounts.orValue([]).exists(m, m.mountPath.matches("^/*gpuwitness(/|$)")) &&
           !c.spec.?volumeDevices.orValue([]).exists(d, d.devicePath.matches("^/*gpuwitness(/|$)")))
+    # A runtime class may be a sandbox, which hides the mounts that tell the probe who it is.
+    - name: sandboxed
+      expression: variables.targets.filter(c, has(object.spec.runtimeClassName))
     # The installer runs before all else, and asks for what this container does.
     # So the pod's QoS class and effective request stay as they are, and it passes
     # any quota, LimitRange and Pod Security level that this container passes.
@@ -110,6 +113,14 @@ spec:
             JSONPatch{op: "add", path: c.path + "/env/-", value: Object.spec.containers.env{
               name: "GPUWITNESS_HOST", valueFrom: Object.spec.containers.env.valueFrom{
                 fieldRef: Object.spec.containers.env.valueFrom.fieldRef{fieldPath: "status.hostIP"}}}}) +
+
+          variables.sandboxed.filter(c, !c.spec.?env.orValue([]).exists(e, e.name == "GPUWITNESS_POD_UID")).map(c,
+            JSONPatch{op: "add", path: c.path + "/env/-", value: Object.spec.containers.env{
+              name: "GPUWITNESS_POD_UID", valueFrom: Object.spec.containers.env.valueFrom{
+                fieldRef: Object.spec.containers.env.valueFrom.fieldRef{fieldPath: "metadata.uid"}}}}) +
+          variables.sandboxed.filter(c, !c.spec.?env.orValue([]).exists(e, e.name == "GPUWITNESS_CONTAINER")).map(c,
+            JSONPatch{op: "add", path: c.path + "/env/-", value: Object.spec.containers.env{
+              name: "GPUWITNESS_CONTAINER", value: string(c.spec.name)}}) +
 
           variables.targets.filter(c, !has(c.spec.volumeMounts)).map(c, JSONPatch{op: "add", path: c.path + "/volumeMounts", value: []}) +
           variables.targets.map(c,

@@ -1,4 +1,4 @@
-package nvml
+package kmsg
 
 import (
 	"time"
@@ -50,6 +50,7 @@ type sighting struct {
 	stamp          time.Duration
 	record         model.LogRecord
 	window, likely model.Window
+	earliest       model.Uptime
 	historic       bool
 }
 
@@ -69,6 +70,7 @@ func (b *batch) add(message []byte, at sighting) {
 			k = b.newKind(at.stamp, isOrdered)
 		}
 		seen.Window, seen.Likely, seen.Historic, seen.Record = at.window, at.likely, at.historic, at.record
+		seen.Earliest = at.earliest
 		k.fault, k.lines = seen, k.lines+1
 		if b.faults = append(b.faults, seen); len(b.faults) >= longestBatch {
 			b.flush()
@@ -86,7 +88,7 @@ func (b *batch) count(k *kind, at sighting) {
 		b.firstCounted = at.read
 	}
 	if k.repeats++; k.repeats == 1 {
-		k.fault.Window, k.fault.Likely = at.window, at.likely
+		k.fault.Window, k.fault.Likely, k.fault.Earliest = at.window, at.likely, at.earliest
 		b.repeated = append(b.repeated, k)
 	}
 	k.fault.Record = at.record

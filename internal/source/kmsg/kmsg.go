@@ -1,4 +1,5 @@
-package nvml
+// Package kmsg follows the kernel log.
+package kmsg
 
 import (
 	"bytes"
@@ -20,62 +21,61 @@ const (
 	// logHeartbeat is how often an idle log is checked to be empty. The last such
 	// check is all that dates a fault from below, if the agent is frozen.
 	logHeartbeat = 250 * time.Millisecond
-	// promptly is how soon a record must be read for that to date it.
-	promptly = time.Second
 	// longestRecord is eight times what the kernel writes. Longer lines are cut.
 	longestRecord = 64 << 10
 	// recordRoom is what the device wants of a buffer, before it gives a record.
 	recordRoom = 8 << 10
 )
 
-// KernelLog is the source that follows /dev/kmsg, or a file or FIFO of records
-// in its format. It remembers its place from one Watch to the next.
-type KernelLog struct {
+// Log is the source that follows /dev/kmsg, or a file or FIFO of records in its
+// format. It remembers its place from one Watch to the next.
+type Log struct {
 	path string
-	at   model.LogPosition // its Empty is zero until the history has been read
+	past Past
 
 	mu       sync.Mutex
 	reported model.LogPosition // all before it has been reported
 }
 
-// NewKernelLog returns a source that goes on from a position in this boot's log.
-// From the zero position, what the log holds already is history.
-func NewKernelLog(path string, from model.LogPosition) *KernelLog {
-	return &KernelLog{path: path, at: from, reported: from}
+// New returns a source that goes on from a position in this boot's log. From the
+// zero position, past says what to make of all that the log holds already.
+func New(path string, from model.LogPosition, past Past) *Log {
+	return &Log{path: path, past: past, reported: from}
 }
 
 // Position returns a place in the log before which every fault has been reported.
-func (k *KernelLog) Position() model.LogPosition {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	return k.reported
+func (l *Log) Position() model.LogPosition {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.reported
 }
 
-func (k *KernelLog) publishPosition() {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	k.reported = k.at
+func (l *Log) setPosition(position model.LogPosition) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.reported = position
 }
 
 // Watch reports the log's faults until it breaks or ctx ends.
-func (k *KernelLog) Watch(ctx context.Context, report func(model.Observation)) error {
+func (l *Log) Watch(ctx context.Context, report func(model.Observation)) error {
 	began := clock.Uptime()
-	file, err := openLog(k.path)
+	file, err := openLog(l.path)
 	if err != nil {
 		return err
 	}
 	defer file.close()
 
-	r := &logReader{KernelLog: k, file: file, buffer: make([]byte, 0, longestRecord+recordRoom)}
-	r.batch = batch{report: report, kinds: map[string]*kind{}}
-	if r.empty = k.at.Empty; r.empty == 0 {
-		r.empty, r.history = began, file.backlog
+	from := l.Position()
+	r := &logReader{Log: l, Decoder: NewDecoder(from, l.past, report), file: file, buffer: make([]byte, 0, longestRecord+recordRoom)}
+	if from.Empty == 0 {
+		r.Emptied(began)
+		r.history = file.backlog
 	}
 	defer r.reportAll()
 	for ctx.Err() == nil {
 		caughtUp, err := r.read()
 		if err != nil {
-			return fmt.Errorf("read the kernel log %s: %w", k.path, err)
+			return fmt.Errorf("read the kernel log %s: %w", l.path, err)
 		}
 		patience := r.patience(clock.Uptime())
 		if patience <= 0 {
@@ -104,14 +104,13 @@ func giveWay() {
 
 // A logReader turns one open log into observations.
 type logReader struct {
-	*KernelLog
+	*Log
+	*Decoder
 	file *logFile
-	batch
 
-	buffer   []byte       // starts with the part of a line that is still to be finished
-	overlong bool         // the rest of the current line is to be dropped
-	empty    model.Uptime // when the log last held nothing new
-	history  int64        // bytes still to come that were there before the agent
+	buffer   []byte // starts with the part of a line that is still to be finished
+	overlong bool   // the rest of the current line is to be dropped
+	history  int64  // bytes still to come that were there before the agent
 
 	sawRecord, sawOther bool
 	status              model.SourceStatus
@@ -119,11 +118,11 @@ type logReader struct {
 
 // reportAll reports every line so far, and moves the position past them.
 func (r *logReader) reportAll() {
-	r.flush()
-	if r.history == 0 {
-		r.at.Empty = r.empty
+	position := r.Flush()
+	if r.history > 0 {
+		position.Empty = 0 // whoever goes on from here is still in the history
 	}
-	r.publishPosition()
+	r.setPosition(position)
 }
 
 // read handles a buffer of records, and reports whether that emptied the log.
@@ -131,10 +130,11 @@ func (r *logReader) read() (caughtUp bool, err error) {
 	before, held := clock.Uptime(), len(r.buffer)
 	caughtUp, err = r.fill()
 	if len(r.buffer) > held {
-		r.splitLines(model.Window{After: r.empty, By: clock.Uptime()})
+		r.splitLines(clock.Uptime())
 	}
 	if caughtUp {
-		r.empty, r.history = before, 0
+		r.Emptied(before)
+		r.history = 0
 	}
 	return caughtUp, err
 }
@@ -157,7 +157,7 @@ func (r *logReader) fill() (caughtUp bool, err error) {
 	return false, nil
 }
 
-func (r *logReader) splitLines(window model.Window) {
+func (r *logReader) splitLines(now model.Uptime) {
 	for rest := r.buffer; ; {
 		line, after, isWhole := bytes.Cut(rest, []byte("\n"))
 		if !isWhole && len(rest) < longestRecord {
@@ -165,7 +165,7 @@ func (r *logReader) splitLines(window model.Window) {
 			return
 		}
 		if !r.overlong {
-			r.handleLine(line, window)
+			r.handleLine(line, now)
 		}
 		r.overlong = !isWhole
 		r.history = max(r.history-int64(len(rest)-len(after)), 0)
@@ -173,7 +173,7 @@ func (r *logReader) splitLines(window model.Window) {
 	}
 }
 
-func (r *logReader) handleLine(line []byte, window model.Window) {
+func (r *logReader) handleLine(line []byte, now model.Uptime) {
 	line = bytes.TrimPrefix(line, []byte("\ufeff"))
 	record, ok := xid.ParseRecord(line)
 	if !ok {
@@ -182,46 +182,7 @@ func (r *logReader) handleLine(line []byte, window model.Window) {
 		return
 	}
 	r.sawRecord = true
-	if !r.advanceTo(record) || !record.FromKernel {
-		return
-	}
-	at := sighting{read: window.By, stamp: record.Stamp, record: r.at.Last.Value, window: window, historic: r.history > 0}
-	switch {
-	case at.historic:
-		at.window = model.Window{By: min(record.Stamp, window.By)} // good enough to show, never to judge by
-	case window.By-window.After <= promptly:
-		r.at.AnchorStamp, r.at.Anchor = record.Stamp, window
-	default:
-		at.likely = r.estimate(record.Stamp, window)
-	}
-	if xid.IsFromDriver(record.Message) {
-		r.add(record.Message, at)
-	}
-}
-
-// estimate dates a record that was read late by its own stamp, or returns the
-// empty window if the log's clock is plainly off.
-func (r *logReader) estimate(stamp time.Duration, window model.Window) model.Window {
-	// With no anchor, the two clocks are taken to have agreed since the boot.
-	elapsed := stamp - r.at.AnchorStamp
-	likely := model.Window{After: max(r.at.Anchor.After+elapsed, window.After), By: min(r.at.Anchor.By+elapsed, window.By)}
-	if likely.After > likely.By {
-		return model.Window{}
-	}
-	return likely
-}
-
-// advanceTo moves past a record, and reports false if it was read before.
-func (r *logReader) advanceTo(record xid.Record) bool {
-	last := r.at.Last.Value
-	if r.at.Last.Known && record.Sequence <= last.Sequence && record.Stamp <= last.Stamp {
-		return false
-	}
-	if r.at.Last.Known && record.Sequence > last.Sequence+1 {
-		r.at.Lost += record.Sequence - last.Sequence - 1
-	}
-	r.at.Last = model.Some(model.LogRecord{Sequence: record.Sequence, Stamp: max(record.Stamp, last.Stamp)})
-	return true
+	r.Decode(record, now, r.history > 0)
 }
 
 func (r *logReader) reportStatus() {

@@ -1,4 +1,4 @@
-package nvml
+package kmsg
 
 import (
 	"context"
@@ -16,7 +16,7 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
-// A followedLog is a KernelLog on a file of the test's, watched again after each failure.
+// A followedLog is a Log on a file of the test's, watched again after each failure.
 type followedLog struct {
 	t      *testing.T
 	path   string
@@ -34,7 +34,7 @@ func newFollowedLog(t *testing.T) *followedLog {
 func (l *followedLog) follow() {
 	ctx, stop := context.WithCancel(context.Background())
 	var wg sync.WaitGroup
-	source := NewKernelLog(l.path, l.from)
+	source := New(l.path, l.from, History)
 	wg.Go(func() {
 		for ctx.Err() == nil {
 			if err := source.Watch(ctx, l.take); err != nil {
@@ -203,7 +203,7 @@ func TestLogInAnotherFormatIsNotTakenForAQuietOne(t *testing.T) {
 
 func TestWrongLogPathSaysWhatToChange(t *testing.T) {
 	for _, path := range []string{t.TempDir(), os.DevNull, filepath.Join(t.TempDir(), "missing")} {
-		err := NewKernelLog(path, model.LogPosition{}).Watch(t.Context(), func(model.Observation) {})
+		err := New(path, model.LogPosition{}, History).Watch(t.Context(), func(model.Observation) {})
 		if err == nil || !strings.Contains(err.Error(), path) || !strings.Contains(err.Error(), "--kmsg") {
 			t.Errorf("%s: got %v", path, err)
 		}
@@ -243,7 +243,7 @@ func TestHistoryEndsBeforeTheLogIsCalledOK(t *testing.T) {
 	}
 	l.write(storm.String())
 
-	source := NewKernelLog(l.path, model.LogPosition{})
+	source := New(l.path, model.LogPosition{}, History)
 	ctx, stop := context.WithCancel(t.Context())
 	defer stop()
 	var at model.LogPosition

@@ -1,0 +1,147 @@
+package health
+
+import (
+	"slices"
+	"time"
+
+	"github.com/gpuwitness/gpuwitness/internal/model"
+)
+
+const (
+	// justBefore is how long a run that ended, or a process that was seen, may
+	// still be behind a fault.
+	justBefore = 10 * time.Second
+	// promptly is how soon a fault must be read for the agent to have been watching.
+	promptly = 2 * time.Second
+	// tooLate is when the agent may have forgotten who else was there.
+	tooLate = 45 * time.Second
+)
+
+// convictOnlyUser fails the one container that can have lost its work to a fault
+// which names no process.
+func (t *Tracker) convictOnlyUser(c *charge) bool {
+	suspects := t.suspectsOf(c)
+	c.watched = c.watched || !c.isLate && t.watchedUsers(c, suspects)
+	mayYetBeWatched := !c.watched && t.now.Boot < c.read+longestPause
+	mayLackHolders := t.isKubeletStarting && mayBeShared(c, suspects) && t.now.Boot-c.read <= tooLate
+	if !c.isLate && (t.now.Boot < c.due || mayYetBeWatched || mayLackHolders || t.mayTakeWholeGPU(c.incident)) {
+		return false
+	}
+	doubt := t.doubtAbout(c, suspects)
+	if doubt != model.DoubtRunEnded && doubt != model.DoubtOtherUser {
+		t.nodeStrikes.add(c.strike) // whoever it was, a pod that owns the node owns it
+	}
+	if doubt != "" {
+		c.incident.doubt(doubt)
+		return true
+	}
+	hit := c.on(suspects[0].ref, c.role, model.ByOnlyUser)
+	if c.namesake != nil {
+		hit.after = min(hit.after, c.alive) // a run that began since is its successor
+	}
+	t.land(hit)
+	return true
+}
+
+// wasReadLate reports whether a fault, or the line that an event echoes, lay unread for a while.
+func (t *Tracker) wasReadLate(v verdict) bool {
+	if v.fault.Source != model.KernelLog {
+		return t.now.Boot-v.bounds.By > promptly || t.lastLateLine > v.bounds.After
+	}
+	isLate := v.bounds.By-v.bounds.After > promptly || v.bounds.After < t.began
+	if isLate {
+		t.lastLateLine = v.bounds.By
+	}
+	return isLate
+}
+
+// doubtAbout returns the first reason not to convict, if there is any.
+func (t *Tracker) doubtAbout(c *charge, suspects []grant) model.Doubt {
+	switch {
+	case slices.ContainsFunc(suspects, func(held grant) bool { return t.endedJustBefore(held.holder, c.window) }):
+		return model.DoubtRunEnded
+	case len(suspects) == 0:
+		return model.DoubtNoHolder
+	case len(suspects) > 1, suspects[0].unplaced, c.gpu.contested:
+		return model.DoubtShared
+	case t.hadOtherUser(c, suspects[0].holder):
+		return model.DoubtOtherUser
+	case !c.watched, t.now.Boot-c.read > tooLate:
+		return model.DoubtNotWatching
+	case t.logGap.Known && t.logGap.Value.window.By >= c.after:
+		return model.DoubtMissingLines
+	default:
+		return ""
+	}
+}
+
+// watchedUsers reports whether the lists of the GPU's users run without a pause
+// from before a fault until after it.
+func (t *Tracker) watchedUsers(c *charge, suspects []grant) bool {
+	fault := model.Window{After: c.after, By: c.read}
+	if mayBeShared(c, suspects) && !t.kubeletWatch.covers(fault) {
+		return false
+	}
+	// To turn NVML off is to tell the agent to go by the kubelet's word alone.
+	return t.isTurnedOff(model.NVML) || c.gpu.userWatch.covers(fault)
+}
+
+func mayBeShared(c *charge, suspects []grant) bool {
+	return slices.ContainsFunc(suspects, func(held grant) bool { return held.mayShare(c.instance) })
+}
+
+// suspectsOf returns the holders that may have been running where a fault came.
+func (t *Tracker) suspectsOf(c *charge) []grant {
+	return slices.DeleteFunc(c.gpu.everyHolder(), func(held grant) bool {
+		return !held.covers(c.instance) || !t.mayHaveRun(held.holder, c.window)
+	})
+}
+
+func (t *Tracker) mayHaveRun(h *holder, fault model.Window) bool {
+	if t.wasRunning(h, fault) || t.endedJustBefore(h, fault) {
+		return true
+	}
+	if h.left < fault.After || h.since.Boot > max(fault.By+longestPause, t.kubeletSettled) {
+		return false
+	}
+	// Its status may lag, so only a first run that is known to be later rules it out.
+	runs, _ := t.runsOf(h.ref)
+	return len(runs) != 1 || runs[0].start.After <= fault.By && runs[0].end.By >= fault.After
+}
+
+// mayShare reports whether the kubelet could have given another container the
+// same part of the GPU, as far as a fault says which part that is.
+func (g grant) mayShare(where instance) bool {
+	return slices.ContainsFunc(g.devices, func(id model.DeviceID) bool { return id.Replica }) ||
+		len(g.instances) > 0 && !where.gpuInstance.Known
+}
+
+func (t *Tracker) endedJustBefore(h *holder, fault model.Window) bool {
+	isJustBefore := func(end model.Uptime) bool { return end < fault.After && fault.After-end <= justBefore }
+	runs, _ := t.runsOf(h.ref)
+	return isJustBefore(h.left) || slices.ContainsFunc(runs, func(r run) bool {
+		// Of an end before the agent's start, only the estimate is of any use.
+		return r.end.By != never && isJustBefore(min(r.end.By, r.end.After+time.Second))
+	})
+}
+
+// hadOtherUser reports whether a process was on the GPU that may not be of the holder's run.
+func (t *Tracker) hadOtherUser(c *charge, h *holder) bool {
+	var seen []model.Process
+	if c.namesake != nil {
+		seen = append(seen, *c.namesake)
+	}
+	for _, known := range c.gpu.users {
+		if c.window.After-known.seen <= justBefore && known.Started <= c.read && !t.isInOtherInstance(known.Process, c) {
+			seen = append(seen, known.Process)
+		}
+	}
+	return slices.ContainsFunc(seen, func(process model.Process) bool {
+		return !t.mayBelongTo(process, h, c.gpu) || process.ContainerID != seen[0].ContainerID
+	})
+}
+
+func (t *Tracker) isInOtherInstance(process model.Process, c *charge) bool {
+	ref, _ := t.locate(process, c.gpu)
+	return slices.ContainsFunc(c.gpu.holders, func(held grant) bool { return sameContainer(held.ref, ref) && !held.covers(c.instance) })
+}

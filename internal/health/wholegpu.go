@@ -1,0 +1,79 @@
+package health
+
+import (
+	"slices"
+
+	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/xid"
+)
+
+// convictEveryUser fails the runs on a GPU that a fault took as a whole.
+func (t *Tracker) convictEveryUser(g *gpu, v verdict) {
+	hit := v.strike(g, model.Victim)
+	hit.evidence = model.ByWholeGPU
+	t.land(hit)
+	t.nodeStrikes.add(hit)
+
+	// Some pods use a GPU without holding it.
+	for _, known := range g.users {
+		wasThere := known.seen >= g.answered.Value && v.fault.Window.By-known.seen <= longestPause && known.Started <= v.bounds.By
+		if ref, where := t.locate(known.Process, g); wasThere && where == inContainer && !g.isHeldBy(ref) {
+			guest := hit.on(ref, model.Victim, model.ByWholeGPU)
+			guest.after = min(hit.after, known.seen)
+			t.land(guest)
+		}
+	}
+}
+
+// isRepeat reports whether a fault that takes the whole GPU only tells again of one
+// whose holders have been failed. It must not restart their next runs too.
+func (g *gpu) isRepeat(cause model.Diagnosis, at model.Window) bool {
+	return slices.ContainsFunc(g.problems, func(known problem) bool {
+		if known.cause.Reach < model.ReachesHolders || !known.isCurrent() {
+			return false
+		}
+		outage := xid.OutageOf(known.cause)
+		isStillDead := outage != xid.StillRuns && g.worked <= known.at
+		if at.After-known.at <= incidentQuiet {
+			return isStillDead || known.cause.Signal == cause.Signal
+		}
+		// A dead GPU's lines can be minutes apart, since the driver prints one in thirty.
+		return isStillDead && outage >= xid.OutageOf(cause)
+	})
+}
+
+// observeLoss acts on the driver's word that a GPU is lost, which no line counts.
+func (t *Tracker) observeLoss(g *gpu, source model.SourceName, wasLost bool) {
+	lost := model.Fault{
+		Signal: model.Signal{Kind: model.OffBus},
+		Source: source,
+		PCI:    g.PCI,
+		Window: model.Window{After: g.answered.Value, By: t.now.Boot},
+		// A GPU that never answered was lost at a time that nobody knows.
+		Historic: !g.answered.Known,
+	}
+	cause := t.config.Policy.Diagnose(lost, t.driverVersion)
+	switch {
+	case wasLost && g.problems.has(lost.Signal):
+	case g.problems.has(fellOffBus) && (lost.Historic || g.isRepeat(cause, lost.Window)):
+		g.problems.add(cause, lost)
+	default:
+		t.actUncounted(g, lost, cause)
+	}
+}
+
+// observeUnavailable acts on NVML's word that the driver has given a GPU up, unless
+// a line has already said why.
+func (t *Tracker) observeUnavailable(event model.Fault) {
+	g := t.gpuAt(event.PCI)
+	g.askedReset = model.Some(instantOf(event))
+	t.settleEscalations()
+	if cause := t.config.Policy.Diagnose(event, t.driverVersion); !g.isRepeat(cause, event.Window) {
+		t.actUncounted(g, event, cause)
+	}
+}
+
+func (t *Tracker) actUncounted(g *gpu, fault model.Fault, cause model.Diagnosis) {
+	t.grantDevices()
+	t.act(verdict{fault: fault, cause: cause, incident: t.incidents.on(g, fault, t.now), gpus: []*gpu{g}, bounds: fault.Window})
+}
