@@ -1,0 +1,117 @@
+package simulation
+
+import (
+	"cmp"
+	"flag"
+	"fmt"
+	"maps"
+	"runtime"
+	"runtime/debug"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+
+	"github.com/gpuwitness/gpuwitness/test/simulation/world"
+)
+
+var (
+	stories   = flag.Uint64("stories", 3000, "how many stories to play")
+	firstSeed = flag.Uint64("seed", 1, "the seed of the first story")
+	mostWrong = flag.Int("most-wrong", 1, "how many wrong stories to tell before giving up")
+)
+
+// mostSpared keeps an agent that fails nobody from passing, whatever excuses the model may come to accept.
+const mostSpared = 0.30
+
+// A tally sums up the results of stories.
+type tally struct {
+	mu                sync.Mutex
+	failed            int
+	spared            map[world.Excuse]int
+	wrong             []world.Story
+	untold            int
+	untoldWithoutNVML int
+}
+
+func (t *tally) add(story world.Story, result world.Result) (goesOn bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if result.Wrong != "" {
+		t.wrong = append(t.wrong, story)
+	}
+	t.failed += result.Failed
+	for _, excuse := range result.Spared {
+		t.spared[excuse]++
+	}
+	if story.NVML {
+		t.untold += result.Untellable
+	} else {
+		t.untoldWithoutNVML += result.Untellable
+	}
+	return len(t.wrong) < *mostWrong
+}
+
+func play(story world.Story, narrate bool) world.Result {
+	return world.Play(story, &agent{willRestart: story.RestartsAgent()}, narrate)
+}
+
+func TestStories(t *testing.T) {
+	defer debug.SetGCPercent(debug.SetGCPercent(400)) // the heap is tiny, and all garbage
+	sum := tally{spared: map[world.Excuse]int{}}
+	var played atomic.Uint64
+	var players sync.WaitGroup
+	for range runtime.GOMAXPROCS(0) {
+		players.Go(func() {
+			for i := played.Add(1); i <= *stories; i = played.Add(1) {
+				if story := world.NewStory(*firstSeed + i - 1); !sum.add(story, play(story, false)) {
+					return
+				}
+			}
+		})
+	}
+	players.Wait()
+	for _, story := range sum.wrong {
+		t.Error(tell(story))
+	}
+	if share := sum.report(t); share > mostSpared && !t.Failed() && *stories >= 1000 {
+		t.Errorf("%.1f%% of the runs that lost their work were spared", 100*share)
+	}
+}
+
+// tell shrinks a story that went wrong, and narrates what is left.
+func tell(story world.Story) string {
+	kindOf := func(story world.Story) string {
+		kind, _, _ := strings.Cut(play(story, false).Wrong, ":")
+		return kind
+	}
+	kind := kindOf(story)
+	result := play(story.Shrink(func(shorter world.Story) bool { return kindOf(shorter) == kind }), true)
+	return fmt.Sprintf("%s\nTo repeat it: -seed %d -stories 1\n%s", result.Wrong, story.Seed, strings.Join(result.Narrative, "\n"))
+}
+
+func (t *tally) report(log testing.TB) (shareSpared float64) {
+	log.Helper()
+	lost := t.failed
+	for _, count := range t.spared {
+		lost += count
+	}
+	share := func(count int) float64 { return float64(count) / float64(max(lost, 1)) }
+	log.Logf("%d stories from seed %d: %d runs lost their work and lived on", *stories, *firstSeed, lost)
+	log.Logf("%6.2f%% were failed", 100*share(t.failed))
+	for _, excuse := range slices.SortedFunc(maps.Keys(t.spared), func(a, b world.Excuse) int { return cmp.Compare(t.spared[b], t.spared[a]) }) {
+		log.Logf("%6.2f%% were spared: %s", 100*share(t.spared[excuse]), excuse)
+	}
+	log.Logf("%d holders were failed for an outsider that came and went between two readings, and %d with NVML off, where there are none", t.untold, t.untoldWithoutNVML)
+	return 1 - share(t.failed)
+}
+
+func TestAStoryIsTheSameEachTime(t *testing.T) {
+	for seed := range uint64(50) {
+		story := world.NewStory(seed)
+		if first, second := play(story, true), play(story, true); !slices.Equal(first.Narrative, second.Narrative) {
+			t.Errorf("seed %d gives two stories", seed)
+		}
+	}
+}
