@@ -66,8 +66,11 @@ func Run(ctx context.Context, config Config) error {
 	if saved.State != nil {
 		position = tracker.Restore(*saved.State, saved.Incidents)
 	}
-	past := kmsg.History
 	if saved.Lost {
+		tracker.NoteLostState()
+	}
+	past := kmsg.History
+	if tracker.Rejudging() {
 		past = kmsg.Evidence
 	}
 	k, sources := startKeeper(j), newSources(config, cluster, kmsg.New(config.Kmsg, position, past))
@@ -83,7 +86,7 @@ func Run(ctx context.Context, config Config) error {
 		writers.start(ctx, &wg, cluster, reporter, l, log)
 		wg.Go(func() { reportSilentProbes(ctx, roll, reporter, log) })
 	}
-	if position.Empty != 0 || saved.Lost {
+	if position.Empty != 0 || past == kmsg.Evidence {
 		// A verdict that the last agent gave but had not saved is in the log's backlog.
 		awaitSources(ctx, l, backlogWait, model.KernelLog)
 	}

@@ -123,7 +123,7 @@ func (q question) askFiles(cmd *cobra.Command, kubectl *genericclioptions.Config
 	if err != nil {
 		return why.Answer{}, err
 	}
-	facts := &why.Facts{Objects: contents.Objects, Others: contents.Others, GivenLog: q.log}
+	facts := &why.Facts{Objects: contents.Objects, Others: contents.Others, DeviceClasses: contents.DeviceClasses, GivenLog: q.log}
 	target := why.Target{Namespace: *kubectl.Namespace}
 	if q.name != "" {
 		target, err = why.Find(q.typeName, *kubectl.Namespace, q.name, facts)

@@ -33,17 +33,20 @@ const (
 type charge struct {
 	strike
 	instance instance
-	read     model.Uptime // when the agent had it
-	due      model.Uptime
-	// began dates a late line by the fault that it belongs to, so that it cannot hit an
-	// MPS client which started in between. It is zero if that fault was not seen.
-	began model.Uptime
+	read     model.Uptime // when the agent had the fault
+	due      model.Uptime // when it stops waiting for more
+
+	// A late line is dated by the fault that it belongs to, so that it cannot hit a run
+	// which started in between. These two are that origin's.
+	began     model.Uptime
+	isPartial bool
 
 	owner *model.Process // of the channel that it names
-	alive model.Uptime   // when the owner was last seen
-	comm  string
 	// namesake has the channel's pid, but may have had it only before or after the fault.
 	namesake *model.Process
+	alive    model.Uptime // when either was last seen
+	comm     string
+
 	// watched says that every user of the GPU was being listed around the fault.
 	watched bool
 	// isLate says that the process may have exited unseen while the fault lay unread.
@@ -52,52 +55,58 @@ type charge struct {
 
 // An origin is the fault of one process, to which later lines may belong.
 type origin struct {
-	at    instant
-	after model.Uptime // the runs that had begun by then were there for it
-	named bool         // a line has said whose fault it was
+	last      instant      // of its latest line
+	after     model.Uptime // the runs that had begun by then were there for it
+	named     bool         // a line has said whose fault it was
+	isPartial bool         // its first line was not seen, so it is older than after
 }
 
 // blame looks for the one process whose work a fault ended.
-func (t *Tracker) blame(g *gpu, v verdict) {
+func (t *Tracker) blame(g *gpu, v assessment) {
 	c := &charge{
 		strike:   v.strike(g, model.Victim),
 		instance: instance{v.fault.GPUInstance, v.fault.ComputeInstance},
 		read:     v.bounds.By, due: t.now.Boot + channelWait, comm: v.fault.Comm,
-	}
-	c.isLate = t.wasReadLate(v)
-	namesChannel := xid.NamesChannel(v.fault)
-	if namesChannel {
-		g.findOwner(c, v.fault) // of a harmless line too, since it shows who uses the GPU
+		isLate: t.wasReadLate(v),
 	}
 	if !t.works(model.KernelLog) && v.fault.Source != model.KernelLog {
 		c.due = t.now.Boot + lookLag // no line will come
 	}
+	namesChannel := xid.NamesChannel(v.fault)
+	if namesChannel {
+		g.findOwner(c, v.fault) // of a harmless line too, since it shows who uses the GPU
+	}
 	if bug, ok := t.bugBehind(v); ok {
-		c.followUp(bug, v)
-	} else if v.cause.Reach == model.ReachesCulprit || v.cause.Reach == model.ReachesProcess {
-		c.originate(v, namesChannel)
+		c.blameOnBug(bug, c.joinOrigin(v))
+	} else if hitsOneProcess(v.cause) {
+		c.blameOnItself(v, namesChannel)
 	}
-	if c.owner != nil && c.role == model.Culprit {
-		g.markCulprit(*c.owner)
-	}
-	if c.owner != nil && c.cause.Reach != model.ReachesNobody || c.owner == nil && endsOneProcess(v, namesChannel) {
+	switch {
+	case c.owner != nil && c.cause.Reach != model.ReachesNobody:
+		g.noteNamed(c)
+		t.addCharge(c)
+	case c.owner == nil && endsOneProcess(v, namesChannel):
 		t.addCharge(c)
 	}
 }
 
+func hitsOneProcess(cause model.Diagnosis) bool {
+	return cause.Reach == model.ReachesCulprit || cause.Reach == model.ReachesProcess
+}
+
 // endsOneProcess reports whether a fault proves that some process lost its work, if not which.
-func endsOneProcess(v verdict, namesChannel bool) bool {
+func endsOneProcess(v assessment, namesChannel bool) bool {
 	if _, isRemoval := xid.CausedBy(v.fault); isRemoval {
 		return false // the earlier Xid speaks for it
 	}
 	if xid.MayBeContained(v.fault) && v.fault.Source == model.KernelLog && !namesChannel {
 		return false // perhaps no process will ever read that memory
 	}
-	return v.cause.Reach == model.ReachesCulprit || v.cause.Reach == model.ReachesProcess
+	return hitsOneProcess(v.cause)
 }
 
 // bugBehind returns the application's fault of which a line is only a consequence.
-func (t *Tracker) bugBehind(v verdict) (model.Diagnosis, bool) {
+func (t *Tracker) bugBehind(v assessment) (model.Diagnosis, bool) {
 	code, isConsequence := xid.CausedBy(v.fault)
 	if v.followsException {
 		code, isConsequence = xid.EngineException, true
@@ -109,31 +118,26 @@ func (t *Tracker) bugBehind(v verdict) (model.Diagnosis, bool) {
 	return bug, bug.Reach == model.ReachesCulprit
 }
 
-// originate starts a chain, or adds a line of the same burst to it.
-func (c *charge) originate(v verdict, namesChannel bool) {
+// blameOnItself gives the role and date of a fault that is not put down to an application's earlier one.
+func (c *charge) blameOnItself(v assessment, namesChannel bool) {
 	if c.cause.Reach == model.ReachesCulprit {
 		c.role = model.Culprit
 	}
-	if _, isRemoval := xid.CausedBy(v.fault); isRemoval || v.fault.Code == xid.ContextSwitchTimeout {
-		c.began = c.incident.originTime(v)
-		return
+	_, isRemoval := xid.CausedBy(v.fault)
+	isUnexplainedTimeout := v.fault.Code == xid.ContextSwitchTimeout && v.worst.Known
+	switch first := &c.incident.origin; {
+	case isRemoval, isUnexplainedTimeout:
+		c.joinOrigin(v)
+	case !endsOneProcess(v, namesChannel):
+	case first.Known && first.Value.last.isNear(instantOf(v.fault), time.Second) && c.after-first.Value.after <= time.Second:
+		c.began, first.Value.named = c.after, first.Value.named || namesChannel
+	default:
+		c.began, *first = c.after, model.Some(origin{last: instantOf(v.fault), after: c.after, named: namesChannel})
 	}
-	if !endsOneProcess(v, namesChannel) {
-		return
-	}
-	c.began = c.after
-	first := &c.incident.origin
-	if !first.Known || !first.Value.at.isNear(instantOf(v.fault), time.Second) {
-		*first = model.Some(origin{at: instantOf(v.fault), after: c.after})
-	}
-	first.Value.named = first.Value.named || namesChannel
 }
 
-// followUp makes a charge part of an earlier fault. The channel that it names is
-// that fault's own, unless another process is known to have caused it.
-func (c *charge) followUp(bug model.Diagnosis, v verdict) {
-	c.began = c.incident.originTime(v)
-	first := &c.incident.origin.Value
+// blameOnBug makes the channel's owner the culprit of an earlier fault, unless another process is known to be.
+func (c *charge) blameOnBug(bug model.Diagnosis, first *origin) {
 	if c.owner != nil && first.named && !c.gpu.isCulprit(*c.owner) {
 		c.cause = xid.Collateral(c.cause)
 		return
@@ -142,11 +146,15 @@ func (c *charge) followUp(bug model.Diagnosis, v verdict) {
 	first.named = first.named || c.owner != nil
 }
 
-func (i *incident) originTime(v verdict) model.Uptime {
-	if !i.origin.Known || !i.origin.Value.at.isNear(instantOf(v.fault), chainLength) {
-		return 0
+// joinOrigin dates a late line by the fault that it belongs to, and returns that.
+func (c *charge) joinOrigin(v assessment) *origin {
+	first, at := &c.incident.origin, instantOf(v.fault)
+	if !first.Known || !first.Value.last.isNear(at, chainLength) {
+		*first = model.Some(origin{after: c.after, isPartial: true})
 	}
-	return min(i.origin.Value.after, v.bounds.After)
+	first.Value.last = at
+	c.began, c.isPartial = min(first.Value.after, c.after), first.Value.isPartial
+	return &first.Value
 }
 
 // addCharge folds a burst of lines into one charge for each process, or each second.
@@ -198,7 +206,7 @@ func (t *Tracker) convictOwner(c *charge) bool {
 		t.nodeStrikes.add(c.strike)
 	case where == onHost:
 		c.incident.doubt(model.DoubtHostProcess)
-	case where == undecided, t.mayBeMPSServer(c):
+	case where == undecided, t.mayBeMPSServer(c, ref):
 		c.incident.doubt(model.DoubtUnplaced)
 		t.nodeStrikes.add(c.strike)
 	default:
@@ -218,7 +226,6 @@ func (t *Tracker) mayYetLocate(c *charge) bool {
 	if !t.awaitsPods() && t.lastAsked >= c.read {
 		return false // with no API server, the kubelet has had the last word
 	}
-	c.due = max(c.due, t.now.Boot+promptly)
 	return t.now.Boot-c.read < statusWait
 }
 
@@ -229,10 +236,15 @@ func (t *Tracker) ownersTime(c *charge) model.Uptime {
 	}
 	// The run is older than its process, but an age is rounded down to the second.
 	const rounding = 2 * time.Second
-	began := c.owner.Started + rounding
+	began := min(c.owner.Started+rounding, c.alive)
 	_, own, hasStatus := t.findRun(*c.owner)
-	if !hasStatus {
-		return max(c.after, min(began, c.alive))
+	switch {
+	case t.awaitsPods():
+		return began // the process may be left over from a run that has ended unseen
+	case hasStatus:
+		began = max(began, min(own.start.By, c.alive), c.after)
+		return min(began, own.end.After-1)
+	default:
+		return max(began, c.after)
 	}
-	return min(max(c.after, min(max(began, own.start.By), c.alive)), own.end.After-1)
 }

@@ -1,6 +1,7 @@
 package health
 
 import (
+	"strings"
 	"testing"
 	"time"
 
@@ -325,4 +326,135 @@ func TestRepeatedTimeoutsStayWithTheirException(t *testing.T) {
 		n.xid(0, 109, &a.process, "Ch 00000008, errorString CTX SWITCH TIMEOUT, Info 0x4c001")
 	}
 	n.wantFailed(a)
+}
+
+func TestHostFaultSparesTheNodeScope(t *testing.T) {
+	host := &model.Process{PID: 77}
+	for name, happen := range map[string]func(n *node){
+		"line":               func(n *node) { n.xid(0, 31, host) },
+		"line and NVML echo": func(n *node) { n.xid(0, 31, host); n.observe(n.event(0, 31)) },
+		"13 then its owner":  func(n *node) { n.xid(0, 13, nil, warpException); n.xid(0, 13, host) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			n := newNode(t)
+			p := n.start("p", whole(1))
+			happen(n)
+			n.watch(20 * time.Second)
+			n.want(model.OK, model.Query{WholeNode: true, Age: n.query(p, model.Liveness).Age})
+		})
+	}
+}
+
+func TestEchoDoesNotDelayTheNews(t *testing.T) {
+	n := newNode(t)
+	p := n.start("p", whole(0))
+	n.xid(0, 31, &p.process)
+	n.observe(n.event(0, 31))
+	began := n.now.Boot
+	for len(n.news) == 0 && n.now.Boot-began < time.Minute {
+		n.watch(time.Second)
+	}
+	if took := n.now.Boot - began; took > 2*time.Second {
+		t.Fatalf("news after %s", took)
+	}
+}
+
+func TestMPSServerOfAMIGInstanceTakesItsClients(t *testing.T) {
+	n := newNode(t)
+	n.observe(model.Node{MPS: true})
+	n.devices[0].Instances = []model.Instance{{UUID: "MIG-a", GPUInstance: 5}}
+	n.read()
+	a := n.start("a", model.DeviceID{ID: "MIG-a::0", InstanceUUID: "MIG-a", Replica: true})
+	b := n.start("b", model.DeviceID{ID: "MIG-a::1", InstanceUUID: "MIG-a", Replica: true})
+	server := &model.Process{PID: 77}
+	fault := n.fault(xidLine(0, 31, server), server)
+	fault.Comm, fault.GPUInstance = "nvidia-cuda-mps", model.Some(5)
+	n.observe(fault)
+	n.watch(20 * time.Second)
+	n.wantFailed(a, b)
+}
+
+func TestClassErrorNamesItsChannel(t *testing.T) {
+	n := newNode(t)
+	a, _ := n.start("a", whole(0, 0)), n.start("b", whole(0, 1))
+	n.xid(0, 69, &a.process, "Class Error: ChId 0010, Class 0000c597, Offset 00001b0c, Data 1000f010, ErrorCode 00000004")
+	n.watch(20 * time.Second)
+	n.wantFailed(a)
+}
+
+func TestLeftoverProcessSparesLaterRuns(t *testing.T) {
+	for _, name := range []string{"two runs back", "API down"} {
+		t.Run(name, func(t *testing.T) {
+			n := newNode(t)
+			p := n.start("p", whole(0))
+			old := p.process
+			if name == "API down" {
+				n.set(model.Kubernetes, model.SourceDown)
+				n.hasAPI = false
+			}
+			n.restart(p)
+			n.watch(30 * time.Second)
+			if name == "two runs back" {
+				n.restart(p)
+				n.watch(30 * time.Second)
+			}
+			n.xid(0, 31, &old)
+			n.watch(20 * time.Second)
+			n.wantFailed()
+		})
+	}
+}
+
+func TestThreadNameCannotForgeAChannel(t *testing.T) {
+	for _, comm := range []string{"python3", "a, Ch 00000008"} {
+		t.Run(comm, func(t *testing.T) {
+			n := newNode(t)
+			caller, buggy := n.start("caller", whole(0, 0)), n.start("buggy", whole(0, 1))
+			n.observe(n.fault(strings.Replace(xidLine(0, 13, &caller.process, warpException), "python3", comm, 1), &caller.process))
+			n.wait(5 * time.Second)
+			n.xid(0, 109, &buggy.process, "Ch 00000008, errorString CTX SWITCH TIMEOUT, Info 0x4c001")
+			n.watch(20 * time.Second)
+			q := n.query(buggy, model.Liveness)
+			q.FailOn = model.FailOnHardware
+			n.want(model.OK, q)
+		})
+	}
+}
+
+func TestStaticPodsWithServersOfTheirOwnAreApart(t *testing.T) {
+	n, a, b := newSharedGPU(t)
+	a.process.PodUID, b.process.PodUID = "hasha", "hashb"
+	serverA, serverB := a.process, b.process
+	serverA.PID, serverB.PID = 1, 2
+	n.use(&a.process, &b.process, &serverA, &serverB)
+	n.devices[0].Users[0].MPSClient, n.devices[0].Users[1].MPSClient = true, true
+	n.read()
+	n.xid(0, 31, &a.process)
+	n.wantFailed(a)
+}
+
+func TestRepeatsOfOneHungKernelRestartOnce(t *testing.T) {
+	for _, who := range []string{"pid unknown", "pid gone"} {
+		t.Run(who, func(t *testing.T) {
+			n := newNode(t)
+			p := n.start("p", whole(0))
+			old := p.process
+			n.xid(0, 13, &old)
+			n.wantFailed(p)
+			for i := range 25 {
+				n.watch(4 * time.Second)
+				if i == 2 {
+					n.restart(p)
+				}
+				const words = "Ch 00000008, errorString CTX SWITCH TIMEOUT, Info 0x4c001"
+				if who == "pid gone" {
+					n.log(xidLine(0, 109, &old, words))
+				} else {
+					n.xid(0, 109, nil, words)
+				}
+			}
+			n.watch(20 * time.Second)
+			n.wantFailed()
+		})
+	}
 }

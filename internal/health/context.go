@@ -12,6 +12,8 @@ const (
 	exceptionEcho = 30 * time.Second
 	// fatalTimeouts is the number of Xids 119 at which the driver gives a GPU up.
 	fatalTimeouts = 3
+	// backToBack is how close they are when each call waits for the one before.
+	backToBack = 15 * time.Second
 )
 
 // recentFaults is what a GPU's next lines take their meaning from. An incident
@@ -21,11 +23,11 @@ type recentFaults struct {
 	exception   model.Optional[instant] // Xid 13, or an Xid 109 that belongs to it
 	containment model.Optional[instant]
 	timeout     model.Optional[instant] // Xid 119
-	timeouts    int                     // in a row, each within a minute of the last
+	timeouts    int                     // in a row
 }
 
 // remember notes what the lines after a fault may need to know of it.
-func (t *Tracker) remember(g *gpu, v verdict) {
+func (t *Tracker) remember(g *gpu, v assessment) {
 	recent, at := &v.incident.recentFaults, instantOf(v.fault)
 	if asked := xid.RecoveryAsked(v.fault); asked.Known {
 		g.noteRecovery(asked.Value, at)
@@ -43,7 +45,8 @@ func (t *Tracker) remember(g *gpu, v verdict) {
 			recent.exception = model.Some(at) // it repeats while that kernel stays
 		}
 	case xidOf(xid.FirmwareTimeout):
-		if !isNear(recent.timeout, at, incidentQuiet) {
+		hasAnswered := g.readBy == model.NVML && g.answered.Value > recent.timeout.Value.window.By
+		if !isNear(recent.timeout, at, backToBack) && (hasAnswered || !isNear(recent.timeout, at, incidentQuiet)) {
 			recent.timeouts = 0
 		}
 		recent.timeout, recent.timeouts = model.Some(at), recent.timeouts+1+v.fault.Repeats
@@ -53,7 +56,7 @@ func (t *Tracker) remember(g *gpu, v verdict) {
 func xidOf(code int) model.Signal { return model.Signal{Kind: model.Xid, Code: code} }
 
 // inContext diagnoses an Xid in the light of what was, and was not, read around it.
-func (t *Tracker) inContext(v verdict) verdict {
+func (t *Tracker) inContext(v assessment) assessment {
 	catalog, at := v.cause, instantOf(v.fault)
 	if catalog.Kind != model.Xid || t.config.Policy.Overrides(catalog.Signal) {
 		return v

@@ -28,7 +28,9 @@ func (t *Tracker) standingOf(h *holder, id model.DeviceID, g *gpu) standing {
 	if !id.IsDRA() {
 		return surelyHeld
 	}
-	if known := t.pods[h.ref.UID]; known != nil {
+	known := t.pods[h.ref.UID]
+	awaitsPod := known == nil && (t.awaitsPods() || t.byName[podName{h.ref.Namespace, h.ref.Pod}] != nil)
+	if known != nil {
 		if names, isRead := known.claimed[h.ref.Container]; isRead && slices.Contains(names, id.ID) {
 			return surelyHeld
 		} else if isRead {
@@ -43,7 +45,7 @@ func (t *Tracker) standingOf(h *holder, id model.DeviceID, g *gpu) standing {
 		return surelyHeld
 	case h.owner.Kind == "DaemonSet":
 		return notHeld
-	case slices.ContainsFunc(t.holders, isSiblingsToo), t.pods[h.ref.UID] == nil && t.awaitsPods():
+	case slices.ContainsFunc(t.holders, isSiblingsToo), awaitsPod:
 		return perhapsHeld
 	default:
 		return surelyHeld

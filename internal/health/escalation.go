@@ -39,7 +39,7 @@ const (
 )
 
 // mayEscalate keeps one escalation for each GPU and signal.
-func (t *Tracker) mayEscalate(g *gpu, v verdict) {
+func (t *Tracker) mayEscalate(g *gpu, v assessment) {
 	e := &escalation{strike: v.strike(g, model.Victim), mild: v.cause, at: instantOf(v.fault), read: t.now.Boot, historic: v.fault.Historic}
 	e.cause = v.worst.Value
 	i := slices.IndexFunc(t.escalations, func(open *escalation) bool { return open.gpu == g && open.cause.Signal == e.cause.Signal })
@@ -55,7 +55,7 @@ func (t *Tracker) mayEscalate(g *gpu, v verdict) {
 // goesOnIn reports whether a later fault is the same trouble, which then dates from the first.
 func (e *escalation) goesOnIn(later *escalation) bool {
 	if e.cause.Code == xid.FirmwareTimeout {
-		return !e.answered && e.at.isNear(later.at, answerWait/2)
+		return !e.answered && e.at.isNear(later.at, backToBack)
 	}
 	return e.isWithheld() || e.at.isNear(later.at, burst)
 }
@@ -72,7 +72,7 @@ func (t *Tracker) settleEscalations() {
 			}
 		case takesWholeGPU:
 			t.grantDevices()
-			t.act(verdict{fault: fault, cause: e.cause, incident: e.incident, gpus: []*gpu{e.gpu}, bounds: model.Window{After: e.after, By: e.read}})
+			t.act(assessment{fault: fault, cause: e.cause, incident: e.incident, gpus: []*gpu{e.gpu}, bounds: model.Window{After: e.after, By: e.read}})
 			t.incidents.keepUntilSaved(e.incident)
 		}
 		t.unsaved = true
@@ -108,24 +108,37 @@ func (t *Tracker) outcomeOf(e *escalation) outcome {
 // doubleBitOutcome takes a double-bit error to be uncontained only if the signs of
 // containment were looked for, and are not there.
 func (t *Tracker) doubleBitOutcome(e *escalation) outcome {
-	g, isContained := e.gpu, isNear(e.incident.containment, e.at, burst)
-	hasReadBurst := t.hasReadLogTo(e.read+burst) || t.log.Value.Last.Value.Stamp > e.at.stamp.Value+burst ||
-		e.historic && t.works(model.KernelLog)
+	isContained := isNear(e.incident.containment, e.at, burst)
+	if next := t.incidents.latest[e.gpu.PCI]; next != nil {
+		isContained = isContained || isNear(next.containment, e.at, burst)
+	}
+	hasLine := e.at.stamp.Known
 	switch {
-	case isNear(g.askedReset, e.at, burst):
+	case isNear(e.gpu.askedReset, e.at, burst):
 		return takesWholeGPU
-	case e.at.stamp.Known && !hasReadBurst && (t.expectsLines() || e.historic):
+	case hasLine && !t.hasReadBurst(e) && (t.expectsLines() || t.now.Boot-e.read < burst):
 		return unsettled
 	case isContained:
 		return staysMild
-	case e.at.stamp.Known && hasReadBurst && !t.lostLinesSince(e.at, burst):
+	case hasLine && t.hasReadBurst(e) && !t.lostLinesSince(e.at, burst):
 		return takesWholeGPU
+	default:
+		return t.doubleBitOutcomeByReading(e)
 	}
-	pending, isRead := g.Readings.Repairs.Pending, g.answered.Value >= e.read+burst
+}
+
+func (t *Tracker) hasReadBurst(e *escalation) bool {
+	hasReadHistory := e.historic && t.works(model.KernelLog)
+	return hasReadHistory || t.hasReadLogTo(e.read+burst) || t.log.Value.Last.Value.Stamp > e.at.stamp.Value+burst
+}
+
+func (t *Tracker) doubleBitOutcomeByReading(e *escalation) outcome {
+	readings, isRead := e.gpu.Readings, e.gpu.answered.Value >= e.read+burst
+	isEvent := !e.at.stamp.Known // which a GPU that contains errors does not send
 	switch {
-	case isRead && (pending.Value || g.Readings.Recovery.Value == model.RecoveryDrainAndReset):
+	case isRead && (readings.Repairs.Pending.Value || readings.Recovery.Value == model.RecoveryDrainAndReset):
 		return staysMild
-	case isRead && (pending.Known || !e.at.stamp.Known): // a GPU that contains errors sends NVML no such event
+	case isRead && (readings.Repairs.Pending.Known || isEvent):
 		return takesWholeGPU
 	case t.now.Boot-e.read >= readingWait:
 		return staysMild

@@ -19,8 +19,8 @@ func (t *Tracker) observeFault(fault model.Fault) {
 	t.record(fault)
 }
 
-// A verdict is a fault, what it means where it happened, and the GPUs it harms.
-type verdict struct {
+// An assessment is a fault, what it means where it happened, and the GPUs it harms.
+type assessment struct {
 	fault    model.Fault
 	cause    model.Diagnosis
 	incident *incident
@@ -33,7 +33,7 @@ type verdict struct {
 	isEcho           bool // another source has told of it
 }
 
-func (v verdict) strike(g *gpu, role model.Role) strike {
+func (v assessment) strike(g *gpu, role model.Role) strike {
 	return strike{role: role, cause: v.cause, after: v.bounds.After, window: v.fault.Window, incident: v.incident, gpu: g}
 }
 
@@ -70,7 +70,7 @@ func (t *Tracker) record(fault model.Fault) {
 
 // isSurplus reports whether a library's report must not raise a count. The driver
 // sends an event for each channel that it ends, so the log's count is the better one.
-func (t *Tracker) isSurplus(v verdict) bool {
+func (t *Tracker) isSurplus(v assessment) bool {
 	seen := v.incident.reports[reportKey{v.fault.PCI, v.fault.Signal}]
 	if v.fault.Source == model.KernelLog || seen == nil {
 		return false
@@ -80,7 +80,7 @@ func (t *Tracker) isSurplus(v verdict) bool {
 	return logHasAll || endsEveryChannel && seen.highest > 0
 }
 
-func (t *Tracker) act(v verdict) {
+func (t *Tracker) act(v assessment) {
 	if len(v.gpus) == 1 && !v.fault.Historic {
 		if v.cause.Reach == model.ReachesHolders {
 			t.cure(v.gpus[0], v.fault.Window.By) // a reset that it did not outlast counts all the same
@@ -93,7 +93,8 @@ func (t *Tracker) act(v verdict) {
 			t.noteReset(g, v.fault.Window.By)
 		}
 		if !v.fault.Historic {
-			t.convict(g, v)
+			t.convictHolders(g, v)
+			t.blame(g, v)
 		}
 		if v.worst.Known {
 			t.mayEscalate(g, v)
@@ -104,24 +105,26 @@ func (t *Tracker) act(v verdict) {
 	}
 }
 
-// convict fails the runs on one GPU against which a fault is evidence.
-func (t *Tracker) convict(g *gpu, v verdict) {
-	takesWholeGPU := v.cause.Reach >= model.ReachesHolders
-	switch {
-	case takesWholeGPU && !g.isRepeat(v.cause, v.fault.Window):
-		t.convictEveryUser(g, v)
-	case !v.isEcho && xid.OutageOf(v.cause) != xid.OffTheBus:
+// convictHolders deals with all of a fault that needs no process.
+func (t *Tracker) convictHolders(g *gpu, v assessment) {
+	if v.cause.Reach >= model.ReachesHolders {
+		if !g.isRepeat(v.cause, v.fault.Window) {
+			t.convictEveryUser(g, v)
+			return
+		}
+		t.convictNewcomers(g, v)
+	}
+	if !v.isEcho && xid.OutageOf(v.cause) != xid.OffTheBus {
 		unharmed := v.strike(g, model.Bystander) // only fail-on=any counts it
 		t.land(unharmed)
 		t.nodeStrikes.add(unharmed)
 	}
-	t.blame(g, v)
 }
 
 // place diagnoses a fault by its own line, and finds its incident. isOwn says that
 // it is one GPU's own trouble, and not that of a peer or a switch.
-func (t *Tracker) place(fault model.Fault) (v verdict, isOwn bool) {
-	v = verdict{fault: fault, cause: t.config.Policy.Diagnose(fault, t.driverVersion)}
+func (t *Tracker) place(fault model.Fault) (v assessment, isOwn bool) {
+	v = assessment{fault: fault, cause: t.config.Policy.Diagnose(fault, t.driverVersion)}
 	if xid.MayFollowPeer(fault.Signal) {
 		// An echo goes where the first report went, whatever has happened since.
 		peer := cmp.Or(t.incidents.awaiting(fault), t.incidents.lossBefore(fault))
@@ -147,7 +150,7 @@ func (t *Tracker) place(fault model.Fault) (v verdict, isOwn bool) {
 }
 
 // placeSwitchFault lets an NVSwitch's fault reach only the GPUs that it harms.
-func (t *Tracker) placeSwitchFault(v verdict) verdict {
+func (t *Tracker) placeSwitchFault(v assessment) assessment {
 	fault := v.fault
 	if begun := t.incidents.bySwitch[fault.PCI]; xid.Continues(fault) && begun.accepts(fault) && begun.TallyOf(fault.Signal).Count > 0 {
 		v.incident = begun

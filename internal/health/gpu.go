@@ -34,6 +34,7 @@ type gpu struct {
 	users     map[processID]user
 	userWatch watch
 	worked    model.Uptime // when the newest process that was seen on it started
+	struck    model.Uptime // when a fault last failed all its holders
 	// silent is when it last failed to answer NVML.
 	silent model.Uptime
 	// When the driver last began to ask for each of these.

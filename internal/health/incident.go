@@ -145,8 +145,7 @@ func (i *incident) explain(cause model.Diagnosis, fault model.Fault) {
 	if i.Cause.Kind == "" || cause.Weight > i.Cause.Weight || isFuller {
 		i.Cause, i.PID, i.Comm = cause, 0, ""
 	}
-	hitsOneProcess := cause.Reach == model.ReachesCulprit || cause.Reach == model.ReachesProcess
-	if hitsOneProcess && cause.Reach == i.Cause.Reach && i.PID == 0 && xid.NamesChannel(fault) {
+	if hitsOneProcess(cause) && cause.Reach == i.Cause.Reach && i.PID == 0 && xid.NamesChannel(fault) {
 		i.PID, i.Comm = fault.PID, plain.Cut(plain.Line(fault.Comm), 64)
 	}
 	i.State, i.Action = max(i.State, cause.State), max(i.Action, cause.Action)

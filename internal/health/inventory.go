@@ -135,7 +135,7 @@ func (t *Tracker) observeRecovery(g *gpu, asked model.Optional[model.Recovery], 
 	case asked.Value == model.RecoveryNone:
 		g.problems.wereReset(at - 1)
 		t.forgetEscalations(g)
-	default:
+	case !g.askedReset.Known: // or else the log has told when, more exactly
 		g.noteRecovery(asked.Value, instant{window: model.Window{After: g.answered.Value, By: t.now.Boot}})
 	}
 }

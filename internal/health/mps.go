@@ -1,6 +1,7 @@
 package health
 
 import (
+	"cmp"
 	"slices"
 	"strings"
 
@@ -19,8 +20,8 @@ func (t *Tracker) convictMPSClients(c *charge, owner model.ContainerRef) (isServ
 	if !ownerIsClient && !isServer {
 		return false
 	}
-	for _, client := range clients {
-		if !sameContainer(client.ref, owner) && !areIsolated(client, clients, owner) && c.began != 0 && t.wasRunning(client.holder, c.window) {
+	for _, client := range sharingOneServer(clients, owner, c.instance) {
+		if !sameContainer(client.ref, owner) && !c.isPartial && t.wasRunning(client.holder, c.window) {
 			hit := c.on(client.ref, model.Victim, model.ByMPSServer)
 			hit.after = c.began
 			t.land(hit)
@@ -29,15 +30,27 @@ func (t *Tracker) convictMPSClients(c *charge, owner model.ContainerRef) (isServ
 	return isServer
 }
 
-// areIsolated reports whether MIG may keep a client from the owner: each instance has its own server.
-func areIsolated(client grant, clients []grant, owner model.ContainerRef) bool {
-	if len(client.instances) == 0 && !client.unplaced {
-		return false
+// sharingOneServer narrows the clients to one MIG instance, since each has a server of
+// its own: the one that the fault names, or else the owner's, or else the only one in use.
+func sharingOneServer(clients []grant, owner model.ContainerRef, where instance) []grant {
+	var candidates []instance
+	ownerIsClient := slices.ContainsFunc(clients, func(client grant) bool { return sameContainer(client.ref, owner) })
+	for _, client := range clients {
+		if client.unplaced {
+			return nil
+		}
+		if sameContainer(client.ref, owner) || !ownerIsClient {
+			candidates = append(candidates, client.instances...)
+		}
 	}
-	return !slices.ContainsFunc(clients, func(other grant) bool {
-		isOwnersSide := sameContainer(other.ref, owner) || len(clients) == 1
-		return isOwnersSide && slices.ContainsFunc(other.instances, func(in instance) bool { return slices.Contains(client.instances, in) })
-	})
+	switch {
+	case where.gpuInstance.Known, len(candidates) == 0:
+		return clients
+	case len(slices.Compact(candidates)) > 1:
+		return nil
+	default:
+		return slices.DeleteFunc(clients, func(client grant) bool { return !client.covers(candidates[0]) })
+	}
 }
 
 // mpsClients returns the holders that use the MPS server which the node provides.
@@ -57,7 +70,7 @@ func (t *Tracker) mpsClients(c *charge) []grant {
 		case known.mpsClient && i >= 0:
 			clients = append(clients, holders[i])
 		case known.mpsClient:
-		case known.unplaced, t.holdsGPU(known.PodUID):
+		case known.unplaced, t.holdsGPU(cmp.Or(ref.UID, known.PodUID)):
 			return nil // it may be a tenant's own server, and NVML does not say who uses which
 		}
 	}
@@ -65,15 +78,15 @@ func (t *Tracker) mpsClients(c *charge) []grant {
 }
 
 // mayBeMPSServer is enough to spare a channel's owner, which then only ran a client's work.
-func (t *Tracker) mayBeMPSServer(c *charge) bool {
-	return strings.HasPrefix(c.comm, "nvidia-cuda-mps") && !t.holdsGPU(c.owner.PodUID)
+func (t *Tracker) mayBeMPSServer(c *charge, owner model.ContainerRef) bool {
+	return strings.HasPrefix(c.comm, "nvidia-cuda-mps") && !t.holdsGPU(cmp.Or(owner.UID, c.owner.PodUID))
 }
 
 // isMPSServer needs more than the name, which any tenant can take.
 // The server belongs to the host or a DaemonSet, or, as with DRA, it is the one
 // process that NVML lists beside the clients.
 func (t *Tracker) isMPSServer(c *charge, owner model.ContainerRef) bool {
-	if !t.mayBeMPSServer(c) {
+	if !t.mayBeMPSServer(c, owner) {
 		return false
 	}
 	if c.owner.PodUID == "" || t.ownerOf(owner).Kind == "DaemonSet" {

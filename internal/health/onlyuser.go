@@ -20,6 +20,9 @@ const (
 // convictOnlyUser fails the one container that can have lost its work to a fault
 // which names no process.
 func (t *Tracker) convictOnlyUser(c *charge) bool {
+	if t.isExplained(c) {
+		return true
+	}
 	suspects := t.suspectsOf(c)
 	c.watched = c.watched || !c.isLate && t.watchedUsers(c, suspects)
 	mayYetBeWatched := !c.watched && t.now.Boot < c.read+longestPause
@@ -36,6 +39,7 @@ func (t *Tracker) convictOnlyUser(c *charge) bool {
 		return true
 	}
 	hit := c.on(suspects[0].ref, c.role, model.ByOnlyUser)
+	hit.after = min(hit.after, c.began)
 	if c.namesake != nil {
 		hit.after = min(hit.after, c.alive) // a run that began since is its successor
 	}
@@ -43,8 +47,18 @@ func (t *Tracker) convictOnlyUser(c *charge) bool {
 	return true
 }
 
+// isExplained reports whether another line has named the process, whose own charge then stands for this one.
+func (t *Tracker) isExplained(c *charge) bool {
+	for _, known := range c.gpu.users {
+		if known.named != 0 && (known.named-c.read).Abs() <= channelWait && !t.isInOtherInstance(known.Process, c) {
+			return true
+		}
+	}
+	return false
+}
+
 // wasReadLate reports whether a fault, or the line that an event echoes, lay unread for a while.
-func (t *Tracker) wasReadLate(v verdict) bool {
+func (t *Tracker) wasReadLate(v assessment) bool {
 	if v.fault.Source != model.KernelLog {
 		return t.now.Boot-v.bounds.By > promptly || t.lastLateLine > v.bounds.After
 	}

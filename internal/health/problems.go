@@ -44,7 +44,7 @@ func (p *problems) add(cause model.Diagnosis, fault model.Fault) {
 	known := (*p)[i]
 	stands := known.isCurrent() || !known.historic && known.cause.Action == model.ReplaceGPU
 	isWorse := cmp.Or(cmp.Compare(cause.State, known.cause.State), cmp.Compare(cause.Action, known.cause.Action)) > 0
-	if stands && added.historic {
+	if stands && (added.historic || cause.Reach < known.cause.Reach && !isWorse) {
 		return
 	}
 	if stands && !isWorse {

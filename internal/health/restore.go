@@ -43,12 +43,18 @@ func (t *Tracker) Restore(state record.State, incidents []record.Incident) model
 	t.nodeStrikes = record.Each(state.NodeStrikes, t.restoreStrike)
 	t.charges = record.Each(state.Charges, t.restoreCharge)
 	t.escalations = record.Each(state.Escalations, t.restoreEscalation)
-	t.logGap = restoreInstant(state.LogGap)
+	t.logGap, t.rejudging = restoreInstant(state.LogGap), state.Rejudging
 	if state.Log != nil {
 		t.log = model.Some(state.Log.Model())
 	}
 	return t.log.Value
 }
+
+// NoteLostState tells a new Tracker that what an earlier one saved cannot be read.
+func (t *Tracker) NoteLostState() { t.rejudging = true }
+
+// Rejudging reports whether what the kernel log holds is to be judged again, and is not history.
+func (t *Tracker) Rejudging() bool { return t.rejudging && t.log.Value.Empty == 0 }
 
 func (t *Tracker) restoreGPU(saved record.GPU, isSameBoot bool) {
 	g := t.addGPU(saved.Device())
@@ -74,15 +80,20 @@ func (t *Tracker) restoreGPU(saved record.GPU, isSameBoot bool) {
 		g.problems.wereReset(0)
 		return
 	}
+	for _, known := range g.problems {
+		if saved.Struck == 0 && known.cause.Reach >= model.ReachesHolders { // it was stored without that time
+			saved.Struck = known.at
+		}
+	}
 	g.unconfirmed, g.answered = saved.Unconfirmed, model.OptionalOf(saved.Answered)
-	g.offer, g.worked = restoreOffer(saved.Offer), saved.Worked
+	g.offer, g.worked, g.struck = restoreOffer(saved.Offer), saved.Worked, saved.Struck
 	maps.Copy(g.xids, saved.Xids)
 	for _, link := range saved.Links {
 		g.linksSeen[link.Index] = model.NVLink{Index: link.Index, Up: true, RemotePCI: model.PCI(link.RemotePCI), RemotePort: model.OptionalOf(link.RemotePort)}
 	}
 	for _, known := range saved.Users {
 		process := model.Process(known.Process)
-		g.users[idOf(process)] = user{process, known.Seen, known.MPSClient, known.Unplaced, known.Culprit}
+		g.users[idOf(process)] = user{process, known.Seen, known.Named, known.MPSClient, known.Unplaced, known.Culprit}
 	}
 }
 
@@ -121,7 +132,7 @@ func restoreRecentFaults(saved record.Progress) recentFaults {
 		recent.exception = model.Some(instant{model.Window{By: *at}, model.OptionalOf(saved.ExceptionStamp)})
 	}
 	if first := saved.Origin; first != nil {
-		recent.origin = model.Some(origin{restoreInstant(&first.At).Value, first.After, first.Named})
+		recent.origin = model.Some(origin{restoreInstant(&first.At).Value, first.After, first.Named, first.Partial})
 	}
 	return recent
 }
@@ -179,7 +190,7 @@ func (t *Tracker) restoreCharge(saved record.Charge) *charge {
 	restored := &charge{
 		strike:   t.restoreStrike(saved.Strike),
 		instance: instance{model.OptionalOf(saved.GPUInstance), model.OptionalOf(saved.ComputeInstance)},
-		namesake: (*model.Process)(saved.Doubt), alive: saved.Alive, comm: saved.Comm, read: saved.Read, began: saved.Began, watched: saved.Watched,
+		namesake: (*model.Process)(saved.Doubt), alive: saved.Alive, comm: saved.Comm, read: saved.Read, began: saved.Began, isPartial: saved.Partial, watched: saved.Watched,
 		due: max(saved.Due, t.now.Boot+promptly), // the pod's status has yet to come
 	}
 	if saved.Certain {

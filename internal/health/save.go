@@ -55,6 +55,7 @@ func (t *Tracker) saveState() record.State {
 		Plugin:      t.plugin.save(),
 		Charges:     record.Each(t.charges, (*charge).save),
 		Escalations: record.Each(t.escalations, (*escalation).save),
+		Rejudging:   t.Rejudging(),
 		LogGap:      saveInstant(t.logGap),
 	}
 	if t.log.Known {
@@ -93,7 +94,8 @@ func (g *gpu) save() record.GPU {
 	saved.Unconfirmed, saved.Answered, saved.ReadAt = g.unconfirmed, g.answered.Pointer(), g.readAt
 	saved.State, saved.Was, saved.Since, saved.Replaces = g.health.String(), g.was.String(), g.since, g.replaces
 	saved.Xids, saved.Faulted, saved.Recoveries = maps.Clone(g.xids), maps.Clone(g.faulted), slices.Clone(g.recoveries)
-	saved.Offer, saved.Worked, saved.WidestLink = g.offer.save(), g.worked, g.widestLink
+	saved.Offer, saved.WidestLink = g.offer.save(), g.widestLink
+	saved.Worked, saved.Struck = g.worked, g.struck
 	saved.Strikes = record.Each(g.strikes, strike.save)
 	saved.Problems = record.Each(g.problems, func(p problem) record.Problem {
 		return record.Problem{Cause: record.DiagnosisOf(p.cause), Historic: p.historic, At: p.at, CuredIfAnswers: p.curedIfAnswers.Pointer()}
@@ -110,7 +112,8 @@ func (g *gpu) save() record.GPU {
 	}
 	for _, known := range g.users {
 		saved.Users = append(saved.Users, record.User{
-			Process: record.Process(known.Process), Seen: known.seen, MPSClient: known.mpsClient, Unplaced: known.unplaced, Culprit: known.culprit,
+			Process: record.Process(known.Process), Seen: known.seen, Named: known.named,
+			MPSClient: known.mpsClient, Unplaced: known.unplaced, Culprit: known.culprit,
 		})
 	}
 	slices.SortFunc(saved.Users, func(a, b record.User) int {
@@ -130,7 +133,7 @@ func (c *charge) save() record.Charge {
 	return record.Charge{
 		Strike: c.strike.save(), GPUInstance: c.instance.gpuInstance.Pointer(), ComputeInstance: c.instance.computeInstance.Pointer(),
 		Process: (*record.Process)(c.owner), Certain: c.owner != nil, Doubt: (*record.Process)(c.namesake), Alive: c.alive, Comm: c.comm,
-		Read: c.read, Began: c.began, Watched: c.watched, Due: c.due,
+		Read: c.read, Began: c.began, Partial: c.isPartial, Watched: c.watched, Due: c.due,
 	}
 }
 
@@ -181,7 +184,7 @@ func (i *incident) save() record.Incident {
 		saved.Progress.LastException, saved.Progress.ExceptionStamp = &at.window.By, at.stamp.Pointer()
 	}
 	if first := i.origin.Value; i.origin.Known {
-		saved.Progress.Origin = &record.Origin{At: first.at.save(), After: first.after, Named: first.named}
+		saved.Progress.Origin = &record.Origin{At: first.last.save(), After: first.after, Named: first.named, Partial: first.isPartial}
 	}
 	if i.logged.Kind != "" {
 		saved.Progress.Logged = new(record.SignalOf(i.logged))

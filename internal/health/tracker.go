@@ -45,7 +45,8 @@ type Tracker struct {
 
 	log          model.Optional[model.LogPosition]
 	logGap       model.Optional[instant] // the latest
-	lastLateLine model.Uptime            // when a fault's line was last read late
+	rejudging    bool
+	lastLateLine model.Uptime // when a fault's line was last read late
 	// resumed is when the journal was last written, if that was in this boot.
 	resumed model.Optional[model.Uptime]
 	// inHistory holds while old lines are read, of which later ones may undo the effect.
@@ -169,8 +170,8 @@ func (t *Tracker) NextDue() (due model.Uptime, ok bool) {
 	for _, waiting := range t.charges {
 		if waiting.due > t.now.Boot {
 			consider(waiting.due)
-		} else { // it waits for the next list of the GPU's users
-			consider(max(waiting.read+longestPause, t.now.Boot+logPoll))
+		} else { // it waits for a source's answer, which brings a snapshot anyway
+			consider(t.now.Boot + promptly)
 		}
 	}
 	for _, waiting := range t.incidents.unlogged {

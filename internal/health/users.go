@@ -20,6 +20,7 @@ const (
 type user struct {
 	model.Process
 	seen      model.Uptime
+	named     model.Uptime // when a fault last ended a channel of its
 	mpsClient bool
 	unplaced  bool // it exited before it could be looked up, so only its pid is known
 	culprit   bool // its own code has faulted
@@ -100,10 +101,10 @@ func (g *gpu) findOwner(c *charge, fault model.Fault) {
 	}
 }
 
-func (g *gpu) markCulprit(process model.Process) {
-	known := g.users[idOf(process)]
-	known.culprit = true
-	g.users[idOf(process)] = known
+func (g *gpu) noteNamed(c *charge) {
+	known := g.users[idOf(*c.owner)]
+	known.named, known.culprit = c.read, known.culprit || c.role == model.Culprit
+	g.users[idOf(*c.owner)] = known
 }
 
 // isCulprit reports whether a process, or another of its run, has faulted on g.
@@ -151,7 +152,7 @@ func (t *Tracker) locate(process model.Process, g *gpu) (model.ContainerRef, pla
 func (t *Tracker) locateByUID(process model.Process, g *gpu) (model.ContainerRef, place) {
 	uid := process.PodUID
 	if known := t.pods[uid]; known != nil {
-		if containers := slices.Collect(maps.Keys(known.runs)); len(containers) == 1 {
+		if containers := slices.Collect(maps.Keys(known.runs)); len(containers) == 1 && !t.works(model.Kubernetes) {
 			return known.ref(containers[0]), inContainer
 		}
 		return model.ContainerRef{}, undecided

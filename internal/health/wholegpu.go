@@ -2,25 +2,50 @@ package health
 
 import (
 	"slices"
+	"time"
 
 	"github.com/gpuwitness/gpuwitness/internal/model"
 	"github.com/gpuwitness/gpuwitness/internal/xid"
 )
 
+// firmwarePatience is how long the driver waits for the firmware before it logs a timeout.
+const firmwarePatience = 6 * time.Second
+
 // convictEveryUser fails the runs on a GPU that a fault took as a whole.
-func (t *Tracker) convictEveryUser(g *gpu, v verdict) {
+func (t *Tracker) convictEveryUser(g *gpu, v assessment) {
 	hit := v.strike(g, model.Victim)
 	hit.evidence = model.ByWholeGPU
 	t.land(hit)
 	t.nodeStrikes.add(hit)
 
+	g.struck = v.fault.Window.By
+
 	// Some pods use a GPU without holding it.
+	listAge := longestPause
+	if xid.OutageOf(v.cause) == xid.FirmwareDead {
+		listAge += firmwarePatience // NVML has hung for that long too
+	}
 	for _, known := range g.users {
-		wasThere := known.seen >= g.answered.Value && v.fault.Window.By-known.seen <= longestPause && known.Started <= v.bounds.By
+		wasThere := known.seen >= g.answered.Value && v.fault.Window.By-known.seen <= listAge && known.Started <= v.bounds.By
 		if ref, where := t.locate(known.Process, g); wasThere && where == inContainer && !g.isHeldBy(ref) {
 			guest := hit.on(ref, model.Victim, model.ByWholeGPU)
 			guest.after = min(hit.after, known.seen)
 			t.land(guest)
+		}
+	}
+}
+
+// convictNewcomers fails, once, the pods that came to a failed GPU and were at work
+// on it when its fault repeated.
+func (t *Tracker) convictNewcomers(g *gpu, v assessment) {
+	for _, known := range g.users {
+		ref, _ := t.locate(known.Process, g)
+		isNew := slices.ContainsFunc(g.holders, func(held grant) bool { return sameContainer(held.ref, ref) && held.since.Boot > g.struck })
+		wasHit := slices.ContainsFunc(g.strikes, func(s strike) bool { return s.evidence == model.ByWholeGPU && sameContainer(s.target, ref) })
+		if isNew && !wasHit && g.struck < known.Started && known.Started <= v.bounds.After {
+			hit := v.strike(g, model.Victim).on(ref, model.Victim, model.ByWholeGPU)
+			hit.after = min(hit.after, known.seen)
+			t.land(hit)
 		}
 	}
 }
@@ -32,13 +57,18 @@ func (g *gpu) isRepeat(cause model.Diagnosis, at model.Window) bool {
 		if known.cause.Reach < model.ReachesHolders || !known.isCurrent() {
 			return false
 		}
-		outage := xid.OutageOf(known.cause)
-		isStillDead := outage != xid.StillRuns && g.worked <= known.at
-		if at.After-known.at <= incidentQuiet {
-			return isStillDead || known.cause.Signal == cause.Signal
+		was, is := xid.OutageOf(known.cause), xid.OutageOf(cause)
+		isRecent := at.After-known.at <= incidentQuiet
+		switch {
+		case isRecent && known.cause.Signal == cause.Signal:
+			return true
+		case g.worked > g.struck:
+			return false // there is new work to lose
+		case isRecent:
+			return was != xid.StillRuns || is != xid.OffTheBus
+		default: // a dead GPU's lines can be minutes apart, since the driver prints one in thirty
+			return was == xid.OffTheBus || was == xid.FirmwareDead && is == xid.FirmwareDead
 		}
-		// A dead GPU's lines can be minutes apart, since the driver prints one in thirty.
-		return isStillDead && outage >= xid.OutageOf(cause)
 	})
 }
 
@@ -75,5 +105,5 @@ func (t *Tracker) observeUnavailable(event model.Fault) {
 
 func (t *Tracker) actUncounted(g *gpu, fault model.Fault, cause model.Diagnosis) {
 	t.grantDevices()
-	t.act(verdict{fault: fault, cause: cause, incident: t.incidents.on(g, fault, t.now), gpus: []*gpu{g}, bounds: fault.Window})
+	t.act(assessment{fault: fault, cause: cause, incident: t.incidents.on(g, fault, t.now), gpus: []*gpu{g}, bounds: fault.Window})
 }

@@ -260,3 +260,112 @@ func TestOnlyGPUOfANodeIsNeverSuspect(t *testing.T) {
 	}
 	n.wantGPU(0, model.Healthy, model.NoAction)
 }
+
+func TestTimeoutsBetweenAnswersAreNotConsecutive(t *testing.T) {
+	n, _, _ := newSharedGPU(t)
+	n.observe(model.DriverLoaded{Version: "580.65.06"})
+	n.devices[0].Readings.Recovery = model.Some(model.RecoveryNone)
+	for range 3 {
+		n.xid(0, 119, nil, rpcTimeout)
+		n.watch(50 * time.Second)
+	}
+	n.wantFailed()
+}
+
+func TestSecondFirmwareDeathHitsThePodThatCameSince(t *testing.T) {
+	n := newNode(t)
+	first := n.start("first", whole(0))
+	for range 3 {
+		n.xid(0, 119, nil, rpcTimeout)
+	}
+	n.wantFailed(first)
+	n.remove(first)
+	n.wait(24 * time.Hour)
+	next := n.start("next", whole(0))
+	n.use(&next.process)
+	n.watch(10 * time.Second)
+	n.devices[0].Unresponsive = true
+	for range 3 {
+		n.xid(0, 119, nil, rpcTimeout)
+		n.watch(6 * time.Second)
+	}
+	n.wantFailed(next)
+}
+
+func TestOldFirmwareDeathHidesNoOtherFault(t *testing.T) {
+	n := newNode(t)
+	n.set(model.NVML, model.SourceOff)
+	first := n.start("first", whole(0))
+	n.xid(0, 120, nil, "GSP task exception")
+	n.remove(first)
+	n.wait(24 * time.Hour)
+	next := n.start("next", whole(0))
+	n.xid(0, 95, nil, "Uncontained: FBHUB.")
+	n.wantFailed(next)
+}
+
+func TestRepeatingFaultHitsANewPodAtWork(t *testing.T) {
+	n := newNode(t)
+	first := n.start("first", whole(0))
+	n.xid(0, 140, nil, "An uncorrectable ECC error detected")
+	n.remove(first)
+	n.watch(10 * time.Second)
+	next := n.startNow("next", whole(0))
+	n.use(&next.process)
+	for range 20 {
+		n.watch(45 * time.Second)
+		n.xid(0, 140, nil, "An uncorrectable ECC error detected")
+	}
+	n.wantFailed(next)
+}
+
+func TestContainmentIsSeenAcrossTheEndOfAnIncident(t *testing.T) {
+	n := newNode(t)
+	n.start("a", whole(0, 0))
+	n.start("b", whole(0, 1))
+	for range 120 {
+		n.xid(0, 92, nil, "High single-bit ECC error rate")
+		n.wait(30 * time.Second)
+	}
+	n.xid(0, 48, nil, "An uncorrectable double bit error (DBE) has been detected on GPU in the framebuffer at partition 1, subpartition 0.")
+	n.wait(100 * time.Millisecond)
+	n.xid(0, 63, nil, "Row Remapper: New row marked for remapping, reset gpu to activate.")
+	n.watch(20 * time.Second)
+	n.wantFailed()
+}
+
+func TestHistoricMemoryErrorStopsPolling(t *testing.T) {
+	n := newNode(t)
+	n.set(model.KernelLog, model.SourceDown)
+	fault := n.fault(xidLine(0, 48, nil, inFramebuffer), nil)
+	fault.Historic = true
+	n.observe(fault)
+	n.watch(2 * time.Minute)
+	if due, ok := n.tracker.NextDue(); ok {
+		t.Fatalf("still due in %s; GPU is %s", due-n.now.Boot, n.gpu(0).State)
+	}
+}
+
+func TestGuestIsHitWhenTheFirmwareHangs(t *testing.T) {
+	n := newNode(t)
+	guest := n.start("guest")
+	n.use(&guest.process)
+	n.wait(7 * time.Second) // NVML's call is the one that times out
+	n.xid(0, 175, nil, rpcTimeout)
+	n.xid(0, 120, nil, "GSP task exception")
+	n.wantFailed(guest)
+}
+
+func TestOneHardwareIncidentUnderTwoCodesRestartsOnce(t *testing.T) {
+	n := newNode(t)
+	p := n.start("p", whole(0))
+	n.xid(0, 62, nil, "0000 0001")
+	n.wantFailed(p)
+	n.wait(12 * time.Second)
+	n.restart(p)
+	for range 3 {
+		n.wait(6 * time.Second)
+		n.xid(0, 119, nil, rpcTimeout)
+	}
+	n.wantFailed()
+}

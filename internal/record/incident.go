@@ -52,9 +52,10 @@ type Progress struct {
 
 // An Origin is the latest fault of one process, to which later lines may belong.
 type Origin struct {
-	At    Instant `json:"at"`
-	After Uptime  `json:"after"`
-	Named bool    `json:"named,omitempty"`
+	At      Instant `json:"at"`
+	After   Uptime  `json:"after"`
+	Named   bool    `json:"named,omitempty"`
+	Partial bool    `json:"partial,omitempty"`
 }
 
 // Reports is how often the sources made one report.

@@ -33,8 +33,10 @@ type State struct {
 	NodeStrikes   []Strike     `json:"nodeStrikes,omitempty"`
 	Charges       []Charge     `json:"charges,omitempty"`
 	Escalations   []Escalation `json:"escalations,omitempty"`
-	LogGap        *Instant     `json:"logGap,omitempty"` // the latest
-	Plugin        Plugin       `json:"plugin,omitzero"`
+	// Rejudging says that an earlier State was lost, and the log has yet to be judged again.
+	Rejudging bool     `json:"rejudging,omitempty"`
+	LogGap    *Instant `json:"logGap,omitempty"` // the latest
+	Plugin    Plugin   `json:"plugin,omitzero"`
 	// LastIncident is the highest serial number given out.
 	LastIncident uint64 `json:"lastIncident,omitempty"`
 }
@@ -91,6 +93,7 @@ type GPU struct {
 	Links       []Link            `json:"links,omitempty"`
 	Users       []User            `json:"users,omitempty"`
 	Worked      Uptime            `json:"worked,omitempty"`     // when its newest known process started
+	Struck      Uptime            `json:"struck,omitempty"`     // when a fault last failed all its holders
 	WidestLink  int               `json:"widestLink,omitempty"` // in PCIe lanes
 
 	State      string      `json:"state"`
@@ -138,6 +141,7 @@ type User struct {
 	Seen      Uptime `json:"seen"`
 	MPSClient bool   `json:"mps,omitempty"`
 	Unplaced  bool   `json:"unplaced,omitempty"` // only its pid is known
+	Named     Uptime `json:"named,omitempty"`    // when a fault last named its channel
 	Culprit   bool   `json:"culprit,omitempty"`
 }
 
@@ -181,7 +185,8 @@ type Charge struct {
 	Alive           Uptime   `json:"alive,omitempty"`   // when that process was last seen
 	Comm            string   `json:"comm,omitempty"`
 	Read            Uptime   `json:"read,omitempty"`
-	Began           Uptime   `json:"began,omitempty"` // the fault that it belongs to
+	Began           Uptime   `json:"began,omitempty"`   // the fault that it belongs to
+	Partial         bool     `json:"partial,omitempty"` // that fault's first line was not seen
 	Watched         bool     `json:"watched,omitempty"`
 	Due             Uptime   `json:"due"`
 }

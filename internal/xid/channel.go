@@ -7,7 +7,7 @@ import (
 )
 
 // channelLabels are the ways in which drivers introduce a channel's number.
-var channelLabels = [...]string{"Ch ", "channel ", "Channel ", "ChID ", "Channel ID "}
+var channelLabels = [...]string{"Ch ", "channel ", "Channel ", "ChID ", "ChId ", "Channel ID "}
 
 // NamesChannel reports whether a fault's line gives a channel's number. Its pid is
 // then that channel's owner. On other lines it is whoever was calling the driver:

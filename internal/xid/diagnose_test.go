@@ -189,7 +189,7 @@ func TestTheNumberOfAnotherKindOfFaultIsNoXid(t *testing.T) {
 func TestOnlyAChannelsNumberMakesAChannelLine(t *testing.T) {
 	for detail, want := range map[string]bool{
 		"Ch 00000008": true, "channel 0x0b00000a, intr 00000000": true, "Channel ID 00000000 intr 00004000": true,
-		"Graphics Exception: ChID 0008, Class 0000cbc0": true,
+		"Graphics Exception: ChID 0008, Class 0000cbc0": true, "Class Error: ChId 0010, Class 0000c7c0, Offset 00000274": true,
 
 		"Contained: CE User Channel (0x9). RST: No, D-RST: No": false, "Graphics Exception: ESR 0x50c730=0x30009": false,
 		"Memory channel repair recorded": false, "subchannel 3": false,

@@ -87,7 +87,7 @@ func cutComm(text string) (comm, detail string) {
 	}
 	// After a very short name, the first comma of "Ch 00000008, intr" is in reach too.
 	comm, detail = text[:end], text[end+len(", "):]
-	if name, channel, ok := strings.Cut(comm, ", Ch "); ok && len(channel) == len("00000008") && !startsWithChannel(detail) {
+	if name, channel, ok := strings.Cut(comm, ", Ch "); ok && len(channel) == len("00000008") && followsChannel(detail) {
 		return name, text[len(name)+len(", "):]
 	}
 	return comm, detail
@@ -110,8 +110,11 @@ func commReach(text string) int {
 	return end
 }
 
-func startsWithChannel(detail string) bool {
-	return strings.HasPrefix(detail, "Ch ") || strings.HasPrefix(detail, "channel ")
+// followsChannel reports whether the driver prints such words after a channel's number.
+// Before any others, that number is the end of a thread's name.
+func followsChannel(detail string) bool {
+	word, _, _ := strings.Cut(detail, " ")
+	return word == "intr" || word == "engmask" || word == "errorString"
 }
 
 // parseSXid reads "nvidia-nvswitch1: SXid (PCI:0000:06:00.0): 20034, Fatal, …".

@@ -15,7 +15,7 @@ const (
 	sparedGPU  = 6
 	lastGPU    = 7
 
-	hardwareXid = 48
+	hardwareXid = 95
 	// closingXid fails its container, and needs no reset. While one is due the
 	// agent's children let go of the driver, and their memory would not be counted.
 	closingXid = 94

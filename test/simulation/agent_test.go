@@ -35,6 +35,7 @@ type agent struct {
 
 	willRestart bool // or else nothing need be saved
 	journal     []record.Changes
+	isLost      bool // until the first write
 	savedAt     model.Uptime
 }
 
@@ -44,9 +45,9 @@ func (a *agent) Start(lookUp func(int) *model.Process, journalLost bool) {
 		found := lookUp(p.PID)
 		return found != nil && *found == p
 	}}, a.now)
-	past := kmsg.History
-	if journalLost {
-		a.journal, past = nil, kmsg.Evidence
+	if a.isLost = a.isLost || journalLost; a.isLost {
+		a.journal = nil
+		a.tracker.NoteLostState()
 	}
 	if len(a.journal) > 0 {
 		incidents := map[uint64]record.Incident{}
@@ -61,6 +62,10 @@ func (a *agent) Start(lookUp func(int) *model.Process, journalLost bool) {
 		}
 		stored = throughJSON(stored)
 		a.position = a.tracker.Restore(stored.State, stored.Incidents)
+	}
+	past := kmsg.History
+	if a.tracker.Rejudging() {
+		past = kmsg.Evidence
 	}
 	a.decoder = kmsg.NewDecoder(a.position, past, a.observeLog)
 }
@@ -84,6 +89,7 @@ func (a *agent) Stop(crashes bool) {
 	case a.now.Boot-a.savedAt < writeTime && len(a.journal) > 0:
 		a.journal = a.journal[:len(a.journal)-1]
 	}
+	a.isLost = a.isLost && len(a.journal) == 0
 	a.tracker, a.due = nil, model.Optional[model.Uptime]{}
 }
 

@@ -95,9 +95,13 @@ func (n *node) lose(f *fault, p *process) {
 
 // exposeHolders marks the runs that held a fault's GPU, and those that were using it a moment before.
 func (n *node) exposeHolders(f *fault) {
+	lastReading := 5 * time.Second
+	if f.isFinal && f.code != 79 {
+		lastReading += 6 * time.Second // the firmware had been dead for a timeout before the line
+	}
 	for _, r := range n.runs {
 		wasUsing := slices.ContainsFunc(n.processes, func(p *process) bool {
-			return p.run == r && p.on.gpu == f.gpu && (p.end == 0 || n.now-p.end <= 5*time.Second)
+			return p.run == r && p.on.gpu == f.gpu && (p.end == 0 || n.now-p.end <= lastReading)
 		})
 		if r.end == 0 && (r.container.holds && r.container.uses.gpu == f.gpu || wasUsing && f.isWhole) {
 			r.exposed = append(r.exposed, f)
@@ -226,7 +230,7 @@ func (n *node) isOrderUnknown(r *run, l loss) bool {
 	// An agent that crashes goes on from its last write, which may be half a minute old.
 	wasRead := !n.wasDisturbed(f.at-time.Second, f.at+time.Second, absence, string(model.KernelLog), string(model.NVML))
 	return !wasRead && (n.wasDisturbed(l.process.start-margin-pollPeriod, l.process.start+margin, absence, string(model.KernelLog), string(model.NVML)) ||
-		n.wasDisturbed(r.start, f.at, absence, string(model.KernelLog), string(model.NVML)) && n.lastLookBefore(f) < r.start+margin)
+		n.wasDisturbed(r.start, f.at+time.Second, absence, string(model.KernelLog), string(model.NVML)) && n.lastLookBefore(f) < r.start+margin)
 }
 
 // lastLookBefore returns a time by which the agent had surely seen that a fault had not yet come.
@@ -246,7 +250,7 @@ func (n *node) excuseWholeGPU(r *run, l loss) Excuse {
 	f, c := l.fault, r.container
 	needsLine := f.code == 48 || f.code == 109 || f.code == 119 || f.code == 94
 	switch {
-	case f.earlier != nil && (f.earlier.code == f.code || f.earlier.earlier != nil) && f.at-f.earlier.at <= 62*time.Second+n.spanOfAbsences():
+	case f.earlier != nil && (f.earlier.code == f.code || f.earlier.earlier != nil || f.code != 79 && !l.process.listed) && f.at-f.earlier.at <= 62*time.Second+n.spanOfAbsences():
 		return AlreadyDown
 	case f.code == 119 && f.gpu.timedOut:
 		return AlreadyDown

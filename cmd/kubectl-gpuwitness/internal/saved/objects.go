@@ -120,6 +120,8 @@ func (c *Contents) addObject(doc document, is typeMeta) error {
 		return keep(c, doc, &c.StorageClasses, clusterWide)
 	case matches("resource.k8s.io", "ResourceClaim"):
 		return keep(c, doc, &c.ResourceClaims, namespaced)
+	case matches("resource.k8s.io", "DeviceClass"):
+		return keep(c, doc, &c.DeviceClasses, clusterWide)
 	case matches("policy", "PodDisruptionBudget"):
 		return keep(c, doc, &c.Budgets, namespaced)
 	case matches("apps", "DaemonSet"):

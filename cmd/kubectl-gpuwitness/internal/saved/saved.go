@@ -15,6 +15,7 @@ import (
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
+	resourcev1 "k8s.io/api/resource/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/cluster"
@@ -36,6 +37,7 @@ var (
 // Contents is what some files hold.
 type Contents struct {
 	cluster.Objects
+	DeviceClasses []resourcev1.DeviceClass
 	// Others are the objects of kinds that Objects has no place for, such as a JobSet.
 	Others []metav1.PartialObjectMetadata
 
