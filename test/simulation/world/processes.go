@@ -22,8 +22,10 @@ type process struct {
 
 	faulted   *fault
 	stuckTill model.Uptime // it cannot leave the driver before
-	listed    bool         // NVML has shown it to the agent
+	listedAt  model.Uptime // when NVML first showed it to the agent
 }
+
+func (p *process) wasListedBy(at model.Uptime) bool { return p.listedAt != 0 && p.listedAt <= at }
 
 func (p *process) String() string {
 	if p.run == nil {

@@ -1,6 +1,7 @@
 package world
 
 import (
+	"cmp"
 	"slices"
 	"strconv"
 	"time"
@@ -197,7 +198,7 @@ func (n *node) readNVML() {
 		device := n.describe(g)
 		for _, p := range n.processes {
 			if p.on.gpu == g && p.end == 0 && !g.isDead() {
-				p.listed = true
+				p.listedAt = cmp.Or(p.listedAt, n.now)
 				device.Users = append(device.Users, model.User{PID: p.pid, Process: n.lookUp(p.pid), MPSClient: p.server != nil})
 			}
 		}

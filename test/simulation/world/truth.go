@@ -163,7 +163,7 @@ func (n *node) judgeFailure(r *run) {
 func (n *node) hadUntellableOutsider(r *run) bool {
 	return r.container.holds && slices.ContainsFunc(n.processes, func(p *process) bool {
 		f := p.faulted
-		if f == nil || f.isWhole || f.gpu != r.container.uses.gpu || p.end != 0 && p.end < r.start || p.listed || slices.Contains(f.named, p) {
+		if f == nil || f.isWhole || f.gpu != r.container.uses.gpu || p.end != 0 && p.end < r.start || p.listedAt != 0 || slices.Contains(f.named, p) {
 			return false
 		}
 		isOutsider := p.run == nil || !p.run.container.holds || p.run.container.pod.isFractional
@@ -250,7 +250,7 @@ func (n *node) excuseWholeGPU(r *run, l loss) Excuse {
 	f, c := l.fault, r.container
 	needsLine := f.code == 48 || f.code == 109 || f.code == 119 || f.code == 94
 	switch {
-	case f.earlier != nil && (f.earlier.code == f.code || f.earlier.earlier != nil || f.code != 79 && !l.process.listed) && f.at-f.earlier.at <= 62*time.Second+n.spanOfAbsences():
+	case f.earlier != nil && (f.earlier.code == f.code || f.earlier.earlier != nil || f.code != 79 && !l.process.wasListedBy(f.at)) && f.at-f.earlier.at <= 62*time.Second+n.spanOfAbsences():
 		return AlreadyDown
 	case f.code == 119 && f.gpu.timedOut:
 		return AlreadyDown
@@ -260,8 +260,8 @@ func (n *node) excuseWholeGPU(r *run, l loss) Excuse {
 		return LinesMissing
 	case (f.code == 48 || f.code == 109) && n.resembledMilderFault(f):
 		return LinesMissing
-	case !c.holds, c.pod.isFractional && !l.process.listed, n.isClaimUnread(c) && !l.process.listed:
-		if !l.process.listed || n.wasDisturbed(r.start, f.at+settleTime) || f.code == 48 || f.code == 119 || !n.API || l.process.end != 0 {
+	case !c.holds, c.pod.isFractional && !l.process.wasListedBy(f.at), n.isClaimUnread(c) && !l.process.wasListedBy(f.at):
+		if !l.process.wasListedBy(f.at) || n.wasDisturbed(r.start, f.at+settleTime) || f.code == 48 || f.code == 119 || !n.API || l.process.end != 0 {
 			return UserUnknown
 		}
 	case (c.pod.isFractional || c.uses.id.IsDRA() || n.Sharing == MIG) && n.wasDisturbed(r.start, n.now):
