@@ -61,6 +61,7 @@ func Run(ctx context.Context, config Config) error {
 
 	j, saved := journal.Open(config.StateDir)
 	verdicts.IsAlive = func(process model.Process) bool { return isAlive(config.ProcRoot, process) }
+	verdicts.NodeName = config.NodeName
 	tracker := health.NewTracker(verdicts, clock.Now())
 	var position model.LogPosition
 	if saved.State != nil {

@@ -32,7 +32,6 @@ func (c *changeLog) record(snapshot *model.Snapshot) {
 	}
 	c.sources = snapshot.Sources
 	c.recordPlugin(snapshot.Plugin)
-	c.recordNews(snapshot.News)
 	for _, gpu := range snapshot.GPUs {
 		if gpu.State != model.Unseen && gpu.State != c.states[gpu.PCI] {
 			c.states[gpu.PCI] = gpu.State

@@ -168,9 +168,9 @@ func (l *loop) showProbesFirst() bool {
 	if !l.shown.Known || now.Boot-l.shown.Value >= headStart {
 		return false
 	}
-	snapshot := l.tracker.Snapshot(now)
-	l.current.Store(snapshot)
-	l.changes.recordNews(snapshot.News)
+	news := l.tracker.Advance(now)
+	l.current.Store(l.tracker.Snapshot())
+	l.changes.recordNews(news)
 	return true
 }
 
@@ -213,7 +213,8 @@ func (l *loop) publish() {
 			Detail: "the disk under --state-dir has stopped answering, so the agent is working from memory: check that disk",
 		})
 	}
-	snapshot := l.tracker.Snapshot(now)
+	news := l.tracker.Advance(now)
+	snapshot := l.tracker.Snapshot()
 	l.current.publish(snapshot)
 	switch {
 	case isStuck:
@@ -224,6 +225,7 @@ func (l *loop) publish() {
 		l.awaitThis, l.awaitNext = l.awaitNext, nil
 		l.keeper.changes <- l.tracker.Save()
 	}
+	l.changes.recordNews(news)
 	l.changes.record(&snapshot.Snapshot)
 }
 

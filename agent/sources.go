@@ -76,9 +76,9 @@ func newSources(config Config, cluster *kube.Client, kernelLog *kmsg.Log) source
 
 func (s sources) initialStatuses() (statuses []model.SourceStatus) {
 	for _, src := range s.all {
-		status := model.SourceStatus{Source: src.name, State: model.SourceDown, Detail: starting}
+		status := model.SourceStatus{Source: src.name, State: model.SourceDown, Detail: starting, Starting: true}
 		if src.Source == nil {
-			status.State, status.Detail = model.SourceOff, src.whyOff
+			status.State, status.Detail, status.Starting = model.SourceOff, src.whyOff, false
 		}
 		statuses = append(statuses, status)
 	}

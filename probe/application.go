@@ -19,7 +19,7 @@ import (
 
 // startApplicationChecks starts --also and -- COMMAND. The channel has room for
 // exactly one verdict from each, which comes promptly once ctx ends.
-func (p program) startApplicationChecks(ctx context.Context, check model.Check, opts options) <-chan model.Verdict {
+func (p program) startApplicationChecks(ctx context.Context, check model.ProbeKind, opts options) <-chan model.Verdict {
 	var checks []func(context.Context) model.Verdict
 	for _, target := range opts.also {
 		checks = append(checks, func(ctx context.Context) model.Verdict { return checkURL(ctx, p.withHost(*target)) })
@@ -75,7 +75,7 @@ func followOnSameHost(next *http.Request, earlier []*http.Request) error {
 }
 
 // checkCommand judges argv as the kubelet judges an exec probe.
-func checkCommand(ctx context.Context, check model.Check, argv []string) model.Verdict {
+func checkCommand(ctx context.Context, check model.ProbeKind, argv []string) model.Verdict {
 	var output head
 	command := exec.CommandContext(ctx, argv[0], argv[1:]...)
 	command.Stdout, command.Stderr = &output, &output

@@ -60,7 +60,7 @@ func (p program) checkAgent(ctx context.Context, s subject, query model.Query, o
 	}
 	ctx, cancel := context.WithTimeoutCause(ctx, opts.timeout, fmt.Errorf("waited %s", opts.timeout))
 	defer cancel()
-	checks := []model.Check{model.Liveness, model.Readiness}
+	checks := []model.ProbeKind{model.Liveness, model.Readiness}
 	verdicts := make([]model.Verdict, len(checks))
 	for i, check := range checks {
 		query.Check = check

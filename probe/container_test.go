@@ -69,7 +69,7 @@ func (c *container) setMounts(lines ...string) {
 // agentSays gives the container an agent, with the real handler.
 func (c *container) agentSays(verdict model.Verdict) {
 	mux := http.NewServeMux()
-	for _, check := range []model.Check{model.Liveness, model.Readiness} {
+	for _, check := range []model.ProbeKind{model.Liveness, model.Readiness} {
 		mux.Handle("/probe/"+string(check), Handler(check, func(query model.Query) model.Verdict {
 			c.mu.Lock()
 			defer c.mu.Unlock()

@@ -21,7 +21,7 @@ const (
 //
 // It answers with one line of text: 503 for a verdict of "fail", and otherwise
 // 200. A malformed query gets a 400 that carries no verdict.
-func Handler(check model.Check, judge func(model.Query) model.Verdict) http.Handler {
+func Handler(check model.ProbeKind, judge func(model.Query) model.Verdict) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		query, err := parseQuery(check, r.URL.RawQuery)
 		if err != nil {

@@ -95,7 +95,7 @@ func (p program) main(ctx context.Context, args []string) int {
 		return p.check(ctx, opts)
 	default:
 		// A misspelt verb lands here too, since the kubelet may be the caller.
-		return p.probe(ctx, model.Check(opts.verb), opts)
+		return p.probe(ctx, model.ProbeKind(opts.verb), opts)
 	}
 }
 

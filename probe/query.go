@@ -21,7 +21,7 @@ const (
 var parameterNames = []string{"uid", "namespace", "pod", "container", "age", "fail-on", "scope"}
 
 // parseQuery reads a query string. Its errors name the parameter at fault.
-func parseQuery(check model.Check, raw string) (model.Query, error) {
+func parseQuery(check model.ProbeKind, raw string) (model.Query, error) {
 	values, err := parseParameters(raw)
 	if err != nil {
 		return model.Query{}, err

@@ -10,7 +10,7 @@ import (
 )
 
 // probe is the verbs live and ready.
-func (p program) probe(ctx context.Context, check model.Check, opts options) int {
+func (p program) probe(ctx context.Context, check model.ProbeKind, opts options) int {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	application := p.startApplicationChecks(ctx, check, opts)
@@ -30,7 +30,7 @@ func (p program) probe(ctx context.Context, check model.Check, opts options) int
 }
 
 // gpuVerdicts runs the probe's own checks, within --timeout.
-func (p program) gpuVerdicts(ctx context.Context, check model.Check, opts options) []model.Verdict {
+func (p program) gpuVerdicts(ctx context.Context, check model.ProbeKind, opts options) []model.Verdict {
 	if len(opts.mistakes) > 0 {
 		return []model.Verdict{unknown("%v", opts.mistakes[0])}
 	}
@@ -52,7 +52,7 @@ func (p program) gpuVerdicts(ctx context.Context, check model.Check, opts option
 	return verdicts
 }
 
-func (p program) agentVerdict(ctx context.Context, check model.Check, opts options) model.Verdict {
+func (p program) agentVerdict(ctx context.Context, check model.ProbeKind, opts options) model.Verdict {
 	agent, err := p.findAgent(opts)
 	if err != nil {
 		return unknown("%v", err)

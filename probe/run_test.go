@@ -17,7 +17,7 @@ import (
 )
 
 func TestAFaultFailsTheProbeWithItsReason(t *testing.T) {
-	for _, verb := range []model.Check{model.Liveness, model.Readiness} {
+	for _, verb := range []model.ProbeKind{model.Liveness, model.Readiness} {
 		c := newContainer(t)
 		c.agentSays(hit)
 		if got, want := c.run(string(verb), "--fail-on=Any"), (result{exitFailed, xid31 + "\n", ""}); got != want {

@@ -11,14 +11,14 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
-	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/addprobe"
+	"github.com/gpuwitness/gpuwitness/internal/inject"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 	"github.com/gpuwitness/gpuwitness/internal/plain"
 	"github.com/gpuwitness/gpuwitness/internal/version"
 )
 
 func newAddProbeCommand() *cobra.Command {
-	var options addprobe.Options
+	var options inject.Options
 	cmd := &cobra.Command{
 		Use:   "add-probe [flags] < MANIFEST",
 		Short: "Add the probe to the GPU containers of a manifest",
@@ -53,7 +53,7 @@ has to leave alone, it names on standard error.`,
 	return cmd
 }
 
-func checkProbeOptions(options addprobe.Options) error {
+func checkProbeOptions(options inject.Options) error {
 	if options.FailOn != "" {
 		if _, err := model.ParseFailOn(options.FailOn); err != nil {
 			return fmt.Errorf("--fail-on: %w", err)
@@ -68,11 +68,11 @@ func checkProbeOptions(options addprobe.Options) error {
 	return nil
 }
 
-func addProbe(cmd *cobra.Command, options addprobe.Options) error {
+func addProbe(cmd *cobra.Command, options inject.Options) error {
 	if file, ok := cmd.InOrStdin().(*os.File); ok && term.IsTerminal(int(file.Fd())) {
 		return errors.New("add-probe reads a manifest on standard input: kubectl gpuwitness add-probe < FILE")
 	}
-	result, err := addprobe.Filter(cmd.InOrStdin(), options)
+	result, err := inject.Filter(cmd.InOrStdin(), options)
 	if err != nil {
 		return fmt.Errorf("standard input: %w", err)
 	}

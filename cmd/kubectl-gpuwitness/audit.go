@@ -12,10 +12,10 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/cli-runtime/pkg/genericclioptions"
 
-	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/audit"
-	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/cluster"
-	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/saved"
-	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/show"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/audit"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/saved"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
 )
 
 // An audit that cannot run at all exits with 1, as any command does.

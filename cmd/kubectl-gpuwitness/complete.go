@@ -13,7 +13,7 @@ import (
 	"k8s.io/cli-runtime/pkg/genericclioptions"
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
 
-	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/cluster"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
 )
 
 // completerName is the program that kubectl runs for a plugin's completions.

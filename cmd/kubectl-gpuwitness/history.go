@@ -9,10 +9,10 @@ import (
 	"github.com/spf13/cobra"
 	"k8s.io/cli-runtime/pkg/genericclioptions"
 
-	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/cluster"
-	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/fleet"
-	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/show"
 	"github.com/gpuwitness/gpuwitness/internal/api"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/fleet"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
 )
 
 type historyFlags struct {

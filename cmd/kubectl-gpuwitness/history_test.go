@@ -14,8 +14,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/fleet"
 	"github.com/gpuwitness/gpuwitness/internal/api"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/fleet"
 	"github.com/gpuwitness/gpuwitness/test/fakecluster"
 )
 

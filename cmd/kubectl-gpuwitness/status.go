@@ -12,9 +12,9 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/cli-runtime/pkg/genericclioptions"
 
-	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/cluster"
-	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/fleet"
-	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/show"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/fleet"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
 )
 
 func newStatusCommand(kubectl *genericclioptions.ConfigFlags) *cobra.Command {

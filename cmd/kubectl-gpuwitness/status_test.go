@@ -15,8 +15,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 
-	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/fleet"
 	"github.com/gpuwitness/gpuwitness/internal/api"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/fleet"
 	"github.com/gpuwitness/gpuwitness/test/fakecluster"
 )
 

@@ -12,10 +12,10 @@ import (
 	"github.com/spf13/cobra"
 	"k8s.io/cli-runtime/pkg/genericclioptions"
 
-	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/cluster"
-	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/saved"
-	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/show"
-	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/why"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/saved"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/why"
 )
 
 // A question is what why was asked.

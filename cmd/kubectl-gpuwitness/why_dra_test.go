@@ -7,7 +7,7 @@ import (
 	resourcev1 "k8s.io/api/resource/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/why"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/why"
 	"github.com/gpuwitness/gpuwitness/test/fakecluster"
 )
 

@@ -16,8 +16,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 
-	"github.com/gpuwitness/gpuwitness/cmd/kubectl-gpuwitness/internal/why"
 	"github.com/gpuwitness/gpuwitness/internal/api"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/why"
 	"github.com/gpuwitness/gpuwitness/test/fakecluster"
 )
 

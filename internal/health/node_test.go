@@ -84,9 +84,8 @@ func (n *node) snapshot() *Snapshot {
 		position.Empty = n.now.Boot
 		n.tracker.Observe(n.now, position)
 	}
-	snapshot := n.tracker.Snapshot(n.now)
-	n.news = append(n.news, snapshot.News...)
-	return snapshot
+	n.news = append(n.news, n.tracker.Advance(n.now)...)
+	return n.tracker.Snapshot()
 }
 
 func (n *node) set(source model.SourceName, state model.SourceState) {
@@ -210,7 +209,7 @@ func (n *node) event(gpu, code int) model.Fault {
 }
 
 // query is what the exec probe in a pod's current run asks.
-func (n *node) query(p *testPod, check model.Check) model.Query {
+func (n *node) query(p *testPod, check model.ProbeKind) model.Query {
 	age := (n.now.Boot - p.process.Started).Truncate(time.Second)
 	return model.Query{Check: check, Who: p.ref(), Age: model.Some(age)}
 }

@@ -146,7 +146,7 @@ func TestPropertyUnknownIdentityNeverFails(t *testing.T) {
 	explore(t, func() func(*rapid.T, *world) {
 		return func(t *rapid.T, w *world) {
 			w.want(model.Unknown, model.Query{
-				Check: rapid.SampledFrom([]model.Check{model.Liveness, model.Readiness}).Draw(t, "check"),
+				Check: rapid.SampledFrom([]model.ProbeKind{model.Liveness, model.Readiness}).Draw(t, "check"),
 				Who: rapid.SampledFrom([]model.ContainerRef{
 					{},
 					{Container: "main"},

@@ -14,7 +14,8 @@ import (
 
 // Config is what a Tracker needs to be told.
 type Config struct {
-	Policy xid.Policy
+	NodeName string
+	Policy   xid.Policy
 	// FailOn is the default of probes that name none.
 	FailOn model.FailOn
 	// BootID tells this boot from the others in the journal.
@@ -130,8 +131,9 @@ func (t *Tracker) Observe(now model.Moment, observation model.Observation) {
 	}
 }
 
-// Snapshot draws the conclusions that are due, and returns all that is known.
-func (t *Tracker) Snapshot(now model.Moment) *Snapshot {
+// Advance draws the conclusions that are due. It returns the incidents whose verdict
+// has been reached since the last call.
+func (t *Tracker) Advance(now model.Moment) (news []*model.Incident) {
 	t.advance(now)
 	t.confirmByFiles()
 	t.grantDevices()
@@ -139,7 +141,11 @@ func (t *Tracker) Snapshot(now model.Moment) *Snapshot {
 	t.settleEscalations()
 	t.decideCharges()
 	t.assignRoles()
+	return t.takeNews()
+}
 
+// Snapshot returns all that was known at the last Advance.
+func (t *Tracker) Snapshot() *Snapshot {
 	snapshot := &Snapshot{failOn: t.config.FailOn, whyUnseeing: t.whyUnseeing(), isAlive: t.config.IsAlive, hasNoAPI: t.isTurnedOff(model.Kubernetes)}
 	snapshot.Sources = maps.Clone(t.sources)
 	snapshot.DriverVersion = t.driverVersion
@@ -148,7 +154,6 @@ func (t *Tracker) Snapshot(now model.Moment) *Snapshot {
 	snapshot.Plugin = t.describePlugin()
 	snapshot.Unresolved = t.unresolved
 	snapshot.Incidents = t.incidents.describe()
-	snapshot.News = t.takeNews()
 	snapshot.subjects = t.describeSubjects()
 	snapshot.wholeNode = t.describeWholeNode()
 	return snapshot

@@ -97,7 +97,7 @@ func TestFailOn(t *testing.T) {
 			n := newNodeWith(t, Config{FailOn: failOn}, true)
 			chat := n.start("chat", whole(0))
 			n.xid(0, code, &chat.process)
-			for _, check := range []model.Check{model.Liveness, model.Readiness} {
+			for _, check := range []model.ProbeKind{model.Liveness, model.Readiness} {
 				if got := n.judge(n.query(chat, check)); (got.Outcome == model.Fail) != fails[failOn] {
 					t.Errorf("Xid %d, fail-on %s, %s: %+v", code, failOn, check, got)
 				}

@@ -83,7 +83,7 @@ func (t *Tracker) hasReadLogTo(at model.Uptime) bool { return t.log.Value.Empty 
 
 // expectsLines reports whether the kernel log is being read, or is about to be.
 func (t *Tracker) expectsLines() bool {
-	return t.works(model.KernelLog) || t.sources[model.KernelLog].Detail == model.Starting
+	return t.works(model.KernelLog) || t.sources[model.KernelLog].Starting
 }
 
 // isTurnedOff reports whether the operator has configured a source away.

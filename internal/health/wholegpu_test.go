@@ -217,7 +217,7 @@ func TestWhatDCGMReadsFromTheLogIsLeftToTheLog(t *testing.T) {
 
 func TestEventWaitsForALogThatIsStillStarting(t *testing.T) {
 	n, _, _ := newSharedGPU(t)
-	n.observe(model.SourceStatus{Source: model.KernelLog, State: model.SourceDown, Detail: model.Starting})
+	n.observe(model.SourceStatus{Source: model.KernelLog, State: model.SourceDown, Starting: true})
 	n.observe(n.event(0, 74))
 	n.wait(3 * time.Second)
 	n.xid(0, 74, nil, "NVLink: fatal error detected on link 2(0x1, 0x0, 0x0, 0x0, 0x0, 0x0, 0x0)")
@@ -244,7 +244,8 @@ func TestIDsAloneMakeUpOnlyAFewGPUs(t *testing.T) {
 		listed.Offered = append(listed.Offered, model.DeviceID{ID: fmt.Sprint("GPU-", i), UUID: fmt.Sprint("GPU-", i)})
 	}
 	tracker.Observe(model.Moment{Boot: time.Hour}, listed)
-	if got := len(tracker.Snapshot(model.Moment{Boot: time.Hour}).GPUs); got > mostGPUs {
+	tracker.Advance(model.Moment{Boot: time.Hour})
+	if got := len(tracker.Snapshot().GPUs); got > mostGPUs {
 		t.Errorf("got %d GPUs", got)
 	}
 }

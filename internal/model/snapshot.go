@@ -15,8 +15,7 @@ type Snapshot struct {
 	GPUs          []GPU
 	Unresolved    []Claim     // devices whose GPU cannot be told
 	Incidents     []*Incident // oldest first
-	// News holds the incidents whose verdict was reached since the last snapshot.
-	News []*Incident
+	Problems      []Problem   // the gravest first
 
 	Plugin Plugin
 

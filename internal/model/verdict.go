@@ -7,13 +7,13 @@ import (
 	"time"
 )
 
-// Check is the question that a probe asks.
-type Check string
+// ProbeKind is the question that a probe asks.
+type ProbeKind string
 
 // There are two questions, because a restart cures one and not the other.
 const (
-	Liveness  Check = "live"
-	Readiness Check = "ready"
+	Liveness  ProbeKind = "live"
+	Readiness ProbeKind = "ready"
 )
 
 // FailOn says which faults fail a probe.
@@ -39,7 +39,7 @@ func ParseFailOn(text string) (FailOn, error) {
 
 // A Query is a probe's question.
 type Query struct {
-	Check Check
+	Check ProbeKind
 	// Who holds what the asker knows of itself: a UID, a namespace and pod, or
 	// both. With no container, the question is about all of the pod's.
 	Who ContainerRef

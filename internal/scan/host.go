@@ -119,7 +119,8 @@ func (h *host) startStretch() {
 
 // snapshot returns the stretch's incidents, having found the line that opened each.
 func (h *host) snapshot() []*model.Incident {
-	incidents := h.tracker.Snapshot(h.now()).Incidents
+	h.tracker.Advance(h.now())
+	incidents := h.tracker.Snapshot().Incidents
 	for _, opened := range incidents[len(h.opening):] {
 		at := opened.First.Sub(time.Time{})
 		i, _ := slices.BinarySearchFunc(h.marks, at, func(m mark, at model.Uptime) int { return cmp.Compare(m.clock, at) })

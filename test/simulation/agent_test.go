@@ -120,7 +120,8 @@ func (a *agent) publish() {
 		return
 	}
 	a.tracker.Observe(a.now, a.position)
-	a.snapshot, a.isStale, a.hasNews = a.tracker.Snapshot(a.now), false, false
+	a.tracker.Advance(a.now)
+	a.snapshot, a.isStale, a.hasNews = a.tracker.Snapshot(), false, false
 	a.due.Value, a.due.Known = a.tracker.NextDue()
 	if a.due.Known && a.due.Value <= a.now.Boot {
 		panic("the tracker asks to be woken at once, for ever")

@@ -35,7 +35,7 @@ type Exporter struct {
 func New(node string, podLabels bool, read func() State) *Exporter {
 	probes := prometheus.NewCounterVec(
 		prometheus.CounterOpts{Name: "gpuwitness_probes_total", Help: "Probes answered."}, []string{"check", "verdict"})
-	for _, check := range [...]model.Check{model.Liveness, model.Readiness} {
+	for _, check := range [...]model.ProbeKind{model.Liveness, model.Readiness} {
 		for _, outcome := range [...]model.Outcome{model.OK, model.Unknown, model.Fail} {
 			probes.WithLabelValues(string(check), string(outcome))
 		}
@@ -55,7 +55,7 @@ func New(node string, podLabels bool, read func() State) *Exporter {
 }
 
 // CountProbe counts one answer.
-func (e *Exporter) CountProbe(check model.Check, outcome model.Outcome) {
+func (e *Exporter) CountProbe(check model.ProbeKind, outcome model.Outcome) {
 	e.probes.WithLabelValues(string(check), string(cmp.Or(outcome, model.Unknown))).Inc()
 }
 

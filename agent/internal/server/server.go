@@ -128,7 +128,7 @@ func (s *Server) inLane(forNode *lane, answer http.HandlerFunc) http.HandlerFunc
 	}
 }
 
-func (s *Server) probe(check model.Check) http.HandlerFunc {
+func (s *Server) probe(check model.ProbeKind) http.HandlerFunc {
 	return func(w http.ResponseWriter, request *http.Request) {
 		probe.Handler(check, func(query model.Query) model.Verdict {
 			query.From = connOf(request).from

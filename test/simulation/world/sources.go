@@ -105,7 +105,7 @@ func (n *node) startAgent(journalLost bool) {
 	} {
 		status := model.SourceStatus{Source: source.name, State: model.SourceOff}
 		if source.isOn {
-			status.State, status.Detail = model.SourceDown, model.Starting
+			status.State, status.Starting = model.SourceDown, true
 			first := n.upTo(1500 * time.Millisecond)
 			n.stalledTill[source.name] = max(n.stalledTill[source.name], n.now+first)
 			n.every(first, source.period, source.poll)

@@ -1,0 +1,122 @@
+package audit
+
+import (
+	"encoding/json"
+	"fmt"
+	"iter"
+	"regexp"
+	"slices"
+	"strings"
+
+	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/component-helpers/scheduling/corev1/nodeaffinity"
+
+	"github.com/gpuwitness/gpuwitness/internal/api"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
+)
+
+// infrastructure matches the names of what every node needs: the GPU stack, the
+// network, storage, logs and metrics.
+var infrastructure = regexp.MustCompile(`nvidia|gpu|dcgm|device-plugin|node-feature-discovery|\bnfd\b|rdma|` +
+	`kube-proxy|\bcni\b|calico|cilium|flannel|multus|aws-node|ztunnel|node-local-dns|\bcsi\b|` +
+	`fluent|filebeat|promtail|node-exporter|node-problem-detector`)
+
+// neededDaemonSets yields each that GPU nodes need, with those that it selects.
+func (e *estate) neededDaemonSets() iter.Seq2[*appsv1.DaemonSet, []*capacity.Node] {
+	return func(yield func(*appsv1.DaemonSet, []*capacity.Node) bool) {
+		for i := range e.DaemonSets {
+			set := &e.DaemonSets[i]
+			if !e.inScope(set) {
+				continue
+			}
+			spec := &set.Spec.Template.Spec
+			affinity := nodeaffinity.GetRequiredNodeAffinity(&corev1.Pod{Spec: *spec})
+			selects := func(node *capacity.Node) bool {
+				matches, _ := affinity.Match(node.Node) // a selector with a mistake selects nothing
+				return matches
+			}
+			selected := slices.DeleteFunc(slices.Clone(e.gpuNodes), func(node *capacity.Node) bool { return !selects(node) })
+			isForGPUNodes := len(e.cpuNodes) > 0 && !slices.ContainsFunc(e.cpuNodes, selects)
+			isNeeded := isForGPUNodes || spec.PriorityClassName == "system-node-critical" || infrastructure.MatchString(set.Name)
+			if len(selected) > 0 && isNeeded && !yield(set, selected) {
+				return
+			}
+		}
+	}
+}
+
+func daemonSetsFencedOut(e *estate, found *findings) {
+	taintsOf := make(map[*capacity.Node][]corev1.Taint, len(e.gpuNodes))
+	for _, node := range e.gpuNodes {
+		taintsOf[node] = poolTaints(node)
+	}
+	for set, selected := range e.neededDaemonSets() {
+		tolerations := set.Spec.Template.Spec.Tolerations
+		var blocking []corev1.Taint // the first of each node that it is kept off
+		var untainted *capacity.Node
+		for _, node := range selected {
+			if missing := capacity.Untolerated(tolerations, taintsOf[node]); len(missing) > 0 {
+				blocking = append(blocking, missing[0])
+			} else if len(taintsOf[node]) == 0 {
+				untainted = node
+			}
+		}
+		if len(blocking) > 0 {
+			found.add(daemonSetSubject(set, blocking[0], fmt.Sprintf("%s keeps it off %s", blocking[0].ToString(), show.Count(len(blocking), "GPU node"))))
+		} else if untainted != nil && !capacity.Tolerates(tolerations, usualTaint(untainted)) {
+			found.addAt(Note, daemonSetSubject(set, usualTaint(untainted), "it will need one once the nodes are tainted"))
+		}
+	}
+}
+
+func daemonSetsLockedOutByFailure(e *estate, found *findings) {
+	taint := corev1.Taint{Key: api.TaintGPUFailed, Effect: corev1.TaintEffectNoSchedule}
+	remedyIsOn := e.agentsTaint()
+	for set, selected := range e.neededDaemonSets() {
+		if capacity.Tolerates(set.Spec.Template.Spec.Tolerations, taint) {
+			continue
+		}
+		switch i := slices.IndexFunc(selected, hasFailureTaint); {
+		case i >= 0:
+			found.addAt(Error, daemonSetSubject(set, taint, selected[i].Name+" has the taint now"))
+		case remedyIsOn:
+			found.add(daemonSetSubject(set, taint, ""))
+		default:
+			found.addAt(Note, daemonSetSubject(set, taint, "no agent is seen to set the taint yet"))
+		}
+	}
+}
+
+var taintRemedy = regexp.MustCompile(`(--remedy|GPUWITNESS_REMEDY)[= ]\S*taint`)
+
+// agentsTaint says whether any agent runs with --remedy=taint.
+func (e *estate) agentsTaint() bool {
+	for _, agent := range e.agents {
+		for _, container := range agent.Pod.Spec.Containers {
+			settings := slices.Concat(container.Command, container.Args)
+			for _, variable := range container.Env {
+				settings = append(settings, variable.Name+"="+variable.Value)
+			}
+			if taintRemedy.MatchString(strings.Join(settings, " ")) {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+func daemonSetSubject(set *appsv1.DaemonSet, taint corev1.Taint, detail string) Subject {
+	toleration, _ := json.Marshal(corev1.Toleration{Key: taint.Key, Operator: corev1.TolerationOpExists, Effect: taint.Effect}) // strings cannot fail
+	patch := `[{"op":"add","path":"/spec/template/spec/tolerations/-","value":` + string(toleration) + `}]`
+	if len(set.Spec.Template.Spec.Tolerations) == 0 {
+		// The test keeps a second such fix from undoing the first.
+		patch = `[{"op":"test","path":"/spec/template/spec/tolerations","value":null},` +
+			`{"op":"add","path":"/spec/template/spec/tolerations","value":[` + string(toleration) + `]}]`
+	}
+	return Subject{
+		Kind: "DaemonSet", Namespace: set.Namespace, Name: set.Name, Detail: detail,
+		Fix: show.Shell("kubectl", "-n", set.Namespace, "patch", "daemonset", set.Name, "--type=json", "-p", patch),
+	}
+}

@@ -1,0 +1,112 @@
+package audit
+
+import (
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/gpuwitness/gpuwitness/internal/api"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
+)
+
+const fenceLabel, fenceExempt = "gpuwitness.io/fence", "exempt"
+
+// systemNamespaces are those that deploy/fence.yaml exempts.
+var systemNamespaces = []string{"kube-system", "gpuwitness", "gpu-operator", "nvidia-gpu-operator"}
+
+// An estate is the objects, indexed once for all the checks.
+type estate struct {
+	*cluster.Objects
+	Options
+	// pods are those in scope that have not finished, and are not being deleted.
+	pods               []*corev1.Pod
+	gpuNodes, cpuNodes []*capacity.Node
+	gpuNode            map[string]*capacity.Node
+	agents             map[string]cluster.Agent
+	exempt             map[string]bool // namespaces whose pods may be on GPU nodes
+}
+
+func newEstate(objects *cluster.Objects, options Options) *estate {
+	e := &estate{Objects: objects, Options: options, gpuNode: map[string]*capacity.Node{}, exempt: map[string]bool{}}
+	for i := range objects.Pods {
+		if pod := &objects.Pods[i]; e.inScope(pod) && !capacity.IsFinished(pod) && pod.DeletionTimestamp == nil {
+			e.pods = append(e.pods, pod)
+		}
+	}
+	for _, node := range capacity.Index(objects.Nodes, objects.Pods) {
+		if capacity.IsGPUNode(node.Node) {
+			e.gpuNodes, e.gpuNode[node.Name] = append(e.gpuNodes, node), node
+		} else {
+			e.cpuNodes = append(e.cpuNodes, node)
+		}
+	}
+	for _, name := range systemNamespaces {
+		e.exempt[name] = true
+	}
+	for i := range objects.Namespaces {
+		if namespace := &objects.Namespaces[i]; namespace.Labels[fenceLabel] == fenceExempt {
+			e.exempt[namespace.Name] = true
+		}
+	}
+	e.agents = cluster.AgentsAmong(objects.Pods)
+	return e
+}
+
+func (e *estate) inScope(object metav1.Object) bool {
+	return e.Namespace == "" || object.GetNamespace() == e.Namespace
+}
+
+// hasOnlyGPUWorkers says that CPU-only pods have nowhere else to go.
+func (e *estate) hasOnlyGPUWorkers() bool {
+	return !slices.ContainsFunc(e.cpuNodes, func(node *capacity.Node) bool { return !slices.ContainsFunc(node.Spec.Taints, isRoleTaint) })
+}
+
+func controllerOf(pod *corev1.Pod) *metav1.OwnerReference { return metav1.GetControllerOfNoCopy(pod) }
+
+// passingTaints begin the keys that say what state a node is in, and not what it is for.
+var passingTaints = []string{
+	"node.kubernetes.io/", "node.cloudprovider.kubernetes.io/", "node.cilium.io/", "gpuwitness.io/",
+	"ToBeDeletedByClusterAutoscaler", "DeletionCandidateOfClusterAutoscaler", "karpenter.sh/",
+	"startup-taint.cluster-autoscaler.kubernetes.io/", "status-taint.cluster-autoscaler.kubernetes.io/", "ignore-taint.cluster-autoscaler.kubernetes.io/",
+	"cloud.google.com/impending-node-termination", "aws-node-termination-handler/",
+}
+
+func isRoleTaint(taint corev1.Taint) bool {
+	role, isRole := strings.CutPrefix(taint.Key, "node-role.kubernetes.io/")
+	return isRole && slices.Contains([]string{"control-plane", "master", "etcd"}, role)
+}
+
+// poolTaints lists the taints that set a node aside for some pods.
+func poolTaints(node *capacity.Node) []corev1.Taint {
+	return slices.DeleteFunc(slices.Clone(node.Spec.Taints), func(taint corev1.Taint) bool {
+		isPassing := strings.HasSuffix(taint.Key, "/agent-not-ready") ||
+			slices.ContainsFunc(passingTaints, func(prefix string) bool { return strings.HasPrefix(taint.Key, prefix) })
+		return isPassing || isRoleTaint(taint) || taint.Effect == corev1.TaintEffectPreferNoSchedule
+	})
+}
+
+// usualTaint is the one that ExtendedResourceToleration tolerates for a node's pods.
+func usualTaint(node *capacity.Node) corev1.Taint {
+	key := capacity.GPU
+	if offered := node.Capacity.GPUNames(); len(offered) == 1 {
+		key = offered[0]
+	}
+	return corev1.Taint{Key: string(key), Value: "present", Effect: corev1.TaintEffectNoSchedule}
+}
+
+func hasCondition(node *capacity.Node, kind corev1.NodeConditionType, statuses ...corev1.ConditionStatus) bool {
+	return slices.ContainsFunc(node.Status.Conditions, func(c corev1.NodeCondition) bool {
+		return c.Type == kind && slices.Contains(statuses, c.Status)
+	})
+}
+
+func hasFailureTaint(node *capacity.Node) bool {
+	return slices.ContainsFunc(node.Spec.Taints, func(taint corev1.Taint) bool { return taint.Key == api.TaintGPUFailed })
+}
+
+func hasFailed(node *capacity.Node) bool {
+	return hasFailureTaint(node) || hasCondition(node, api.NodeGPUProblem, corev1.ConditionTrue)
+}

@@ -1,0 +1,129 @@
+package audit
+
+import (
+	"slices"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/gpuwitness/gpuwitness/internal/api"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
+	"github.com/gpuwitness/gpuwitness/internal/inject/wiring"
+)
+
+// timeToStart is how long a new node, or a new agent, has before it is missed.
+const timeToStart = 5 * time.Minute
+
+func unwatchedNodes(e *estate, found *findings) {
+	for _, node := range e.gpuNodes {
+		agent, exists := e.agents[node.Name]
+		if exists && agent.IsRunning() {
+			continue
+		}
+		s, since := nodeSubject(node, "it has no agent pod"), node.CreationTimestamp
+		if exists {
+			s.Detail, since = "its agent "+agent.Pod.Name+" is not running", agent.Pod.CreationTimestamp
+			s.Fix = show.Shell("kubectl", "-n", agent.Pod.Namespace, "describe", "pod", agent.Pod.Name)
+		} else if len(e.agents) > 0 {
+			s.Fix = show.Shell("kubectl", "label", "node", node.Name, "gpuwitness.io/enabled=true")
+		}
+		switch {
+		case e.Now.Sub(since.Time) < timeToStart && len(e.agents) > 0:
+			s.Detail += " yet"
+			found.addAt(Note, s)
+		case hasCondition(node, corev1.NodeReady, corev1.ConditionFalse, corev1.ConditionUnknown):
+			found.addAt(Note, nodeSubject(node, "the node is not ready"))
+		default:
+			found.add(s)
+		}
+	}
+}
+
+func nodesThatHideClaims(e *estate, found *findings) {
+	for _, pod := range e.pods {
+		node := e.gpuNode[pod.Spec.NodeName]
+		if node == nil || capacity.IsNodeService(pod) {
+			continue
+		}
+		if slices.ContainsFunc(lastingGPUContainers(pod), func(c *corev1.Container) bool { return capacity.MayHideGPUsOf(node.Node, c) }) {
+			found.add(nodeSubject(node, "its kubelet is "+node.Status.NodeInfo.KubeletVersion+", and pod "+pod.Namespace+"/"+pod.Name+" has a claim"))
+		}
+	}
+}
+
+// eachGPUContainer reports a pod once, for the first of its long-running GPU
+// containers in which inspect finds a problem.
+func (e *estate) eachGPUContainer(found *findings, inspect func(*corev1.Pod, *corev1.Container) (problem string)) {
+	for _, pod := range e.pods {
+		for _, container := range lastingGPUContainers(pod) {
+			if problem := inspect(pod, container); problem != "" {
+				found.add(workloadSubject(pod, "container "+container.Name+problem))
+				break
+			}
+		}
+	}
+}
+
+// lastingGPUContainers leaves out init containers, but for sidecars.
+func lastingGPUContainers(pod *corev1.Pod) []*corev1.Container {
+	spec := &pod.Spec
+	var containers []*corev1.Container
+	for i := range spec.Containers {
+		containers = append(containers, &spec.Containers[i])
+	}
+	for i := range spec.InitContainers {
+		if wiring.IsSidecar(&spec.InitContainers[i]) {
+			containers = append(containers, &spec.InitContainers[i])
+		}
+	}
+	return slices.DeleteFunc(containers, func(c *corev1.Container) bool { return !capacity.GetsGPU(pod, c) })
+}
+
+func missingProbes(e *estate, found *findings) {
+	e.eachGPUContainer(found, func(pod *corev1.Pod, container *corev1.Container) string {
+		// A pod with the annotation has said what a fault should do to it.
+		if capacity.IsNodeService(pod) || pod.Annotations[api.AnnotationOnFault] != "" || wiring.Of(container).Liveness {
+			return ""
+		}
+		if container.LivenessProbe != nil {
+			return " has only its own livenessProbe"
+		}
+		return " has no livenessProbe"
+	})
+}
+
+func hastyProbes(e *estate, found *findings) { e.flawedProbes(found, wiring.Hasty) }
+
+func miswiredProbes(e *estate, found *findings) { e.flawedProbes(found, wiring.Blind, wiring.Loops) }
+
+func (e *estate) flawedProbes(found *findings, harms ...wiring.Harm) {
+	e.eachGPUContainer(found, func(_ *corev1.Pod, container *corev1.Container) string {
+		for _, flaw := range wiring.Of(container).Flaws {
+			if slices.Contains(harms, flaw.Harm) {
+				return ": " + flaw.Problem + ". " + flaw.Fix
+			}
+		}
+		return ""
+	})
+}
+
+func missingMemoryRequests(e *estate, found *findings) {
+	e.eachGPUContainer(found, func(pod *corev1.Pod, container *corev1.Container) string {
+		if capacity.IsNodeService(pod) || reservesMemory(&container.Resources) || reservesMemory(pod.Spec.Resources) {
+			return ""
+		}
+		return " requests no memory"
+	})
+}
+
+// reservesMemory counts a limit, which stands for a request that is not given.
+func reservesMemory(resources *corev1.ResourceRequirements) bool {
+	if resources == nil {
+		return false
+	}
+	if request, ok := resources.Requests[corev1.ResourceMemory]; ok {
+		return !request.IsZero()
+	}
+	return !resources.Limits.Memory().IsZero()
+}

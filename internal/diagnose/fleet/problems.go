@@ -1,0 +1,247 @@
+package fleet
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/gpuwitness/gpuwitness/internal/api"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
+	"github.com/gpuwitness/gpuwitness/internal/model"
+)
+
+// A check looks for one cause of trouble.
+type check struct {
+	cause, title string
+	style        show.Style
+	// find returns nil if the node does not have it.
+	find func(*site) *Problem
+	// hiddenBy names the causes of which it would be a mere symptom.
+	hiddenBy []string
+}
+
+// checks are worst first.
+var checks = []check{
+	{"gpu-failed", "GPU failed", show.Bad, gpuFailed, nil},
+	{"node-not-ready", "Node not ready", show.Bad, nodeNotReady, nil},
+	{"device-plugin-down", "Device plugin down", show.Bad, pluginDown, []string{"node-not-ready"}},
+	{"gpus-not-offered", "GPUs not offered", show.Warning, gpusNotOffered, []string{"gpu-failed", "node-not-ready", "device-plugin-down"}},
+	{"gpu-degraded", "GPU degraded", show.Warning, gpuDegraded, []string{"gpu-failed"}},
+	{"agent-blind", "Agent blind", show.Warning, agentIsBlind, nil},
+	{"agent-down", "Agent down", show.Warning, agentIsDown, nil},
+	{"agent-missing", "No agent", show.Warning, agentIsMissing, []string{"node-not-ready"}},
+	{"journal-down", "Journal not written", show.Warning, journalDown, nil},
+}
+
+func rankOf(cause string) int {
+	return slices.IndexFunc(checks, func(c check) bool { return c.cause == cause })
+}
+
+func (s *site) problems() (problems []Problem) {
+	for _, check := range checks {
+		if slices.ContainsFunc(problems, func(p Problem) bool { return slices.Contains(check.hiddenBy, p.Cause) }) {
+			continue
+		}
+		if problem := check.find(s); problem != nil {
+			problem.Node, problem.Cause, problem.Since = s.Name, check.cause, problem.Since.UTC()
+			problems = append(problems, *problem)
+		}
+	}
+	return problems
+}
+
+func gpuFailed(s *site) *Problem {
+	if s.failed() == 0 {
+		return nil
+	}
+	failed := s.gpusIn(model.Failed)
+	problem := &Problem{Summary: describeGPUs(failed)}
+	if condition := s.condition(api.NodeGPUProblem); condition.Status == corev1.ConditionTrue {
+		problem.Since, problem.Summary = condition.LastTransitionTime.Time, cmp.Or(problem.Summary, condition.Message)
+	}
+	if state := s.agentState(); state == agentMissing || state == agentDown {
+		problem.Summary += " No agent runs there now, so this may be out of date."
+	}
+	if !s.isClosed() {
+		problem.Fix = []string{show.Shell("kubectl", "cordon", s.Name)}
+	}
+	problem.Fix = append(problem.Fix, show.Shell("kubectl", "gpuwitness", "history", "node/"+s.Name))
+	// A drain ends the healthy GPUs' work too, so it is offered only for a reboot.
+	if slices.ContainsFunc(failed, func(gpu api.GPU) bool { return actionNamed(gpu.Action) == model.RebootNode }) {
+		problem.Fix = append(problem.Fix, show.Shell("kubectl", "drain", s.Name, "--ignore-daemonsets", "--delete-emptydir-data"))
+	}
+	return problem
+}
+
+// describeGPUs gives the reason of the one that needs most, and whose work is on them.
+func describeGPUs(gpus []api.GPU) string {
+	if len(gpus) == 0 {
+		return ""
+	}
+	worst := slices.MaxFunc(gpus, func(a, b api.GPU) int { return cmp.Compare(actionNamed(a.Action), actionNamed(b.Action)) })
+	sentences := []string{strings.Replace(nameOf(worst).Short()+" is "+worst.State+".", "is failed", "has failed", 1)}
+	sentences = append(sentences, worst.Reasons[:min(len(worst.Reasons), 1)]...)
+	var others []string
+	for _, gpu := range gpus {
+		if nameOf(gpu) != nameOf(worst) {
+			others = append(others, nameOf(gpu).Short())
+		}
+	}
+	if len(others) > 0 {
+		sentences = append(sentences, "Also affected: "+strings.Join(others, ", ")+".")
+	}
+	if holders := holdersOf(gpus...); len(holders) > 0 {
+		sentences = append(sentences, "Held by "+show.Some(holders, mostNames)+".")
+	}
+	return strings.TrimSpace(strings.Join(append(sentences, worst.Advice), " "))
+}
+
+func nodeNotReady(s *site) *Problem {
+	if s.isReady() {
+		return nil
+	}
+	ready := s.condition(corev1.NodeReady)
+	return &Problem{
+		Since: ready.LastTransitionTime.Time, Summary: cmp.Or(ready.Message, "Its kubelet does not say that it is ready."),
+		Fix: []string{show.Shell("kubectl", "describe", "node", s.Name)},
+	}
+}
+
+func pluginDown(s *site) *Problem {
+	if s.pluginState() != model.PluginDown {
+		return nil
+	}
+	condition := s.condition(api.NodePluginProblem)
+	problem := &Problem{Since: condition.LastTransitionTime.Time, Summary: condition.Message, Fix: s.lookAtPlugin()}
+	if s.details != nil && s.details.DevicePlugin.State == string(model.PluginDown) {
+		problem.Since, problem.Summary = s.details.DevicePlugin.Since, s.details.DevicePlugin.Detail
+	}
+	return problem
+}
+
+func gpusNotOffered(s *site) *Problem {
+	known, offered := s.Capacity.GPUs(), s.Allocatable.GPUs()
+	var summary string
+	switch {
+	case offered > 0 && offered < known:
+		summary = fmt.Sprintf("The device plugin calls %d of its %d devices unhealthy. It takes one back only when it restarts: read its log, then delete its pod.", known-offered, known)
+	case offered > 0, s.usesDRA(), s.Labels["nvidia.com/gpu.deploy.device-plugin"] == "false", s.Labels["nvidia.com/gpu.deploy.operands"] == "false":
+		return nil
+	case s.details != nil && s.details.DevicePlugin.Detail != "":
+		summary = "The node offers no GPU. " + s.details.DevicePlugin.Detail
+	default:
+		summary = "The node offers no GPU: its device plugin is not running, has not registered, or calls every device unhealthy."
+	}
+	return &Problem{Summary: summary, Fix: s.lookAtPlugin()}
+}
+
+func (s *site) lookAtPlugin() []string {
+	if pod := s.pluginPod(); pod != nil {
+		return []string{logsOf(pod)}
+	}
+	return []string{show.Shell("kubectl", "get", "pods", "-A", "--field-selector", "spec.nodeName="+s.Name)}
+}
+
+// logsOf reads the last run of a container that is waiting for its next.
+func logsOf(pod *corev1.Pod) string {
+	words := []string{"kubectl", "logs", "-n", pod.Namespace, pod.Name}
+	for _, status := range pod.Status.ContainerStatuses {
+		switch {
+		case status.State.Waiting != nil && status.RestartCount == 0:
+			return show.Shell("kubectl", "describe", "pod", "-n", pod.Namespace, pod.Name)
+		case status.State.Waiting != nil:
+			return show.Shell(append(words, "-c", status.Name, "--previous")...)
+		}
+	}
+	return show.Shell(words...)
+}
+
+func gpuDegraded(s *site) *Problem {
+	problem := &Problem{
+		Summary: describeGPUs(s.gpusIn(model.Degraded, model.Draining)),
+		Fix:     []string{show.Shell("kubectl", "gpuwitness", "history", "node/"+s.Name)},
+	}
+	if event := s.unansweredDegradation(); event != nil {
+		problem.Since = event.FirstTimestamp.Time
+		if s.details == nil {
+			problem.Summary = event.Message
+		}
+	}
+	if problem.Summary == "" {
+		return nil
+	}
+	return problem
+}
+
+// unansweredDegradation returns a GPUDegraded Event whose GPU has not recovered since.
+func (s *site) unansweredDegradation() *corev1.Event {
+	for _, degraded := range s.events {
+		gpu, _, _ := strings.Cut(degraded.Message, " on node ")
+		isRecovery := func(later *corev1.Event) bool {
+			return later.Reason == api.ReasonRecovered && strings.HasPrefix(later.Message, gpu+" on node ") && !later.FirstTimestamp.Before(&degraded.FirstTimestamp)
+		}
+		if degraded.Reason == api.ReasonDegraded && !slices.ContainsFunc(s.events, isRecovery) {
+			return degraded
+		}
+	}
+	return nil
+}
+
+func agentIsBlind(s *site) *Problem {
+	if s.agentState() != agentBlind {
+		return nil
+	}
+	problem := &Problem{Since: s.agentReadiness().LastTransitionTime.Time, Summary: "Its agent is not ready, so faults may go unseen.", Fix: []string{logsOf(s.agent.Pod)}}
+	if s.details != nil {
+		sources := s.details.Sources
+		for _, source := range []api.Source{sources.Kmsg, sources.NVML, sources.DCGM, sources.PodResources} {
+			if source.State == string(model.SourceDown) {
+				problem.Summary += " " + strings.TrimSuffix(source.Detail, ".") + "."
+			}
+		}
+	} else if event := s.newestEvent(api.ReasonBlind); event != nil {
+		problem.Summary = event.Message
+	}
+	return problem
+}
+
+func agentIsDown(s *site) *Problem {
+	if s.agentState() != agentDown {
+		return nil
+	}
+	why := string(s.agent.Pod.Status.Phase)
+	for _, status := range s.agent.Pod.Status.ContainerStatuses {
+		if waiting := status.State.Waiting; waiting != nil {
+			why = waiting.Reason
+		} else if ended := status.State.Terminated; ended != nil {
+			why = ended.Reason
+		}
+	}
+	return &Problem{
+		Since: s.agentReadiness().LastTransitionTime.Time, Fix: []string{logsOf(s.agent.Pod)},
+		Summary: fmt.Sprintf("Its agent is not running (%s), so faults go unseen and probes pass.", why),
+	}
+}
+
+func agentIsMissing(s *site) *Problem {
+	if s.agentState() != agentMissing {
+		return nil
+	}
+	problem := &Problem{Summary: "No agent runs there, so faults go unseen and probes pass."}
+	if s.Labels["gpuwitness.io/enabled"] != "true" {
+		problem.Fix = []string{"# Install gpuwitness. If its DaemonSet does not select this node:", show.Shell("kubectl", "label", "--overwrite", "node", s.Name, "gpuwitness.io/enabled=true")}
+	} else {
+		problem.Fix = []string{"# Install gpuwitness, or see why its DaemonSet has no pod there:", "kubectl describe daemonset -A -l app.kubernetes.io/name=gpuwitness"}
+	}
+	return problem
+}
+
+func journalDown(s *site) *Problem {
+	if s.details == nil || s.details.Journal.State != string(model.SourceDown) {
+		return nil
+	}
+	return &Problem{Summary: s.details.Journal.Detail, Fix: []string{logsOf(s.agent.Pod)}}
+}

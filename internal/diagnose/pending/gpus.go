@@ -1,0 +1,202 @@
+package pending
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
+)
+
+// checkGPUs tells apart all that the scheduler calls "Insufficient nvidia.com/gpu".
+func (q *inquiry) checkGPUs(node *candidate, name corev1.ResourceName) {
+	need, size := q.needs[name], node.size(name)
+	switch {
+	case node.Free(name) >= need:
+		return
+	case !q.hasGPUs(node):
+		node.block(noGPUs, "")
+		return
+	case q.goesByAnotherName(node, name):
+		node.block(unknownResource, name)
+		return
+	case size > 0 && size+q.failedGPUs(node) < need:
+		node.block(tooFewGPUs, name)
+	case size >= need && size-node.Used[name] < need && !node.has(notReady):
+		node.block(busy, name)
+	}
+	// Lost GPUs are a cause only if the pod would fit with them, or cannot without.
+	offered := node.Allocatable[name]
+	if !node.has(notReady) && (offered == 0 || !node.has(tooFewGPUs) && (offered < need || !node.has(busy))) {
+		q.checkPlugin(node, name)
+	}
+}
+
+// size is how many of a GPU resource the node has, healthy or not. It is 0 if
+// nothing tells.
+func (c *candidate) size(name corev1.ResourceName) int64 {
+	size := max(c.Capacity[name], c.Allocatable[name])
+	if size > 0 || name != capacity.GPU {
+		return size
+	}
+	count, _ := strconv.ParseInt(c.Labels["nvidia.com/gpu.count"], 10, 32)
+	replicas, _ := strconv.ParseInt(c.Labels["nvidia.com/gpu.replicas"], 10, 32)
+	return max(count, 0) * max(replicas, 1)
+}
+
+// goesByAnotherName says that the node would not offer the resource even with a
+// working plugin.
+func (q *inquiry) goesByAnotherName(node *candidate, name corev1.ResourceName) bool {
+	if node.Capacity[name] > 0 || node.Allocatable[name] > 0 {
+		return false
+	}
+	if node.Allocatable.GPUs() > 0 {
+		return true
+	}
+	if _, wasOffered := node.Capacity[name]; wasOffered {
+		return false
+	}
+	for other := range node.Capacity {
+		if capacity.IsGPU(other) {
+			return true
+		}
+	}
+	return name != capacity.GPU && !q.offered[name] && (q.offered[capacity.GPU] || !strings.HasPrefix(string(name), "nvidia.com/mig-"))
+}
+
+// doubtSilentNodes takes a node that does not say how many GPUs it has for one like
+// the others, if they are all too small. Otherwise one dead plugin would be blamed
+// for a request that no node could meet.
+func (q *inquiry) doubtSilentNodes() {
+	selected := where(q.pool, func(node *candidate) bool {
+		return node.isSelected && !node.has(unknownResource) && !q.comesFromDRA(node, q.gpu)
+	})
+	sized := where(selected, func(node *candidate) bool { return node.size(q.gpu) > 0 })
+	if len(sized) > 0 && !slices.ContainsFunc(sized, func(node *candidate) bool { return !node.has(tooFewGPUs) }) {
+		for _, node := range selected {
+			node.block(tooFewGPUs, q.gpu)
+		}
+	}
+}
+
+func (q *inquiry) explainNoGPUs(g group) finding.Finding {
+	if q.hasAutoscaler() {
+		found := scheduler(causeNoGPUNodes, "The cluster has no GPU node now, so the pod waits for the autoscaler to add one.")
+		found.Fix = []string{"# Check that a node group has GPUs, room to grow, and labels and taints that suit the pod:", q.podEvents()}
+		return found
+	}
+	found := newFinding(finding.DevicePlugin, causeNoGPUsOffered,
+		"No node offers %s, or is labelled as having GPUs: the device plugin has never registered, or the cluster has no GPU node.", q.gpu)
+	found.Evidence = append(facts("No GPU resource is in the capacity of %s.", nodeNames(g.nodes)), pluginEvidence(g.nodes[0])...)
+	found.Fix = slices.Concat([]string{"# If nvidia-smi works on a node, install NVIDIA's device plugin or the GPU Operator."}, pluginFix(g.nodes[0]))
+	return found
+}
+
+func (q *inquiry) explainUnknownResource(g group) finding.Finding {
+	name, instead := g.resource, capacity.Amounts{}
+	for _, node := range g.nodes {
+		for other, count := range node.Allocatable {
+			if capacity.IsGPU(other) {
+				instead[other] += count
+			}
+		}
+	}
+	var names []string
+	for _, other := range instead.Names() {
+		names = append(names, string(other))
+	}
+	found := scheduler(causeWrongResource, "The pod asks for %s, which no node offers: the name is wrong, or its device plugin is not running.", name)
+	found.Fix = slices.Concat([]string{kubectl("get", "node", g.nodes[0].Name, "-o", "jsonpath={.status.allocatable}")}, q.change("Ask for a resource that is listed there"))
+	if len(names) > 0 && (name == q.gpu || capacity.IsGPU(name)) {
+		found.Summary = fmt.Sprintf("The pod asks for %s, but the GPUs on %s are offered as %s.", name, nodeNames(g.nodes), show.Some(names, fewFacts))
+		found.Fix = q.change("Ask for %s in place of %s", strings.Join(firstFew(names), " or "), name)
+		found.Evidence = perNode(g.nodes, func(node *candidate) []finding.Evidence {
+			var offers []string
+			for _, other := range node.Allocatable.GPUNames() {
+				offers = append(offers, amount(other, node.Allocatable[other]))
+			}
+			return facts("%s offers %s.", node.Name, cmp.Or(strings.Join(offers, ", "), "no GPU"))
+		})
+	}
+	return found
+}
+
+func (q *inquiry) explainTooFewGPUs(g group) finding.Finding {
+	name := g.resource
+	largest := most(g.nodes, func(node *candidate) int64 { return node.size(name) })
+	found := scheduler(causeTooLarge, "The pod asks for %s, more than any node that it may use has: the largest, %s, has %d, and a pod cannot span nodes.",
+		amount(name, q.needs[name]), largest.Name, largest.size(name))
+	found.Evidence = perNode(g.nodes, func(node *candidate) []finding.Evidence {
+		if node.size(name) == 0 {
+			return facts("%s offers none, and does not say how many it has.", node.Name)
+		}
+		return facts("%s has %s.", node.Name, amount(name, node.size(name)))
+	})
+	if asking := where(q.pod.Spec.Containers, func(c corev1.Container) bool { return capacity.ContainerAsksForGPU(&c) }); len(asking) > 1 {
+		found.Evidence = append(found.Evidence, facts("The requests of %d containers add up: they cannot share a GPU.", len(asking))...)
+	}
+	found.Fix = q.change("Ask for at most %d and split the work over several pods, or add a larger node", largest.size(name))
+	return found
+}
+
+func (q *inquiry) explainBusy(g group) finding.Finding {
+	name, need := g.resource, q.needs[g.resource]
+	var free int64
+	var holders []capacity.Pod
+	for _, node := range g.nodes {
+		holders = append(holders, node.Holders(name)...)
+		if len(node.obstacles) == len(g.nodes[0].obstacles) { // not what a cordon, say, would still withhold
+			free += node.Free(name)
+		}
+	}
+	slices.SortStableFunc(holders, func(a, b capacity.Pod) int { return cmp.Compare(b.Requests[name], a.Requests[name]) })
+	roomiest := most(g.nodes, func(node *candidate) int64 { return node.Free(name) })
+	found := scheduler(causeInUse, "The GPUs on %s are all in use, by %s.", nodeNames(g.nodes), holdings(holders, name))
+	found.Fix = []string{"# Wait for one of them to finish, or ask its owner. A higher priorityClassName would preempt them."}
+	switch {
+	case free >= need:
+		found = scheduler(causeFragmented, "The free GPUs are fragmented: %s free across %s, but the pod needs %d on one node, and the most is %d, on %s.",
+			isOrAre(free), show.Count(len(where(g.nodes, func(node *candidate) bool { return node.Free(name) > 0 })), "node"), need, roomiest.Free(name), roomiest.Name)
+		if !q.objects.HasAllPods {
+			found.Summary += " Pods that could not be read may hold more."
+		}
+		found.Fix = []string{
+			fmt.Sprintf("# Free %d more on %s by moving pods that can be interrupted, or ask for %d.", need-roomiest.Free(name), roomiest.Name, roomiest.Free(name)),
+			"# The scheduler's MostAllocated scoring packs small pods together, which keeps whole nodes free.",
+		}
+	case roomiest.Free(name) > 0:
+		found.Summary = fmt.Sprintf("The pod needs %d GPUs on one node, and too many on %s are in use, by %s.", need, nodeNames(g.nodes), holdings(holders, name))
+	}
+	found.Evidence = perNode(g.nodes, func(node *candidate) []finding.Evidence {
+		return facts("%s: %d of %s held, by %s.", node.Name, node.Used[name], amount(name, node.size(name)), holdings(node.Holders(name), name))
+	})
+	found.Fix = append(found.Fix, podsOn(roomiest))
+	if i := slices.IndexFunc(holders, isIdleHolder); i >= 0 {
+		found.Fix = append(found.Fix, "# A pod that is not running holds its GPUs too:", kubectl("gpuwitness", "why", "-n", holders[i].Namespace, holders[i].Name))
+	}
+	return found
+}
+
+func isIdleHolder(pod capacity.Pod) bool { return idleness(pod) != "" }
+
+// idleness says why a pod that holds resources is not using them, if it is not.
+func idleness(pod capacity.Pod) string {
+	switch {
+	case pod.DeletionTimestamp != nil:
+		return "terminating"
+	case pod.Spec.NodeName == "":
+		return "pending"
+	}
+	for _, status := range pod.Status.ContainerStatuses {
+		if waiting := status.State.Waiting; waiting != nil && strings.HasSuffix(waiting.Reason, "BackOff") {
+			return waiting.Reason
+		}
+	}
+	return ""
+}

@@ -1,0 +1,84 @@
+package pending
+
+import (
+	"slices"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
+	"github.com/gpuwitness/gpuwitness/internal/plain"
+)
+
+// A report is the scheduler's latest word on the pod.
+type report struct {
+	message
+	text, reason string
+	time         time.Time
+}
+
+// readReport prefers the pod's condition: the Event expires, and is cut short.
+func readReport(pod *corev1.Pod, events []*corev1.Event) report {
+	var said report
+	for _, condition := range pod.Status.Conditions {
+		if condition.Type == corev1.PodScheduled && condition.Status != corev1.ConditionTrue {
+			said = report{text: condition.Message, reason: condition.Reason, time: condition.LastTransitionTime.UTC()}
+		}
+	}
+	event := latest(events, func(event *corev1.Event) bool { return event.Reason == "FailedScheduling" && !isKarpenters(event) })
+	if event != nil && (said.text == "" || said.text == event.Message) {
+		// The condition's time is that of the first refusal, whatever it says now.
+		said.text, said.time = event.Message, cluster.EventTime(event)
+	}
+	said.message = parse(said.text)
+	return said
+}
+
+func (r report) evidence() finding.Evidence {
+	text, _, _ := strings.Cut(r.text, " preemption: 0/")
+	text = strings.TrimSuffix(strings.TrimSuffix(text, " no new claims to deallocate,"), " still not schedulable,")
+	text = "The scheduler said: " + quotation(text)
+	if r.isCut {
+		text += " (The Event was cut short, so clauses are missing.)"
+	}
+	return finding.Evidence{Time: r.time, Text: text}
+}
+
+// count adds up the nodes of the clauses with this cause and resource.
+func (m message) count(cause string, resource corev1.ResourceName) int {
+	nodes := 0
+	for _, statement := range m.statements {
+		if statement.Cause == cause && statement.Resource == string(resource) {
+			nodes += statement.Nodes
+		}
+	}
+	return nodes
+}
+
+func (m message) mentions(cause string) bool { return m.count(cause, "") > 0 }
+
+// latest returns the last of the Events that matches, or nil.
+func latest(events []*corev1.Event, matches func(*corev1.Event) bool) *corev1.Event {
+	for _, event := range slices.Backward(events) {
+		if matches(event) {
+			return event
+		}
+	}
+	return nil
+}
+
+func withReason(reasons ...string) func(*corev1.Event) bool {
+	return func(event *corev1.Event) bool { return slices.Contains(reasons, event.Reason) }
+}
+
+func eventEvidence(event *corev1.Event) finding.Evidence {
+	return finding.Evidence{Time: cluster.EventTime(event), Text: event.Reason + ": " + quotation(event.Message)}
+}
+
+// quotation fits another program's text on one line of bounded length.
+func quotation(text string) string {
+	const longest = 1000
+	return plain.Cut(strings.Join(strings.Fields(text), " "), longest)
+}

@@ -1,0 +1,206 @@
+package pending
+
+import (
+	"encoding/json"
+	"fmt"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/gpuwitness/gpuwitness/internal/api"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
+)
+
+// stateTaints say what has become of a node, not whom it is for. A toleration is
+// never their cure.
+var stateTaints = map[string]kind{
+	api.TaintGPUFailed:                               gpuFailed,
+	corev1.TaintNodeNotReady:                         notReady,
+	corev1.TaintNodeUnreachable:                      notReady,
+	corev1.TaintNodeNetworkUnavailable:               notReady,
+	corev1.TaintNodeOutOfService:                     notReady,
+	"node.cloudprovider.kubernetes.io/uninitialized": notReady,
+	"node.cloudprovider.kubernetes.io/shutdown":      notReady,
+	"node.cilium.io/agent-not-ready":                 notReady,
+	"karpenter.sh/unregistered":                      notReady,
+	corev1.TaintNodeMemoryPressure:                   underPressure,
+	corev1.TaintNodeDiskPressure:                     underPressure,
+	corev1.TaintNodePIDPressure:                      underPressure,
+	corev1.TaintNodeUnschedulable:                    cordoned,
+	"ToBeDeletedByClusterAutoscaler":                 cordoned,
+	"karpenter.sh/disrupted":                         cordoned,
+	"karpenter.sh/disruption":                        cordoned,
+}
+
+// taintsOf counts a cordon as a taint, as the scheduler does.
+func taintsOf(node *corev1.Node) []corev1.Taint {
+	cordon := corev1.Taint{Key: corev1.TaintNodeUnschedulable, Effect: corev1.TaintEffectNoSchedule}
+	if node.Spec.Unschedulable && !slices.ContainsFunc(node.Spec.Taints, func(taint corev1.Taint) bool { return taint.MatchTaint(&cordon) }) {
+		return append(slices.Clone(node.Spec.Taints), cordon)
+	}
+	return node.Spec.Taints
+}
+
+func kindOf(taint corev1.Taint) kind {
+	if k, isState := stateTaints[taint.Key]; isState {
+		return k
+	}
+	return tainted
+}
+
+func isControlPlane(taint corev1.Taint) bool {
+	return taint.Key == "node-role.kubernetes.io/control-plane" || taint.Key == "node-role.kubernetes.io/master" || taint.Key == "CriticalAddonsOnly"
+}
+
+func (c *candidate) taints(k kind) []corev1.Taint {
+	return where(c.untolerated, func(taint corev1.Taint) bool { return kindOf(taint) == k })
+}
+
+func (q *inquiry) checkTaints(node *candidate) {
+	for _, taint := range node.untolerated {
+		k := kindOf(taint)
+		if k == cordoned && q.failedGPUs(node) > 0 {
+			k = gpuFailed // to uncordon it would be the wrong fix
+		}
+		node.block(k, "")
+	}
+}
+
+func taintEvidence(node *candidate, taint corev1.Taint) finding.Evidence {
+	evidence := finding.Evidence{Text: fmt.Sprintf("%s has the taint %s.", node.Name, taint.ToString())}
+	if taint.TimeAdded != nil {
+		evidence.Time = taint.TimeAdded.UTC()
+	}
+	return evidence
+}
+
+func taintFacts(k kind) func(*candidate) []finding.Evidence {
+	return func(node *candidate) (evidence []finding.Evidence) {
+		for _, taint := range node.taints(k) {
+			evidence = append(evidence, taintEvidence(node, taint))
+		}
+		return evidence
+	}
+}
+
+func (q *inquiry) explainTaints(g group) finding.Finding {
+	best := most(g.nodes, q.invitation)
+	taints := best.taints(tainted)
+	alike := where(g.nodes, func(node *candidate) bool { return taintNames(node.taints(tainted)) == taintNames(taints) })
+	found := scheduler(causeTaint, "The pod does not tolerate the taint %s on %s%s.", taintNames(taints), nodeNames(alike), q.nearMiss(taints))
+	found.Evidence = perNode(g.nodes, taintFacts(tainted))
+	if !capacity.AsksForGPU(q.pod) && q.hasGPUs(best) {
+		found.Fix = q.change("The taint keeps pods that ask for no GPU off GPU nodes. Ask for one, or make room on a CPU node")
+		return found
+	}
+	found.Fix = q.tolerate(taints)
+	return found
+}
+
+// invitation scores how likely it is that a tainted node is where the pod belongs.
+func (q *inquiry) invitation(node *candidate) int64 {
+	taints := node.taints(tainted)
+	score := -int64(len(node.obstacles) + len(taints))
+	if q.nearMiss(taints) != "" {
+		score += 100
+	}
+	if slices.ContainsFunc(taints, isControlPlane) {
+		score -= 100
+	}
+	return score
+}
+
+// nearMiss describes a toleration that was meant for one of the taints, as the end
+// of a sentence.
+func (q *inquiry) nearMiss(taints []corev1.Taint) string {
+	for _, taint := range taints {
+		for _, toleration := range q.pod.Spec.Tolerations {
+			switch {
+			case toleration.Key != taint.Key && strings.EqualFold(toleration.Key, taint.Key):
+				return fmt.Sprintf(": its toleration has the key %s, and letter case counts", toleration.Key)
+			case toleration.Key != taint.Key && toleration.Key != "":
+			case toleration.Effect != "" && toleration.Effect != taint.Effect:
+				return fmt.Sprintf(": its toleration has the effect %s, and the taint has %s", toleration.Effect, taint.Effect)
+			default:
+				return fmt.Sprintf(": its toleration has the value %q, and the taint has %q", toleration.Value, taint.Value)
+			}
+		}
+	}
+	return ""
+}
+
+func taintNames(taints []corev1.Taint) string {
+	names := make([]string, len(taints))
+	for i, taint := range taints {
+		names[i] = taint.ToString()
+	}
+	return strings.Join(names, " and ")
+}
+
+// tolerate gives the patch that adds tolerations. A patch replaces the list, so it
+// repeats those that are there.
+func (q *inquiry) tolerate(taints []corev1.Taint) []string {
+	owner := q.owner()
+	tolerations := where(q.pod.Spec.Tolerations, func(toleration corev1.Toleration) bool {
+		isDefault := stateTaints[toleration.Key] == notReady && toleration.TolerationSeconds != nil && *toleration.TolerationSeconds == 300
+		return !isDefault || !owner.isEditable // a pod may not lose one; a template never had it
+	})
+	for _, taint := range taints {
+		added := corev1.Toleration{Key: taint.Key, Operator: corev1.TolerationOpEqual, Value: taint.Value, Effect: taint.Effect}
+		if taint.Value == "" || capacity.IsGPU(corev1.ResourceName(taint.Key)) {
+			added.Operator, added.Value = corev1.TolerationOpExists, ""
+		}
+		tolerations = append(tolerations, added)
+	}
+	list, _ := json.Marshal(tolerations) // strings and numbers cannot fail
+	spec := fmt.Sprintf(`{"spec":{"tolerations":%s}}`, list)
+	if owner.isEditable {
+		return []string{
+			"# If the pod belongs on those nodes, add the toleration. This replaces the workload's running pods too.",
+			kubectl("patch", "-n", q.pod.Namespace, owner.name, "-p", `{"spec":{"template":`+spec+`}}`),
+		}
+	}
+	return []string{
+		"# If the pod belongs on those nodes, add the toleration here, and to its manifest for next time.",
+		kubectl("patch", "-n", q.pod.Namespace, "pod/"+q.pod.Name, "-p", spec),
+	}
+}
+
+func (q *inquiry) explainCordon(g group) finding.Finding {
+	found := scheduler(causeCordoned, "A cordon keeps the pod off %s.", nodeNames(g.nodes))
+	found.Evidence = perNode(g.nodes, taintFacts(cordoned))
+	first := g.nodes[0]
+	if taint := first.taints(cordoned)[0]; taint.Key != corev1.TaintNodeUnschedulable {
+		found.Summary = fmt.Sprintf("The autoscaler is removing %s, so no new pod goes there.", nodeNames(g.nodes))
+		found.Fix = []string{"# Wait for the node that replaces it:", kubectl("get", "nodes", "--watch")}
+		return found
+	}
+	found.Fix = []string{"# Find out who cordoned it, and why:", kubectl("describe", "node", first.Name), "# If that work is done:", kubectl("uncordon", first.Name)}
+	return found
+}
+
+func (q *inquiry) explainNotReady(g group) finding.Finding {
+	found := newFinding(finding.Kubelet, causeNotReady, "The pod could use %s, which is not ready or cannot be reached.", g.nodes[0].Name)
+	if len(g.nodes) > 1 {
+		found.Summary = fmt.Sprintf("The pod could use %s, which are not ready or cannot be reached.", nodeNames(g.nodes))
+	}
+	found.Evidence = perNode(g.nodes, func(node *candidate) []finding.Evidence {
+		if ready := node.condition(corev1.NodeReady); ready.Type != "" && !isTrue(ready) {
+			return []finding.Evidence{conditionEvidence(node, ready)}
+		}
+		return taintFacts(notReady)(node)
+	})
+	found.Fix = []string{kubectl("describe", "node", g.nodes[0].Name), "# On the node, if it is up:", "journalctl -u kubelet -n 100"}
+	return found
+}
+
+func (q *inquiry) explainPressure(g group) finding.Finding {
+	first := g.nodes[0]
+	pressure := strings.ReplaceAll(strings.TrimPrefix(first.taints(underPressure)[0].Key, "node.kubernetes.io/"), "-", " ")
+	found := newFinding(finding.Kubelet, causePressure, "The kubelet takes no new pods on %s, because of %s.", nodeNames(g.nodes), pressure)
+	found.Evidence = perNode(g.nodes, taintFacts(underPressure))
+	found.Fix = []string{"# The taint lifts by itself once the node has room again. See what fills it:", kubectl("describe", "node", first.Name)}
+	return found
+}

@@ -1,0 +1,268 @@
+package why
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/gpuwitness/gpuwitness/internal/api"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
+	"github.com/gpuwitness/gpuwitness/internal/model"
+)
+
+// A run is one start of one container. A time that is not known is zero, and so is
+// the end of a run that goes on.
+type run struct {
+	container  container
+	start, end time.Time
+	isOver     bool
+}
+
+const (
+	// lag is how long after a run's end the news of it may be dated.
+	lag = 5 * time.Second
+	// longestHang is how long a run, or its peers, may outlive what broke it.
+	// PyTorch waits up to 30 minutes for a collective.
+	longestHang = 35 * time.Minute
+)
+
+// covers reports whether something may have happened during the run.
+func (r run) covers(at time.Time) bool {
+	return at.IsZero() || !at.Before(r.start) && (r.end.IsZero() || !at.After(r.end.Add(lag)))
+}
+
+// meets reports whether something that was repeated may have come during the run.
+func (r run) meets(first, last time.Time) bool {
+	return r.covers(first) || r.covers(last) || first.Before(r.start) && last.After(r.start)
+}
+
+func (r run) isHitBy(f *fault) bool {
+	c, named := r.container, f.who.Container.Container
+	switch {
+	case f.Historic, named != "" && named != c.Name:
+		return false
+	case f.witness == byTermination:
+		return r.isOver
+	case !r.isOver:
+		// What came as the run began, to the second, belongs to the one before.
+		isFirstRun := c.lastEnd() == nil
+		return isFirstRun && r.covers(f.FirstSeen) || f.FirstSeen.After(r.start.Add(time.Second))
+	case r.covers(f.FirstSeen):
+		return true
+	default:
+		// An application that faults in every run keeps one incident open. But a dying
+		// run's last Xids can come after the next has begun, and do not hit that.
+		mayRepeat := f.is(model.Culprit) || f.witness == byProbe
+		return mayRepeat && r.meets(f.FirstSeen, f.LastSeen) && r.end.Sub(f.LastSeen) < longestHang &&
+			(f.LastSeen.After(r.start.Add(lag)) || r.end.Sub(r.start) < 2*lag)
+	}
+}
+
+// faultsOf returns the accounts of what happened to a run, the weightiest first.
+func (p *podCase) faultsOf(r run) (faults []*fault) {
+	for _, f := range p.podFaults {
+		mayBeMeant := f.who.Container.Container != "" || capacity.GetsGPU(p.pod, r.container.Container) || r.container.Name == p.mainContainer().Name
+		if mayBeMeant && r.isHitBy(f) {
+			faults = append(faults, f)
+		}
+	}
+	slices.SortStableFunc(faults, func(a, b *fault) int { return cmp.Compare(b.weight(), a.weight()) })
+	return faults
+}
+
+// weight puts the hardware before the application: a dying GPU makes good code fault.
+func (f *fault) weight() int {
+	switch {
+	case !f.isHarm():
+		return 0
+	case f.isApplications():
+		return 1
+	default:
+		return 2
+	}
+}
+
+// The causes that a GPU fault gives.
+const (
+	causeOwnFault       = "own-gpu-fault"
+	causeNeighbourFault = "neighbour-gpu-fault"
+	causeHardwareFault  = "hardware-fault"
+)
+
+func (f *fault) diagnosis() diagnosis {
+	what := f.Cause + " on " + f.place()
+	switch {
+	case f.is(model.Culprit):
+		return diagnosis{finding.Application, causeOwnFault, "caused " + what + ": the bug is in its own code, not in the hardware.", []string{
+			"{logs}",
+			"# To find the kernel at fault, run it with CUDA_LAUNCH_BLOCKING=1, or under compute-sanitizer.",
+			"# The GPU needs no reset.",
+		}}
+	case f.isApplications():
+		return diagnosis{finding.Application, causeNeighbourFault, "lost its work to a neighbour's bug, which raised " + what + ". Under MPS, one client's fault ends them all.", []string{
+			"# Find the culprit:",
+			seeHistory,
+			"# Give this pod a GPU or a MIG instance of its own, or share by time-slicing.",
+		}}
+	default:
+		return diagnosis{finding.Hardware, causeHardwareFault, "lost its work to the hardware: " + what + ". Its own code is not at fault.", repair(f.Action, f.GPU)}
+	}
+}
+
+const move = "# A restart keeps the same GPU; only a new pod can get another."
+
+// isAboutMoving tells the steps of a repair that a finished pod has no need of.
+func isAboutMoving(step string) bool {
+	return step == move || step == recreate || strings.Contains(step, " delete pod ")
+}
+
+// repair returns the steps for one of the agent's actions.
+func repair(action, gpu string) []string {
+	const cordon, drain = "kubectl cordon {node}", "kubectl drain {node} --ignore-daemonsets --delete-emptydir-data"
+	reset := "# On the node: nvidia-smi --gpu-reset -i " + show.Quote(cmp.Or(gpu, "GPU"))
+	switch action {
+	case model.RebootNode.String():
+		return []string{cordon, move, "{replace}", "# Then drain the node, and reboot it.", drain}
+	case model.ResetGPU.String():
+		return []string{cordon, move, "{replace}", "# Then reset the GPU, once nothing holds it, or reboot the node.", reset}
+	case model.ReplaceGPU.String():
+		return []string{cordon, move, "{replace}", "# Have the GPU replaced. In the agent's pod, `gpuwitness report` gathers the evidence for the vendor."}
+	case model.ResetWhenIdle.String():
+		return []string{"# Let running work finish, then reset the GPU.", cordon, reset}
+	}
+	steps := []string{seeHistory}
+	for known := model.Watch; known <= model.ReplaceGPU; known++ {
+		if known.String() == action {
+			steps = slices.Insert(steps, 0, "# "+known.Advice())
+		}
+	}
+	return steps
+}
+
+// blame makes a lead of the weightiest of a run's faults.
+func (p *podCase) blame(c container, faults []*fault) lead {
+	worst := faults[0]
+	d := worst.diagnosis()
+	recovery := p.recoveryAfter(worst)
+	_, isStateKnown := p.Agents[worst.Node]
+	switch {
+	case d.layer != finding.Hardware:
+	case recovery != nil:
+		d.fix = []string{"# The GPU is healthy again, so the node needs nothing now. To see whether it has a record:", seeHistory}
+	case !isStateKnown && p.nodeTrouble(api.NodeGPUProblem) == nil && p.now.Sub(worst.LastSeen) > time.Hour && !worst.LastSeen.IsZero():
+		d.fix = slices.Concat([]string{"# The node may have been repaired since. Go on only if this still lists it:", "kubectl gpuwitness status"}, d.fix)
+	}
+	l := p.aboutContainer(c, d, recovery...)
+	l.fault, l.at = worst, worst.FirstSeen
+	if capacity.IsFinished(p.pod) { // it holds no GPU, and its log would go with it
+		l.Fix = slices.DeleteFunc(l.Fix, isAboutMoving)
+	}
+	told := map[string]bool{}
+	for _, f := range faults {
+		if key := f.Cause + f.gpuName(); !told[key] && f.isHarm() {
+			l.Evidence, told[key] = append(l.Evidence, f.evidence()), true
+		}
+	}
+	if d.cause == causeNeighbourFault {
+		l.Evidence = append(l.Evidence, p.culpritsOf(worst)...)
+	}
+	return l
+}
+
+func (f *fault) evidence() finding.Evidence {
+	place := f.place()
+	if f.GPUIndex != nil && f.GPU != "" {
+		place += " (" + f.GPU + ")"
+	}
+	return fact(f.FirstSeen, "%s on %s, according to %s. %s", f.Cause, place, f.witness, f.Meaning)
+}
+
+// recoveryAfter returns the evidence that a fault's GPU is well again, or nil.
+func (p *podCase) recoveryAfter(f *fault) []finding.Evidence {
+	if f.GPU == "" || f.State != model.Failed.String() {
+		return nil
+	}
+	if gpus := p.Agents[f.Node]; gpus != nil {
+		if slices.ContainsFunc(gpus, func(gpu api.GPU) bool { return gpu.UUID == f.GPU && gpu.State == model.Healthy.String() }) {
+			return []finding.Evidence{fact(time.Time{}, "The agent says that %s is healthy now.", f.gpuName())}
+		}
+		return nil
+	}
+	if c := p.nodeCondition(api.NodeGPUProblem); c != nil && c.Status == corev1.ConditionFalse && c.LastTransitionTime.After(f.FirstSeen) && !f.FirstSeen.IsZero() {
+		return []finding.Evidence{fact(c.LastTransitionTime.Time, "Node %s has had no failed GPU since.", f.Node)}
+	}
+	news := p.stateEvents()[f.GPU]
+	if news != nil && news.Reason == api.ReasonRecovered && lastSeen(news).After(f.FirstSeen) {
+		return []finding.Evidence{told(news)}
+	}
+	return nil
+}
+
+func (in *inquiry) culpritsOf(victim *fault) (evidence []finding.Evidence) {
+	for _, f := range in.faults {
+		if f.is(model.Culprit) && f.GPU == victim.GPU && f.FirstSeen.Sub(victim.FirstSeen).Abs() < time.Minute {
+			evidence = append(evidence, fact(victim.FirstSeen, "The culprit is pod %s/%s.", f.who.Namespace, f.who.Pod))
+		}
+	}
+	return evidence
+}
+
+// noFault says why no GPU fault is blamed, and which were passed over.
+func (p *podCase) noFault() (notes []string) {
+	node := p.pod.Spec.NodeName
+	_, wasAsked := p.Agents[node]
+	switch {
+	case len(p.podFaults) > 0:
+	case wasAsked:
+		notes = append(notes, "A GPU fault: the agent on "+node+" knows of none that hit this pod.")
+	case len(p.podEvents) > 0:
+		notes = append(notes, "A GPU fault: this pod's Events tell of none. They last an hour, and need the agent.")
+	case p.Now.IsZero():
+		p.unread = append(p.unread, "the pod's events: not in the file, so a GPU fault is not ruled out")
+	}
+	for _, f := range p.podFaults {
+		switch {
+		case f.Drill:
+			notes = append(notes, "A GPU fault: the one"+when(f.FirstSeen)+" was a drill.")
+		case f.isHarm():
+			notes = append(notes, fmt.Sprintf("%s on %s%s: it hit an earlier run.", f.Cause, f.gpuName(), when(f.FirstSeen)))
+		default:
+			notes = append(notes, fmt.Sprintf("%s on %s%s: it did this pod no known harm.", f.Cause, f.gpuName(), when(f.FirstSeen)))
+		}
+	}
+	var others []string
+	for _, f := range p.faults {
+		isOwn := slices.ContainsFunc(p.podFaults, func(own *fault) bool { return own.GPU == f.GPU && own.Cause == f.Cause })
+		if f.Node == node && node != "" && !isOwn && !f.Drill && !f.Historic && f.LastSeen.After(p.pod.CreationTimestamp.Time) {
+			others = append(others, f.Cause+" on "+f.gpuName())
+		}
+	}
+	if len(others) > 0 {
+		notes = append(notes, "Other faults on the node, which are not known to have hit this pod: "+show.Some(distinct(others), 3)+".")
+	}
+	return firstOfEach(notes)
+}
+
+// firstOfEach keeps one note of a fault that several witnesses date differently.
+func firstOfEach(notes []string) []string {
+	seen := map[string]bool{}
+	return slices.DeleteFunc(notes, func(note string) bool {
+		what, _, _ := strings.Cut(note, " at 2")
+		isRepeat := seen[what]
+		seen[what] = true
+		return isRepeat
+	})
+}
+
+func when(at time.Time) string {
+	if at.IsZero() {
+		return ""
+	}
+	return " at " + stamp(at)
+}

@@ -1,0 +1,255 @@
+package why
+
+import (
+	"cmp"
+	"slices"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
+)
+
+const (
+	// settled is how long a new run must last before the last one's end is in the past.
+	// The kubelet forgets its back-off after as long.
+	settled = 10 * time.Minute
+	// forgotten is when a restart stops being worth a finding, unless a GPU fault caused it.
+	forgotten = 24 * time.Hour
+)
+
+// crashes explains the last end of each container that has had one.
+func (p *podCase) crashes() []lead {
+	var all [][]lead
+	for _, c := range p.containers {
+		if leads := p.crash(c); len(leads) > 0 {
+			all = append(all, leads)
+		}
+	}
+	// A container that merely followed comes after the one that it followed.
+	slices.SortStableFunc(all, func(a, b []lead) int {
+		return cmp.Or(
+			compareFalseFirst(a[0].fault == nil, b[0].fault == nil),
+			compareFalseFirst(a[0].mayFollow, b[0].mayFollow),
+			compareFalseFirst(a[0].Cause == restartedWithPod.cause, b[0].Cause == restartedWithPod.cause),
+		)
+	})
+	return slices.Concat(all...)
+}
+
+func compareFalseFirst(a, b bool) int {
+	switch {
+	case a == b:
+		return 0
+	case b:
+		return -1
+	default:
+		return 1
+	}
+}
+
+func (p *podCase) crash(c container) []lead {
+	ended := c.lastEnd()
+	if ended == nil {
+		return p.unseenCrash(c)
+	}
+	if isStartError(ended) {
+		return nil // startFailures has it
+	}
+	r := run{c, ended.StartedAt.Time, ended.FinishedAt.Time, true}
+	leads := p.causesOfEnd(r, ended)
+	standing := p.standingOf(c)
+	if standing == past && p.now.Sub(r.end) > forgotten && !r.end.IsZero() && len(leads) > 0 && leads[0].fault == nil {
+		p.ruledOut = append(p.ruledOut, "The last restart of container "+c.Name+": that was long ago,"+when(r.end)+".")
+		return nil
+	}
+	for i := range leads {
+		l := &leads[i]
+		l.Evidence = slices.Concat(p.startOf(r), l.Evidence, p.endOf(r, ended))
+		l.at, l.standing = cmp.Or(l.at, r.end), max(l.standing, standing)
+		if c.isRunning() {
+			l.Summary += " It has been restarted, and is running."
+		}
+	}
+	return leads
+}
+
+// standingOf says whether a container has got over the last end of a run.
+func (p *podCase) standingOf(c container) standing {
+	hasSucceeded := c.status.State.Terminated != nil && c.status.State.Terminated.ExitCode == 0
+	isSettled := c.isRunning() && c.status.Ready && p.now.Sub(c.status.State.Running.StartedAt.Time) > settled
+	if isSettled || hasSucceeded && c.isInit {
+		return past
+	}
+	return current
+}
+
+// causesOfEnd ranks the witnesses: the kernel, the agent, the kubelet, the log,
+// and last the exit code, which alone says little.
+func (p *podCase) causesOfEnd(r run, ended *corev1.ContainerStateTerminated) []lead {
+	c := r.container
+	faults := p.faultsOf(r)
+	var blamed, certain []lead
+	if len(faults) > 0 && faults[0].isHarm() {
+		blamed = p.withPattern(p.blame(c, faults))
+	}
+	if ended.Reason == "OOMKilled" {
+		certain = append(certain, p.hostOOM(c))
+	} else if killed, ok := p.probeKill(r, ended, faults); ok {
+		certain = append(certain, killed)
+	}
+	isDone := p.isDone(c)
+	logged, passing := p.logLeads(c, p.logOfEnd(c, ended), isDone)
+	switch {
+	case blamed != nil && isDone && !c.isInit:
+		return []lead{p.falselyComplete(c, blamed[0])}
+	case blamed != nil:
+		return weigh(r, blamed, certain, logged)
+	case p.wasEndedFromOutside(r), isDone && certain == nil && logged == nil, p.isSidecarAtEnd(c):
+		return nil
+	case ended.Reason == reasonRestartingAll:
+		return []lead{p.restartedWithOthers(c)}
+	}
+	if certain == nil {
+		p.ruleOutKills(c, ended)
+	}
+	leads := slices.Concat(certain, logged)
+	if len(leads) == 0 || leads[0].mayFollow && ended.ExitCode == exitSegfault {
+		leads = slices.Insert(leads, 0, p.byExitCode(r, ended))
+	}
+	return append(leads, passing...)
+}
+
+// isDone reports whether a container has exited 0, and is meant to stay so.
+func (p *podCase) isDone(c container) bool {
+	if ended := c.status.State.Terminated; ended == nil || ended.ExitCode != 0 {
+		return false
+	}
+	return c.isInit || capacity.IsFinished(p.pod) || cmp.Or(p.pod.Spec.RestartPolicy, corev1.RestartPolicyAlways) != corev1.RestartPolicyAlways
+}
+
+// weigh sets a fault against the other explanations of a run's end. It comes first
+// unless the run long outlived it, and the log's CUDA errors are only its echo.
+func weigh(r run, blamed, certain, logged []lead) []lead {
+	others := certain
+	for _, l := range logged {
+		if l.mayFollow || isEcho(l.Cause) {
+			blamed[0].Evidence = append(blamed[0].Evidence, l.Evidence...)
+		} else {
+			others = append(others, l)
+		}
+	}
+	f, patience := blamed[0].fault, longestHang
+	if len(certain) > 0 && certain[0].Cause == causeHostOOM {
+		patience = time.Minute
+	}
+	if !f.LastSeen.IsZero() && r.end.Sub(f.LastSeen) > patience {
+		return append(others, blamed...)
+	}
+	others = slices.DeleteFunc(others, func(l lead) bool {
+		isProbe := l.Cause == livenessKill.cause || l.Cause == startupKill.cause
+		if isProbe { // it did its job
+			blamed[0].Evidence = append(blamed[0].Evidence, l.Evidence...)
+		}
+		return isProbe
+	})
+	return append(blamed, others...)
+}
+
+func (p *podCase) falselyComplete(c container, blamed lead) lead {
+	f := blamed.fault
+	l := p.aboutContainer(c, diagnosis{
+		blamed.Layer, causeFalselyComplete,
+		"exited 0 after " + f.Cause + " on " + f.place() + ", so it counts as completed, but its work is probably unfinished or wrong.",
+		[]string{
+			checkOutput,
+			"{logs}",
+			"# Make the process exit non-zero on a CUDA error, and 143 on SIGTERM, so that a Job retries it.",
+		},
+	}, blamed.Evidence...)
+	if blamed.Layer == finding.Hardware {
+		l.Fix = append(l.Fix, slices.DeleteFunc(blamed.Fix, isAboutMoving)...)
+	}
+	l.fault, l.at = f, blamed.at
+	return l
+}
+
+const (
+	causeFalselyComplete = "completed-after-fault"
+	checkOutput          = "# Check its output before anything uses it, and run it again."
+)
+
+// wasEndedFromOutside reports whether the run ended because its pod was stopped.
+func (p *podCase) wasEndedFromOutside(r run) bool {
+	if r.container.status.State.Terminated == nil && p.pod.Status.Phase != corev1.PodFailed {
+		return false
+	}
+	if p.pod.DeletionTimestamp != nil && (r.end.IsZero() || !r.end.Before(deletedAt(p.pod))) {
+		return true
+	}
+	return len(p.podFailure()) > 0
+}
+
+// isSidecarAtEnd reports whether a container is one that the kubelet stopped
+// because the others were done.
+func (p *podCase) isSidecarAtEnd(c container) bool {
+	return capacity.IsFinished(p.pod) && !c.isInit && slices.ContainsFunc(p.pod.Spec.InitContainers, func(spec corev1.Container) bool { return spec.Name == c.Name })
+}
+
+// unseenCrash explains a container whose status has lost the end of its last run.
+func (p *podCase) unseenCrash(c container) []lead {
+	isLooping := c.waitingReason() == "CrashLoopBackOff"
+	hasNoStatus := c.status.State == corev1.ContainerState{} && c.Name == p.mainContainer().Name && p.pod.Status.Phase != corev1.PodRunning
+	if _, neverRan := p.startFailure(c); neverRan || !isLooping && !hasNoStatus {
+		return nil
+	}
+	r, unseen := run{container: c, isOver: true}, &corev1.ContainerStateTerminated{}
+	logged, passing := p.logLeads(c, p.logOfEnd(c, unseen), false)
+	if faults := p.faultsOf(r); len(faults) > 0 && faults[0].isHarm() {
+		return weigh(r, p.withPattern(p.blame(c, faults)), nil, logged)
+	}
+	if killed, ok := p.probeKill(r, unseen, nil); ok {
+		logged = slices.Insert(logged, 0, killed)
+	}
+	if logged == nil && p.saysStopped(c, unseen) {
+		logged = []lead{p.aboutContainer(c, byCode[exitTerminated], fact(time.Time{}, "Its log says: %s", quote(lastWords(p.logOfEnd(c, unseen)))))}
+	}
+	if isLooping && logged == nil {
+		logged = []lead{p.aboutContainer(c, crashLoop, fact(time.Time{}, "It waits in CrashLoopBackOff. %s", quote(c.status.State.Waiting.Message)))}
+	}
+	return append(logged, passing...)
+}
+
+func (p *podCase) startOf(r run) []finding.Evidence {
+	if r.start.Unix() <= 0 {
+		return nil
+	}
+	return []finding.Evidence{fact(r.start, "Container %s started.", r.container.Name)}
+}
+
+func (p *podCase) endOf(r run, ended *corev1.ContainerStateTerminated) []finding.Evidence {
+	c := r.container
+	evidence := []finding.Evidence{fact(r.end, "Container %s exited with code %d (%s).", c.Name, ended.ExitCode, cmp.Or(ended.Reason, "no reason given"))}
+	restarts := show.Count(c.status.RestartCount, "restart")
+	switch {
+	case c.isRunning():
+		evidence = append(evidence, fact(c.status.State.Running.StartedAt.Time, "It started again, and has had %s.", restarts))
+	case c.waitingReason() == "CrashLoopBackOff":
+		evidence = append(evidence, fact(time.Time{}, "It waits in CrashLoopBackOff, after %s.", restarts))
+	}
+	return evidence
+}
+
+func (p *podCase) ruleOutKills(c container, ended *corev1.ContainerStateTerminated) {
+	if ended.ExitCode != exitKilled {
+		p.ruledOut = append(p.ruledOut, "Host memory: the kernel did not kill container "+c.Name+".")
+	}
+	switch {
+	case c.LivenessProbe == nil && c.StartupProbe == nil:
+		p.ruledOut = append(p.ruledOut, "A probe: container "+c.Name+" has none that can kill it.")
+	case len(p.podEvents) > 0:
+		p.ruledOut = append(p.ruledOut, "A probe: no Event says that one killed this run of container "+c.Name+".")
+	}
+}

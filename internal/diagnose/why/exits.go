@@ -1,0 +1,129 @@
+package why
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
+)
+
+// A process that a signal ends exits with 128 and the signal's number.
+const (
+	exitKilled     = 128 + 9
+	exitSegfault   = 128 + 11
+	exitTerminated = 128 + 15
+)
+
+const causeHostOOM = "host-out-of-memory"
+
+var byCode = map[int32]diagnosis{
+	0: {finding.Application, "exited-zero", "ran to its end and exited 0, and the kubelet restarts it because the pod's restartPolicy is Always. Nothing failed.", []string{
+		"# Give it a command that keeps running, or run it as a Job.",
+		"{logs}",
+	}},
+	126: {finding.Application, "not-executable", "cannot run its command: the file is there, but is not executable.", []string{
+		"{logs}",
+		"# Check the file's mode and its #! line in the image, and that its volume is not mounted noexec.",
+	}},
+	127: {finding.Application, "command-not-found", "cannot find its command, or a library that the command needs.", []string{
+		"{logs}",
+		"# Check the container's command and PATH against the image {image}.",
+	}},
+	128 + 4: {finding.Application, "illegal-instruction", "died of SIGILL (exit code 132): it was built for another CPU than that of node {node}.", []string{
+		"# Rebuild it without the missing extension, such as AVX-512, or select nodes that have it.",
+		"{logs}",
+	}},
+	128 + 6: {finding.Application, "aborted", "aborted itself (SIGABRT, exit code 134), as after a failed assertion or an uncaught C++ exception.", []string{"{logs}"}},
+	128 + 7: {finding.Application, "bus-error", "died of SIGBUS (exit code 135), which mostly means that /dev/shm is full.", []string{shmFix, "{logs}"}},
+	exitKilled: {finding.Kubelet, "killed", "was killed with SIGKILL (exit code 137), and nothing says by what: it is not marked OOMKilled, and no probe is known to have failed.", []string{
+		"# The runtime can miss an OOM kill of a child process. The kernel logs every one; on node {node}: dmesg -T | grep -i 'killed process'",
+		"# Otherwise look for a restart of the runtime, or a person: journalctl -u kubelet -u containerd",
+		"{logs}",
+	}},
+	exitSegfault: {finding.Application, "segfault", "crashed with a segmentation fault (exit code 139), which is a bad address on the CPU, not on the GPU.", []string{
+		"{logs}",
+		"# Suspect native libraries that do not match each other. For Python, PYTHONFAULTHANDLER=1 prints where it died.",
+	}},
+	exitTerminated: {finding.Kubelet, "terminated", "was told to stop with SIGTERM, and nothing says by what. It did not crash.", []string{
+		"# Look for a rollout, a drain, a failed probe or a node shutdown at that time.",
+		"kubectl -n {ns} events --for pod/{pod}",
+		"{logs}",
+	}},
+}
+
+const shmFix = "# A pod's /dev/shm has 64 MiB. Mount an emptyDir with `medium: Memory` there, and leave room for it in the memory limit."
+
+var (
+	crashLoop = diagnosis{finding.Application, "crash-loop", "keeps exiting, and its status no longer says how. It may only lack a command that keeps running.", []string{
+		"kubectl -n {ns} logs {pod} -c {container} --tail=100 --previous",
+	}}
+	nodeRestarted = diagnosis{finding.Kubelet, "node-restarted", "was lost when node {node}, or its container runtime, restarted. It did not exit by itself.", []string{
+		"kubectl events -n default --for node/{node}",
+	}}
+)
+
+func (p *podCase) byExitCode(r run, ended *corev1.ContainerStateTerminated) lead {
+	c, code := r.container, ended.ExitCode
+	d, isKnown := byCode[code]
+	switch {
+	case ended.Reason == "Unknown" || ended.Reason == "ContainerStatusUnknown":
+		d = nodeRestarted
+	case code != exitKilled && code != exitSegfault && p.saysStopped(c, ended):
+		d, isKnown = byCode[exitTerminated], true
+	case !isKnown && c.isInit:
+		d = diagnosis{finding.Application, "init-container-failed", fmt.Sprintf("exited with code %d, so the pod cannot start.", code), []string{"{logs}"}}
+	case !isKnown:
+		d = diagnosis{finding.Application, "exit-error", fmt.Sprintf("exited by itself with code %d. Its log should say why.", code), []string{"{logs}"}}
+	}
+	l := p.aboutContainer(c, d)
+	l.mayFollow = !isKnown && !c.isInit && d.cause != nodeRestarted.cause || slices.Contains([]string{"killed", "terminated", "aborted"}, d.cause)
+	if log := p.logOfEnd(c, ended); strings.TrimSpace(log) != "" {
+		l.Evidence = append(l.Evidence, fact(r.end, "Its log says: %s", quote(lastWords(log))))
+		p.ruledOut = append(p.ruledOut, "A known CUDA, NVML or NCCL error: the tail of container "+c.Name+"'s log has none.")
+	} else if p.Now.IsZero() && p.GivenLog == "" {
+		p.unread = append(p.unread, "the container's log: give it with --logs")
+	}
+	if code == exitKilled {
+		l.Evidence = append(l.Evidence, p.nodeEventsDuring(r, "SystemOOM", "OOMKilling")...)
+	}
+	if d.cause == nodeRestarted.cause {
+		l.Evidence = append(l.Evidence, p.nodeEventsDuring(r, "Rebooted")...)
+	}
+	return l
+}
+
+func (p *podCase) nodeEvents() []*corev1.Event {
+	return p.events[Target{Kind: "Node", Name: p.pod.Spec.NodeName}]
+}
+
+// nodeEventsDuring returns the node's Events from about the end of a run.
+func (p *podCase) nodeEventsDuring(r run, reasons ...string) (evidence []finding.Evidence) {
+	if event := newest(p.nodeEvents(), reasons...); event != nil && lastSeen(event).Sub(r.end).Abs() < time.Minute {
+		evidence = append(evidence, told(event))
+	}
+	return evidence
+}
+
+// hostOOM blames the application for passing its own limit, and else the node.
+func (p *podCase) hostOOM(c container) lead {
+	limit, hasLimit := c.Resources.Limits[corev1.ResourceMemory]
+	if !hasLimit {
+		return p.aboutContainer(c, diagnosis{finding.Kubelet, causeHostOOM, "was killed by the kernel for lack of host memory (OOMKilled), not of GPU memory. It has no memory limit of its own, so the node or the pod ran out.", []string{
+			"# Give it a memory request of what it really uses, so that the scheduler leaves it room.",
+			"kubectl describe node {node}",
+		}}, p.nodeTrouble(corev1.NodeMemoryPressure)...)
+	}
+	return p.aboutContainer(c, diagnosis{finding.Application, causeHostOOM, fmt.Sprintf("was killed by the kernel for lack of host memory (OOMKilled), not of GPU memory. Its limit is %s.", &limit), []string{
+		"# Raise resources.limits.memory of container {container}, or use less: data-loader workers, pinned memory and /dev/shm all count.",
+		"# A larger GPU will not help.",
+	}}, p.nodeTrouble(corev1.NodeMemoryPressure)...)
+}
+
+// isVague tells the causes that say how a run ended, and not why.
+func isVague(cause string) bool {
+	return slices.Contains([]string{"exit-error", "killed", "terminated", "aborted", "job-failed", crashLoop.cause, cudaError.cause, startFailed.cause}, cause)
+}

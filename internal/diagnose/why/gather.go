@@ -1,0 +1,281 @@
+package why
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+
+	"github.com/gpuwitness/gpuwitness/internal/api"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
+)
+
+// mostAtOnce bounds the nodes, logs and owners that one question reads.
+const mostAtOnce = 64
+
+var nodeEvents = cluster.Events.In(metav1.NamespaceDefault).Where("involvedObject.kind", "Node")
+
+// A gathering is one reading of a cluster.
+type gathering struct {
+	*Facts
+	client *cluster.Client
+	target Target
+}
+
+// Gather reads what it takes to explain TYPE/NAME in the client's namespace, and
+// little else: only a pod that waits for a node makes it list the whole cluster.
+func Gather(ctx context.Context, client *cluster.Client, typeName, name, givenLog string) (Target, *Facts, error) {
+	facts := &Facts{Logs: map[Log]string{}, Agents: map[string][]api.GPU{}, GivenLog: givenLog, Now: time.Now()}
+	g := &gathering{Facts: facts, client: client, target: Target{kindPod, client.Namespace, name}}
+	if !slices.Contains([]string{"po", "pod", "pods"}, typeName) {
+		mapping, err := client.Kind(typeName)
+		if err != nil {
+			return g.target, nil, err
+		}
+		if g.target.Kind = mapping.GroupVersionKind.Kind; mapping.Scope.Name() == meta.RESTScopeNameRoot {
+			return g.target, nil, fmt.Errorf("a %s is neither a pod nor a workload: `kubectl gpuwitness status` and `history` tell of nodes", g.target.Kind)
+		}
+	}
+	var err error
+	if g.target.Kind == kindPod {
+		err = g.read(ctx, cluster.Pods.In(client.Namespace).Named(name), cluster.Events.In(client.Namespace).Where("involvedObject.name", name))
+	} else {
+		err = g.readWorkload(ctx, typeName)
+	}
+	if err == nil {
+		err = g.readSurroundings(ctx)
+	}
+	return g.target, facts, err
+}
+
+func (g *gathering) read(ctx context.Context, queries ...cluster.Query) error {
+	return g.client.Read(ctx, &g.Objects, queries...)
+}
+
+func (g *gathering) readWorkload(ctx context.Context, typeName string) error {
+	namespace := g.target.Namespace
+	found, err := g.client.Metadata(ctx, typeName, namespace, g.target.Name)
+	switch {
+	case err == nil:
+		g.Others = append(g.Others, *found)
+	case apierrors.IsForbidden(err):
+		g.Unread = append(g.Unread, g.target.String()+": forbidden")
+	case !apierrors.IsNotFound(err):
+		return err
+	}
+	pods, events := cluster.Pods.In(namespace), cluster.Events.In(namespace)
+	own, isBuiltIn := map[schema.GroupKind]cluster.Query{
+		{Group: "batch", Kind: "Job"}: cluster.Jobs, {Group: "apps", Kind: "Deployment"}: cluster.Deployments,
+		{Group: "apps", Kind: "StatefulSet"}: cluster.StatefulSets, {Group: "apps", Kind: "DaemonSet"}: cluster.DaemonSets,
+		{Group: "apps", Kind: "ReplicaSet"}: cluster.ReplicaSets,
+	}[found.GroupVersionKind().GroupKind()]
+	if !isBuiltIn {
+		if err := g.read(ctx, pods, events, cluster.Jobs.In(namespace), cluster.ReplicaSets.In(namespace), cluster.StatefulSets.In(namespace), cluster.Deployments.In(namespace)); err != nil {
+			return err
+		}
+		g.readOwners(ctx)
+		return nil
+	}
+	if err == nil {
+		if err := g.read(ctx, own.In(namespace).Named(g.target.Name)); err != nil {
+			return err
+		}
+	}
+	selector := g.selector()
+	queries := []cluster.Query{pods.Labelled(selector), events}
+	if g.target.Kind == "Deployment" {
+		queries = append(queries, cluster.ReplicaSets.In(namespace).Labelled(selector))
+	}
+	return g.read(ctx, queries...)
+}
+
+// selector returns that of the one workload that has been read, if any has.
+func (g *gathering) selector() string {
+	var selector *metav1.LabelSelector
+	switch {
+	case len(g.Jobs) > 0:
+		selector = g.Jobs[0].Spec.Selector
+	case len(g.Deployments) > 0:
+		selector = g.Deployments[0].Spec.Selector
+	case len(g.StatefulSets) > 0:
+		selector = g.StatefulSets[0].Spec.Selector
+	case len(g.DaemonSets) > 0:
+		selector = g.DaemonSets[0].Spec.Selector
+	case len(g.ReplicaSets) > 0:
+		selector = g.ReplicaSets[0].Spec.Selector
+	}
+	parsed, err := metav1.LabelSelectorAsSelector(selector)
+	if err != nil {
+		return ""
+	}
+	return parsed.String()
+}
+
+// readOwners follows the pods' owners through the kinds that no list has, as from
+// a RayCluster to its RayJob.
+func (g *gathering) readOwners(ctx context.Context) {
+	tried := map[Target]bool{g.target: true}
+	for isMore := true; isMore; {
+		isMore = false
+		in := newInquiry(g.Facts)
+		for _, pod := range slices.SortedFunc(maps.Values(in.pods), byName) {
+			chain := in.ancestors(&pod.ObjectMeta)
+			if len(chain) == 0 || in.leadsTo(chain, g.target) {
+				continue
+			}
+			top := chain[len(chain)-1]
+			owner := Target{top.Kind, pod.Namespace, top.Name}
+			if tried[owner] || in.owners[owner] != nil {
+				continue
+			}
+			if tried[owner] = true; len(tried) > mostAtOnce {
+				g.Unread = append(g.Unread, fmt.Sprintf("owners beyond the first %d in the namespace: some of the workload's pods may be missed", mostAtOnce))
+				return
+			}
+			kind := schema.FromAPIVersionAndKind(top.APIVersion, top.Kind).GroupKind().String()
+			if found, err := g.client.Metadata(ctx, kind, owner.Namespace, owner.Name); err == nil {
+				g.Others, isMore = append(g.Others, *found), true
+			} else if apierrors.IsForbidden(err) {
+				g.Unread = append(g.Unread, kind+" in namespace "+owner.Namespace+": forbidden")
+			}
+		}
+	}
+}
+
+// subjects returns copies of the target's pods, those that ended first at the front.
+func (g *gathering) subjects() (cases []*podCase) {
+	in := newInquiry(g.Facts)
+	pods := in.podsOf(g.target)
+	if g.target.Kind == kindPod {
+		pods = slices.DeleteFunc([]*corev1.Pod{in.pods[g.target]}, func(pod *corev1.Pod) bool { return pod == nil })
+	}
+	for _, pod := range pods {
+		cases = append(cases, in.newCase(pod.DeepCopy()))
+	}
+	slices.SortStableFunc(cases, func(a, b *podCase) int {
+		return cmp.Or(compareFalseFirst(len(a.podFaults) == 0, len(b.podFaults) == 0), compareFalseFirst(a.isReady(), b.isReady()), a.endedAt().Compare(b.endedAt()))
+	})
+	return cases
+}
+
+// readSurroundings reads the pods' nodes and logs, and asks the agents.
+func (g *gathering) readSurroundings(ctx context.Context) error {
+	subjects, namespace := g.subjects(), g.target.Namespace
+	var queries []cluster.Query
+	var nodes []string
+	for _, p := range subjects {
+		if p.pod.Spec.NodeName != "" {
+			nodes = append(nodes, p.pod.Spec.NodeName)
+		}
+	}
+	nodes = distinct(append(nodes, g.nodesInEvents()...))
+	if len(nodes) > mostAtOnce {
+		g.Unread = append(g.Unread, show.Count(len(nodes)-mostAtOnce, "node")+" of the pods that ended last or not at all: ask about such a pod by name")
+		nodes = nodes[:mostAtOnce]
+	}
+	for _, node := range nodes {
+		queries = append(queries, cluster.Nodes.Named(node))
+	}
+	switch {
+	case slices.ContainsFunc(subjects, (*podCase).isUnscheduled):
+		queries = []cluster.Query{
+			cluster.Nodes, cluster.UnfinishedPods, nodeEvents, cluster.Namespaces,
+			cluster.Events.In(namespace).Where("involvedObject.kind", "PersistentVolumeClaim"),
+		}
+		queries = append(queries, claimQueries(subjects)...)
+	case len(nodes) == 1:
+		queries = append(queries, nodeEvents.Where("involvedObject.name", nodes[0]))
+	case len(nodes) > 1:
+		queries = append(queries, cluster.AgentEvents.In(metav1.NamespaceDefault))
+	}
+	if g.target.Kind == kindPod {
+		queries = append(queries, cluster.Events.In(namespace).Where("reason", api.ReasonXid))
+	}
+	if err := g.read(ctx, queries...); err != nil {
+		return err
+	}
+	if slices.ContainsFunc(subjects, g.mayWaitForDRA) {
+		if err := g.read(ctx, cluster.DeviceClassesInto(&g.DeviceClasses)); err != nil {
+			return err
+		}
+	}
+	return g.askNodes(ctx, nodes)
+}
+
+// mayWaitForDRA reports whether a waiting pod asks for a GPU resource that some node
+// has none of, and could get from a DeviceClass instead.
+func (g *gathering) mayWaitForDRA(p *podCase) bool {
+	if !p.isUnscheduled() {
+		return false
+	}
+	for _, name := range capacity.Requests(p.pod).GPUNames() {
+		for i := range g.Nodes {
+			if node := &g.Nodes[i]; node.Status.Allocatable.Name(name, "").IsZero() && capacity.HasStableDRA(node) {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+// askNodes reads the logs and asks the agents at once, since each waits for a node.
+func (g *gathering) askNodes(ctx context.Context, nodes []string) error {
+	subjects := g.subjects()
+	var unreadLogs []string
+	var logs sync.WaitGroup
+	logs.Go(func() { unreadLogs = g.readLogs(ctx, subjects) })
+	err := g.askAgents(ctx, subjects, nodes)
+	logs.Wait()
+	g.Unread = append(g.Unread, unreadLogs...)
+	return err
+}
+
+func claimQueries(subjects []*podCase) (queries []cluster.Query) {
+	namespace := subjects[0].pod.Namespace
+	hasVolumeClaim := func(p *podCase) bool {
+		return slices.ContainsFunc(p.pod.Spec.Volumes, func(v corev1.Volume) bool { return v.PersistentVolumeClaim != nil || v.Ephemeral != nil })
+	}
+	if slices.ContainsFunc(subjects, hasVolumeClaim) {
+		queries = append(queries, cluster.VolumeClaims.In(namespace), cluster.Volumes, cluster.StorageClasses)
+	}
+	if slices.ContainsFunc(subjects, func(p *podCase) bool { return len(p.pod.Spec.ResourceClaims) > 0 }) {
+		queries = append(queries, cluster.ResourceClaims.In(namespace))
+	}
+	return queries
+}
+
+// nodesInEvents returns where the target's Events say that its pods were.
+func (g *gathering) nodesInEvents() (nodes []string) {
+	for i := range g.Events {
+		if event := &g.Events[i]; about(event) == g.target && event.Source.Host != "" {
+			nodes = append(nodes, event.Source.Host)
+		}
+	}
+	return nodes
+}
+
+// hasLostPods reports whether the target had pods that may have been on any node.
+func (g *gathering) hasLostPods(subjects []*podCase) bool {
+	if g.target.Kind == kindPod {
+		return len(subjects) == 0 && len(g.nodesInEvents()) == 0
+	}
+	job := (&inquiry{Facts: g.Facts}).job(g.target)
+	finished := 0
+	for _, p := range subjects {
+		if capacity.IsFinished(p.pod) {
+			finished++
+		}
+	}
+	return len(subjects) == 0 || job != nil && int(job.Status.Failed+job.Status.Succeeded) > finished
+}

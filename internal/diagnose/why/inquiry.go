@@ -1,0 +1,195 @@
+package why
+
+import (
+	"cmp"
+	"slices"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
+	"github.com/gpuwitness/gpuwitness/internal/plain"
+)
+
+// longestQuote is how much of a message or a log line goes into the evidence.
+const longestQuote = 600
+
+// An inquiry is Facts, indexed.
+type inquiry struct {
+	*Facts
+	now    time.Time
+	pods   map[Target]*corev1.Pod
+	nodes  map[string]*corev1.Node
+	events map[Target][]*corev1.Event // oldest first
+	faults []*fault
+	// owners has every object that may own a pod.
+	owners map[Target]*metav1.ObjectMeta
+}
+
+func newInquiry(facts *Facts) *inquiry {
+	in := &inquiry{Facts: facts, now: facts.Now, pods: map[Target]*corev1.Pod{}, nodes: map[string]*corev1.Node{}, events: map[Target][]*corev1.Event{}}
+	for i := range facts.Pods {
+		pod := &facts.Pods[i]
+		if namesake := in.pods[targetOf(pod)]; namesake == nil || !pod.CreationTimestamp.Before(&namesake.CreationTimestamp) {
+			in.pods[targetOf(pod)] = pod
+		}
+	}
+	for i := range facts.Nodes {
+		in.nodes[facts.Nodes[i].Name] = &facts.Nodes[i]
+	}
+	for i := range facts.Events {
+		event := &facts.Events[i]
+		in.events[about(event)] = append(in.events[about(event)], event)
+	}
+	for _, events := range in.events {
+		slices.SortStableFunc(events, func(a, b *corev1.Event) int { return lastSeen(a).Compare(lastSeen(b)) })
+	}
+	if in.now.IsZero() {
+		in.now = latestTime(facts)
+	}
+	in.faults, in.owners = faultsIn(facts), ownersIn(facts)
+	return in
+}
+
+func targetOf(pod *corev1.Pod) Target { return Target{kindPod, pod.Namespace, pod.Name} }
+
+func about(event *corev1.Event) Target {
+	on := event.InvolvedObject
+	if on.Kind == "Node" {
+		return Target{Kind: on.Kind, Name: on.Name}
+	}
+	return Target{cmp.Or(on.Kind, kindPod), cmp.Or(on.Namespace, event.Namespace), on.Name}
+}
+
+// eventsOn leaves out the Events of an earlier object of the same name.
+func (in *inquiry) eventsOn(target Target, uid types.UID) []*corev1.Event {
+	return slices.DeleteFunc(slices.Clone(in.events[target]), func(event *corev1.Event) bool {
+		return uid != "" && event.InvolvedObject.UID != "" && event.InvolvedObject.UID != uid
+	})
+}
+
+func firstSeen(event *corev1.Event) time.Time {
+	return cmp.Or(event.FirstTimestamp.Time, event.EventTime.Time, event.LastTimestamp.Time, event.CreationTimestamp.Time)
+}
+
+func lastSeen(event *corev1.Event) time.Time { return cluster.EventTime(event) }
+
+// containerOf returns the container that an Event is about, if it says.
+func containerOf(event *corev1.Event) string {
+	_, name, _ := strings.Cut(event.InvolvedObject.FieldPath, "{")
+	return strings.TrimSuffix(name, "}")
+}
+
+// newest returns the last of some Events that has one of the reasons, or nil.
+func newest(events []*corev1.Event, reasons ...string) *corev1.Event {
+	for _, event := range slices.Backward(events) {
+		if slices.Contains(reasons, event.Reason) {
+			return event
+		}
+	}
+	return nil
+}
+
+func told(event *corev1.Event) finding.Evidence {
+	count := event.Count
+	if event.Series != nil {
+		count = event.Series.Count
+	}
+	if count > 1 {
+		return fact(lastSeen(event), "Event %s (%d times): %s", event.Reason, count, quote(event.Message))
+	}
+	return fact(lastSeen(event), "Event %s: %s", event.Reason, quote(event.Message))
+}
+
+func quote(message string) string {
+	return plain.Cut(strings.Join(strings.Fields(message), " "), longestQuote)
+}
+
+// latestTime is the time by which saved objects had certainly been saved.
+func latestTime(facts *Facts) (latest time.Time) {
+	see := func(times ...metav1.Time) {
+		for _, at := range times {
+			if at.After(latest) {
+				latest = at.Time
+			}
+		}
+	}
+	for i := range facts.Events {
+		see(metav1.NewTime(lastSeen(&facts.Events[i])))
+	}
+	for i := range facts.Nodes {
+		for _, condition := range facts.Nodes[i].Status.Conditions {
+			see(condition.LastHeartbeatTime, condition.LastTransitionTime)
+		}
+	}
+	for i := range facts.Pods {
+		pod := &facts.Pods[i]
+		see(pod.CreationTimestamp)
+		for _, condition := range pod.Status.Conditions {
+			see(condition.LastTransitionTime)
+		}
+		for _, c := range containersOf(pod) {
+			if ended := c.lastEnd(); ended != nil {
+				see(ended.FinishedAt)
+			}
+			if running := c.status.State.Running; running != nil {
+				see(running.StartedAt)
+			}
+		}
+	}
+	return latest
+}
+
+// A container is one of a pod's containers, and its status.
+type container struct {
+	*corev1.Container
+	status corev1.ContainerStatus
+	isInit bool // and no sidecar
+}
+
+func containersOf(pod *corev1.Pod) (containers []container) {
+	add := func(specs []corev1.Container, statuses []corev1.ContainerStatus, isInit bool) {
+		first := len(containers)
+		for i := range specs {
+			isSidecar := specs[i].RestartPolicy != nil && *specs[i].RestartPolicy == corev1.ContainerRestartPolicyAlways
+			containers = append(containers, container{Container: &specs[i], isInit: isInit && !isSidecar})
+		}
+		for _, status := range statuses {
+			if i := slices.IndexFunc(containers[first:], func(c container) bool { return c.Name == status.Name }); i >= 0 {
+				containers[first+i].status = status
+			} else { // the spec was trimmed from a saved pod
+				containers = append(containers, container{&corev1.Container{Name: status.Name, Image: status.Image}, status, isInit})
+			}
+		}
+	}
+	add(pod.Spec.InitContainers, pod.Status.InitContainerStatuses, true)
+	add(pod.Spec.Containers, pod.Status.ContainerStatuses, false)
+	return containers
+}
+
+// lastEnd returns the latest run that has ended, or nil.
+func (c container) lastEnd() *corev1.ContainerStateTerminated {
+	return cmp.Or(c.status.State.Terminated, c.status.LastTerminationState.Terminated)
+}
+
+func (c container) isRunning() bool { return c.status.State.Running != nil }
+
+func (c container) waitingReason() string {
+	if c.status.State.Waiting == nil {
+		return ""
+	}
+	return c.status.State.Waiting.Reason
+}
+
+func (c container) env(name string) (value string, isSet bool) {
+	for _, variable := range slices.Backward(c.Env) {
+		if variable.Name == name && variable.ValueFrom == nil {
+			return variable.Value, true
+		}
+	}
+	return "", false
+}

@@ -1,0 +1,171 @@
+package why
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/pending"
+)
+
+// A podCase is the inquiry into one pod.
+type podCase struct {
+	*inquiry
+	report
+	pod        *corev1.Pod
+	node       *corev1.Node // nil if it is not known
+	containers []container
+	podEvents  []*corev1.Event
+	podFaults  []*fault
+}
+
+func (in *inquiry) newCase(pod *corev1.Pod) *podCase {
+	p := &podCase{inquiry: in, pod: pod, node: in.nodes[pod.Spec.NodeName], containers: containersOf(pod)}
+	p.podEvents = in.eventsOn(targetOf(pod), pod.UID)
+	p.podFaults = p.ownFaults()
+	return p
+}
+
+// explainPod goes through a pod's life backwards: how it was ended, how its runs
+// ended, and what holds it up now.
+func (in *inquiry) explainPod(pod *corev1.Pod) report {
+	p := in.newCase(pod)
+	if p.isUnscheduled() {
+		p.explainWait()
+	} else {
+		p.leads = slices.Concat(p.termination(), p.podFailure(), p.startFailures(), p.crashes())
+		p.addHarm()
+		p.addMisplacement()
+		p.ruleOut()
+	}
+	p.state, p.isWell = p.describe()
+	p.sort()
+	return p.report
+}
+
+func (p *podCase) explainWait() {
+	answer := pending.Explain(p.pod, &p.Objects, p.DeviceClasses)
+	// No scheduler has seen a manifest, so its silence means nothing.
+	isManifest := p.pod.Status.Phase == "" && p.pod.CreationTimestamp.IsZero()
+	for _, found := range answer.Findings {
+		if found.Pods = []string{fullName(p.pod)}; !isManifest || found.Cause != pending.CauseSilent {
+			p.leads = append(p.leads, lead{Finding: found})
+		}
+	}
+	p.clauses, p.ruledOut = answer.Clauses, answer.RuledOut
+	if p.Now.IsZero() && len(p.Nodes) == 0 {
+		p.unread = append(p.unread, "nodes: not in the file")
+	}
+	if p.Now.IsZero() && !p.HasAllPods {
+		p.unread = append(p.unread, "other namespaces' pods, which may hold what looks free: save them with -A")
+	}
+}
+
+func (p *podCase) isUnscheduled() bool {
+	status := &p.pod.Status
+	if p.pod.Spec.NodeName != "" || p.pod.DeletionTimestamp != nil || len(status.ContainerStatuses)+len(status.InitContainerStatuses) > 0 {
+		return false
+	}
+	if scheduled := p.condition(corev1.PodScheduled); scheduled != nil {
+		return scheduled.Status != corev1.ConditionTrue
+	}
+	// A pod that was saved in part can show in other ways that it had a node.
+	hasLeft := status.Phase != "" && status.Phase != corev1.PodPending || status.Reason != "" || p.GivenLog != ""
+	return !hasLeft && newest(p.podEvents, sandboxReasons...) == nil
+}
+
+func (p *podCase) condition(kind corev1.PodConditionType) *corev1.PodCondition {
+	for i, condition := range p.pod.Status.Conditions {
+		if condition.Type == kind {
+			return &p.pod.Status.Conditions[i]
+		}
+	}
+	return nil
+}
+
+func (p *podCase) nodeCondition(kind corev1.NodeConditionType) *corev1.NodeCondition {
+	for i := 0; p.node != nil && i < len(p.node.Status.Conditions); i++ {
+		if p.node.Status.Conditions[i].Type == kind {
+			return &p.node.Status.Conditions[i]
+		}
+	}
+	return nil
+}
+
+// nodeTrouble returns a Node condition as evidence, if it is True.
+func (p *podCase) nodeTrouble(kinds ...corev1.NodeConditionType) (evidence []finding.Evidence) {
+	for _, kind := range kinds {
+		if c := p.nodeCondition(kind); c != nil && c.Status == corev1.ConditionTrue {
+			evidence = append(evidence, fact(c.LastTransitionTime.Time, "Node %s has the condition %s: %s", p.node.Name, kind, quote(cmp.Or(c.Message, c.Reason))))
+		}
+	}
+	return evidence
+}
+
+// describe says what state the pod is in, for when there is no more to say.
+func (p *podCase) describe() (state string, isWell bool) {
+	name, phase := "Pod "+p.pod.Name, p.pod.Status.Phase
+	isReady := !slices.ContainsFunc(p.containers, func(c container) bool { return !c.isInit && c.status.Name != "" && !c.status.Ready })
+	switch {
+	case phase == corev1.PodSucceeded:
+		return name + " completed, and nothing shows that it was harmed.", true
+	case phase == corev1.PodRunning && isReady:
+		return name + " is running and ready, and nothing shows that it is harmed.", true
+	case phase == "":
+		return name + " has no status, so there is nothing to explain: save it from the cluster, with `kubectl get pod,events,nodes -o yaml`.", false
+	case p.isUnscheduled():
+		return name + " has no node, and the cause is not known.", false
+	case phase == corev1.PodPending:
+		return name + " has a node and has not started yet. Nothing shows an error, so the cause is not known; it may only need time.", false
+	case phase == corev1.PodRunning:
+		return name + " is running but not ready, and the cause is not known.", false
+	default:
+		return fmt.Sprintf("%s is in the phase %s, and the cause is not known.", name, phase), false
+	}
+}
+
+// workload returns the pod's outermost known owner, as TYPE/NAME.
+func (p *podCase) workload() string {
+	chain := p.ownersOf(p.pod)
+	if len(chain) == 0 {
+		return "TYPE/NAME"
+	}
+	top := chain[len(chain)-1]
+	return strings.ToLower(top.Kind) + "/" + top.Name
+}
+
+// ruleOut notes what was looked at, and found in order.
+func (p *podCase) ruleOut() {
+	note := func(format string, args ...any) { p.ruledOut = append(p.ruledOut, fmt.Sprintf(format, args...)) }
+	has := func(causes ...string) bool {
+		return slices.ContainsFunc(p.leads, func(l lead) bool { return slices.Contains(causes, l.Cause) })
+	}
+	node := p.pod.Spec.NodeName
+	if node != "" && !has(misplaced.cause) {
+		note("Scheduling: it was given node %s.", node)
+	}
+	switch ready := p.nodeCondition(corev1.NodeReady); {
+	case ready != nil && ready.Status == corev1.ConditionTrue && p.nodeTrouble(pressures...) == nil && !has(evicted.cause, nodeRestarted.cause):
+		note("The node: it is Ready, and under no pressure.")
+	case p.node == nil && node != "" && p.Now.IsZero():
+		p.unread = append(p.unread, "node "+node+": not in the file")
+	}
+	if p.usesGPU() && !slices.ContainsFunc(p.leads, func(l lead) bool { return l.fault != nil || l.Layer == finding.Hardware }) {
+		p.ruledOut = append(p.ruledOut, p.noFault()...)
+	}
+}
+
+// usesGPU counts a pod that reaches the GPUs without asking the kubelet, too.
+func (p *podCase) usesGPU() bool {
+	return capacity.AsksForGPU(p.pod) || len(p.podFaults) > 0 || slices.ContainsFunc(p.containers, container.namesDevices)
+}
+
+func (c container) namesDevices() bool {
+	devices, _ := c.env("NVIDIA_VISIBLE_DEVICES")
+	return devices != "" && devices != "void" && devices != "none"
+}

@@ -1,0 +1,86 @@
+package why
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/gpuwitness/gpuwitness/internal/api"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
+)
+
+// deletedAt is when the deletion was asked for. The timestamp is its deadline.
+func deletedAt(pod *corev1.Pod) time.Time {
+	return pod.DeletionTimestamp.Add(-time.Duration(*cmp.Or(pod.DeletionGracePeriodSeconds, new(int64))) * time.Second)
+}
+
+// termination explains a pod that nobody can reach, or that is being deleted and is still there.
+func (p *podCase) termination() []lead {
+	var evidence []finding.Evidence
+	if p.pod.DeletionTimestamp != nil {
+		evidence = append(evidence, fact(deletedAt(p.pod), "The pod was deleted, with until %s to stop.", stamp(p.pod.DeletionTimestamp.Time)))
+	}
+	isRunning := slices.ContainsFunc(p.containers, container.isRunning)
+	var leads []lead
+	if silence, ok := p.nodeSilence(); ok {
+		leads = append(leads, p.about(unreachable, append(evidence, silence)...))
+	}
+	if p.pod.DeletionTimestamp == nil {
+		return leads
+	}
+	const patience = 10 * time.Second
+	failed := newest(p.podEvents, "FailedKillPod")
+	isOverdue := p.now.After(p.pod.DeletionTimestamp.Add(patience))
+	if leads == nil && (failed != nil || isOverdue) && (isRunning || len(p.pod.Finalizers) == 0) {
+		if failed != nil {
+			evidence = append(evidence, told(failed))
+		}
+		leads = append(leads, p.about(diagnosis{finding.Kubelet, "stuck-terminating", "is stuck Terminating: node {node} has not stopped it. A process that hangs in the GPU driver or on a volume cannot be killed.", []string{
+			"# On the node, look for processes in state D, and check that nvidia-smi answers. If it hangs, reboot the node.",
+			"# Deleting the pod by force hides it, and does not free its GPU.",
+			seeHistory,
+		}}, append(evidence, p.nodeTrouble(api.NodeGPUProblem)...)...))
+	}
+	if len(p.pod.Finalizers) > 0 {
+		leads = append(leads, p.finalizers(evidence))
+	}
+	if len(leads) == 0 && len(p.podFailure()) == 0 {
+		leads = append(leads, p.about(diagnosis{finding.Kubelet, "terminating", "has been deleted, and has until " + stamp(p.pod.DeletionTimestamp.Time) + " to stop. Nothing shows that it is stuck.", []string{
+			"kubectl -n {ns} wait --for=delete pod/{pod}",
+		}}, evidence...))
+	}
+	return leads
+}
+
+func (p *podCase) finalizers(evidence []finding.Evidence) lead {
+	l := p.about(diagnosis{finding.Kubelet, "finalizers", "stays Terminating until its finalizers are removed:", []string{
+		"# Check the controller that owns each finalizer. If that is gone for good, remove them, and so skip its clean-up:",
+		`kubectl -n {ns} patch pod {pod} --type=merge -p '{"metadata":{"finalizers":null}}'`,
+	}}, evidence...)
+	l.Summary += fmt.Sprintf(" %s.", strings.Join(p.pod.Finalizers, ", "))
+	return l
+}
+
+// nodeSilence returns the evidence that an unfinished pod's node has stopped reporting.
+func (p *podCase) nodeSilence() (finding.Evidence, bool) {
+	if capacity.IsFinished(p.pod) && (p.pod.DeletionTimestamp == nil || len(p.pod.Finalizers) > 0) {
+		return finding.Evidence{}, false
+	}
+	if ready := p.nodeCondition(corev1.NodeReady); ready != nil {
+		return fact(ready.LastTransitionTime.Time, "Node %s became Ready=%s: %s", p.node.Name, ready.Status, quote(cmp.Or(ready.Message, ready.Reason))), ready.Status == corev1.ConditionUnknown
+	}
+	if p.node != nil && slices.ContainsFunc(p.node.Spec.Taints, func(t corev1.Taint) bool { return t.Key == corev1.TaintNodeUnreachable }) {
+		return fact(time.Time{}, "Node %s has the taint %s.", p.node.Name, corev1.TaintNodeUnreachable), true
+	}
+	// With no right to read the node, the pod's own Event may tell.
+	event, ready := newest(p.podEvents, "NodeNotReady"), p.condition(corev1.PodReady)
+	if event != nil && event == newest(p.podEvents, "NodeNotReady", "Started", "Killing", "Unhealthy", "BackOff") && ready != nil && ready.Status != corev1.ConditionTrue {
+		return told(event), true
+	}
+	return finding.Evidence{}, false
+}

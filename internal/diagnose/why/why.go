@@ -1,0 +1,197 @@
+// Package why says which layer broke a pod or a workload. Gather reads a cluster;
+// all the rest works on Facts, and does no I/O.
+package why
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	resourcev1 "k8s.io/api/resource/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/gpuwitness/gpuwitness/internal/api"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/pending"
+)
+
+// Facts is all that an answer rests on.
+type Facts struct {
+	cluster.Objects
+	// Others are owners of kinds that Objects has no place for.
+	Others []metav1.PartialObjectMetadata
+	// DeviceClasses say which resources come from DRA.
+	DeviceClasses []resourcev1.DeviceClass
+
+	// Logs holds the tails of the logs that were read from the cluster.
+	Logs map[Log]string
+	// GivenLog is the log that the user brought.
+	GivenLog string
+
+	// Agents holds what each agent that was asked says of its GPUs, by node.
+	Agents    map[string][]api.GPU
+	Incidents []cluster.Incident
+
+	// Now is zero for saved objects, which are then judged as of the latest time in them.
+	Now time.Time
+}
+
+// A Log names the log of a container's current or previous run.
+type Log struct {
+	Namespace, Pod, Container string
+	Previous                  bool
+}
+
+// A Target is what the user asked about. The empty one stands for whichever pods
+// of a file are in trouble.
+type Target struct {
+	Kind, Namespace, Name string
+}
+
+const kindPod = "Pod"
+
+func (t Target) String() string { return t.Kind + " " + t.Namespace + "/" + t.Name }
+
+// A Verdict says whether there is an answer.
+type Verdict string
+
+// The verdicts.
+const (
+	Explained Verdict = "explained"
+	Healthy   Verdict = "healthy"
+	Unknown   Verdict = "unknown"
+)
+
+// An Answer is what why says. Its JSON is promised, and no array in it is null.
+type Answer struct {
+	Summary string  `json:"summary"`
+	Verdict Verdict `json:"verdict"`
+	// Findings has the most likely cause first.
+	Findings []finding.Finding `json:"findings"`
+	Clauses  []pending.Clause  `json:"clauses"`
+	RuledOut []string          `json:"ruledOut"`
+	Unread   []string          `json:"unread"`
+}
+
+// Explain answers for a target. Its only error is that the facts do not hold it.
+func Explain(target Target, facts *Facts) (Answer, error) {
+	in := newInquiry(facts)
+	var found report
+	var err error
+	switch target.Kind {
+	case "":
+		found, err = in.explainTroubled(target.Namespace)
+	case kindPod:
+		found, err = in.explainNamed(target)
+	default:
+		found, err = in.explainWorkload(target)
+	}
+	return found.answer(facts.Unread), err
+}
+
+// A standing says how much a finding matters now.
+type standing int
+
+const (
+	current standing = iota
+	past             // it happened, and the pod has got over it
+	advice           // nothing has happened yet
+	fine
+)
+
+// A lead is a finding, with what it takes to rank it.
+type lead struct {
+	finding.Finding
+	standing standing
+	// at is when a run broke. It is zero for trouble that broke none.
+	at time.Time
+	// mayFollow marks an end that a peer's failure can bring about.
+	mayFollow bool
+	// isAside marks what does not answer the question, so that the good news comes first.
+	isAside bool
+	fault   *fault
+}
+
+// A report is an Answer in the making.
+type report struct {
+	leads []lead
+	// state is a sentence that stands in for a finding. With isWell, it is good news.
+	state    string
+	isWell   bool
+	clauses  []pending.Clause
+	ruledOut []string
+	unread   []string
+}
+
+func (r *report) standing() standing {
+	best := current
+	if r.isWell {
+		best = fine
+	}
+	for _, l := range r.leads {
+		best = min(best, l.standing)
+	}
+	return best
+}
+
+func (r *report) sort() {
+	slices.SortStableFunc(r.leads, func(a, b lead) int { return cmp.Compare(a.standing, b.standing) })
+}
+
+func (r *report) answer(unread []string) Answer {
+	a := Answer{
+		Summary: r.state, Verdict: Unknown, Findings: []finding.Finding{},
+		Clauses: append([]pending.Clause{}, r.clauses...), RuledOut: distinct(r.ruledOut), Unread: distinct(slices.Concat(unread, r.unread)),
+	}
+	for _, l := range r.leads {
+		l.Evidence, l.Fix = timeline(l.Evidence), distinct(l.Fix)
+		a.Findings = append(a.Findings, l.Finding)
+	}
+	switch {
+	case len(r.leads) > 0 && (r.isWell || r.leads[0].standing == current):
+		a.Summary, a.Verdict = r.leads[0].Summary, Explained
+		if r.leads[0].isAside {
+			a.Summary = r.state + " " + a.Summary
+		}
+	case r.isWell:
+		a.Verdict = Healthy
+	}
+	return a
+}
+
+// timeline puts evidence in order, with what has no time last.
+func timeline(evidence []finding.Evidence) []finding.Evidence {
+	var timed, untimed []finding.Evidence
+	for _, e := range evidence {
+		if e.Time = e.Time.UTC().Truncate(time.Second); e.Time.IsZero() {
+			untimed = append(untimed, e)
+		} else {
+			timed = append(timed, e)
+		}
+	}
+	slices.SortStableFunc(timed, func(a, b finding.Evidence) int { return a.Time.Compare(b.Time) })
+	return distinct(append(timed, untimed...))
+}
+
+// distinct keeps the first of each item, and is never nil.
+func distinct[Item comparable](items []Item) []Item {
+	kept, seen := []Item{}, map[Item]bool{}
+	for _, item := range items {
+		if !seen[item] {
+			kept, seen[item] = append(kept, item), true
+		}
+	}
+	return kept
+}
+
+func fact(at time.Time, format string, args ...any) finding.Evidence {
+	return finding.Evidence{Time: at, Text: strings.TrimSpace(fmt.Sprintf(format, args...))}
+}
+
+func stamp(at time.Time) string { return at.UTC().Format(time.RFC3339) }
+
+func fullName(pod *corev1.Pod) string { return pod.Namespace + "/" + pod.Name }
