@@ -2,23 +2,15 @@
 // may be added, and never changed.
 package finding
 
-import "time"
+import (
+	"time"
 
-// A Layer is a part of the stack, with an owner of its own.
-type Layer string
-
-// The layers, in the order that a pod passes through them.
-const (
-	Scheduler    Layer = "scheduler"
-	DevicePlugin Layer = "device-plugin"
-	Kubelet      Layer = "kubelet"
-	Application  Layer = "application"
-	Hardware     Layer = "hardware"
+	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
 // A Finding is one explanation of a pod's trouble.
 type Finding struct {
-	Layer Layer `json:"layer"`
+	Layer model.Layer `json:"layer"`
 	// Cause is a stable name in lower case, such as "gpus-in-use".
 	Cause string `json:"cause"`
 	// Summary is the answer, in a sentence.

@@ -12,6 +12,7 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
+	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
 // checkGPUs tells apart all that the scheduler calls "Insufficient nvidia.com/gpu".
@@ -91,7 +92,7 @@ func (q *inquiry) explainNoGPUs(g group) finding.Finding {
 		found.Fix = []string{"# Check that a node group has GPUs, room to grow, and labels and taints that suit the pod:", q.podEvents()}
 		return found
 	}
-	found := newFinding(finding.DevicePlugin, causeNoGPUsOffered,
+	found := newFinding(model.LayerDevicePlugin, causeNoGPUsOffered,
 		"No node offers %s, or is labelled as having GPUs: the device plugin has never registered, or the cluster has no GPU node.", q.gpu)
 	found.Evidence = append(facts("No GPU resource is in the capacity of %s.", nodeNames(g.nodes)), pluginEvidence(g.nodes[0])...)
 	found.Fix = slices.Concat([]string{"# If nvidia-smi works on a node, install NVIDIA's device plugin or the GPU Operator."}, pluginFix(g.nodes[0]))

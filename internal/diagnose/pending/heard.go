@@ -10,6 +10,7 @@ import (
 
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
+	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
 // plainClauses words those that need nothing but the number of nodes.
@@ -100,15 +101,15 @@ func (q *inquiry) heardShortage(said statement, open []*candidate) finding.Findi
 func (q *inquiry) heardAlarms() []finding.Finding {
 	var findings []finding.Finding
 	for _, node := range slices.Sorted(maps.Keys(q.nodeEvents)) {
-		add := func(a alarm, layer finding.Layer, cause, what string) {
+		add := func(a alarm, layer model.Layer, cause, what string) {
 			if event := a.standing(q.nodeEvents[node]); event != nil {
 				found := newFinding(layer, cause, "The scheduler found too few GPUs, and %s on %s, which may be why.", what, node)
 				found.Evidence, found.Fix = []finding.Evidence{eventEvidence(event)}, []string{kubectl("describe", "node", node)}
 				findings = append(findings, found)
 			}
 		}
-		add(gpuAlarm, finding.Hardware, causeGPUFailed, "a GPU has failed")
-		add(pluginAlarm, finding.DevicePlugin, causePluginDown, "the device plugin is down")
+		add(gpuAlarm, model.LayerHardware, causeGPUFailed, "a GPU has failed")
+		add(pluginAlarm, model.LayerDevicePlugin, causePluginDown, "the device plugin is down")
 	}
 	return findings
 }
@@ -119,11 +120,11 @@ func (q *inquiry) heardTaint(said statement) finding.Finding {
 	switch taint, isNamed := taintIn(said); {
 	case !isNamed:
 	case kindOf(taint) == gpuFailed:
-		found = newFinding(finding.Hardware, causeGPUFailed, "A GPU has failed on %s, where the agent's taint keeps the pod off.", nodes)
+		found = newFinding(model.LayerHardware, causeGPUFailed, "A GPU has failed on %s, where the agent's taint keeps the pod off.", nodes)
 	case kindOf(taint) == notReady:
-		found = newFinding(finding.Kubelet, causeNotReady, "The pod cannot use %s with the taint %s.", nodes, taint.Key)
+		found = newFinding(model.LayerKubelet, causeNotReady, "The pod cannot use %s with the taint %s.", nodes, taint.Key)
 	case kindOf(taint) == underPressure:
-		found = newFinding(finding.Kubelet, causePressure, "The pod cannot use %s with the taint %s.", nodes, taint.Key)
+		found = newFinding(model.LayerKubelet, causePressure, "The pod cannot use %s with the taint %s.", nodes, taint.Key)
 	case kindOf(taint) == cordoned:
 		found = scheduler(causeCordoned, "The pod cannot use %s with the taint %s.", nodes, taint.Key)
 	default:

@@ -178,7 +178,7 @@ func (q *inquiry) offerEvidence(node *candidate) []finding.Evidence {
 
 func (q *inquiry) explainPluginDown(g group) finding.Finding {
 	first := g.nodes[0]
-	found := newFinding(finding.DevicePlugin, causePluginDown, "The GPU device plugin is down on %s, so the scheduler sees no GPU there.", nodeNames(g.nodes))
+	found := newFinding(model.LayerDevicePlugin, causePluginDown, "The GPU device plugin is down on %s, so the scheduler sees no GPU there.", nodeNames(g.nodes))
 	switch plugin := pluginOn(first); {
 	case plugin != nil && pluginTrouble(plugin) != "":
 		found.Summary = fmt.Sprintf("The GPU device plugin is down on %s: its pod %s/%s %s.", nodeNames(g.nodes), plugin.Namespace, plugin.Name, pluginTrouble(plugin))
@@ -190,7 +190,7 @@ func (q *inquiry) explainPluginDown(g group) finding.Finding {
 }
 
 func (q *inquiry) explainPluginAbsent(g group) finding.Finding {
-	found := newFinding(finding.DevicePlugin, causePluginAbsent,
+	found := newFinding(model.LayerDevicePlugin, causePluginAbsent,
 		"The GPU device plugin has never registered on %s, so the scheduler sees no GPU there.", nodeNames(g.nodes))
 	found.Evidence = perNode(g.nodes, q.offerEvidence)
 	if joined := g.nodes[0].CreationTimestamp; !joined.IsZero() {
@@ -206,7 +206,7 @@ func (q *inquiry) explainUnhealthy(g group) finding.Finding {
 		withheld += node.size(g.resource) - node.Allocatable[g.resource]
 		total += node.size(g.resource)
 	}
-	found := newFinding(finding.DevicePlugin, causeUnhealthy,
+	found := newFinding(model.LayerDevicePlugin, causeUnhealthy,
 		"The device plugin has marked %d of %s on %s unhealthy, which leaves too few for the pod.", withheld, amount(g.resource, total), nodeNames(g.nodes))
 	found.Evidence = perNode(g.nodes, func(node *candidate) []finding.Evidence {
 		evidence := q.offerEvidence(node)
@@ -221,7 +221,7 @@ func (q *inquiry) explainUnhealthy(g group) finding.Finding {
 
 func (q *inquiry) explainFailedGPU(g group) finding.Finding {
 	first := g.nodes[0]
-	found := newFinding(finding.Hardware, causeGPUFailed, "A GPU has failed on %s, which keeps the pod from running there.", nodeNames(g.nodes))
+	found := newFinding(model.LayerHardware, causeGPUFailed, "A GPU has failed on %s, which keeps the pod from running there.", nodeNames(g.nodes))
 	found.Evidence = perNode(g.nodes, func(node *candidate) []finding.Evidence {
 		evidence := q.offerEvidence(node)
 		for _, taint := range node.untolerated {

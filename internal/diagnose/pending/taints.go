@@ -11,6 +11,7 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
+	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
 // stateTaints say what has become of a node, not whom it is for. A toleration is
@@ -182,7 +183,7 @@ func (q *inquiry) explainCordon(g group) finding.Finding {
 }
 
 func (q *inquiry) explainNotReady(g group) finding.Finding {
-	found := newFinding(finding.Kubelet, causeNotReady, "The pod could use %s, which is not ready or cannot be reached.", g.nodes[0].Name)
+	found := newFinding(model.LayerKubelet, causeNotReady, "The pod could use %s, which is not ready or cannot be reached.", g.nodes[0].Name)
 	if len(g.nodes) > 1 {
 		found.Summary = fmt.Sprintf("The pod could use %s, which are not ready or cannot be reached.", nodeNames(g.nodes))
 	}
@@ -199,7 +200,7 @@ func (q *inquiry) explainNotReady(g group) finding.Finding {
 func (q *inquiry) explainPressure(g group) finding.Finding {
 	first := g.nodes[0]
 	pressure := strings.ReplaceAll(strings.TrimPrefix(first.taints(underPressure)[0].Key, "node.kubernetes.io/"), "-", " ")
-	found := newFinding(finding.Kubelet, causePressure, "The kubelet takes no new pods on %s, because of %s.", nodeNames(g.nodes), pressure)
+	found := newFinding(model.LayerKubelet, causePressure, "The kubelet takes no new pods on %s, because of %s.", nodeNames(g.nodes), pressure)
 	found.Evidence = perNode(g.nodes, taintFacts(underPressure))
 	found.Fix = []string{"# The taint lifts by itself once the node has room again. See what fills it:", kubectl("describe", "node", first.Name)}
 	return found

@@ -13,6 +13,7 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
+	"github.com/gpuwitness/gpuwitness/internal/model"
 	"github.com/gpuwitness/gpuwitness/internal/plain"
 )
 
@@ -22,12 +23,12 @@ const (
 	fewFacts = 5
 )
 
-func newFinding(layer finding.Layer, cause, format string, args ...any) finding.Finding {
+func newFinding(layer model.Layer, cause, format string, args ...any) finding.Finding {
 	return finding.Finding{Layer: layer, Cause: cause, Summary: fmt.Sprintf(format, args...)}
 }
 
 func scheduler(cause, format string, args ...any) finding.Finding {
-	return newFinding(finding.Scheduler, cause, format, args...)
+	return newFinding(model.LayerScheduler, cause, format, args...)
 }
 
 // facts returns one piece of evidence, as a list to add to.

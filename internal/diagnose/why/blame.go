@@ -99,19 +99,19 @@ func (f *fault) diagnosis() diagnosis {
 	what := f.Cause + " on " + f.place()
 	switch {
 	case f.is(model.Culprit):
-		return diagnosis{finding.Application, causeOwnFault, "caused " + what + ": the bug is in its own code, not in the hardware.", []string{
+		return diagnosis{model.LayerApplication, causeOwnFault, "caused " + what + ": the bug is in its own code, not in the hardware.", []string{
 			"{logs}",
 			"# To find the kernel at fault, run it with CUDA_LAUNCH_BLOCKING=1, or under compute-sanitizer.",
 			"# The GPU needs no reset.",
 		}}
 	case f.isApplications():
-		return diagnosis{finding.Application, causeNeighbourFault, "lost its work to a neighbour's bug, which raised " + what + ". Under MPS, one client's fault ends them all.", []string{
+		return diagnosis{model.LayerApplication, causeNeighbourFault, "lost its work to a neighbour's bug, which raised " + what + ". Under MPS, one client's fault ends them all.", []string{
 			"# Find the culprit:",
 			seeHistory,
 			"# Give this pod a GPU or a MIG instance of its own, or share by time-slicing.",
 		}}
 	default:
-		return diagnosis{finding.Hardware, causeHardwareFault, "lost its work to the hardware: " + what + ". Its own code is not at fault.", repair(f.Action, f.GPU)}
+		return diagnosis{model.LayerHardware, causeHardwareFault, "lost its work to the hardware: " + what + ". Its own code is not at fault.", repair(f.Action, f.GPU)}
 	}
 }
 
@@ -152,7 +152,7 @@ func (p *podCase) blame(c container, faults []*fault) lead {
 	recovery := p.recoveryAfter(worst)
 	_, isStateKnown := p.Agents[worst.Node]
 	switch {
-	case d.layer != finding.Hardware:
+	case d.layer != model.LayerHardware:
 	case recovery != nil:
 		d.fix = []string{"# The GPU is healthy again, so the node needs nothing now. To see whether it has a record:", seeHistory}
 	case !isStateKnown && p.nodeTrouble(api.NodeGPUProblem) == nil && p.now.Sub(worst.LastSeen) > time.Hour && !worst.LastSeen.IsZero():

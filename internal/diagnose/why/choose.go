@@ -11,8 +11,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
-	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
+	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
 // ErrNotFound says that neither the target nor any trace of it is known.
@@ -213,7 +213,7 @@ func group(leads []lead) (grouped []lead) {
 	places := map[string]int{}
 	for _, l := range leads {
 		key := l.Cause
-		if l.Layer == finding.Hardware && len(l.Fix) > 0 {
+		if l.Layer == model.LayerHardware && len(l.Fix) > 0 {
 			key += l.Fix[0] // each node needs its own repair
 		}
 		if place, ok := places[key]; ok {

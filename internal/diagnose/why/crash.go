@@ -10,6 +10,7 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
+	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
 const (
@@ -169,7 +170,7 @@ func (p *podCase) falselyComplete(c container, blamed lead) lead {
 			"# Make the process exit non-zero on a CUDA error, and 143 on SIGTERM, so that a Job retries it.",
 		},
 	}, blamed.Evidence...)
-	if blamed.Layer == finding.Hardware {
+	if blamed.Layer == model.LayerHardware {
 		l.Fix = append(l.Fix, slices.DeleteFunc(blamed.Fix, isAboutMoving)...)
 	}
 	l.fault, l.at = f, blamed.at

@@ -13,13 +13,14 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
+	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
 // A diagnosis is a finding with blanks for the pod that it is about: {ns}, {pod},
 // {node}, {container}, {image} and {workload}; {logs}, the command that shows the log; and
 // {replace}, the way to get a new pod.
 type diagnosis struct {
-	layer finding.Layer
+	layer model.Layer
 	cause string
 	// says completes a sentence about the pod or container.
 	says string

@@ -12,78 +12,79 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
+	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
 const rejectionIsFinal = "# A rejected pod never runs. A controller makes a new one; a bare pod must be created again."
 
 var pressures = []corev1.NodeConditionType{corev1.NodeMemoryPressure, corev1.NodeDiskPressure, corev1.NodePIDPressure}
 
-var evicted = diagnosis{finding.Kubelet, "evicted-node-pressure", "was evicted because node {node} ran short of {what}.", nil}
+var evicted = diagnosis{model.LayerKubelet, "evicted-node-pressure", "was evicted because node {node} ran short of {what}.", nil}
 
 // failureSignatures match the reason and message of a pod that the kubelet refused or stopped.
 var failureSignatures = []signature{
 	{anyOf(`Allocate failed.*(` + lostGPU + `)`), diagnosis{
-		finding.Hardware, "gpu-lost", "was rejected by node {node}: one of its GPUs is lost, and that makes the device plugin fail every allocation there.",
+		model.LayerHardware, "gpu-lost", "was rejected by node {node}: one of its GPUs is lost, and that makes the device plugin fail every allocation there.",
 		[]string{"kubectl cordon {node}", "# Then drain the node, and reboot it.", "kubectl drain {node} --ignore-daemonsets --delete-emptydir-data", rejectionIsFinal},
 	}},
 	{anyOf(`no healthy devices present`, `no longer healthy`), diagnosis{
-		finding.DevicePlugin, "no-healthy-gpu", "was rejected by node {node}: the device plugin offered no healthy GPU for it, because the plugin was down or had marked them unhealthy.",
+		model.LayerDevicePlugin, "no-healthy-gpu", "was rejected by node {node}: the device plugin offered no healthy GPU for it, because the plugin was down or had marked them unhealthy.",
 		[]string{seePlugin, "# Read the plugin's log. It takes a GPU back only when it restarts.", rejectionIsFinal},
 	}},
 	{anyOf(`cannot allocate unregistered device`, `unknown Device Plugin`), diagnosis{pluginDown.layer, pluginDown.cause, "was rejected by node {node}: its device plugin was down, or had not registered.", append(slices.Clone(pluginDown.fix), rejectionIsFinal)}},
 	{anyOf(`requested number of devices unavailable`, `^OutOf[\w.-]+/`), diagnosis{
-		finding.DevicePlugin, "no-free-gpu", "was rejected by node {node}, which had too few free devices for it.",
+		model.LayerDevicePlugin, "no-free-gpu", "was rejected by node {node}, which had too few free devices for it.",
 		[]string{"# If the pod sets nodeName, it goes round the scheduler: select the node by a label instead.", "kubectl describe node {node}", rejectionIsFinal},
 	}},
 	{anyOf(`TopologyAffinityError`, `Topology locality`, `SMTAlignmentError`), diagnosis{
-		finding.Kubelet, "topology-affinity", "was rejected by node {node}: its CPUs, memory and GPUs cannot be aligned as the kubelet's policy demands, which the scheduler does not check.",
+		model.LayerKubelet, "topology-affinity", "was rejected by node {node}: its CPUs, memory and GPUs cannot be aligned as the kubelet's policy demands, which the scheduler does not check.",
 		[]string{"# Ask for no more than one NUMA node has, in whole cores, or relax the kubelet's topologyManagerPolicy.", rejectionIsFinal},
 	}},
 	{anyOf(`Allocate failed due to.*(device|rpc|nvml|nvidia|gpu)`), diagnosis{
-		finding.DevicePlugin, "allocation-failed", "was rejected by node {node}: the device plugin failed to allocate its GPU.",
+		model.LayerDevicePlugin, "allocation-failed", "was rejected by node {node}: the device plugin failed to allocate its GPU.",
 		[]string{seePlugin, "# Read the plugin's log.", rejectionIsFinal},
 	}},
 	{anyOf(`exceeds the (total )?limit`, `exceeded its local ephemeral storage limit`), diagnosis{
-		finding.Kubelet, "evicted-storage-limit", "was evicted for writing more to local disk than its own limit allows.",
+		model.LayerKubelet, "evicted-storage-limit", "was evicted for writing more to local disk than its own limit allows.",
 		[]string{"# Raise its ephemeral-storage limit or the emptyDir's sizeLimit, or put models and caches on a volume."},
 	}},
 	{anyOf(`^Evicted`, `node was low on resource`, `node had condition`), evicted},
 	{anyOf(`^Preempt(ing|ed)`), preempted},
-	{anyOf(`^DeadlineExceeded`), diagnosis{finding.Kubelet, "deadline-exceeded", "was stopped because it ran for longer than its activeDeadlineSeconds.", []string{
+	{anyOf(`^DeadlineExceeded`), diagnosis{model.LayerKubelet, "deadline-exceeded", "was stopped because it ran for longer than its activeDeadlineSeconds.", []string{
 		"# Raise activeDeadlineSeconds, or find where it hung.", "{logs}",
 	}}},
-	{anyOf(`^(Node)?Shutdown`, `node shutdown`, `node is shutting down`), diagnosis{finding.Kubelet, "node-shutdown", "was stopped because node {node} shut down, as when a spot instance is taken back.", []string{
+	{anyOf(`^(Node)?Shutdown`, `node shutdown`, `node is shutting down`), diagnosis{model.LayerKubelet, "node-shutdown", "was stopped because node {node} shut down, as when a spot instance is taken back.", []string{
 		"kubectl events -n default --for node/{node}",
 	}}},
 	{anyOf(`^NodeLost`), unreachable},
-	{anyOf(`^OutOf`, `^NodeAffinity`, `^UnexpectedAdmissionError`, `Pod was rejected`), diagnosis{finding.Kubelet, "rejected", "was rejected by the kubelet of node {node}.", []string{
+	{anyOf(`^OutOf`, `^NodeAffinity`, `^UnexpectedAdmissionError`, `Pod was rejected`), diagnosis{model.LayerKubelet, "rejected", "was rejected by the kubelet of node {node}.", []string{
 		"# If the pod sets nodeName, it goes round the scheduler: select the node by a label instead.", rejectionIsFinal,
 	}}},
 }
 
 var (
-	preempted = diagnosis{finding.Scheduler, "preempted", "was preempted, to make room for a pod of higher priority.", []string{
+	preempted = diagnosis{model.LayerScheduler, "preempted", "was preempted, to make room for a pod of higher priority.", []string{
 		"kubectl get priorityclasses", "# Give it a higher priorityClassName, or add capacity.",
 	}}
-	unreachable = diagnosis{finding.Kubelet, "node-unreachable", "is on node {node}, which has stopped reporting, so its status is stale and it cannot be stopped.", []string{
+	unreachable = diagnosis{model.LayerKubelet, "node-unreachable", "is on node {node}, which has stopped reporting, so its status is stale and it cannot be stopped.", []string{
 		"kubectl describe node {node}",
 		"# Bring the node back. Only if it is certainly powered off, release its pods and volumes:",
 		"kubectl taint node {node} node.kubernetes.io/out-of-service=nodeshutdown:NoExecute",
 	}}
-	readmission = diagnosis{finding.Kubelet, "rejected-after-restart", "was already running, and was rejected when node {node} or its kubelet restarted and checked its GPUs before the device plugin was back.", []string{
+	readmission = diagnosis{model.LayerKubelet, "rejected-after-restart", "was already running, and was rejected when node {node} or its kubelet restarted and checked its GPUs before the device plugin was back.", []string{
 		rejectionIsFinal, "# Drain GPU nodes before restarting their kubelets.",
 	}}
 
 	// disruptions go by the reason of the condition DisruptionTarget.
 	disruptions = map[string]diagnosis{
 		corev1.PodReasonPreemptionByScheduler: preempted,
-		"EvictionByEvictionAPI": {finding.Kubelet, "evicted-by-request", "was evicted on request, as by a drain, an autoscaler or a descheduler.", []string{
+		"EvictionByEvictionAPI": {model.LayerKubelet, "evicted-by-request", "was evicted on request, as by a drain, an autoscaler or a descheduler.", []string{
 			"kubectl events -n default --for node/{node}", "# A PodDisruptionBudget can hold such evictions back.",
 		}},
-		"DeletionByTaintManager": {finding.Kubelet, "evicted-by-taint", "was deleted because node {node} has a NoExecute taint that it does not tolerate.", []string{
+		"DeletionByTaintManager": {model.LayerKubelet, "evicted-by-taint", "was deleted because node {node} has a NoExecute taint that it does not tolerate.", []string{
 			"kubectl get node {node} -o jsonpath='{.spec.taints}'",
 		}},
-		"DeletionByPodGC": {finding.Kubelet, "node-gone", "was deleted because its node, {node}, is gone or out of service.", []string{"kubectl get node {node}"}},
+		"DeletionByPodGC": {model.LayerKubelet, "node-gone", "was deleted because its node, {node}, is gone or out of service.", []string{"kubectl get node {node}"}},
 	}
 
 	shortOf = regexp.MustCompile(`low on resource: \[?([\w-]+)|had condition: \[?(\w+)Pressure`)
@@ -103,7 +104,7 @@ func (p *podCase) podFailure() []lead {
 		return p.disruption()
 	case d.cause == evicted.cause:
 		return []lead{p.about(underPressure(text), append(p.nodeTrouble(pressures...), said)...)}
-	case d.layer != finding.DevicePlugin:
+	case d.layer != model.LayerDevicePlugin:
 		return []lead{p.about(d, said)}
 	}
 	plugin := p.about(d, append(p.nodeTrouble(api.NodePluginProblem, api.NodeGPUProblem), said)...)
@@ -161,7 +162,7 @@ func (p *podCase) disruption() []lead {
 	}
 	said := fact(condition.LastTransitionTime.Time, "The pod has the condition DisruptionTarget (%s): %s", condition.Reason, quote(condition.Message))
 	if remedy := newest(p.podEvents, api.ReasonEvicted); remedy != nil {
-		l := p.about(diagnosis{finding.Kubelet, "evicted-by-remedy", "was evicted by gpuwitness, because of a GPU fault.", []string{seeHistory}}, told(remedy), said)
+		l := p.about(diagnosis{model.LayerKubelet, "evicted-by-remedy", "was evicted by gpuwitness, because of a GPU fault.", []string{seeHistory}}, told(remedy), said)
 		l.standing = past // the fault is the cause
 		return []lead{l}
 	}

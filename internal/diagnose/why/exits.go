@@ -9,6 +9,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
+	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
 // A process that a signal ends exits with 128 and the signal's number.
@@ -21,34 +22,34 @@ const (
 const causeHostOOM = "host-out-of-memory"
 
 var byCode = map[int32]diagnosis{
-	0: {finding.Application, "exited-zero", "ran to its end and exited 0, and the kubelet restarts it because the pod's restartPolicy is Always. Nothing failed.", []string{
+	0: {model.LayerApplication, "exited-zero", "ran to its end and exited 0, and the kubelet restarts it because the pod's restartPolicy is Always. Nothing failed.", []string{
 		"# Give it a command that keeps running, or run it as a Job.",
 		"{logs}",
 	}},
-	126: {finding.Application, "not-executable", "cannot run its command: the file is there, but is not executable.", []string{
+	126: {model.LayerApplication, "not-executable", "cannot run its command: the file is there, but is not executable.", []string{
 		"{logs}",
 		"# Check the file's mode and its #! line in the image, and that its volume is not mounted noexec.",
 	}},
-	127: {finding.Application, "command-not-found", "cannot find its command, or a library that the command needs.", []string{
+	127: {model.LayerApplication, "command-not-found", "cannot find its command, or a library that the command needs.", []string{
 		"{logs}",
 		"# Check the container's command and PATH against the image {image}.",
 	}},
-	128 + 4: {finding.Application, "illegal-instruction", "died of SIGILL (exit code 132): it was built for another CPU than that of node {node}.", []string{
+	128 + 4: {model.LayerApplication, "illegal-instruction", "died of SIGILL (exit code 132): it was built for another CPU than that of node {node}.", []string{
 		"# Rebuild it without the missing extension, such as AVX-512, or select nodes that have it.",
 		"{logs}",
 	}},
-	128 + 6: {finding.Application, "aborted", "aborted itself (SIGABRT, exit code 134), as after a failed assertion or an uncaught C++ exception.", []string{"{logs}"}},
-	128 + 7: {finding.Application, "bus-error", "died of SIGBUS (exit code 135), which mostly means that /dev/shm is full.", []string{shmFix, "{logs}"}},
-	exitKilled: {finding.Kubelet, "killed", "was killed with SIGKILL (exit code 137), and nothing says by what: it is not marked OOMKilled, and no probe is known to have failed.", []string{
+	128 + 6: {model.LayerApplication, "aborted", "aborted itself (SIGABRT, exit code 134), as after a failed assertion or an uncaught C++ exception.", []string{"{logs}"}},
+	128 + 7: {model.LayerApplication, "bus-error", "died of SIGBUS (exit code 135), which mostly means that /dev/shm is full.", []string{shmFix, "{logs}"}},
+	exitKilled: {model.LayerKubelet, "killed", "was killed with SIGKILL (exit code 137), and nothing says by what: it is not marked OOMKilled, and no probe is known to have failed.", []string{
 		"# The runtime can miss an OOM kill of a child process. The kernel logs every one; on node {node}: dmesg -T | grep -i 'killed process'",
 		"# Otherwise look for a restart of the runtime, or a person: journalctl -u kubelet -u containerd",
 		"{logs}",
 	}},
-	exitSegfault: {finding.Application, "segfault", "crashed with a segmentation fault (exit code 139), which is a bad address on the CPU, not on the GPU.", []string{
+	exitSegfault: {model.LayerApplication, "segfault", "crashed with a segmentation fault (exit code 139), which is a bad address on the CPU, not on the GPU.", []string{
 		"{logs}",
 		"# Suspect native libraries that do not match each other. For Python, PYTHONFAULTHANDLER=1 prints where it died.",
 	}},
-	exitTerminated: {finding.Kubelet, "terminated", "was told to stop with SIGTERM, and nothing says by what. It did not crash.", []string{
+	exitTerminated: {model.LayerKubelet, "terminated", "was told to stop with SIGTERM, and nothing says by what. It did not crash.", []string{
 		"# Look for a rollout, a drain, a failed probe or a node shutdown at that time.",
 		"kubectl -n {ns} events --for pod/{pod}",
 		"{logs}",
@@ -58,10 +59,10 @@ var byCode = map[int32]diagnosis{
 const shmFix = "# A pod's /dev/shm has 64 MiB. Mount an emptyDir with `medium: Memory` there, and leave room for it in the memory limit."
 
 var (
-	crashLoop = diagnosis{finding.Application, "crash-loop", "keeps exiting, and its status no longer says how. It may only lack a command that keeps running.", []string{
+	crashLoop = diagnosis{model.LayerApplication, "crash-loop", "keeps exiting, and its status no longer says how. It may only lack a command that keeps running.", []string{
 		"kubectl -n {ns} logs {pod} -c {container} --tail=100 --previous",
 	}}
-	nodeRestarted = diagnosis{finding.Kubelet, "node-restarted", "was lost when node {node}, or its container runtime, restarted. It did not exit by itself.", []string{
+	nodeRestarted = diagnosis{model.LayerKubelet, "node-restarted", "was lost when node {node}, or its container runtime, restarted. It did not exit by itself.", []string{
 		"kubectl events -n default --for node/{node}",
 	}}
 )
@@ -75,9 +76,9 @@ func (p *podCase) byExitCode(r run, ended *corev1.ContainerStateTerminated) lead
 	case code != exitKilled && code != exitSegfault && p.saysStopped(c, ended):
 		d, isKnown = byCode[exitTerminated], true
 	case !isKnown && c.isInit:
-		d = diagnosis{finding.Application, "init-container-failed", fmt.Sprintf("exited with code %d, so the pod cannot start.", code), []string{"{logs}"}}
+		d = diagnosis{model.LayerApplication, "init-container-failed", fmt.Sprintf("exited with code %d, so the pod cannot start.", code), []string{"{logs}"}}
 	case !isKnown:
-		d = diagnosis{finding.Application, "exit-error", fmt.Sprintf("exited by itself with code %d. Its log should say why.", code), []string{"{logs}"}}
+		d = diagnosis{model.LayerApplication, "exit-error", fmt.Sprintf("exited by itself with code %d. Its log should say why.", code), []string{"{logs}"}}
 	}
 	l := p.aboutContainer(c, d)
 	l.mayFollow = !isKnown && !c.isInit && d.cause != nodeRestarted.cause || slices.Contains([]string{"killed", "terminated", "aborted"}, d.cause)
@@ -112,12 +113,12 @@ func (p *podCase) nodeEventsDuring(r run, reasons ...string) (evidence []finding
 func (p *podCase) hostOOM(c container) lead {
 	limit, hasLimit := c.Resources.Limits[corev1.ResourceMemory]
 	if !hasLimit {
-		return p.aboutContainer(c, diagnosis{finding.Kubelet, causeHostOOM, "was killed by the kernel for lack of host memory (OOMKilled), not of GPU memory. It has no memory limit of its own, so the node or the pod ran out.", []string{
+		return p.aboutContainer(c, diagnosis{model.LayerKubelet, causeHostOOM, "was killed by the kernel for lack of host memory (OOMKilled), not of GPU memory. It has no memory limit of its own, so the node or the pod ran out.", []string{
 			"# Give it a memory request of what it really uses, so that the scheduler leaves it room.",
 			"kubectl describe node {node}",
 		}}, p.nodeTrouble(corev1.NodeMemoryPressure)...)
 	}
-	return p.aboutContainer(c, diagnosis{finding.Application, causeHostOOM, fmt.Sprintf("was killed by the kernel for lack of host memory (OOMKilled), not of GPU memory. Its limit is %s.", &limit), []string{
+	return p.aboutContainer(c, diagnosis{model.LayerApplication, causeHostOOM, fmt.Sprintf("was killed by the kernel for lack of host memory (OOMKilled), not of GPU memory. Its limit is %s.", &limit), []string{
 		"# Raise resources.limits.memory of container {container}, or use less: data-loader workers, pinned memory and /dev/shm all count.",
 		"# A larger GPU will not help.",
 	}}, p.nodeTrouble(corev1.NodeMemoryPressure)...)

@@ -74,7 +74,7 @@ func (p *podCase) stateEvents() map[string]*corev1.Event {
 // the crashes that it causes, but after the fault that broke it.
 func (p *podCase) addGPUStates() {
 	for _, l := range p.gpuStates() {
-		isExplained := slices.ContainsFunc(p.leads, func(other lead) bool { return other.Layer == finding.Hardware && other.standing == current })
+		isExplained := slices.ContainsFunc(p.leads, func(other lead) bool { return other.Layer == model.LayerHardware && other.standing == current })
 		switch {
 		case capacity.IsFinished(p.pod) && (isExplained || l.Cause != causeGPUFailed || l.at.After(p.endedAt())):
 		case l.Cause == causeGPUFailed && !isExplained:
@@ -120,7 +120,7 @@ func (p *podCase) gpuStates() (leads []lead) {
 		for _, allocated := range c.status.AllocatedResourcesStatus {
 			i := slices.IndexFunc(allocated.Resources, func(r corev1.ResourceHealth) bool { return r.Health == corev1.ResourceHealthStatusUnhealthy })
 			if i >= 0 && len(leads) == 0 {
-				leads = append(leads, p.aboutContainer(c, diagnosis{finding.DevicePlugin, "gpu-marked-unhealthy", "holds a device that the device plugin of node {node} has marked unhealthy.", []string{
+				leads = append(leads, p.aboutContainer(c, diagnosis{model.LayerDevicePlugin, "gpu-marked-unhealthy", "holds a device that the device plugin of node {node} has marked unhealthy.", []string{
 					seeHistory, move, "{replace}",
 				}}, fact(time.Time{}, "The pod's status has %s as Unhealthy.", allocated.Resources[i].ResourceID)))
 			}
@@ -176,7 +176,7 @@ func (p *podCase) isReady() bool {
 
 func (p *podCase) onSickGPU(name, uuid string, isFailed bool, action string, evidence finding.Evidence) lead {
 	if isFailed {
-		return p.about(diagnosis{finding.Hardware, causeGPUFailed, "has " + name + " of node {node}, which has failed.", repair(action, uuid)}, evidence)
+		return p.about(diagnosis{model.LayerHardware, causeGPUFailed, "has " + name + " of node {node}, which has failed.", repair(action, uuid)}, evidence)
 	}
-	return p.about(diagnosis{finding.Hardware, "gpu-degraded", "has " + name + " of node {node}, which still works but is degraded.", repair(action, uuid)}, evidence)
+	return p.about(diagnosis{model.LayerHardware, "gpu-degraded", "has " + name + " of node {node}, which still works but is degraded.", repair(action, uuid)}, evidence)
 }

@@ -10,9 +10,9 @@ import (
 
 	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
-	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
 	"github.com/gpuwitness/gpuwitness/internal/inject/wiring"
+	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
 // addHarm adds what is wrong with a pod that lives on: its GPU, its current runs
@@ -82,7 +82,7 @@ func (p *podCase) unready() []lead {
 		}
 		for _, event := range slices.Backward(p.podEvents) {
 			if named := containerOf(event); event.Reason == "Unhealthy" && (named == "" || named == c.Name) && (run{start: c.status.State.Running.StartedAt.Time}).covers(lastSeen(event)) {
-				return []lead{p.aboutContainer(c, diagnosis{finding.Application, "not-ready", "is running, but does not pass its probe yet.", []string{"{logs}"}}, told(event))}
+				return []lead{p.aboutContainer(c, diagnosis{model.LayerApplication, "not-ready", "is running, but does not pass its probe yet.", []string{"{logs}"}}, told(event))}
 			}
 		}
 	}
@@ -98,12 +98,12 @@ func (p *podCase) probeAdvice(c container) (leads []lead) {
 	silent := newest(p.podEvents, api.ReasonProbeSilent)
 	switch {
 	case !wired.Liveness && silent == nil:
-		leads = append(leads, p.aboutContainer(c, diagnosis{finding.Application, "no-probe", "has no gpuwitness liveness probe, so a GPU fault will not restart it.", []string{
+		leads = append(leads, p.aboutContainer(c, diagnosis{model.LayerApplication, "no-probe", "has no gpuwitness liveness probe, so a GPU fault will not restart it.", []string{
 			"# Add the probe to its manifest:", "kubectl gpuwitness add-probe < MANIFEST",
 		}}, fact(time.Time{}, "Container %s has a GPU, and no livenessProbe that asks the agent.", c.Name)))
 	case len(wired.Flaws) > 0:
 		flaw := wired.Flaws[0]
-		l := p.aboutContainer(c, diagnosis{finding.Application, "probe-miswired", "has the gpuwitness probe, but", nil})
+		l := p.aboutContainer(c, diagnosis{model.LayerApplication, "probe-miswired", "has the gpuwitness probe, but", nil})
 		l.Summary += " " + flaw.Problem + "."
 		for _, flaw := range wired.Flaws {
 			l.Evidence, l.Fix = append(l.Evidence, fact(time.Time{}, "In container %s, %s.", c.Name, flaw.Problem)), append(l.Fix, "# "+quote(flaw.Fix))
@@ -111,7 +111,7 @@ func (p *podCase) probeAdvice(c container) (leads []lead) {
 		leads = append(leads, l)
 	}
 	if silent != nil && (containerOf(silent) == c.Name || containerOf(silent) == "" && (wired.Liveness || wired.Readiness || c.Name == p.mainContainer().Name)) {
-		leads = slices.Insert(leads, 0, p.aboutContainer(c, diagnosis{finding.Application, "probe-silent", "has the gpuwitness probe, but that never reaches the agent, so a GPU fault will not restart it.", []string{
+		leads = slices.Insert(leads, 0, p.aboutContainer(c, diagnosis{model.LayerApplication, "probe-silent", "has the gpuwitness probe, but that never reaches the agent, so a GPU fault will not restart it.", []string{
 			check, "# A NetworkPolicy or a service mesh may block the way to port 9479 of the node.",
 		}}, told(silent)))
 	}
@@ -123,7 +123,7 @@ func (p *podCase) probeAdvice(c container) (leads []lead) {
 }
 
 var claimUnlisted = diagnosis{
-	finding.Kubelet, "dra-not-listed", "has a DRA claim that the kubelet of node {node} may not list to the agent. A failed GPU can then leave it ready.",
+	model.LayerKubelet, "dra-not-listed", "has a DRA claim that the kubelet of node {node} may not list to the agent. A failed GPU can then leave it ready.",
 	[]string{"# Upgrade the node to Kubernetes 1.34, or turn on the kubelet's feature gate KubeletPodResourcesDynamicResources.", "kubectl get node {node}"},
 }
 

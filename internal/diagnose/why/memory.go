@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
+	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
 const amount = `([\d.]+) (bytes|[KMG]iB)`
@@ -72,7 +73,7 @@ func (p *podCase) whoseMemory(c container, line string, said finding.Evidence) l
 		}
 	}
 	return p.aboutContainer(c, diagnosis{
-		finding.Application, "gpu-memory-taken",
+		model.LayerApplication, "gpu-memory-taken",
 		fmt.Sprintf("ran out of GPU memory because something else held about %.1f GiB of the GPU's %.1f GiB: %s.", others, total, who),
 		[]string{
 			"# See what else holds memory; on node {node}: nvidia-smi",

@@ -10,8 +10,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
-	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
+	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
 // age puts in the past the failures that a workload has got over: those before its
@@ -73,7 +73,7 @@ func inOrderOfFailure(leads []lead) []lead {
 		}
 	}
 	slices.SortStableFunc(firsts, func(a, b lead) int {
-		return cmp.Or(compareFalseFirst(isSymptom(a), isSymptom(b)), compareFalseFirst(a.at.IsZero() && a.Layer != finding.Hardware, b.at.IsZero() && b.Layer != finding.Hardware), brokeAt(a).Compare(brokeAt(b)))
+		return cmp.Or(compareFalseFirst(isSymptom(a), isSymptom(b)), compareFalseFirst(a.at.IsZero() && a.Layer != model.LayerHardware, b.at.IsZero() && b.Layer != model.LayerHardware), brokeAt(a).Compare(brokeAt(b)))
 	})
 	if len(firsts) < 2 {
 		return append(firsts, rest...)

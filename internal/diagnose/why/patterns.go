@@ -87,7 +87,7 @@ func underManyWorkloads(l lead, faults []*fault) lead {
 	f := l.fault
 	node := show.Quote(cmp.Or(f.Node, "NODE"))
 	l.Finding = finding.Finding{
-		Layer: finding.Hardware, Cause: "gpu-faults-many-workloads", Pods: l.Pods, Evidence: hits(faults),
+		Layer: model.LayerHardware, Cause: "gpu-faults-many-workloads", Pods: l.Pods, Evidence: hits(faults),
 		Summary: fmt.Sprintf("Pod %s had %s on %s. That is usually a bug, but %d workloads have faulted on this GPU and on no other, so suspect the GPU.", f.who.Pod, f.Cause, f.place(), len(faults)),
 		Fix:     []string{"kubectl cordon " + node, "kubectl gpuwitness history --node " + node, "# Test the GPU once it is idle; on the node: dcgmi diag -r 3"},
 	}

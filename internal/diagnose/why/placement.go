@@ -9,17 +9,18 @@ import (
 
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
+	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
 const requestGPU = "# Give container {container} a GPU: resources.limits: {nvidia.com/gpu: 1}"
 
 var (
-	misplaced = diagnosis{finding.Scheduler, "misplaced", "asks for no GPU, so it was put on node {node}, which has none. A toleration allows a GPU node, but does not ask for one.", []string{requestGPU}}
-	noRequest = diagnosis{finding.Application, "no-gpu-request", "found no GPU because it asks for none. A container sees only the GPUs that it requests itself.", []string{requestGPU}}
-	gpuHidden = diagnosis{finding.Application, "gpu-hidden", "has a GPU, but its own environment hides it.", []string{
+	misplaced = diagnosis{model.LayerScheduler, "misplaced", "asks for no GPU, so it was put on node {node}, which has none. A toleration allows a GPU node, but does not ask for one.", []string{requestGPU}}
+	noRequest = diagnosis{model.LayerApplication, "no-gpu-request", "found no GPU because it asks for none. A container sees only the GPUs that it requests itself.", []string{requestGPU}}
+	gpuHidden = diagnosis{model.LayerApplication, "gpu-hidden", "has a GPU, but its own environment hides it.", []string{
 		"# Remove the variable from container {container}. The device plugin chooses the GPUs.",
 	}}
-	noRuntimeClass = diagnosis{finding.Kubelet, "runtime-class-missing", "cannot reach the NVIDIA driver, probably because the pod names no runtime class and the default runtime of node {node} is not NVIDIA's.", []string{
+	noRuntimeClass = diagnosis{model.LayerKubelet, "runtime-class-missing", "cannot reach the NVIDIA driver, probably because the pod names no runtime class and the default runtime of node {node} is not NVIDIA's.", []string{
 		"kubectl get runtimeclass",
 		"# If nvidia is listed, set `runtimeClassName: nvidia` in the pod's spec.",
 	}}

@@ -11,6 +11,7 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/pending"
+	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
 // A podCase is the inquiry into one pod.
@@ -155,7 +156,7 @@ func (p *podCase) ruleOut() {
 	case p.node == nil && node != "" && p.Now.IsZero():
 		p.unread = append(p.unread, "node "+node+": not in the file")
 	}
-	if p.usesGPU() && !slices.ContainsFunc(p.leads, func(l lead) bool { return l.fault != nil || l.Layer == finding.Hardware }) {
+	if p.usesGPU() && !slices.ContainsFunc(p.leads, func(l lead) bool { return l.fault != nil || l.Layer == model.LayerHardware }) {
 		p.ruledOut = append(p.ruledOut, p.noFault()...)
 	}
 }

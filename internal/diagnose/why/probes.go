@@ -10,24 +10,25 @@ import (
 
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
 	"github.com/gpuwitness/gpuwitness/internal/inject/wiring"
+	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
 var (
-	startupKill = diagnosis{finding.Kubelet, "startup-probe-kill", "was killed by its startup probe before it had come up. It did not crash.", []string{
+	startupKill = diagnosis{model.LayerKubelet, "startup-probe-kill", "was killed by its startup probe before it had come up. It did not crash.", []string{
 		"# If it is only slow, as in loading a model, raise the startupProbe's failureThreshold. If not, check the probe's port and path.",
 		"{logs}",
 	}}
-	livenessKill = diagnosis{finding.Kubelet, "liveness-probe-kill", "was killed by its liveness probe. It did not crash.", []string{
+	livenessKill = diagnosis{model.LayerKubelet, "liveness-probe-kill", "was killed by its liveness probe. It did not crash.", []string{
 		"# If it was still starting, add a startupProbe. If it was busy, raise timeoutSeconds or failureThreshold.",
 		"{logs}",
 	}}
-	drillKill = diagnosis{finding.Kubelet, "drill", "was stopped by a drill that an operator ran. No real fault was behind it.", []string{
+	drillKill = diagnosis{model.LayerKubelet, "drill", "was stopped by a drill that an operator ran. No real fault was behind it.", []string{
 		"# Nothing needs to be done.",
 	}}
-	bystanderKill = diagnosis{finding.Kubelet, "probe-fails-on-any", "was killed by its probe for a GPU fault that did it no known harm, because the probe fails on any Xid.", []string{
+	bystanderKill = diagnosis{model.LayerKubelet, "probe-fails-on-any", "was killed by its probe for a GPU fault that did it no known harm, because the probe fails on any Xid.", []string{
 		"# Remove fail-on=any from the probe. On a shared GPU, neighbours restart each other with it.",
 	}}
-	outageKill = diagnosis{finding.Kubelet, "agent-unreachable-kill", "was killed because its httpGet probe could not reach the gpuwitness agent. No GPU fault was reported.", []string{
+	outageKill = diagnosis{model.LayerKubelet, "agent-unreachable-kill", "was killed because its httpGet probe could not reach the gpuwitness agent. No GPU fault was reported.", []string{
 		"kubectl gpuwitness status",
 		"# Use the exec probe, which passes while the agent is away: `kubectl gpuwitness add-probe` adds it.",
 	}}

@@ -6,7 +6,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
+	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
 // reasonRestartingAll marks an end that the kubelet made up, with exit code 137 and
@@ -14,7 +14,7 @@ import (
 const reasonRestartingAll = "RestartingAllContainers"
 
 var restartedWithPod = diagnosis{
-	finding.Kubelet, "restarted-with-pod",
+	model.LayerKubelet, "restarted-with-pod",
 	"was stopped so that the whole pod could start again, as a RestartAllContainers rule asks when a container exits. Its exit code 137 only stands for that.",
 	[]string{
 		"# The cause is the exit of the container that has the rule. The pod keeps its GPUs, and its init containers run again.",

@@ -11,51 +11,52 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
+	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
 // sandboxReasons are the Events of a pod that the kubelet cannot prepare.
 var sandboxReasons = []string{"FailedCreatePodSandBox", "FailedMount", "FailedAttachVolume", "FailedMapVolume", "FailedPrepareDynamicResources", "NetworkNotReady"}
 
 var (
-	wrongPlatform = diagnosis{finding.Application, "wrong-platform", "has an image, {image}, that was not built for the CPU of node {node}.", []string{
+	wrongPlatform = diagnosis{model.LayerApplication, "wrong-platform", "has an image, {image}, that was not built for the CPU of node {node}.", []string{
 		"kubectl get node {node} -L kubernetes.io/arch",
 		"# Use an image for that architecture.",
 	}}
-	pluginDown = diagnosis{finding.DevicePlugin, "device-plugin-down", "cannot have its GPU: the device plugin on node {node} is down, or has not registered.", []string{
+	pluginDown = diagnosis{model.LayerDevicePlugin, "device-plugin-down", "cannot have its GPU: the device plugin on node {node} is down, or has not registered.", []string{
 		seePlugin,
 		"# Read the plugin's log, and delete its pod.",
 	}}
-	pullFailed = diagnosis{finding.Kubelet, "image-pull-failed", "cannot start, because node {node} cannot pull the image {image}.", []string{
+	pullFailed = diagnosis{model.LayerKubelet, "image-pull-failed", "cannot start, because node {node} cannot pull the image {image}.", []string{
 		"kubectl -n {ns} events --for pod/{pod}",
 		"# Check the image's name, and that the node can reach its registry.",
 	}}
-	startFailed = diagnosis{finding.Kubelet, "start-failed", "cannot be started by the container runtime of node {node}.", []string{
+	startFailed = diagnosis{model.LayerKubelet, "start-failed", "cannot be started by the container runtime of node {node}.", []string{
 		"kubectl -n {ns} describe pod {pod}",
 	}}
-	configError = diagnosis{finding.Kubelet, "container-config", "cannot be created as it is configured.", []string{
+	configError = diagnosis{model.LayerKubelet, "container-config", "cannot be created as it is configured.", []string{
 		"# Create the Secret or ConfigMap that the message names, or correct the pod. The kubelet keeps trying.",
 	}}
 )
 
 var pullSignatures = []signature{
-	{anyOf(`toomanyrequests`, `too many requests`, `rate limit`, `pull QPS exceeded`), diagnosis{finding.Kubelet, "image-rate-limited", "cannot start, because pulls of the image {image} have hit a rate limit.", []string{
+	{anyOf(`toomanyrequests`, `too many requests`, `rate limit`, `pull QPS exceeded`), diagnosis{model.LayerKubelet, "image-rate-limited", "cannot start, because pulls of the image {image} have hit a rate limit.", []string{
 		"# Pull with an account (imagePullSecrets), or through a mirror. The kubelet keeps trying.",
 	}}},
 	{anyOf(`no match for platform`, `no matching manifest for`), wrongPlatform},
 	{anyOf(`unauthorized`, `authorization failed`, `authentication required`, `access denied`, `\bdenied:`, `403 Forbidden`, `no basic auth credentials`, `insufficient_scope`), diagnosis{
-		finding.Kubelet, "image-unauthorized", "cannot start, because the registry refuses access to the image {image}. Some registries say that of a misspelt name too.", []string{
+		model.LayerKubelet, "image-unauthorized", "cannot start, because the registry refuses access to the image {image}. Some registries say that of a misspelt name too.", []string{
 			"kubectl -n {ns} get pod {pod} -o jsonpath='{.spec.imagePullSecrets}'",
 			"# Check the name. Then give the pod an imagePullSecret for that registry, in namespace {ns}.",
 		},
 	}},
 	{anyOf(`: not found`, `404 Not Found`, `manifest unknown`, `name unknown`, `code = NotFound`, `manifest for .* not found`), diagnosis{
-		finding.Kubelet, "image-not-found", "cannot start, because the registry has no image {image}.", []string{"# Correct the image's name or tag, or push it."},
+		model.LayerKubelet, "image-not-found", "cannot start, because the registry has no image {image}.", []string{"# Correct the image's name or tag, or push it."},
 	}},
-	{anyOf(`ErrImageNeverPull`), diagnosis{finding.Kubelet, "image-not-found", "cannot start, because node {node} does not have the image {image}, and its imagePullPolicy is Never.", []string{
+	{anyOf(`ErrImageNeverPull`), diagnosis{model.LayerKubelet, "image-not-found", "cannot start, because node {node} does not have the image {image}, and its imagePullPolicy is Never.", []string{
 		"# Load the image onto the node, or change the imagePullPolicy.",
 	}}},
-	{anyOf(`InvalidImageName`, `invalid reference format`), diagnosis{finding.Kubelet, "image-name-invalid", "cannot start, because {image} is not a valid name for an image.", []string{"# Correct the image's name."}}},
-	{anyOf(`no space left on device`), diagnosis{finding.Kubelet, "image-disk-full", "cannot start, because the disk of node {node} has no room for the image {image}.", []string{
+	{anyOf(`InvalidImageName`, `invalid reference format`), diagnosis{model.LayerKubelet, "image-name-invalid", "cannot start, because {image} is not a valid name for an image.", []string{"# Correct the image's name."}}},
+	{anyOf(`no space left on device`), diagnosis{model.LayerKubelet, "image-disk-full", "cannot start, because the disk of node {node} has no room for the image {image}.", []string{
 		"# Give the node a larger disk, or use a smaller image.",
 	}}},
 }
@@ -64,32 +65,32 @@ var pullSignatures = []signature{
 // NVIDIA's hook, in starting a sandbox or a container.
 var runtimeSignatures = []signature{
 	{anyOf(`no runtime for .* is configured`, `RuntimeHandler .* not supported`, `failed to find runtime handler`, `nvidia-container-runtime[\w.-]*"?: (no such file|executable file not found)`), diagnosis{
-		finding.Kubelet, "runtime-not-configured", "cannot start: the container runtime of node {node} lacks the handler that its runtime class names.", []string{
+		model.LayerKubelet, "runtime-not-configured", "cannot start: the container runtime of node {node} lacks the handler that its runtime class names.", []string{
 			"# With the GPU Operator, check its container-toolkit pod on that node.",
 			seePlugin,
 			"# Without it, on the node: nvidia-ctk runtime configure --runtime=containerd && systemctl restart containerd",
 		},
 	}},
 	{anyOf(`unresolvable CDI devices`, `CDI device injection failed`, `failed to inject CDI devices`), diagnosis{
-		finding.Kubelet, "cdi-device-unresolved", "cannot start: the CDI spec on node {node} has no entry for its GPU.", []string{
+		model.LayerKubelet, "cdi-device-unresolved", "cannot start: the CDI spec on node {node} has no entry for its GPU.", []string{
 			"# With the GPU Operator, restart its container-toolkit and device-plugin pods on that node.",
 			"# Without it, on the node: nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml",
 		},
 	}},
-	{anyOf(lostGPU), diagnosis{finding.Hardware, "gpu-lost", "cannot start: a GPU of node {node} no longer answers the driver.", repair("reboot-node", "")}},
+	{anyOf(lostGPU), diagnosis{model.LayerHardware, "gpu-lost", "cannot start: a GPU of node {node} no longer answers the driver.", repair("reboot-node", "")}},
 	{mismatchWords, driverMismatch},
 	{anyOf(`unsatisfied condition: cuda`), driverTooOld},
 	{anyOf(`device error: .*unknown device`, `failed to get device handle from UUID`), diagnosis{
-		finding.DevicePlugin, "assigned-gpu-missing", "cannot start: the GPU that it was given is no longer in node {node}, as after a move to another host or a change of MIG layout.", []string{
+		model.LayerDevicePlugin, "assigned-gpu-missing", "cannot start: the GPU that it was given is no longer in node {node}, as after a move to another host or a change of MIG layout.", []string{
 			move, "{replace}", "# If a new pod fails alike, delete the device plugin's pod on that node, so that it lists the GPUs again.",
 		},
 	}},
 	{anyOf(`driver not loaded`, `initialization error: load library failed`, `libnvidia-ml\.so[.\d]*: cannot open`, `ERROR_LIBRARY_NOT_FOUND`), diagnosis{
-		finding.Kubelet, "driver-not-loaded", "cannot start: the NVIDIA driver is not loaded on node {node}.", []string{
+		model.LayerKubelet, "driver-not-loaded", "cannot start: the NVIDIA driver is not loaded on node {node}.", []string{
 			"# Check that nvidia-smi answers on the node, or read the log of the GPU Operator's driver pod there.", seePlugin,
 		},
 	}},
-	{anyOf(`nvidia-container-(cli|runtime|toolkit)`, `nvidia-(cdi-hook|ctk)`), diagnosis{finding.Kubelet, "nvidia-runtime-error", "cannot start: the NVIDIA container toolkit fails on node {node}.", []string{
+	{anyOf(`nvidia-container-(cli|runtime|toolkit)`, `nvidia-(cdi-hook|ctk)`), diagnosis{model.LayerKubelet, "nvidia-runtime-error", "cannot start: the NVIDIA container toolkit fails on node {node}.", []string{
 		"# On the node: nvidia-container-cli -k -d /dev/tty info", seePlugin,
 	}}},
 	{anyOf(`endpoint not found in cache for a registered resource`), pluginDown},
@@ -97,13 +98,13 @@ var runtimeSignatures = []signature{
 	{anyOf(`exec:? "?nvidia-smi"?: executable file not found`), noDevice},
 	{anyOf(`executable file .*not found`, `exec:? .*no such file or directory`), byCode[127]},
 	{anyOf(`exec:? .*(permission denied|is a directory)`), byCode[126]},
-	{anyOf(`FailedPrepareDynamicResources`), diagnosis{finding.DevicePlugin, "claim-not-prepared", "cannot start: the DRA driver on node {node} cannot prepare its devices.", []string{
+	{anyOf(`FailedPrepareDynamicResources`), diagnosis{model.LayerDevicePlugin, "claim-not-prepared", "cannot start: the DRA driver on node {node} cannot prepare its devices.", []string{
 		"kubectl -n {ns} get resourceclaims", "# Read the log of the driver's kubelet plugin on that node.",
 	}}},
-	{anyOf(`^Failed(Mount|AttachVolume|MapVolume)`), diagnosis{finding.Kubelet, "volume-mount-failed", "cannot start: node {node} cannot mount one of its volumes.", []string{
+	{anyOf(`^Failed(Mount|AttachVolume|MapVolume)`), diagnosis{model.LayerKubelet, "volume-mount-failed", "cannot start: node {node} cannot mount one of its volumes.", []string{
 		"# Create or repair what the message names. The kubelet keeps trying.", "kubectl -n {ns} events --for pod/{pod}",
 	}}},
-	{anyOf(`^NetworkNotReady`, `failed to set ?up network`), diagnosis{finding.Kubelet, "pod-network-failed", "cannot start: node {node} cannot set up its network.", []string{
+	{anyOf(`^NetworkNotReady`, `failed to set ?up network`), diagnosis{model.LayerKubelet, "pod-network-failed", "cannot start: node {node} cannot set up its network.", []string{
 		"# Read the log of the network plugin's pod on that node.",
 	}}},
 	{anyOf(`^CreateContainerConfigError`), configError},
@@ -128,7 +129,7 @@ func (p *podCase) startFailures() (leads []lead) {
 	case event == nil, event.Reason == "Pulled", event.Reason == "Started":
 		return p.slowInit()
 	case event.Reason == "Pulling":
-		return []lead{p.about(diagnosis{finding.Kubelet, "image-pulling", "is still pulling an image. Nothing has failed; a CUDA image can take many minutes.", []string{
+		return []lead{p.about(diagnosis{model.LayerKubelet, "image-pulling", "is still pulling an image. Nothing has failed; a CUDA image can take many minutes.", []string{
 			"kubectl -n {ns} events --for pod/{pod} --watch",
 		}}, told(event))}
 	case strings.Contains(strings.ToLower(event.Message), "pull"):
@@ -167,7 +168,7 @@ func (p *podCase) runtimeFailure(c container, text string, said finding.Evidence
 	}
 	l := p.aboutContainer(c, d, said)
 	l.Fix = slices.DeleteFunc(l.Fix, func(step string) bool { return strings.Contains(step, " logs ") }) // it has none
-	if capacity.GetsGPU(p.pod, c.Container) && d.layer != finding.Application {
+	if capacity.GetsGPU(p.pod, c.Container) && d.layer != model.LayerApplication {
 		l.Evidence = append(l.Evidence, p.nodeTrouble(api.NodePluginProblem)...)
 	}
 	return l
@@ -196,7 +197,7 @@ func (p *podCase) pullFailure(c container, text string, evidence ...finding.Evid
 func (p *podCase) slowInit() []lead {
 	for _, c := range p.containers {
 		if c.isInit && c.isRunning() && c.lastEnd() == nil {
-			return []lead{p.aboutContainer(c, diagnosis{finding.Application, "init-container-running", "has not finished yet, and the pod waits for it.", []string{"{logs}"}},
+			return []lead{p.aboutContainer(c, diagnosis{model.LayerApplication, "init-container-running", "has not finished yet, and the pod waits for it.", []string{"{logs}"}},
 				fact(c.status.State.Running.StartedAt.Time, "Container %s started.", c.Name))}
 		}
 	}

@@ -12,6 +12,7 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
+	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
 // deletedAt is when the deletion was asked for. The timestamp is its deadline.
@@ -40,7 +41,7 @@ func (p *podCase) termination() []lead {
 		if failed != nil {
 			evidence = append(evidence, told(failed))
 		}
-		leads = append(leads, p.about(diagnosis{finding.Kubelet, "stuck-terminating", "is stuck Terminating: node {node} has not stopped it. A process that hangs in the GPU driver or on a volume cannot be killed.", []string{
+		leads = append(leads, p.about(diagnosis{model.LayerKubelet, "stuck-terminating", "is stuck Terminating: node {node} has not stopped it. A process that hangs in the GPU driver or on a volume cannot be killed.", []string{
 			"# On the node, look for processes in state D, and check that nvidia-smi answers. If it hangs, reboot the node.",
 			"# Deleting the pod by force hides it, and does not free its GPU.",
 			seeHistory,
@@ -50,7 +51,7 @@ func (p *podCase) termination() []lead {
 		leads = append(leads, p.finalizers(evidence))
 	}
 	if len(leads) == 0 && len(p.podFailure()) == 0 {
-		leads = append(leads, p.about(diagnosis{finding.Kubelet, "terminating", "has been deleted, and has until " + stamp(p.pod.DeletionTimestamp.Time) + " to stop. Nothing shows that it is stuck.", []string{
+		leads = append(leads, p.about(diagnosis{model.LayerKubelet, "terminating", "has been deleted, and has until " + stamp(p.pod.DeletionTimestamp.Time) + " to stop. Nothing shows that it is stuck.", []string{
 			"kubectl -n {ns} wait --for=delete pod/{pod}",
 		}}, evidence...))
 	}
@@ -58,7 +59,7 @@ func (p *podCase) termination() []lead {
 }
 
 func (p *podCase) finalizers(evidence []finding.Evidence) lead {
-	l := p.about(diagnosis{finding.Kubelet, "finalizers", "stays Terminating until its finalizers are removed:", []string{
+	l := p.about(diagnosis{model.LayerKubelet, "finalizers", "stays Terminating until its finalizers are removed:", []string{
 		"# Check the controller that owns each finalizer. If that is gone for good, remove them, and so skip its clean-up:",
 		`kubectl -n {ns} patch pod {pod} --type=merge -p '{"metadata":{"finalizers":null}}'`,
 	}}, evidence...)

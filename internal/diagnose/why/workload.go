@@ -13,6 +13,7 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/pending"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
+	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
 // explainWorkload explains each of a workload's pods, present or gone, and then
@@ -110,16 +111,16 @@ func jobLeads(workload Target, job *batchv1.Job) []lead {
 	case condition == nil:
 		return nil
 	case condition.Type == batchv1.JobSuspended:
-		found = finding.Finding{Layer: finding.Scheduler, Cause: "job-suspended", Summary: "Job " + job.Name + " is suspended, so it has no pods.", Fix: []string{
+		found = finding.Finding{Layer: model.LayerScheduler, Cause: "job-suspended", Summary: "Job " + job.Name + " is suspended, so it has no pods.", Fix: []string{
 			"# If a queue such as Kueue holds it, ask the queue. Otherwise:",
 			show.Shell("kubectl", "-n", workload.Namespace, "patch", "job", job.Name, "-p", `{"spec":{"suspend":false}}`),
 		}}
 	case condition.Reason == batchv1.JobReasonDeadlineExceeded:
-		found = finding.Finding{Layer: finding.Application, Cause: "job-deadline-exceeded", Summary: "Job " + job.Name + " ran for longer than its activeDeadlineSeconds, and its pods were deleted.", Fix: []string{
+		found = finding.Finding{Layer: model.LayerApplication, Cause: "job-deadline-exceeded", Summary: "Job " + job.Name + " ran for longer than its activeDeadlineSeconds, and its pods were deleted.", Fix: []string{
 			"# Raise activeDeadlineSeconds, which also counts the wait for a node, and create the Job again.",
 		}}
 	default:
-		found = finding.Finding{Layer: finding.Application, Cause: "job-failed", Summary: "Job " + job.Name + " has failed, and will not try again.", Fix: []string{
+		found = finding.Finding{Layer: model.LayerApplication, Cause: "job-failed", Summary: "Job " + job.Name + " has failed, and will not try again.", Fix: []string{
 			"# Create it again once the cause is fixed. With restartPolicy: Never, its failed pods and their logs are kept.",
 		}}
 	}
