@@ -59,7 +59,7 @@ func (t *Tracker) Rejudging() bool { return t.rejudging && t.log.Value.Empty == 
 func (t *Tracker) restoreGPU(saved record.GPU, isSameBoot bool) {
 	g := t.addGPU(saved.Device())
 	g.readAt, g.recoveries, g.replaces = saved.ReadAt, saved.Recoveries, saved.Replaces
-	g.health, g.was, g.since = record.ParseState(saved.State), record.ParseState(saved.Was), saved.Since
+	g.health, g.was, g.since = model.ParseState(saved.State), model.ParseState(saved.Was), saved.Since
 	g.widestLink = saved.WidestLink
 	maps.Copy(g.faulted, saved.Faulted)
 	g.problems = record.Each(saved.Problems, func(p record.Problem) problem {
@@ -67,7 +67,7 @@ func (t *Tracker) restoreGPU(saved record.GPU, isSameBoot bool) {
 	})
 	for _, c := range saved.Conditions {
 		if isSameBoot || slices.Contains([]string{repairFailed, sramWornOut, suspected, missing}, c.Name) {
-			g.setCondition(c.Name, finding{record.ParseState(c.State), record.ParseAction(c.Action), c.Reason})
+			g.setCondition(c.Name, finding{model.ParseState(c.State), model.ParseAction(c.Action), c.Reason})
 			g.conditions[c.Name].lastSeen = c.LastSeen
 		}
 	}
@@ -175,7 +175,7 @@ func (t *Tracker) restoreHolders(saved []record.Holder) {
 // the verdict needs neither.
 func (t *Tracker) restoreStrike(saved record.Strike) strike {
 	restored := strike{
-		target: model.ContainerRef(saved.Target), role: record.ParseRole(saved.Role), evidence: model.Evidence(saved.Evidence),
+		target: model.ContainerRef(saved.Target), role: model.ParseRole(saved.Role), evidence: model.Evidence(saved.Evidence),
 		cause: saved.Cause.Model(), after: saved.After, window: model.Window(saved.Window),
 		incident: &incident{Incident: model.Incident{Serial: saved.Incident}},
 		gpu:      cmp.Or(t.findGPU(func(g *gpu) bool { return string(g.PCI) == saved.PCI }), newGPU(model.Device{PCI: model.PCI(saved.PCI)})),

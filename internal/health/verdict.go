@@ -154,15 +154,12 @@ func (b blow) counts(failOn model.FailOn) bool {
 }
 
 func (b blow) explain(wholeNode bool) string {
-	sentences := []string{fmt.Sprintf("%s on %s: %s.", b.cause.Signal, b.gpu.Short(), b.cause.Name), b.cause.Meaning}
+	sentences := []string{fmt.Sprintf("%s on %s: %s.", b.cause.Signal, b.gpu.Short(), b.cause.Name)}
 	if !wholeNode || b.role == model.Bystander {
 		sentences = append(sentences, b.role.Explain(b.cause))
 	}
-	sentences = append(sentences, b.cause.Action.Advice())
-	if b.gpu.Index.Known && b.gpu.UUID != "" {
-		sentences = append(sentences, fmt.Sprintf("%s is %s.", b.gpu.Short(), b.gpu.UUID))
-	}
-	return strings.Join(sentences, " ")
+	fields := model.HitFields{Signal: b.cause.Signal, Role: b.role, Action: b.cause.Action, GPUUUID: b.gpu.UUID}
+	return strings.Join(append(sentences, b.cause.Action.Advice(), fields.String()), " ")
 }
 
 func (s *Snapshot) pass(subjects []*subject, failOn model.FailOn) model.Verdict {

@@ -35,8 +35,8 @@ func TestOneFaultGivesOneRestart(t *testing.T) {
 	chat := n.start("chat", whole(2))
 	n.xid(2, 31, &chat.process)
 
-	const want = "Xid 31 on GPU 2: GPU memory page fault. A GPU kernel used an illegal memory address, and its CUDA context is dead. " +
-		"The fault came from this container's own code. Restart the application; this fault needs no GPU reset. GPU 2 is GPU-2."
+	const want = "Xid 31 on GPU 2: GPU memory page fault. The fault came from this container's own code. " +
+		"Restart the application; this fault needs no GPU reset. xid=31 role=culprit action=restart-application gpu_uuid=GPU-2"
 	if got := n.judge(n.query(chat, model.Liveness)); got != (model.Verdict{Outcome: model.Fail, Reason: want}) {
 		t.Errorf("got %+v", got)
 	}

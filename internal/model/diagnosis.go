@@ -114,3 +114,28 @@ func (r Role) Explain(cause Diagnosis) string {
 		return "This container is not at fault."
 	}
 }
+
+// ParseState reads a state's name. One from a later release must not pass for healthy.
+func ParseState(name string) State { return named(name, Failed, Unseen) }
+
+// ParseAction reads an action's name.
+func ParseAction(name string) Action { return named(name, ReplaceGPU, Inspect) }
+
+// ParseRole reads a role's name.
+func ParseRole(name string) Role { return named(name, Culprit, Bystander) }
+
+// ParseReach reads a reach's name.
+func ParseReach(name string) Reach { return named(name, ReachesFabric, ReachesNobody) }
+
+// named returns the value, up to last, that has a name; or else unknown.
+func named[T interface {
+	~int
+	fmt.Stringer
+}](name string, last, unknown T) T {
+	for value := range last + 1 {
+		if value.String() == name {
+			return value
+		}
+	}
+	return unknown
+}

@@ -25,7 +25,7 @@ func (s *Snapshot) RulesOutFailure() bool {
 	seesFaults := false
 	for _, name := range [...]SourceName{KernelLog, NVML, DCGM} {
 		source := s.Sources[name]
-		if source.State == SourceDown && source.Detail == Starting {
+		if source.Starting {
 			return false
 		}
 		seesFaults = seesFaults || source.State == SourceOK

@@ -1,10 +1,6 @@
 package record
 
-import (
-	"fmt"
-
-	"github.com/gpuwitness/gpuwitness/internal/model"
-)
+import "github.com/gpuwitness/gpuwitness/internal/model"
 
 // Each converts every item of a list.
 func Each[From, To any](list []From, convert func(From) To) (converted []To) {
@@ -13,28 +9,6 @@ func Each[From, To any](list []From, convert func(From) To) (converted []To) {
 	}
 	return converted
 }
-
-// named returns the value, up to last, that has a name; or else unknown.
-func named[T interface {
-	~int
-	fmt.Stringer
-}](name string, last, unknown T) T {
-	for value := range last + 1 {
-		if value.String() == name {
-			return value
-		}
-	}
-	return unknown
-}
-
-// ParseState reads a stored state. One from a later release must not pass for healthy.
-func ParseState(name string) model.State { return named(name, model.Failed, model.Unseen) }
-
-// ParseAction reads a stored action.
-func ParseAction(name string) model.Action { return named(name, model.ReplaceGPU, model.Inspect) }
-
-// ParseRole reads a stored role.
-func ParseRole(name string) model.Role { return named(name, model.Culprit, model.Bystander) }
 
 // SignalOf returns a signal as it is stored.
 func SignalOf(from model.Signal) Signal { return Signal{string(from.Kind), from.Code} }
@@ -56,7 +30,7 @@ func DiagnosisOf(from model.Diagnosis) Diagnosis {
 func (d Diagnosis) Model() model.Diagnosis {
 	return model.Diagnosis{
 		Signal: d.Signal.Model(), Switch: model.PCI(d.Switch), Name: d.Name, Meaning: d.Meaning,
-		Reach: named(d.Reach, model.ReachesFabric, model.ReachesNobody), State: ParseState(d.State), Action: ParseAction(d.Action), Weight: d.Weight,
+		Reach: model.ParseReach(d.Reach), State: model.ParseState(d.State), Action: model.ParseAction(d.Action), Weight: d.Weight,
 	}
 }
 

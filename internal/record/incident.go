@@ -138,7 +138,7 @@ func (i Incident) Model() *model.Incident {
 		Serial: i.Serial, ID: i.ID,
 		GPU:   model.GPUName{PCI: model.PCI(i.PCI), UUID: i.UUID, Index: model.OptionalOf(i.Index), Switch: i.Switch},
 		First: i.First, Last: i.Last, Historic: i.Historic, Drill: i.Drill,
-		Cause: i.Cause.Model(), State: ParseState(i.State), Action: ParseAction(i.Action),
+		Cause: i.Cause.Model(), State: model.ParseState(i.State), Action: model.ParseAction(i.Action),
 		PID: i.PID, Comm: i.Comm, Doubt: model.Doubt(i.Doubt), Unassigned: i.Unassigned, Lines: i.Lines,
 		Tallies: Each(i.Tallies, func(tally Tally) model.Tally {
 			return model.Tally{Signal: tally.Model(), Count: tally.Count, First: tally.First, Last: tally.Last}
@@ -150,7 +150,7 @@ func (i Incident) Model() *model.Incident {
 			}
 			return model.Involvement{
 				ContainerRef: model.ContainerRef(part.Container), Owner: model.Owner(part.Owner),
-				Role: ParseRole(part.Role), Cause: cause.Model(), Evidence: model.Evidence(part.Evidence),
+				Role: model.ParseRole(part.Role), Cause: cause.Model(), Evidence: model.Evidence(part.Evidence),
 			}
 		}),
 	}
