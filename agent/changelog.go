@@ -2,6 +2,7 @@ package agent
 
 import (
 	"log/slog"
+	"slices"
 	"strings"
 
 	"github.com/gpuwitness/gpuwitness/internal/api"
@@ -10,10 +11,11 @@ import (
 
 // A changeLog writes a log line for each change that an operator would want to find.
 type changeLog struct {
-	log     *slog.Logger
-	sources map[model.SourceName]model.SourceStatus
-	states  map[model.PCI]model.State
-	plugin  model.Plugin
+	log      *slog.Logger
+	sources  map[model.SourceName]model.SourceStatus
+	problems []model.Problem
+	states   map[model.PCI]model.State
+	plugin   model.PluginState
 }
 
 func newChangeLog(log *slog.Logger) *changeLog {
@@ -21,17 +23,12 @@ func newChangeLog(log *slog.Logger) *changeLog {
 }
 
 func (c *changeLog) record(snapshot *model.Snapshot) {
-	for name, status := range snapshot.Sources {
-		switch {
-		case status == c.sources[name], status.Detail == starting:
-		case status.State == model.SourceDown, name == model.Journal && status.Detail != "":
-			c.log.Warn("source is "+string(status.State), "source", name, "detail", status.Detail)
-		default:
-			c.log.Info("source is "+string(status.State), "source", name, "detail", status.Detail)
-		}
+	c.recordSources(snapshot.Sources)
+	c.recordProblems(snapshot.Problems)
+	if snapshot.Plugin.State == model.PluginRegistered && c.plugin != model.PluginRegistered {
+		c.log.Info("device plugin is registered")
 	}
-	c.sources = snapshot.Sources
-	c.recordPlugin(snapshot.Plugin)
+	c.plugin = snapshot.Plugin.State
 	for _, gpu := range snapshot.GPUs {
 		if gpu.State != model.Unseen && gpu.State != c.states[gpu.PCI] {
 			c.states[gpu.PCI] = gpu.State
@@ -41,18 +38,41 @@ func (c *changeLog) record(snapshot *model.Snapshot) {
 	}
 }
 
-func (c *changeLog) recordPlugin(plugin model.Plugin) {
-	switch {
-	case plugin.State == c.plugin.State && plugin.Cause == c.plugin.Cause:
-	case plugin.State == model.PluginDown:
-		c.log.Warn("device plugin is down", "cause", plugin.Cause, "detail", plugin.Explain())
-	case plugin.State == model.PluginRegistered:
-		c.log.Info("device plugin is registered")
+func (c *changeLog) recordSources(sources map[model.SourceName]model.SourceStatus) {
+	for name, status := range sources {
+		switch {
+		case status == c.sources[name], status.Starting:
+		case status.State == model.SourceDown:
+			c.log.Warn("source is down", "source", name, "detail", status.Detail)
+		default:
+			c.log.Info("source is "+string(status.State), "source", name, "detail", status.Detail)
+		}
 	}
-	c.plugin = plugin
+	c.sources = sources
 }
 
-// recordNews writes the lines that outlive the node.
+func (c *changeLog) recordProblems(problems []model.Problem) {
+	for _, p := range c.problems {
+		if !hasProblem(problems, p) {
+			c.log.Info("problem ended", "code", p.Code, string(p.Subject.Kind), p.Subject.ID)
+		}
+	}
+	for _, p := range problems {
+		if !hasProblem(c.problems, p) {
+			c.log.Warn("problem began", "code", p.Code, string(p.Subject.Kind), p.Subject.ID, "reason", p.Reason, "detail", p.Explain())
+		}
+	}
+	c.problems = problems
+}
+
+// hasProblem ignores the message, which may change with every reading.
+func hasProblem(problems []model.Problem, wanted model.Problem) bool {
+	return slices.ContainsFunc(problems, func(p model.Problem) bool {
+		return p.Code == wanted.Code && p.Subject == wanted.Subject && p.Reason == wanted.Reason
+	})
+}
+
+// recordNews logs incidents whole, since a log collector keeps them after the node has gone.
 func (c *changeLog) recordNews(news []*model.Incident) {
 	for _, incident := range news {
 		c.log.Warn("incident", "incident", api.IncidentOf(incident, api.OnNode))

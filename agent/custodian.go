@@ -182,7 +182,7 @@ func (p plan) statusOf(name model.SourceName) model.SourceStatus {
 	case p.overdue:
 		return model.SourceStatus{Source: name, State: model.SourceDown, Detail: p.why}
 	case p.grip == holding:
-		return model.SourceStatus{Source: name, State: model.SourceOff, Detail: starting, Released: true}
+		return model.SourceStatus{Source: name, State: model.SourceOff, Detail: starting, Starting: true, Released: true}
 	default:
 		return model.SourceStatus{Source: name, State: model.SourceOff, Detail: p.why, Released: true, Requested: p.grip == released}
 	}

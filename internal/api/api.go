@@ -28,8 +28,26 @@ type GPUs struct {
 	Sources       Sources      `json:"sources"`
 	Journal       Source       `json:"journal"`
 	DevicePlugin  DevicePlugin `json:"devicePlugin"`
+	Problems      []Problem    `json:"problems"`
 	GPUs          []GPU        `json:"gpus"`
 	Unresolved    []Unresolved `json:"unresolved,omitempty"`
+}
+
+// A Problem is trouble that lasts, such as a hot GPU or a device plugin that is down.
+type Problem struct {
+	Code    string    `json:"code"`
+	Layer   string    `json:"layer"`
+	Subject Subject   `json:"subject"`
+	State   string    `json:"state"`
+	Action  string    `json:"action"`
+	Message string    `json:"message"`
+	Since   time.Time `json:"since"`
+}
+
+// A Subject is what has a problem: a "gpu" by its UUID or else its PCI address, or the "node" by its name.
+type Subject struct {
+	Kind string `json:"kind"`
+	ID   string `json:"id"`
 }
 
 // Sources is the state of everything that the agent reads.
@@ -132,6 +150,7 @@ type Incident struct {
 	Drill     bool      `json:"drill,omitempty"`
 	Codes     []int     `json:"codes"`
 	Count     int       `json:"count"`
+	Faults    []Tally   `json:"faults"` // in the order first seen
 
 	Cause   string `json:"cause"`
 	Meaning string `json:"meaning"`
@@ -147,6 +166,15 @@ type Incident struct {
 
 	Containers []Involved `json:"containers"`
 	Lines      []string   `json:"lines"`
+}
+
+// A Tally counts the reports of one kind and code within an incident.
+type Tally struct {
+	Kind      string    `json:"kind"` // a model.FaultKind, such as "xid" or "off-bus"
+	Code      int       `json:"code"` // 0 unless it is an Xid or SXid
+	Count     int       `json:"count"`
+	FirstSeen time.Time `json:"firstSeen,omitzero"`
+	LastSeen  time.Time `json:"lastSeen,omitzero"`
 }
 
 // Involved is a container's part in an incident.

@@ -32,7 +32,11 @@ func GPUsOf(node string, snapshot *model.Snapshot, audience Audience) GPUs {
 		},
 		Journal:      source(model.Journal),
 		DevicePlugin: pluginOf(snapshot.Plugin, audience),
+		Problems:     []Problem{},
 		GPUs:         []GPU{},
+	}
+	for _, problem := range snapshot.Problems {
+		answer.Problems = append(answer.Problems, problemOf(problem, audience))
 	}
 	for _, gpu := range snapshot.GPUs {
 		answer.GPUs = append(answer.GPUs, gpuOf(gpu, audience))
@@ -44,8 +48,21 @@ func GPUsOf(node string, snapshot *model.Snapshot, audience Audience) GPUs {
 	return answer
 }
 
+func problemOf(problem model.Problem, audience Audience) Problem {
+	answer := Problem{
+		Code: problem.Code, Layer: string(problem.Layer), Subject: Subject{string(problem.Subject.Kind), problem.Subject.ID},
+		State: problem.State.String(), Action: problem.Action.String(), Message: problem.Message, Since: timestamp(problem.Since),
+	}
+	if audience == OnNode {
+		answer.Message = problem.Explain()
+	}
+	return answer
+}
+
 func pluginOf(plugin model.Plugin, audience Audience) DevicePlugin {
-	answer := DevicePlugin{State: cmp.Or(string(plugin.State), "unknown"), Cause: plugin.Cause, Detail: plugin.Detail, Since: timestamp(plugin.Since)}
+	answer := DevicePlugin{
+		State: cmp.Or(string(plugin.State), "unknown"), Cause: plugin.Cause, Detail: plugin.Detail, Since: timestamp(plugin.Since),
+	}
 	if audience == OnNode {
 		answer.Detail = plugin.Explain()
 	}
@@ -89,7 +106,7 @@ func IncidentOf(incident *model.Incident, audience Audience) Incident {
 		ID: incident.ID, FirstSeen: timestamp(incident.First), LastSeen: timestamp(incident.Last),
 		GPU: incident.GPU.ID(), GPUIndex: incident.GPU.Index.Pointer(), PCI: string(incident.GPU.PCI), Switch: incident.GPU.Switch,
 		Historic: incident.Historic, Drill: incident.Drill,
-		Codes: []int{}, Count: incident.Count(),
+		Codes: []int{}, Count: incident.Count(), Faults: []Tally{},
 		Cause: incident.Cause.Title(), Meaning: incident.Cause.Meaning, Reach: incident.Cause.Reach.String(),
 		State: incident.State.String(), Action: incident.Action.String(), Advice: incident.Action.Advice(),
 		Note:       incident.Note(),
@@ -98,6 +115,8 @@ func IncidentOf(incident *model.Incident, audience Audience) Incident {
 		Lines:      []string{},
 	}
 	for _, tally := range incident.Tallies {
+		answer.Faults = append(answer.Faults,
+			Tally{string(tally.Kind), tally.Code, tally.Count, timestamp(tally.First), timestamp(tally.Last)})
 		isNumbered := tally.Kind == model.Xid || tally.Kind == model.SXid
 		if isNumbered && !slices.Contains(answer.Codes, tally.Code) {
 			answer.Codes = append(answer.Codes, tally.Code)

@@ -16,6 +16,8 @@ var (
 	action   = gauge("gpu_action", "1 for what the GPU needs now.")
 	mismatch = gauge("gpu_mismatch", "1 while the device plugin offers a failed GPU, or withholds a healthy one.")
 
+	problem = gauge("problem", "1 while a check fails for a GPU or for the node.")
+
 	faulted      = gauge("container_faulted", "1 while a fault has cost the current run of a GPU's holder its work.")
 	lastIncident = gauge("last_incident_timestamp_seconds", "When an incident with this root cause was last seen on a GPU.")
 	lastFault    = gauge("container_last_fault_timestamp_seconds", "When a fault last hit a container, within the last hour.")
@@ -76,12 +78,25 @@ func countsByLabel(byCode map[int]int) map[string]int {
 	return counts
 }
 
+// showProblems gives a GPU's problem the GPU's labels as well, which are empty for other subjects.
+func (s *scrape) showProblems() {
+	for _, p := range s.Problems {
+		var device model.Device
+		if p.Subject.Kind == model.SubjectGPU {
+			device, _ = s.deviceWithID(p.Subject.ID)
+		}
+		s.set(problem, gpuLabels(device).with("code", p.Code, "layer", string(p.Layer), "kind", string(p.Subject.Kind),
+			"subject", p.Subject.ID, "state", p.State.String(), "action", p.Action.String()), 1)
+	}
+}
+
 // showHolders goes by the fault, whatever the probes are set to fail on.
 func (s *scrape) showHolders() {
 	now := clock.Uptime()
 	for _, gpu := range s.GPUs {
 		for _, holder := range gpu.Holders {
-			s.flag(faulted, gpuLabels(gpu.Device).with(s.containerLabels(holder.ContainerRef)...), s.IsFaulted(holder.ContainerRef, gpu.PCI, now))
+			name := gpuLabels(gpu.Device).with(s.containerLabels(holder.ContainerRef)...)
+			s.flag(faulted, name, s.IsFaulted(holder.ContainerRef, gpu.PCI, now))
 		}
 	}
 	for _, ref := range s.SilentProbes {
@@ -112,18 +127,27 @@ func (s *scrape) showIncidents() {
 
 // deviceOf returns the GPU of that name, or the name alone if it has been replaced.
 func (s *scrape) deviceOf(name model.GPUName) model.Device {
-	if i := slices.IndexFunc(s.GPUs, func(gpu model.GPU) bool { return gpu.Name().ID() == name.ID() }); i >= 0 {
-		return s.GPUs[i].Device
+	if device, ok := s.deviceWithID(name.ID()); ok {
+		return device
 	}
 	return model.Device{Index: name.Index, UUID: name.UUID, PCI: name.PCI}
+}
+
+func (s *scrape) deviceWithID(id string) (model.Device, bool) {
+	for _, gpu := range s.GPUs {
+		if gpu.Name().ID() == id {
+			return gpu.Device, true
+		}
+	}
+	return model.Device{}, false
 }
 
 // layerOf names one owner for a whole incident, so that it pages only one.
 func layerOf(incident *model.Incident) string {
 	if incident.Cause.Reach == model.ReachesCulprit && incident.State == model.Healthy {
-		return "application"
+		return string(model.LayerApplication)
 	}
-	return "hardware"
+	return string(model.LayerHardware)
 }
 
 func seconds(at time.Time) float64 { return float64(at.UnixMilli()) / 1000 }

@@ -71,6 +71,7 @@ func (collector) Describe(chan<- *prometheus.Desc) {}
 func (c collector) Collect(out chan<- prometheus.Metric) {
 	s := newScrape(c.read(), c.podLabels)
 	s.showGPUs()
+	s.showProblems()
 	s.showHolders()
 	s.showIncidents()
 	s.showAgent()
