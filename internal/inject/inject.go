@@ -13,8 +13,8 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
 	"github.com/gpuwitness/gpuwitness/internal/inject/splice"
+	"github.com/gpuwitness/gpuwitness/internal/model"
 	"github.com/gpuwitness/gpuwitness/internal/textfile"
 )
 
@@ -138,7 +138,7 @@ func (f *filter) isBuiltIn() bool {
 
 func mentionsGPU(container *splice.Value) bool {
 	names := slices.Concat(container.Get("resources", "limits").Keys(), container.Get("resources", "requests").Keys())
-	return slices.ContainsFunc(names, func(name string) bool { return capacity.IsGPU(corev1.ResourceName(name)) })
+	return slices.ContainsFunc(names, func(name string) bool { return model.IsGPUResource(name) })
 }
 
 // unreadable handles a pod spec that is not valid. A custom resource may fill

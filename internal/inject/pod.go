@@ -9,10 +9,10 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
 	"github.com/gpuwitness/gpuwitness/internal/inject/splice"
 	"github.com/gpuwitness/gpuwitness/internal/inject/wiring"
+	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
 // safeToEvict lists the emptyDir volumes that must not keep the cluster autoscaler
@@ -30,7 +30,7 @@ type container struct {
 // pod wires the GPU containers of a pod or a template, and gives it the probe's program.
 func (f *filter) pod(pod *splice.Value) error {
 	written, annotations := pod.Get("spec"), annotationsOf(pod)
-	if !mayHaveGPU(written) && !api.AsksForFraction(annotations) {
+	if !mayHaveGPU(written) && !model.AsksForGPUFraction(annotations) {
 		return nil
 	}
 	var spec corev1.PodSpec

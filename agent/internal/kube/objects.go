@@ -9,7 +9,6 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
@@ -43,7 +42,7 @@ func podOf(pod *corev1.Pod) model.Pod {
 		Addresses: addressesOf(pod),
 		Granted:   annotatedGrants(pod),
 
-		Fractional:    api.AsksForFraction(pod.Annotations),
+		Fractional:    model.AsksForGPUFraction(pod.Annotations),
 		PluginTrouble: pluginTrouble(pod),
 	}
 	for _, status := range slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses, pod.Status.EphemeralContainerStatuses) {

@@ -42,7 +42,7 @@ func summarize(pod *corev1.Pod) Pod {
 		IsMarked:    slices.ContainsFunc(pod.Status.Conditions, func(c corev1.PodCondition) bool { return c.Type == api.PodGPUFault }),
 		PassesTaint: slices.ContainsFunc(pod.Spec.Tolerations, toleratesOurTaint) || slices.ContainsFunc(pod.ManagedFields, setsNodeName),
 
-		IsFractional: api.AsksForFraction(pod.Annotations),
+		IsFractional: model.AsksForGPUFraction(pod.Annotations),
 	}
 	for _, container := range slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers) {
 		summary.Containers = append(summary.Containers, container.Name)

@@ -10,12 +10,11 @@ import (
 	"time"
 
 	"github.com/google/go-cmp/cmp"
-	corev1 "k8s.io/api/core/v1"
 
-	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/saved"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
+	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
 var now = time.Date(2026, 1, 1, 12, 0, 0, 0, time.UTC)
@@ -189,7 +188,7 @@ func TestTheFenceAndTheAuditAgree(t *testing.T) {
 	}
 	notAGPU := regexp.MustCompile(string(regexp.MustCompile(`'(\(\?i\).*)'`).FindSubmatch(fence)[1]))
 	for name := range strings.FieldsSeq("gpu gpu.shared mig-1g.5gb a100 GA100_A100 gpumem gpucores vgpu-memory priority hostdev rdma_shared_a mlnxnics ib0 ibex bf_sf nvswitch") {
-		if name = "nvidia.com/" + name; notAGPU.MatchString(name) == capacity.IsGPU(corev1.ResourceName(name)) {
+		if name = "nvidia.com/" + name; notAGPU.MatchString(name) == model.IsGPUResource(name) {
 			t.Errorf("they differ on %s", name)
 		}
 	}

@@ -9,6 +9,7 @@ import (
 
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
+	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
 func untaintedNodes(e *estate, found *findings) {
@@ -95,9 +96,9 @@ func idleTolerations(e *estate, found *findings) {
 		case t.Effect == corev1.TaintEffectPreferNoSchedule:
 			return false
 		case t.Operator == corev1.TolerationOpExists:
-			return capacity.IsGPU(corev1.ResourceName(t.Key)) || own[t.Key]
+			return model.IsGPUResource(t.Key) || own[t.Key]
 		default:
-			return capacity.IsGPU(corev1.ResourceName(t.Key)) || own[t.Key+"="+t.Value]
+			return model.IsGPUResource(t.Key) || own[t.Key+"="+t.Value]
 		}
 	}
 	for _, pod := range e.pods {

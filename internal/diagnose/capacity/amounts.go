@@ -9,6 +9,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 	podresource "k8s.io/component-helpers/resource"
+
+	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
 // Amounts holds resources in the scheduler's units: thousandths of a CPU, and
@@ -32,7 +34,7 @@ func AmountsOf(list corev1.ResourceList) Amounts {
 func (a Amounts) GPUs() int64 {
 	var sum int64
 	for name, amount := range a {
-		if IsGPU(name) {
+		if model.IsGPUResource(name) {
 			sum += amount
 		}
 	}
@@ -41,7 +43,7 @@ func (a Amounts) GPUs() int64 {
 
 // GPUNames lists the GPU resources that are above zero, in order.
 func (a Amounts) GPUNames() []corev1.ResourceName {
-	return slices.DeleteFunc(a.Names(), func(name corev1.ResourceName) bool { return !IsGPU(name) })
+	return slices.DeleteFunc(a.Names(), func(name corev1.ResourceName) bool { return !model.IsGPUResource(name) })
 }
 
 // Names lists the resources that are above zero, in order.

@@ -6,12 +6,6 @@ import (
 	"k8s.io/apimachinery/pkg/util/version"
 )
 
-// Every DeviceClass can be asked for as a resource. These two are NVIDIA's for GPUs.
-const (
-	gpuClass = corev1.ResourceName(resourcev1.ResourceDeviceClassPrefix + "gpu.nvidia.com")
-	migClass = corev1.ResourceName(resourcev1.ResourceDeviceClassPrefix + "mig.nvidia.com")
-)
-
 // stableDRA is the release that made DRA generally available. From it on, the kubelet
 // lists claims' devices by default, and a DeviceClass can stand behind a resource.
 var stableDRA = version.MajorMinor(1, 34)

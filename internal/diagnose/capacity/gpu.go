@@ -3,33 +3,15 @@
 package capacity
 
 import (
-	"cmp"
-	"regexp"
 	"slices"
-	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/gpuwitness/gpuwitness/internal/api"
+	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
 // GPU is the resource that NVIDIA's device plugin offers by default.
-const GPU corev1.ResourceName = "nvidia.com/gpu"
-
-// notAGPU matches what else lives under nvidia.com/: HAMi's measures of one GPU,
-// and the network devices. A renamed GPU can be called anything, so it is these
-// that are listed.
-var notAGPU = regexp.MustCompile(`(?i)^v?gpu[-_.]?(mem|core)|^priority$|hostdev|host_dev|rdma|roce|sriov|mlnx|mellanox|infiniband|nvswitch|imex|^bf_|^ib([-_0-9]|$)`)
-
-// IsGPU says whether a resource counts GPUs: whole, shared, MIG, renamed or
-// named after a DeviceClass.
-func IsGPU(name corev1.ResourceName) bool {
-	if name == GPU || name == gpuClass || name == migClass || name == "volcano.sh/vgpu-number" {
-		return true
-	}
-	kind, isNVIDIA := strings.CutPrefix(string(name), "nvidia.com/")
-	return isNVIDIA && !notAGPU.MatchString(kind)
-}
+const GPU corev1.ResourceName = model.ResourceGPU
 
 // ContainerAsksForGPU says whether a container has a GPU resource or a DRA claim.
 func ContainerAsksForGPU(container *corev1.Container) bool {
@@ -40,8 +22,8 @@ func ContainerAsksForGPU(container *corev1.Container) bool {
 // GetsGPU is ContainerAsksForGPU, or else says that the container gets the fraction of
 // a GPU that its pod's annotations ask for.
 func GetsGPU(pod *corev1.Pod, container *corev1.Container) bool {
-	if api.AsksForFraction(pod.Annotations) && len(pod.Spec.Containers) > 0 &&
-		container.Name == cmp.Or(pod.Annotations[api.AnnotationFractionContainer], pod.Spec.Containers[0].Name) {
+	if model.AsksForGPUFraction(pod.Annotations) && len(pod.Spec.Containers) > 0 &&
+		container.Name == model.GPUFractionContainer(pod.Annotations, pod.Spec.Containers[0].Name) {
 		return true
 	}
 	return ContainerAsksForGPU(container)
@@ -51,13 +33,13 @@ func GetsGPU(pod *corev1.Pod, container *corev1.Container) bool {
 // or a DRA claim. A pod does not say what its claims are for, so all of them count.
 func AsksForGPU(pod *corev1.Pod) bool {
 	asks := func(container corev1.Container) bool { return ContainerAsksForGPU(&container) }
-	return api.AsksForFraction(pod.Annotations) || len(pod.Spec.ResourceClaims) > 0 ||
+	return model.AsksForGPUFraction(pod.Annotations) || len(pod.Spec.ResourceClaims) > 0 ||
 		slices.ContainsFunc(pod.Spec.Containers, asks) || slices.ContainsFunc(pod.Spec.InitContainers, asks)
 }
 
 func hasGPU(list corev1.ResourceList) bool {
 	for name, quantity := range list {
-		if quantity.Sign() > 0 && IsGPU(name) {
+		if quantity.Sign() > 0 && model.IsGPUResource(name) {
 			return true
 		}
 	}
@@ -82,7 +64,7 @@ var gpuLabels = map[string]string{
 // counts: it is what a dead device plugin leaves behind.
 func IsGPUNode(node *corev1.Node) bool {
 	for name := range node.Status.Capacity {
-		if IsGPU(name) {
+		if model.IsGPUResource(name) {
 			return true
 		}
 	}

@@ -64,7 +64,7 @@ func (q *inquiry) goesByAnotherName(node *candidate, name corev1.ResourceName) b
 		return false
 	}
 	for other := range node.Capacity {
-		if capacity.IsGPU(other) {
+		if model.IsGPUResource(other) {
 			return true
 		}
 	}
@@ -103,7 +103,7 @@ func (q *inquiry) explainUnknownResource(g group) finding.Finding {
 	name, instead := g.resource, capacity.Amounts{}
 	for _, node := range g.nodes {
 		for other, count := range node.Allocatable {
-			if capacity.IsGPU(other) {
+			if model.IsGPUResource(other) {
 				instead[other] += count
 			}
 		}
@@ -114,7 +114,7 @@ func (q *inquiry) explainUnknownResource(g group) finding.Finding {
 	}
 	found := scheduler(causeWrongResource, "The pod asks for %s, which no node offers: the name is wrong, or its device plugin is not running.", name)
 	found.Fix = slices.Concat([]string{kubectl("get", "node", g.nodes[0].Name, "-o", "jsonpath={.status.allocatable}")}, q.change("Ask for a resource that is listed there"))
-	if len(names) > 0 && (name == q.gpu || capacity.IsGPU(name)) {
+	if len(names) > 0 && (name == q.gpu || model.IsGPUResource(name)) {
 		found.Summary = fmt.Sprintf("The pod asks for %s, but the GPUs on %s are offered as %s.", name, nodeNames(g.nodes), show.Some(names, fewFacts))
 		found.Fix = q.change("Ask for %s in place of %s", strings.Join(firstFew(names), " or "), name)
 		found.Evidence = perNode(g.nodes, func(node *candidate) []finding.Evidence {

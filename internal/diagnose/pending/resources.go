@@ -10,6 +10,7 @@ import (
 
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
+	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
 func (q *inquiry) checkResources(node *candidate) {
@@ -18,7 +19,7 @@ func (q *inquiry) checkResources(node *candidate) {
 		_, isListed := node.Allocatable[name]
 		switch {
 		case q.isHandledElsewhere(name), q.comesFromDRA(node, name):
-		case name == q.gpu || capacity.IsGPU(name):
+		case name == q.gpu || model.IsGPUResource(name):
 			q.checkGPUs(node, name)
 		case !isListed && !strings.Contains(string(name), "/") && q.said.count(clauseInsufficient, name) == 0:
 			// Every kubelet lists these, so the saved node was trimmed.
@@ -47,7 +48,7 @@ func (q *inquiry) isHandledElsewhere(name corev1.ResourceName) bool {
 	if q.offered[name] || q.said.count(clauseInsufficient, name) > 0 {
 		return false
 	}
-	return q.said.mentions(clauseDRA) || q.hasOwnScheduler() && !capacity.IsGPU(name)
+	return q.said.mentions(clauseDRA) || q.hasOwnScheduler() && !model.IsGPUResource(name)
 }
 
 // isStranded says that the node has the GPUs, and would have the rest if its

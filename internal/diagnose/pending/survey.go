@@ -12,6 +12,7 @@ import (
 
 	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
+	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
 // A candidate is a node, with all that keeps the pod off it.
@@ -103,7 +104,7 @@ func (q *inquiry) wantedGPU() corev1.ResourceName {
 		}
 	}
 	for _, statement := range q.said.statements { // a saved pod may have lost its spec
-		if name := corev1.ResourceName(statement.Resource); capacity.IsGPU(name) {
+		if name := corev1.ResourceName(statement.Resource); model.IsGPUResource(name) {
 			q.needs[name] = 1
 			return name
 		}
@@ -126,7 +127,7 @@ func (q *inquiry) choosePool() []*candidate {
 // plugin never ran has no others.
 func (q *inquiry) hasGPUs(node *candidate) bool {
 	if capacity.IsGPUNode(node.Node.Node) || isTrue(node.condition(api.NodePluginProblem)) ||
-		slices.ContainsFunc(node.Spec.Taints, func(taint corev1.Taint) bool { return capacity.IsGPU(corev1.ResourceName(taint.Key)) }) {
+		slices.ContainsFunc(node.Spec.Taints, func(taint corev1.Taint) bool { return model.IsGPUResource(taint.Key) }) {
 		return true
 	}
 	for key, value := range q.pod.Spec.NodeSelector {

@@ -150,7 +150,7 @@ func (q *inquiry) tolerate(taints []corev1.Taint) []string {
 	})
 	for _, taint := range taints {
 		added := corev1.Toleration{Key: taint.Key, Operator: corev1.TolerationOpEqual, Value: taint.Value, Effect: taint.Effect}
-		if taint.Value == "" || capacity.IsGPU(corev1.ResourceName(taint.Key)) {
+		if taint.Value == "" || model.IsGPUResource(taint.Key) {
 			added.Operator, added.Value = corev1.TolerationOpExists, ""
 		}
 		tolerations = append(tolerations, added)

@@ -78,7 +78,7 @@ func (p *podCase) selectsNodes() bool {
 // gpuToleration returns the key of a toleration that is meant for GPU nodes.
 func (p *podCase) gpuToleration() string {
 	for _, t := range p.pod.Spec.Tolerations {
-		if capacity.IsGPU(corev1.ResourceName(t.Key)) || strings.Contains(strings.ToLower(t.Key+t.Value), "gpu") && !strings.HasPrefix(t.Key, "gpuwitness.io/") {
+		if model.IsGPUResource(t.Key) || strings.Contains(strings.ToLower(t.Key+t.Value), "gpu") && !strings.HasPrefix(t.Key, "gpuwitness.io/") {
 			return t.Key
 		}
 	}
