@@ -25,13 +25,13 @@ const (
 	// statusWait is how long a process whose container has no name waits for the API server or the kubelet.
 	statusWait = time.Hour
 	// chainLength is how long the driver may go on printing lines for one process's fault.
-	chainLength = time.Minute
-	mostCharges = 4096
+	chainLength      = time.Minute
+	mostAttributions = 4096
 )
 
-// A charge is a fault that ended one process's work, on its way to a container.
-type charge struct {
-	strike
+// An attribution is a fault that ended one process's work, on its way to a container.
+type attribution struct {
+	impact
 	instance instance
 	read     model.Uptime // when the agent had the fault
 	due      model.Uptime // when it stops waiting for more
@@ -42,10 +42,10 @@ type charge struct {
 	isPartial bool
 
 	owner *model.Process // of the channel that it names
-	// namesake has the channel's pid, but may have had it only before or after the fault.
-	namesake *model.Process
-	alive    model.Uptime // when either was last seen
-	comm     string
+	// samePID has the channel's pid, but may have had it only before or after the fault.
+	samePID *model.Process
+	alive   model.Uptime // when either was last seen
+	comm    string
 
 	// watched says that every user of the GPU was being listed around the fault.
 	watched bool
@@ -63,8 +63,8 @@ type origin struct {
 
 // blame looks for the one process whose work a fault ended.
 func (t *Tracker) blame(g *gpu, v assessment) {
-	c := &charge{
-		strike:   v.strike(g, model.Victim),
+	c := &attribution{
+		impact:   v.impact(g, model.Victim),
 		instance: instance{v.fault.GPUInstance, v.fault.ComputeInstance},
 		read:     v.bounds.By, due: t.now.Boot + channelWait, comm: v.fault.Comm,
 		isLate: t.wasReadLate(v),
@@ -84,9 +84,9 @@ func (t *Tracker) blame(g *gpu, v assessment) {
 	switch {
 	case c.owner != nil && c.cause.Reach != model.ReachesNobody:
 		g.noteNamed(c)
-		t.addCharge(c)
+		t.addAttribution(c)
 	case c.owner == nil && endsOneProcess(v, namesChannel):
-		t.addCharge(c)
+		t.addAttribution(c)
 	}
 }
 
@@ -119,7 +119,7 @@ func (t *Tracker) bugBehind(v assessment) (model.Diagnosis, bool) {
 }
 
 // blameOnItself gives the role and date of a fault that is not put down to an application's earlier one.
-func (c *charge) blameOnItself(v assessment, namesChannel bool) {
+func (c *attribution) blameOnItself(v assessment, namesChannel bool) {
 	if c.cause.Reach == model.ReachesCulprit {
 		c.role = model.Culprit
 	}
@@ -137,7 +137,7 @@ func (c *charge) blameOnItself(v assessment, namesChannel bool) {
 }
 
 // blameOnBug makes the channel's owner the culprit of an earlier fault, unless another process is known to be.
-func (c *charge) blameOnBug(bug model.Diagnosis, first *origin) {
+func (c *attribution) blameOnBug(bug model.Diagnosis, first *origin) {
 	if c.owner != nil && first.named && !c.gpu.isCulprit(*c.owner) {
 		c.cause = xid.Collateral(c.cause)
 		return
@@ -147,7 +147,7 @@ func (c *charge) blameOnBug(bug model.Diagnosis, first *origin) {
 }
 
 // joinOrigin dates a late line by the fault that it belongs to, and returns that.
-func (c *charge) joinOrigin(v assessment) *origin {
+func (c *attribution) joinOrigin(v assessment) *origin {
 	first, at := &c.incident.origin, instantOf(v.fault)
 	if !first.Known || !first.Value.last.isNear(at, chainLength) {
 		*first = model.Some(origin{after: c.after, isPartial: true})
@@ -157,29 +157,29 @@ func (c *charge) joinOrigin(v assessment) *origin {
 	return &first.Value
 }
 
-// addCharge folds a burst of lines into one charge for each process, or each second.
-func (t *Tracker) addCharge(c *charge) {
-	isSame := func(waiting *charge) bool {
+// addAttribution folds a burst of lines into one attribution for each process, or each second.
+func (t *Tracker) addAttribution(c *attribution) {
+	isSame := func(waiting *attribution) bool {
 		return waiting.incident == c.incident && waiting.cause.Signal == c.cause.Signal && waiting.instance == c.instance &&
-			sameProcess(waiting.owner, c.owner) && sameProcess(waiting.namesake, c.namesake) &&
+			sameProcess(waiting.owner, c.owner) && sameProcess(waiting.samePID, c.samePID) &&
 			(c.owner != nil || c.window.After-waiting.window.After < time.Second)
 	}
-	if !slices.ContainsFunc(t.charges, isSame) && !t.decide(c) && len(t.charges) < mostCharges {
+	if !slices.ContainsFunc(t.attributions, isSame) && !t.decide(c) && len(t.attributions) < mostAttributions {
 		c.incident.doubt(model.DoubtPending)
-		t.charges = append(t.charges, c)
+		t.attributions = append(t.attributions, c)
 	}
 }
 
 func sameProcess(a, b *model.Process) bool { return a == b || a != nil && b != nil && *a == *b }
 
-func (t *Tracker) decideCharges() {
-	waiting := len(t.charges)
-	t.charges = slices.DeleteFunc(t.charges, t.decide)
-	t.unsaved = t.unsaved || len(t.charges) != waiting
+func (t *Tracker) decideAttributions() {
+	waiting := len(t.attributions)
+	t.attributions = slices.DeleteFunc(t.attributions, t.decide)
+	t.unsaved = t.unsaved || len(t.attributions) != waiting
 }
 
-// decide reports false if a charge must wait.
-func (t *Tracker) decide(c *charge) bool {
+// decide reports false if an attribution must wait.
+func (t *Tracker) decide(c *attribution) bool {
 	decide := t.convictOnlyUser
 	if c.owner != nil {
 		decide = t.convictOwner
@@ -192,7 +192,7 @@ func (t *Tracker) decide(c *charge) bool {
 }
 
 // convictOwner fails the container whose process owned the channel, whoever holds the GPU.
-func (t *Tracker) convictOwner(c *charge) bool {
+func (t *Tracker) convictOwner(c *attribution) bool {
 	ref, where := t.locate(*c.owner, c.gpu)
 	if where == undecided {
 		if t.mayYetLocate(c) {
@@ -203,23 +203,23 @@ func (t *Tracker) convictOwner(c *charge) bool {
 	isServer := t.convictMPSClients(c, ref)
 	switch {
 	case isServer:
-		t.nodeStrikes.add(c.strike)
+		t.nodeImpacts.add(c.impact)
 	case where == onHost:
 		c.incident.doubt(model.DoubtHostProcess)
 	case where == undecided, t.mayBeMPSServer(c, ref):
 		c.incident.doubt(model.DoubtUnplaced)
-		t.nodeStrikes.add(c.strike)
+		t.nodeImpacts.add(c.impact)
 	default:
 		hit := c.on(ref, c.role, model.ByChannel)
 		hit.after = t.ownersTime(c)
-		t.land(hit)
-		t.nodeStrikes.add(hit)
+		t.apply(hit)
+		t.nodeImpacts.add(hit)
 	}
 	return true
 }
 
 // mayYetLocate reports whether word of the owner's container may be on its way.
-func (t *Tracker) mayYetLocate(c *charge) bool {
+func (t *Tracker) mayYetLocate(c *attribution) bool {
 	if t.works(model.Kubernetes) {
 		return t.now.Boot < c.due
 	}
@@ -230,7 +230,7 @@ func (t *Tracker) mayYetLocate(c *charge) bool {
 }
 
 // ownersTime returns a time by which the owner's run had begun, and its successor had not.
-func (t *Tracker) ownersTime(c *charge) model.Uptime {
+func (t *Tracker) ownersTime(c *attribution) model.Uptime {
 	if isSandbox(*c.owner) {
 		return c.after // it outlives runs, so its life says nothing of theirs
 	}

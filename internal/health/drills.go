@@ -13,7 +13,7 @@ var drillCause = model.Diagnosis{
 	Meaning: "An operator ran `gpuwitness drill`. Nothing is wrong with any GPU.",
 }
 
-// A drill is kept apart from strikes and problems, so that it cannot reach a
+// A drill is kept apart from impacts and problems, so that it cannot reach a
 // GPU's record or any run but its own. It is not saved: a restart ends it.
 type drill struct {
 	target       model.ContainerRef
@@ -34,7 +34,7 @@ func (t *Tracker) startDrill(order model.Drill) {
 	if order.Target == (model.ContainerRef{}) {
 		return
 	}
-	opened.involve(order.Target, t.ownerOf(order.Target), strike{role: model.Victim, evidence: model.ByDrill, cause: drillCause})
+	opened.involve(order.Target, t.ownerOf(order.Target), impact{role: model.Victim, evidence: model.ByDrill, cause: drillCause})
 	t.drills = slices.DeleteFunc(t.drills, func(d drill) bool { return t.now.Boot >= d.until })
 	t.drills = append(t.drills, drill{
 		target: order.Target, began: t.now.Boot, until: t.now.Boot + order.Lasts,

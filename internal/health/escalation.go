@@ -18,9 +18,9 @@ const (
 )
 
 // An escalation is a fault that is taken to be mild until there is evidence that it
-// took the whole GPU. Its strike is what then lands.
+// took the whole GPU. Its impact is what then lands.
 type escalation struct {
-	strike
+	impact
 	mild     model.Diagnosis
 	at       instant
 	read     model.Uptime // when the agent had it, or got it back from the journal
@@ -40,7 +40,7 @@ const (
 
 // mayEscalate keeps one escalation for each GPU and signal.
 func (t *Tracker) mayEscalate(g *gpu, v assessment) {
-	e := &escalation{strike: v.strike(g, model.Victim), mild: v.cause, at: instantOf(v.fault), read: t.now.Boot, historic: v.fault.Historic}
+	e := &escalation{impact: v.impact(g, model.Victim), mild: v.cause, at: instantOf(v.fault), read: t.now.Boot, historic: v.fault.Historic}
 	e.cause = v.worst.Value
 	i := slices.IndexFunc(t.escalations, func(open *escalation) bool { return open.gpu == g && open.cause.Signal == e.cause.Signal })
 	switch {
@@ -68,7 +68,7 @@ func (t *Tracker) settleEscalations() {
 			return false
 		case staysMild:
 			if e.isWithheld() {
-				e.gpu.problems.add(e.mild, fault)
+				e.gpu.damage.add(e.mild, fault)
 			}
 		case takesWholeGPU:
 			t.grantDevices()

@@ -33,8 +33,8 @@ type assessment struct {
 	isEcho           bool // another source has told of it
 }
 
-func (v assessment) strike(g *gpu, role model.Role) strike {
-	return strike{role: role, cause: v.cause, after: v.bounds.After, window: v.fault.Window, incident: v.incident, gpu: g}
+func (v assessment) impact(g *gpu, role model.Role) impact {
+	return impact{role: role, cause: v.cause, after: v.bounds.After, window: v.fault.Window, incident: v.incident, gpu: g}
 }
 
 // record counts a fault, and acts on what is new in it.
@@ -100,7 +100,7 @@ func (t *Tracker) act(v assessment) {
 			t.mayEscalate(g, v)
 		}
 		if isWithheld := v.worst.Known && v.cause.Code == xid.DoubleBitECC; !isWithheld {
-			g.problems.add(v.cause, v.fault)
+			g.damage.add(v.cause, v.fault)
 		}
 	}
 }
@@ -115,9 +115,9 @@ func (t *Tracker) convictHolders(g *gpu, v assessment) {
 		t.convictNewcomers(g, v)
 	}
 	if !v.isEcho && xid.OutageOf(v.cause) != xid.OffTheBus {
-		unharmed := v.strike(g, model.Bystander) // only fail-on=any counts it
-		t.land(unharmed)
-		t.nodeStrikes.add(unharmed)
+		unharmed := v.impact(g, model.Bystander) // only fail-on=any counts it
+		t.apply(unharmed)
+		t.nodeImpacts.add(unharmed)
 	}
 }
 
@@ -140,11 +140,11 @@ func (t *Tracker) place(fault model.Fault) (v assessment, isOwn bool) {
 	case fault.Kind == model.SXid:
 		return t.placeSwitchFault(v), false
 	case fault.PCI == "":
-		v.incident = t.incidents.on(nil, fault, t.now)
+		v.incident = t.incidents.on(nil, fault, v.cause, t.now)
 		return v, false
 	default:
 		v.gpus = []*gpu{t.gpuAt(fault.PCI)}
-		v.incident = t.incidents.on(v.gpus[0], fault, t.now)
+		v.incident = t.incidents.on(v.gpus[0], fault, v.cause, t.now)
 		return v, true
 	}
 }
@@ -165,7 +165,7 @@ func (t *Tracker) placeSwitchFault(v assessment) assessment {
 	case v.cause.Reach != model.ReachesNobody:
 		v.cause = xid.Unplaced(v.cause)
 	}
-	v.incident = t.incidents.on(onLink, fault, t.now)
+	v.incident = t.incidents.on(onLink, fault, v.cause, t.now)
 	t.incidents.bySwitch[fault.PCI] = v.incident
 	return v
 }

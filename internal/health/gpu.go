@@ -23,18 +23,18 @@ type gpu struct {
 	unconfirmed bool
 	inFiles     bool // the driver's files show its UUID
 
-	problems   problems
-	conditions map[string]*condition
+	damage     damages
+	problems   problemSet
 	linksSeen  map[int]model.NVLink // each link as it was when last up
 	xids       map[int]int
-	strikes    strikes
-	widestLink int           // in PCIe lanes
-	alerts     []model.Alert // DCGM's latest
+	impacts    impacts
+	widestLink int       // in PCIe lanes
+	alerts     []symptom // DCGM's latest
 
 	users     map[processID]user
 	userWatch watch
 	worked    model.Uptime // when the newest process that was seen on it started
-	struck    model.Uptime // when a fault last failed all its holders
+	lastHit   model.Uptime // when a fault last failed all its holders
 	// silent is when it last failed to answer NVML.
 	silent model.Uptime
 	// When the driver last began to ask for each of these.
@@ -48,6 +48,8 @@ type gpu struct {
 	contested bool
 
 	health, was model.State
+	action      model.Action
+	reasons     []string
 	since       time.Time
 	replaces    string
 
@@ -57,12 +59,12 @@ type gpu struct {
 
 func newGPU(device model.Device) *gpu {
 	return &gpu{
-		Device:     device,
-		conditions: map[string]*condition{},
-		linksSeen:  map[int]model.NVLink{},
-		xids:       map[int]int{},
-		users:      map[processID]user{},
-		faulted:    map[string]time.Time{},
+		Device:    device,
+		problems:  problemSet{},
+		linksSeen: map[int]model.NVLink{},
+		xids:      map[int]int{},
+		users:     map[processID]user{},
+		faulted:   map[string]time.Time{},
 	}
 }
 
@@ -88,15 +90,21 @@ func (t *Tracker) addGPU(device model.Device) *gpu {
 	return added
 }
 
-func (t *Tracker) describeGPUs() []model.GPU {
+// assessGPUs settles each GPU's place and state.
+func (t *Tracker) assessGPUs() {
 	slices.SortStableFunc(t.gpus, func(a, b *gpu) int {
 		return cmp.Or(cmp.Compare(a.position(), b.position()), cmp.Compare(a.PCI, b.PCI), cmp.Compare(a.UUID, b.UUID))
 	})
-	described := make([]model.GPU, len(t.gpus))
-	for i, g := range t.gpus {
-		described[i] = t.describeGPU(g)
+	for _, g := range t.gpus {
+		var state model.State
+		if state, g.action, g.reasons = g.assess(!t.inHistory); state == g.health {
+			continue
+		}
+		g.was, g.health, g.since, t.unsaved = g.health, state, t.now.Wall, true
+		if state != model.Healthy {
+			g.replaces = ""
+		}
 	}
-	return described
 }
 
 // position sorts GPUs by index, and those without one last.
@@ -108,18 +116,12 @@ func (g *gpu) position() int {
 }
 
 func (t *Tracker) describeGPU(g *gpu) model.GPU {
-	described := model.GPU{Device: g.Device, ReadAt: g.readAt, Offered: g.offered, Xids: maps.Clone(g.xids)}
-	described.State, described.Action, described.Reasons = g.assess(!t.inHistory)
-	if described.State != g.health {
-		g.was, g.health, g.since = g.health, described.State, t.now.Wall
-		t.unsaved = true
-		if g.health != model.Healthy {
-			g.replaces = ""
-		}
+	described := model.GPU{
+		Device: g.Device, ReadAt: g.readAt, Xids: maps.Clone(g.xids),
+		State: g.health, Action: g.action, Reasons: g.reasons, Symptoms: g.shownSymptoms(),
+		Since: g.since, Was: g.was, Replaces: g.replaces,
+		Offered: g.offered, Mismatch: g.mismatch(),
 	}
-	described.Since, described.Was, described.Replaces = g.since, g.was, g.replaces
-	described.Mismatch, described.Symptoms = t.compareOffer(g), g.shownSymptoms()
-
 	if why := t.whyUnseen(g); why != "" && described.State == model.Healthy {
 		described.State, described.Action, described.Reasons = model.Unseen, model.FixAccess, []string{why}
 		if t.isReleased() {

@@ -87,6 +87,13 @@ func (i *incident) accepts(fault model.Fault) bool {
 	return i.isActive(fault) && fault.Window.By-i.first <= incidentLongest
 }
 
+// isOvertakenBy reports whether the hardware fails too long after an application's fault to belong with it.
+func (i *incident) isOvertakenBy(fault model.Fault, cause model.Diagnosis) bool {
+	const together = 5 * time.Second
+	isHardware := cause.Reach >= model.ReachesHolders && fault.Signal != xidOf(xid.ContextSwitchTimeout)
+	return isHardware && i.Cause.Reach == model.ReachesCulprit && fault.Window.By-i.last > together
+}
+
 // inheritLags carries over how far each source was behind when an incident grew
 // too old, so that an echo which crosses the line is still not counted twice.
 func (i *incident) inheritLags(previous *incident) {
@@ -152,9 +159,9 @@ func (i *incident) explain(cause model.Diagnosis, fault model.Fault) {
 	i.published = nil
 }
 
-// involve gives a container the role that a strike implies, unless a graver
+// involve gives a container the role that an impact implies, unless a graver
 // fault has given it another.
-func (i *incident) involve(ref model.ContainerRef, owner model.Owner, s strike) {
+func (i *incident) involve(ref model.ContainerRef, owner model.Owner, s impact) {
 	part := model.Involvement{ContainerRef: ref, Owner: owner, Role: s.role, Cause: s.cause, Evidence: s.evidence}
 	n := slices.IndexFunc(i.Containers, func(known model.Involvement) bool { return sameContainer(known.ContainerRef, ref) })
 	if n < 0 {

@@ -28,13 +28,13 @@ func newIncidents(limit int, bootID string) incidents {
 }
 
 // on returns the open incident of g, or with none that of the fault's address.
-func (list *incidents) on(g *gpu, fault model.Fault, now model.Moment) *incident {
+func (list *incidents) on(g *gpu, fault model.Fault, cause model.Diagnosis, now model.Moment) *incident {
 	name := model.GPUName{PCI: fault.PCI, Switch: fault.Kind == model.SXid}
 	if g != nil {
 		name = g.Name()
 	}
 	previous := list.latest[name.PCI]
-	if previous.accepts(fault) && previous.gpu == g {
+	if previous.accepts(fault) && previous.gpu == g && !previous.isOvertakenBy(fault, cause) {
 		return previous
 	}
 	opened := list.open(name, fault.Window.By, now)
@@ -110,12 +110,10 @@ func (list *incidents) lossBefore(fault model.Fault) (latest *incident) {
 	return latest
 }
 
-func (list *incidents) describe() []*model.Incident {
-	described := make([]*model.Incident, len(list.all))
-	for n, i := range list.all {
-		described[n] = i.freeze()
+func (list *incidents) publish() {
+	for _, i := range list.all {
+		i.freeze()
 	}
-	return described
 }
 
 // explain gives an incident a fault, and makes news of a new root cause.
@@ -142,6 +140,6 @@ func (t *Tracker) takeNews() (news []*model.Incident) {
 
 // isUnsettled reports whether an incident's verdict is only moments away.
 func (t *Tracker) isUnsettled(i *incident) bool {
-	return slices.ContainsFunc(t.charges, func(c *charge) bool { return c.incident == i && c.due <= i.newsDue+channelWait }) ||
+	return slices.ContainsFunc(t.attributions, func(c *attribution) bool { return c.incident == i && c.due <= i.newsDue+channelWait }) ||
 		t.mayTakeWholeGPU(i)
 }

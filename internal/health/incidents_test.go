@@ -180,3 +180,12 @@ func TestOneLostGPUThatUpsetsItsPeersIsOneFailedGPU(t *testing.T) {
 		t.Errorf("the peer counts %d of Xid 74", count)
 	}
 }
+
+func TestHardwareFaultAfterAnApplicationsHasItsOwnIncident(t *testing.T) {
+	n := newNode(t)
+	chat := n.start("chat", whole(0))
+	n.xid(0, 31, &chat.process)
+	n.wait(21 * time.Second)
+	n.xid(0, 79, nil, "GPU has fallen off the bus.")
+	n.wantIncidents("Xid 31 x1 chat:culprit", "Xid 79 x1 chat:victim")
+}

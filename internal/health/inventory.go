@@ -35,9 +35,9 @@ func (t *Tracker) observeInventory(inventory model.Inventory) {
 	for _, device := range inventory.Devices {
 		g := t.identify(device)
 		if inventory.Source == model.DCGM {
-			g.observeAlerts(inventory.Began, device.Readings.Alerts)
+			t.observeAlerts(g, device.Readings.Alerts, inventory.Began)
 		} else if !t.works(model.DCGM) {
-			g.observeAlerts(inventory.Began, nil) // nothing else would ever end them
+			t.observeAlerts(g, nil, inventory.Began) // nothing else would ever end them
 		}
 		if isFullest {
 			t.observeDevice(g, device, inventory)
@@ -52,7 +52,7 @@ func (t *Tracker) observeInventory(inventory model.Inventory) {
 
 // identify returns the GPU that a description is of, having added what it tells.
 func (t *Tracker) identify(device model.Device) *gpu {
-	g := t.seat(device)
+	g := t.gpuInSlot(device)
 	uuid, minor := g.UUID, g.Minor
 	g.UUID = cmp.Or(device.UUID, g.UUID)
 	g.Index = cmp.Or(device.Index, g.Index)
@@ -66,30 +66,30 @@ func (t *Tracker) identify(device model.Device) *gpu {
 	return g
 }
 
-// seat returns the GPU at a device's address, having made sure that it is that
+// gpuInSlot returns the GPU at a device's address, having made sure that it is that
 // device. What is remembered follows the UUID: addresses change with a reboot.
-func (t *Tracker) seat(device model.Device) *gpu {
-	seated := t.findGPU(func(g *gpu) bool { return !g.placeholder && g.PCI == device.PCI })
-	if seated != nil && (device.UUID == "" || seated.UUID == device.UUID) {
-		return seated
+func (t *Tracker) gpuInSlot(device model.Device) *gpu {
+	inSlot := t.findGPU(func(g *gpu) bool { return !g.placeholder && g.PCI == device.PCI })
+	if inSlot != nil && (device.UUID == "" || inSlot.UUID == device.UUID) {
+		return inSlot
 	}
 	g := t.findGPU(func(g *gpu) bool { return g.unconfirmed && g.UUID != "" && g.UUID == device.UUID })
 	switch {
-	case g == nil && seated != nil && seated.UUID == "":
-		return seated
+	case g == nil && inSlot != nil && inSlot.UUID == "":
+		return inSlot
 	case g == nil:
 		g = t.addGPU(model.Device{})
-		if seated != nil {
-			g.health, g.replaces = seated.health, seated.UUID
+		if inSlot != nil {
+			g.health, g.replaces = inSlot.health, inSlot.UUID
 		}
-	case seated != nil && seated.UUID == "": // a fault named the address first
-		g.problems = append(g.problems, seated.problems...)
-		g.xids = seated.xids
+	case inSlot != nil && inSlot.UUID == "": // a fault named the address first
+		g.damage = append(g.damage, inSlot.damage...)
+		g.xids = inSlot.xids
 	}
-	if seated != nil && seated.unconfirmed {
-		seated.PCI = "" // it may turn up elsewhere
+	if inSlot != nil && inSlot.unconfirmed {
+		inSlot.PCI = "" // it may turn up elsewhere
 	} else {
-		t.removeGPUs(func(other *gpu) bool { return other == seated })
+		t.removeGPUs(func(other *gpu) bool { return other == inSlot })
 	}
 	g.PCI, t.unsaved = device.PCI, true
 	return g
@@ -120,7 +120,7 @@ func (t *Tracker) observeDevice(g *gpu, device model.Device, inventory model.Inv
 	t.cure(g, inventory.Began)
 	// One reading that fails must not hide the change to none.
 	device.Readings.Recovery = cmp.Or(device.Readings.Recovery, g.Readings.Recovery)
-	g.observeReadings(inventory.Began, device.Readings)
+	t.observeReadings(g, device.Readings, inventory.Began)
 	if !device.InstancesUnknown && !slices.Equal(g.Instances, device.Instances) {
 		g.Instances, t.grantsStale = device.Instances, true
 	}
@@ -133,7 +133,7 @@ func (t *Tracker) observeRecovery(g *gpu, asked model.Optional[model.Recovery], 
 	switch {
 	case !asked.Known || asked.Value == g.Readings.Recovery.Value:
 	case asked.Value == model.RecoveryNone:
-		g.problems.wereReset(at - 1)
+		g.damage.wereReset(at - 1)
 		t.forgetEscalations(g)
 	case !g.askedReset.Known: // or else the log has told when, more exactly
 		g.noteRecovery(asked.Value, instant{window: model.Window{After: g.answered.Value, By: t.now.Boot}})

@@ -10,7 +10,7 @@ import (
 
 // convictMPSClients fails the containers that go down with a channel's owner because
 // they use one MPS server. It reports whether the owner is that server itself.
-func (t *Tracker) convictMPSClients(c *charge, owner model.ContainerRef) (isServer bool) {
+func (t *Tracker) convictMPSClients(c *attribution, owner model.ContainerRef) (isServer bool) {
 	if c.cause.Reach >= model.ReachesHolders {
 		return false
 	}
@@ -24,7 +24,7 @@ func (t *Tracker) convictMPSClients(c *charge, owner model.ContainerRef) (isServ
 		if !sameContainer(client.ref, owner) && !c.isPartial && t.wasRunning(client.holder, c.window) {
 			hit := c.on(client.ref, model.Victim, model.ByMPSServer)
 			hit.after = c.began
-			t.land(hit)
+			t.apply(hit)
 		}
 	}
 	return isServer
@@ -54,7 +54,7 @@ func sharingOneServer(clients []grant, owner model.ContainerRef, where instance)
 }
 
 // mpsClients returns the holders that use the MPS server which the node provides.
-func (t *Tracker) mpsClients(c *charge) []grant {
+func (t *Tracker) mpsClients(c *attribution) []grant {
 	holders := slices.DeleteFunc(c.gpu.everyHolder(), func(held grant) bool { return !held.covers(c.instance) })
 	if t.mpsNode {
 		return holders // the device plugin gives no other way onto the GPU
@@ -78,14 +78,14 @@ func (t *Tracker) mpsClients(c *charge) []grant {
 }
 
 // mayBeMPSServer is enough to spare a channel's owner, which then only ran a client's work.
-func (t *Tracker) mayBeMPSServer(c *charge, owner model.ContainerRef) bool {
+func (t *Tracker) mayBeMPSServer(c *attribution, owner model.ContainerRef) bool {
 	return strings.HasPrefix(c.comm, "nvidia-cuda-mps") && !t.holdsGPU(cmp.Or(owner.UID, c.owner.PodUID))
 }
 
 // isMPSServer needs more than the name, which any tenant can take.
 // The server belongs to the host or a DaemonSet, or, as with DRA, it is the one
 // process that NVML lists beside the clients.
-func (t *Tracker) isMPSServer(c *charge, owner model.ContainerRef) bool {
+func (t *Tracker) isMPSServer(c *attribution, owner model.ContainerRef) bool {
 	if !t.mayBeMPSServer(c, owner) {
 		return false
 	}

@@ -1,16 +1,12 @@
 package health
 
 import (
+	"fmt"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
-
-// mismatchGrace gives the plugin time to see a fault itself, the agent time to
-// see what the plugin saw, and the Node's status time to catch up.
-const mismatchGrace = 30 * time.Second
 
 // An offer is the plugin's word on one GPU, in devices: MIG and replicas make
 // several of one GPU.
@@ -19,10 +15,6 @@ type offer struct {
 	// most is how many the running plugin is known to have had. A GPU that it
 	// never had was left out on purpose.
 	most int
-
-	kind   model.MismatchKind
-	since  model.Moment
-	raised bool
 }
 
 // matchOffers counts each GPU's devices among those that the kubelet offers.
@@ -40,64 +32,61 @@ func (t *Tracker) matchOffers() {
 	for _, g := range t.gpus {
 		g.offer.devices = devices[g]
 		// What a DRA driver offers, the kubelet does not say.
-		mayBeDRAs := g.offer.most == 0 && t.mayUseDRA()
+		mayBeDRAs := g.offer.most == 0 && t.plugin.MayUseDRA()
 		g.offered = model.Optional[bool]{Value: devices[g] > 0, Known: devices[g] > 0 || isComplete && !mayBeDRAs}
 	}
 }
 
-func (t *Tracker) mayUseDRA() bool {
-	return t.plugin.usesDRA || t.plugin.seen != nil && t.plugin.seen.DRA
-}
-
-// forgetOffers starts afresh with a plugin that may have new settings.
-func (t *Tracker) forgetOffers() {
-	for _, g := range t.gpus {
-		g.offer.most = 0
-	}
-}
-
-// compareOffer returns how a GPU's health and the plugin disagree, once they have
-// for a while. What cannot be seen is left out, but not forgotten.
-func (t *Tracker) compareOffer(g *gpu) model.Mismatch {
-	o, seen := &g.offer, t.plugin.seen
+// checkOffer compares a GPU's health with the plugin's word on it.
+func (t *Tracker) checkOffer(g *gpu) {
+	seen := t.plugin.Seen()
+	hasPluginsWord := seen != nil && seen.Offers && t.works(model.PodResources) && g.offered.Known
 	// A placeholder is made anew with each answer, and remembers nothing.
-	if g.placeholder || seen == nil || !seen.Offers || !t.works(model.PodResources) || !g.offered.Known || t.pluginPaused() {
-		o.interrupt()
-		return model.Mismatch{}
+	if !hasPluginsWord || g.placeholder || t.isPluginPaused() {
+		g.problems.hide(stillOffered)
+		g.problems.hide(withheld)
+		return
 	}
+	o, node := &g.offer, t.config.NodeName
 	t.unsaved = t.unsaved || o.devices > o.most
 	o.most = max(o.most, o.devices)
-
-	var kind model.MismatchKind
 	expected := t.expectedDevices(g)
-	switch {
-	case g.health == model.Failed && o.devices > 0 && !t.scheduling.Closed:
-		kind = model.StillOffered
-	case g.health == model.Healthy && o.devices < expected:
-		kind = model.Withheld
+	share := func(devices int) string {
+		if devices >= expected {
+			return "it"
+		}
+		return fmt.Sprintf("%d of its %d devices", devices, expected)
 	}
-	if kind == model.Withheld && (t.whyUnseen(g) != "" || g.readBy != "" && !t.works(g.readBy)) {
-		o.interrupt()
-		return model.Mismatch{}
+
+	offered := resultOf(stillOffered, g.health == model.Failed && o.devices > 0 && !t.scheduling.Closed, "")
+	if offered.Failing {
+		offered.Message = fmt.Sprintf("%s on node %s has failed, but the device plugin still offers %s, so a new pod can be given a dead GPU. "+
+			"Keep pods off with `kubectl cordon %s`, or run the agent with --remedy=taint. %s", g.Name(), node, share(o.devices), node, g.action.Advice())
 	}
-	if kind != o.kind {
-		t.unsaved = t.unsaved || o.raised
-		o.kind, o.since, o.raised = kind, t.now, false
+	t.report(g.problems, offered, t.now.Boot)
+
+	kept := resultOf(withheld, g.health == model.Healthy && o.devices < expected, "")
+	if isUnread := g.readBy != "" && !t.works(g.readBy); kept.Failing && (isUnread || t.whyUnseen(g) != "") {
+		g.problems.hide(withheld) // the plugin may know better
+		return
 	}
-	if kind != "" && !o.raised && t.now.Boot-o.since.Boot >= mismatchGrace {
-		o.raised, o.most, t.unsaved = true, expected, true
+	if kept.Failing {
+		kept.Message = fmt.Sprintf("%s on node %s is healthy as far as the agent can see, but the device plugin withholds %s from new pods, "+
+			"and takes a device back only when it restarts. Read the plugin's log for its reason, then delete its pod on this node; "+
+			"running pods keep their GPUs.", g.Name(), node, share(expected-o.devices))
 	}
-	if !o.raised {
-		return model.Mismatch{}
+	if t.report(g.problems, kept, t.now.Boot); g.problems.has(withheld) {
+		o.most = expected
 	}
-	return model.Mismatch{Kind: kind, Since: o.since.Wall, Offered: o.devices, Devices: expected}
 }
 
-// interrupt has a mismatch that is not yet raised wait its whole time again.
-func (o *offer) interrupt() {
-	if !o.raised {
-		o.kind = ""
+func (g *gpu) mismatch() model.Mismatch {
+	for kind, check := range map[model.MismatchKind]model.Check{model.StillOffered: stillOffered, model.Withheld: withheld} {
+		if known := g.problems[keyOf(check)]; g.problems.has(check) && !known.isHidden {
+			return model.Mismatch{Kind: kind, Since: known.Since, Offered: g.offer.devices, Devices: g.offer.most}
+		}
 	}
+	return model.Mismatch{}
 }
 
 // expectedDevices returns how many devices the plugin has of a GPU. For one that

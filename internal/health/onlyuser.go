@@ -19,7 +19,7 @@ const (
 
 // convictOnlyUser fails the one container that can have lost its work to a fault
 // which names no process.
-func (t *Tracker) convictOnlyUser(c *charge) bool {
+func (t *Tracker) convictOnlyUser(c *attribution) bool {
 	if t.isExplained(c) {
 		return true
 	}
@@ -32,7 +32,7 @@ func (t *Tracker) convictOnlyUser(c *charge) bool {
 	}
 	doubt := t.doubtAbout(c, suspects)
 	if doubt != model.DoubtRunEnded && doubt != model.DoubtOtherUser {
-		t.nodeStrikes.add(c.strike) // whoever it was, a pod that owns the node owns it
+		t.nodeImpacts.add(c.impact) // whoever it was, a pod that owns the node owns it
 	}
 	if doubt != "" {
 		c.incident.doubt(doubt)
@@ -40,15 +40,15 @@ func (t *Tracker) convictOnlyUser(c *charge) bool {
 	}
 	hit := c.on(suspects[0].ref, c.role, model.ByOnlyUser)
 	hit.after = min(hit.after, c.began)
-	if c.namesake != nil {
+	if c.samePID != nil {
 		hit.after = min(hit.after, c.alive) // a run that began since is its successor
 	}
-	t.land(hit)
+	t.apply(hit)
 	return true
 }
 
-// isExplained reports whether another line has named the process, whose own charge then stands for this one.
-func (t *Tracker) isExplained(c *charge) bool {
+// isExplained reports whether another line has named the process, whose own attribution then stands for this one.
+func (t *Tracker) isExplained(c *attribution) bool {
 	for _, known := range c.gpu.users {
 		if known.named != 0 && (known.named-c.read).Abs() <= channelWait && !t.isInOtherInstance(known.Process, c) {
 			return true
@@ -70,7 +70,7 @@ func (t *Tracker) wasReadLate(v assessment) bool {
 }
 
 // doubtAbout returns the first reason not to convict, if there is any.
-func (t *Tracker) doubtAbout(c *charge, suspects []grant) model.Doubt {
+func (t *Tracker) doubtAbout(c *attribution, suspects []grant) model.Doubt {
 	switch {
 	case slices.ContainsFunc(suspects, func(held grant) bool { return t.endedJustBefore(held.holder, c.window) }):
 		return model.DoubtRunEnded
@@ -91,7 +91,7 @@ func (t *Tracker) doubtAbout(c *charge, suspects []grant) model.Doubt {
 
 // watchedUsers reports whether the lists of the GPU's users run without a pause
 // from before a fault until after it.
-func (t *Tracker) watchedUsers(c *charge, suspects []grant) bool {
+func (t *Tracker) watchedUsers(c *attribution, suspects []grant) bool {
 	fault := model.Window{After: c.after, By: c.read}
 	if mayBeShared(c, suspects) && !t.kubeletWatch.covers(fault) {
 		return false
@@ -100,12 +100,12 @@ func (t *Tracker) watchedUsers(c *charge, suspects []grant) bool {
 	return t.isTurnedOff(model.NVML) || c.gpu.userWatch.covers(fault)
 }
 
-func mayBeShared(c *charge, suspects []grant) bool {
+func mayBeShared(c *attribution, suspects []grant) bool {
 	return slices.ContainsFunc(suspects, func(held grant) bool { return held.mayShare(c.instance) })
 }
 
 // suspectsOf returns the holders that may have been running where a fault came.
-func (t *Tracker) suspectsOf(c *charge) []grant {
+func (t *Tracker) suspectsOf(c *attribution) []grant {
 	return slices.DeleteFunc(c.gpu.everyHolder(), func(held grant) bool {
 		return !held.covers(c.instance) || !t.mayHaveRun(held.holder, c.window)
 	})
@@ -140,10 +140,10 @@ func (t *Tracker) endedJustBefore(h *holder, fault model.Window) bool {
 }
 
 // hadOtherUser reports whether a process was on the GPU that may not be of the holder's run.
-func (t *Tracker) hadOtherUser(c *charge, h *holder) bool {
+func (t *Tracker) hadOtherUser(c *attribution, h *holder) bool {
 	var seen []model.Process
-	if c.namesake != nil {
-		seen = append(seen, *c.namesake)
+	if c.samePID != nil {
+		seen = append(seen, *c.samePID)
 	}
 	for _, known := range c.gpu.users {
 		if c.window.After-known.seen <= justBefore && known.Started <= c.read && !t.isInOtherInstance(known.Process, c) {
@@ -155,7 +155,7 @@ func (t *Tracker) hadOtherUser(c *charge, h *holder) bool {
 	})
 }
 
-func (t *Tracker) isInOtherInstance(process model.Process, c *charge) bool {
+func (t *Tracker) isInOtherInstance(process model.Process, c *attribution) bool {
 	ref, _ := t.locate(process, c.gpu)
 	return slices.ContainsFunc(c.gpu.holders, func(held grant) bool { return sameContainer(held.ref, ref) && !held.covers(c.instance) })
 }

@@ -6,7 +6,15 @@ import (
 	"testing"
 	"time"
 
+	"github.com/gpuwitness/gpuwitness/internal/health/deviceplugin"
 	"github.com/gpuwitness/gpuwitness/internal/model"
+)
+
+// The times that the manual promises.
+const (
+	deathGrace, installGrace, settledGrace = 6 * time.Second, 10 * time.Minute, time.Minute
+	flapDrops, flapWindow, flapCalm        = 4, 10 * time.Minute, time.Minute
+	gapMemory                              = 24 * time.Hour
 )
 
 const pollPeriod = 2 * time.Second
@@ -125,13 +133,13 @@ func TestEachWayToLoseThePluginIsNamedInTimeAndEndsWithItsLength(t *testing.T) {
 		within       time.Duration
 		cause, words string
 	}{
-		"killed":                                {(*pluginNode).killPlugin, 8 * time.Second, died, "nvidia-gpu.sock is still there"},
-		"stopped":                               {(*pluginNode).stopPlugin, 8 * time.Second, died, "has stopped"},
-		"hung":                                  {func(n *pluginNode) { n.stopPlugin(); n.listen() }, 8 * time.Second, hungOnStart, "given the kubelet no devices"},
-		"no GPU is healthy":                     {func(n *pluginNode) { n.offer() }, 8 * time.Second, allUnhealthy, "knows of no failed GPU"},
-		"every GPU is withheld after a failure": {func(n *pluginNode) { n.xid(0, 79, nil); n.offer() }, 8 * time.Second, allUnhealthy, "repair it first"},
-		"left behind by the kubelet":            {(*pluginNode).restartKubelet, 48 * time.Second, notBack, "Delete the plugin's pod"},
-		"hung after a kubelet restart":          {func(n *pluginNode) { n.restartKubelet(); n.listen() }, 48 * time.Second, hungOnStart, "listens"},
+		"killed":                                {(*pluginNode).killPlugin, 8 * time.Second, deviceplugin.Died, "nvidia-gpu.sock is still there"},
+		"stopped":                               {(*pluginNode).stopPlugin, 8 * time.Second, deviceplugin.Died, "has stopped"},
+		"hung":                                  {func(n *pluginNode) { n.stopPlugin(); n.listen() }, 8 * time.Second, deviceplugin.HungOnStart, "given the kubelet no devices"},
+		"no GPU is healthy":                     {func(n *pluginNode) { n.offer() }, 8 * time.Second, deviceplugin.AllUnhealthy, "knows of no failed GPU"},
+		"every GPU is withheld after a failure": {func(n *pluginNode) { n.xid(0, 79, nil); n.offer() }, 8 * time.Second, deviceplugin.AllUnhealthy, "repair it first"},
+		"left behind by the kubelet":            {(*pluginNode).restartKubelet, 48 * time.Second, deviceplugin.NotBack, "Delete the plugin's pod"},
+		"hung after a kubelet restart":          {func(n *pluginNode) { n.restartKubelet(); n.listen() }, 48 * time.Second, deviceplugin.HungOnStart, "listens"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			n := newPluginNode(t)
@@ -185,11 +193,11 @@ func TestFlappingIsOneAlarmThatEndsWhenThePluginStays(t *testing.T) {
 		n.startPlugin()
 		n.run(20 * time.Second)
 	}
-	n.wantPlugin(model.PluginDown, flapping)
+	n.wantPlugin(model.PluginDown, deviceplugin.Flapping)
 	n.restartAgent(func() {})
 	n.run(flapCalm)
 	n.wantPlugin(model.PluginRegistered, "")
-	n.wantAlarms(flapping)
+	n.wantAlarms(deviceplugin.Flapping)
 	gaps := n.snapshot().Plugin.Gaps
 	if last := gaps[len(gaps)-1]; len(gaps) != flapDrops || last.Drops != 7 || last.Length != 6*24*time.Second+4*time.Second {
 		t.Errorf("the gaps are %+v", gaps)
@@ -216,7 +224,7 @@ func TestKubeletRestartsRaiseNothing(t *testing.T) {
 
 	n.killPlugin()
 	n.run(10 * time.Second)
-	n.wantPlugin(model.PluginDown, died)
+	n.wantPlugin(model.PluginDown, deviceplugin.Died)
 }
 
 func TestNewNodeGetsTimeForItsDriverAndThenForItsPlugin(t *testing.T) {
@@ -229,7 +237,7 @@ func TestNewNodeGetsTimeForItsDriverAndThenForItsPlugin(t *testing.T) {
 	n.run(installGrace - pollPeriod)
 	n.wantSilence()
 	n.run(pollPeriod)
-	n.wantPlugin(model.PluginDown, neverRegistered, "tolerates its taints")
+	n.wantPlugin(model.PluginDown, deviceplugin.NeverRegistered, "tolerates its taints")
 }
 
 func TestFirstRegistrationIsNoRecovery(t *testing.T) {
@@ -243,9 +251,9 @@ func TestFirstRegistrationIsNoRecovery(t *testing.T) {
 
 func TestAgentThatIsNewToAnOldNodeFindsThePluginGone(t *testing.T) {
 	for cause, before := range map[string]func(*pluginNode){
-		neverRegistered: func(*pluginNode) {},
-		died:            func(n *pluginNode) { n.startPlugin(); n.stopPlugin() },
-		notBack:         func(n *pluginNode) { n.startPlugin(); n.wait(time.Second); n.restartKubelet() },
+		deviceplugin.NeverRegistered: func(*pluginNode) {},
+		deviceplugin.Died:            func(n *pluginNode) { n.startPlugin(); n.stopPlugin() },
+		deviceplugin.NotBack:         func(n *pluginNode) { n.startPlugin(); n.wait(time.Second); n.restartKubelet() },
 	} {
 		t.Run(cause, func(t *testing.T) {
 			n := newBareNode(t)
@@ -290,7 +298,7 @@ func TestDRADriverBesideAPluginExcusesNothing(t *testing.T) {
 	n.shown.DRA, n.shown.PluginPod = true, true
 	n.stopPlugin()
 	n.run(10 * time.Second)
-	n.wantPlugin(model.PluginDown, died)
+	n.wantPlugin(model.PluginDown, deviceplugin.Died)
 }
 
 func TestPlannedPauseIsQuietEvenIfItStopsTheAgentFirst(t *testing.T) {
@@ -316,7 +324,7 @@ func TestPlannedPauseIsQuietEvenIfItStopsTheAgentFirst(t *testing.T) {
 	n.run(installGrace - pollPeriod)
 	n.wantSilence()
 	n.run(pollPeriod)
-	n.wantPlugin(model.PluginDown, neverRegistered, "pause is over")
+	n.wantPlugin(model.PluginDown, deviceplugin.NeverRegistered, "pause is over")
 }
 
 func TestReleaseIsAPauseButADueResetOnlyEarnsTime(t *testing.T) {
@@ -349,7 +357,7 @@ func TestReleaseIsAPauseButADueResetOnlyEarnsTime(t *testing.T) {
 		n.run(grace)
 		n.wantSilence()
 		n.run(pollPeriod)
-		n.wantAlarms(died)
+		n.wantAlarms(deviceplugin.Died)
 	}
 }
 
@@ -360,9 +368,9 @@ func TestAlarmOutlivesTheAgentTheKubeletAndTheBoot(t *testing.T) {
 	since := n.snapshot().Plugin.Since
 
 	n.restartAgent(func() {})
-	n.wantPlugin(model.PluginDown, died)
+	n.wantPlugin(model.PluginDown, deviceplugin.Died)
 	n.set(model.PodResources, model.SourceDown)
-	n.wantPlugin(model.PluginDown, died)
+	n.wantPlugin(model.PluginDown, deviceplugin.Died)
 	n.set(model.PodResources, model.SourceOK)
 	n.reboot()
 	n.restartKubelet()
@@ -372,8 +380,8 @@ func TestAlarmOutlivesTheAgentTheKubeletAndTheBoot(t *testing.T) {
 	n.restartAgent(func() {})
 	n.run(pollPeriod)
 
-	n.wantAlarms(died)
-	if gap := n.wantOneGap(died, 7*time.Minute, true); !gap.Began.Equal(since) {
+	n.wantAlarms(deviceplugin.Died)
+	if gap := n.wantOneGap(deviceplugin.Died, 7*time.Minute, true); !gap.Began.Equal(since) {
 		t.Errorf("the gap began at %v, and the alarm at %v", gap.Began, since)
 	}
 }
@@ -401,7 +409,7 @@ func TestAlarmTellsWhatBecameOfThePluginsPod(t *testing.T) {
 	n.killPlugin()
 	n.observe(model.Pod{Namespace: "kube-system", Name: "nvidia-device-plugin-x", UID: "p", PluginTrouble: "OOMKilled"})
 	n.run(10 * time.Second)
-	n.wantPlugin(model.PluginDown, died, "OOMKilled")
+	n.wantPlugin(model.PluginDown, deviceplugin.Died, "OOMKilled")
 }
 
 func TestAlarmThatOutlivesItsPluginWithholdsNothing(t *testing.T) {
@@ -434,7 +442,7 @@ func TestFlappingPluginThatStaysAwayHasDied(t *testing.T) {
 	}
 	n.killPlugin()
 	n.run(flapWindow)
-	n.wantAlarms(flapping)
+	n.wantAlarms(deviceplugin.Flapping)
 	n.run(time.Minute)
-	n.wantAlarms(flapping, died)
+	n.wantAlarms(deviceplugin.Flapping, deviceplugin.Died)
 }

@@ -55,8 +55,8 @@ func (p *pod) ref(container string) model.ContainerRef {
 
 func (t *Tracker) observePod(seen model.Pod) {
 	name := podName{seen.Namespace, seen.Name}
-	if namesake := t.byName[name]; namesake != nil && namesake.UID != seen.UID {
-		t.forgetPod(namesake.UID)
+	if samePID := t.byName[name]; samePID != nil && samePID.UID != seen.UID {
+		t.forgetPod(samePID.UID)
 	}
 	known := t.pods[seen.UID]
 	if known == nil {

@@ -2,105 +2,125 @@ package health
 
 import (
 	"cmp"
-	"fmt"
 	"maps"
 	"slices"
 
 	"github.com/gpuwitness/gpuwitness/internal/model"
-	"github.com/gpuwitness/gpuwitness/internal/xid"
 )
 
-var fellOffBus = model.Signal{Kind: model.Xid, Code: xid.FellOffBus}
+// A problemSet turns the results of checks into problems: it debounces, keeps and ends
+// them. The node has one and so has each GPU, whose ID may be learned only later.
+type problemSet map[problemKey]*problem
 
-// A problem is a fault's lasting effect on a GPU. Only evidence ends it.
+type problemKey struct {
+	code    string
+	subject model.Subject // zero for the set's own GPU or node
+}
+
+// A problem is a check that has failed, perhaps not yet for long enough.
 type problem struct {
-	cause    model.Diagnosis
-	historic bool
-	at       model.Uptime // of its latest fault
-	// curedIfAnswers is the time after which an answer from the GPU is that evidence.
-	curedIfAnswers model.Optional[model.Uptime]
+	model.Problem
+	firstFailed, lastFailed model.Uptime
+	isRaised                bool
+	// isHidden marks one that cannot be looked at now. It is left out, but not forgotten.
+	isHidden bool
 }
 
-// isCurrent reports whether the agent saw the fault happen, and no reset since.
-func (p problem) isCurrent() bool { return !p.historic && !p.curedIfAnswers.Known }
+func keyOf(check model.Check) problemKey { return problemKey{code: check.Code} }
 
-// problems holds the worst problem of each signal.
-type problems []problem
-
-func (p *problems) add(cause model.Diagnosis, fault model.Fault) {
-	added := problem{cause: cause, historic: fault.Historic, at: fault.Window.By}
-	if cause.Kind == model.InitFailed {
-		// The driver tries again at each open, and may succeed.
-		added.curedIfAnswers = model.Some(fault.Window.By)
+// report takes a result from a time, and says whether that raised or ended a problem.
+func (s problemSet) report(result model.Result, at model.Moment) (isChanged bool) {
+	key := problemKey{result.Code, result.Subject}
+	known := s[key]
+	if !result.Failing {
+		if known == nil || known.isRaised && at.Boot-known.lastFailed < known.ClearAfter {
+			return false
+		}
+		delete(s, key)
+		return known.isRaised
 	}
-	if cause.State == model.Healthy {
-		return
+	if known == nil {
+		known = &problem{firstFailed: at.Boot, Problem: model.Problem{Since: at.Wall}}
+		s[key] = known
 	}
-	i := slices.IndexFunc(*p, func(known problem) bool { return known.cause.Signal == cause.Signal })
-	if i < 0 {
-		*p = append(*p, added)
-		return
-	}
-	known := (*p)[i]
-	stands := known.isCurrent() || !known.historic && known.cause.Action == model.ReplaceGPU
-	isWorse := cmp.Or(cmp.Compare(cause.State, known.cause.State), cmp.Compare(cause.Action, known.cause.Action)) > 0
-	if stands && (added.historic || cause.Reach < known.cause.Reach && !isWorse) {
-		return
-	}
-	if stands && !isWorse {
-		added.cause = known.cause
-	}
-	(*p)[i] = added
+	result.Since = cmp.Or(result.Since, known.Since)
+	wasRaised := known.isRaised
+	known.Problem, known.lastFailed, known.isHidden = result.Problem, at.Boot, false
+	known.isRaised = wasRaised || at.Boot-known.firstFailed >= result.RaiseAfter
+	return known.isRaised != wasRaised
 }
 
-func (p problems) has(signal model.Signal) bool {
-	return slices.ContainsFunc(p, func(known problem) bool { return known.cause.Signal == signal })
+// interrupt has a check that is not yet a problem wait its whole time again.
+func (s problemSet) interrupt(check model.Check) {
+	if !s.has(check) {
+		delete(s, keyOf(check))
+	}
 }
 
-// A finding is one reason for a GPU's state.
-type finding struct {
-	state  model.State
-	action model.Action
-	reason string
+func (s problemSet) hide(check model.Check) {
+	if s.interrupt(check); s.has(check) {
+		s[keyOf(check)].isHidden = true
+	}
 }
 
-// assess weighs the GPU's problems and conditions. The worst reason comes first.
-func (g *gpu) assess(withHistory bool) (state model.State, action model.Action, reasons []string) {
-	var findings []finding
-	for _, known := range g.problems {
-		isTwin := known.cause.Kind == model.OffBus && slices.ContainsFunc(g.problems, func(other problem) bool {
-			return other.cause.Signal == fellOffBus && g.findingOf(other).state >= g.findingOf(known).state
-		})
-		wasMended := known.historic && known.curedIfAnswers.Known && known.cause.Kind != model.InitFailed && known.cause.Action != model.ReplaceGPU
-		if !isTwin && !wasMended && (withHistory || !known.historic) {
-			findings = append(findings, g.findingOf(known))
+func (s problemSet) has(check model.Check) bool {
+	return s[keyOf(check)] != nil && s[keyOf(check)].isRaised
+}
+
+// raised returns the problems in the order of their codes.
+func (s problemSet) raised() []*problem {
+	if len(s) == 0 {
+		return nil
+	}
+	raised := slices.DeleteFunc(slices.Collect(maps.Values(s)), func(p *problem) bool { return !p.isRaised })
+	slices.SortFunc(raised, func(a, b *problem) int {
+		return cmp.Or(cmp.Compare(a.Code, b.Code), cmp.Compare(a.Subject.ID, b.Subject.ID))
+	})
+	return raised
+}
+
+func (s problemSet) describe(owner model.Subject) (described []model.Problem) {
+	for _, known := range s.raised() {
+		if !known.isHidden {
+			shown := known.Problem
+			shown.Subject = cmp.Or(shown.Subject, owner)
+			described = append(described, shown)
 		}
 	}
-	for _, name := range slices.Sorted(maps.Keys(g.conditions)) {
-		if raised := g.conditions[name]; raised.active {
-			findings = append(findings, raised.finding)
-		}
-	}
-	slices.SortStableFunc(findings, func(a, b finding) int { return cmp.Compare(b.state, a.state) })
-	for _, found := range findings {
-		state, action = max(state, found.state), max(action, found.action)
-		reasons = append(reasons, found.reason)
-	}
-	return state, action, reasons
+	return described
 }
 
-func (g *gpu) findingOf(known problem) finding {
-	cause := known.cause
-	if known.historic && !g.needsRecovery() {
-		return finding{
-			model.Degraded, min(cause.Action, model.Inspect),
-			fmt.Sprintf("%s was logged before the agent started, and the driver does not confirm it now.", cause.Title()),
-		}
-	}
-	return finding{cause.State, cause.Action, cause.Title() + ": " + cause.Meaning}
+func resultOf(check model.Check, failing bool, message string) model.Result {
+	return model.Result{Problem: model.Problem{Check: check, Message: message}, Failing: failing}
 }
 
-// needsRecovery reports whether the driver says now that the GPU is unusable.
-func (g *gpu) needsRecovery() bool {
-	return g.Lost || xid.DiagnoseRecovery(g.Readings.Recovery.Value).Action >= model.ResetGPU
+// report gives a set a result from a time.
+func (t *Tracker) report(set problemSet, result model.Result, at model.Uptime) {
+	isChanged := set.report(result, model.Moment{Boot: at, Wall: t.now.WallAt(at)})
+	t.unsaved = t.unsaved || isChanged
+}
+
+// observeResults takes in the checks of a source that this package knows nothing of.
+func (t *Tracker) observeResults(results model.Results) {
+	for _, result := range results.Results {
+		set := t.problems
+		switch subject := result.Subject; subject.Kind {
+		case model.SubjectNode:
+			result.Subject = model.Subject{}
+		case model.SubjectGPU:
+			if g := t.findGPU(func(g *gpu) bool { return !g.placeholder && g.Name().Matches(subject.ID) }); g != nil {
+				set, result.Subject = g.problems, model.Subject{}
+			}
+		}
+		t.report(set, result, results.At)
+	}
+}
+
+func (t *Tracker) describeProblems() []model.Problem {
+	problems := t.problems.describe(model.Subject{Kind: model.SubjectNode, ID: t.config.NodeName})
+	for _, g := range t.gpus {
+		problems = append(problems, g.problems.describe(model.Subject{Kind: model.SubjectGPU, ID: g.Name().ID()})...)
+	}
+	slices.SortStableFunc(problems, func(a, b model.Problem) int { return cmp.Compare(b.State, a.State) })
+	return problems
 }

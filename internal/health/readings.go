@@ -5,58 +5,58 @@ import (
 	"maps"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/gpuwitness/gpuwitness/internal/model"
 	"github.com/gpuwitness/gpuwitness/internal/plain"
 	"github.com/gpuwitness/gpuwitness/internal/xid"
 )
 
-// A passing symptom must show in this many readings in a row to count, and stay
-// away this long to end, so that a GPU near a limit does not flap.
-const (
-	readingsToRaise = 2
-	quietToClear    = time.Minute
-)
-
-// The conditions that outlast a reboot.
-const (
-	repairFailed = "repair-failed"
-	sramWornOut  = "sram"
-	suspected    = "suspect"
-	missing      = "missing"
-)
-
-const unlisted = "unlisted"
-
-// How long a GPU may take to join the NVLink fabric, and the fabric to route round a bad link.
-const (
-	fabricGrace = 5 * time.Minute
-	routeGrace  = 30 * time.Second
-)
-
-const alertPrefix = "dcgm-"
-
-// A condition is trouble that shows in a GPU's readings.
-type condition struct {
-	finding
-	active              bool
-	streak              int
-	firstSeen, lastSeen model.Uptime
-}
-
-// A symptom is what one reading says of one kind of trouble.
+// A symptom is what one reading says of one check.
 type symptom struct {
-	name  string
-	shows bool
-	finding
-	brief string        // a clause in the past tense
-	grace time.Duration // for which it is normal
-	// isSure marks what the driver itself has concluded. That does not flap, so it counts at once.
-	isSure bool
+	model.Result
+	brief string // a clause in the past tense
 }
 
-func (g *gpu) observeReadings(at model.Uptime, readings model.Readings) {
+// symptoms returns the checks of which the latest reading says anything, either way.
+func (g *gpu) symptoms() (seen []symptom) {
+	tell := func(check model.Check, isKnown, fails bool, brief, message string) {
+		if isKnown {
+			seen = append(seen, symptom{resultOf(check, fails, message), brief})
+		}
+	}
+	r := &g.Readings
+
+	// Worn silicon does not heal, so only the bad news counts.
+	tell(remapFailed, r.Repairs.Failed.Value, true, "row remapping had failed",
+		"Bad GPU memory could not be taken out of use (row remapping failed).")
+	tell(sramWornOut, r.ECC.SRAMThresholdExceeded.Value, true, "its SRAM errors were past the threshold",
+		"Uncorrectable SRAM errors have passed NVIDIA's threshold for replacement.")
+	tell(remapPending, r.Repairs.Pending.Known, r.Repairs.Pending.Value, "a memory repair was waiting for a reset",
+		"Bad GPU memory is marked, and goes out of use at the next reset.")
+	recovery, asked := recoveryAsked, xid.DiagnoseRecovery(r.Recovery.Value)
+	recovery.Action = asked.Action
+	tell(recovery, r.Recovery.Known, r.Recovery.Value != model.RecoveryNone, "the driver asked for a recovery action", asked.Meaning)
+
+	tell(tooHot, r.Throttle.Known, r.Throttle.Value&(model.ThrottleSoftwareThermal|model.ThrottleHardwareThermal) != 0,
+		"it was too hot", "The GPU is too hot, and has lowered its clocks.")
+	tell(powerBrake, r.Throttle.Known, r.Throttle.Value&model.ThrottlePowerBrake != 0,
+		"its power brake was on", "The power supply is holding the GPU back (power brake).")
+
+	slow, down := g.pcieSlowdown(), g.linksGoneDown()
+	tell(pcieSlow, r.PCIe.Busy.Value, slow != "", "its PCIe link was slow", slow) // an idle link slows down to save power
+	tell(nvlinkDown, len(r.NVLinks) > 0 || r.MIG, down != "", "NVLinks were down", down)
+
+	isJoining := r.Fabric.Value == model.FabricNotStarted || r.Fabric.Value == model.FabricInProgress
+	tell(fabricFailed, r.Fabric.Known, r.Fabric.Value == model.FabricFailed, "it had failed to join the NVLink fabric",
+		"The GPU could not join the NVLink fabric; read Fabric Manager's log.")
+	tell(fabricNotReady, r.Fabric.Known, isJoining && !r.MIG, "it had not joined the NVLink fabric",
+		"The GPU has not joined the NVLink fabric; check that Fabric Manager runs.")
+	tell(fabricTrouble, r.Fabric.Known, len(r.FabricTrouble) > 0, "the NVLink fabric reported trouble",
+		"The NVLink fabric reports trouble: "+strings.Join(r.FabricTrouble, ", ")+".")
+	return seen
+}
+
+func (t *Tracker) observeReadings(g *gpu, readings model.Readings, at model.Uptime) {
 	g.Readings = readings
 	g.widestLink = max(g.widestLink, readings.PCIe.Width.Value)
 	for _, link := range readings.NVLinks {
@@ -64,81 +64,43 @@ func (g *gpu) observeReadings(at model.Uptime, readings model.Readings) {
 			g.linksSeen[link.Index] = link
 		}
 	}
-	if slow := g.conditions["pcie"]; slow != nil && !slow.active && !readings.PCIe.Busy.Value {
-		delete(g.conditions, "pcie") // the readings were not in a row
+	if !readings.PCIe.Busy.Value {
+		g.problems.interrupt(pcieSlow)
 	}
 	for _, seen := range g.symptoms() {
-		g.observeSymptom(at, seen)
+		t.report(g.problems, seen.Result, at)
 	}
 }
 
-// symptoms returns those of which the latest reading says anything, either way.
-func (g *gpu) symptoms() []symptom {
-	return slices.Concat(g.driversVerdicts(), g.slowdowns(), g.linkTroubles())
+// pcieSlowdown counts only a loss of lanes, since some clouds wire a GPU with fewer than it has.
+func (g *gpu) pcieSlowdown() string {
+	link := g.Readings.PCIe
+	hasLostLanes := link.Width.Known && link.Width.Value < g.widestLink
+	isOlderGeneration := link.Generation.Known && link.Generation.Value < link.MaxGeneration.Value
+	if !hasLostLanes && !isOlderGeneration {
+		return ""
+	}
+	return fmt.Sprintf("Under load, PCIe runs at Gen%d x%d instead of Gen%d x%d.",
+		link.Generation.Value, link.Width.Value, link.MaxGeneration.Value, g.widestLink)
 }
 
-func (g *gpu) driversVerdicts() (seen []symptom) {
-	add := func(name string, shows bool, brief string, found finding) {
-		seen = append(seen, symptom{name: name, shows: shows, finding: found, brief: brief, isSure: true})
+// linksGoneDown leaves out links that were never up, since many are not connected,
+// and all links under MIG, where NVML calls them down.
+func (g *gpu) linksGoneDown() string {
+	var down []string
+	for _, link := range g.Readings.NVLinks {
+		if _, wasUp := g.linksSeen[link.Index]; wasUp && !link.Up && !g.Readings.MIG {
+			down = append(down, fmt.Sprint(link.Index))
+		}
 	}
-	if g.Readings.Repairs.Failed.Value {
-		add(repairFailed, true, "row remapping had failed",
-			finding{model.Failed, model.ReplaceGPU, "Bad GPU memory could not be taken out of use (row remapping failed)."})
+	switch len(down) {
+	case 0:
+		return ""
+	case 1:
+		return "NVLink " + down[0] + " has gone down."
+	default:
+		return fmt.Sprintf("%d NVLinks have gone down (links %s).", len(down), strings.Join(down, ", "))
 	}
-	if g.Readings.ECC.SRAMThresholdExceeded.Value {
-		add(sramWornOut, true, "its SRAM errors were past the threshold",
-			finding{model.Failed, model.ReplaceGPU, "Uncorrectable SRAM errors have passed NVIDIA's threshold for replacement."})
-	}
-	if pending := g.Readings.Repairs.Pending; pending.Known {
-		add("repair-pending", pending.Value, "a memory repair was waiting for a reset",
-			finding{model.Draining, model.ResetWhenIdle, "Bad GPU memory is marked, and goes out of use at the next reset."})
-	}
-	if recovery := g.Readings.Recovery; recovery.Known {
-		asked := xid.DiagnoseRecovery(recovery.Value)
-		add("recovery", recovery.Value != model.RecoveryNone, "the driver asked for a recovery action", finding{asked.State, asked.Action, asked.Meaning})
-	}
-	return seen
-}
-
-func degrading(name string, shows bool, brief, reason string) symptom {
-	return symptom{name: name, shows: shows, finding: finding{model.Degraded, model.Inspect, reason}, brief: brief}
-}
-
-func (g *gpu) slowdowns() (seen []symptom) {
-	if throttle := g.Readings.Throttle; throttle.Known {
-		isHot := throttle.Value&(model.ThrottleSoftwareThermal|model.ThrottleHardwareThermal) != 0
-		isBraked := throttle.Value&model.ThrottlePowerBrake != 0
-		seen = append(seen,
-			degrading("heat", isHot, "it was too hot", "The GPU is too hot, and has lowered its clocks."),
-			degrading("power-brake", isBraked, "its power brake was on", "The power supply is holding the GPU back (power brake)."))
-	}
-	if link := g.Readings.PCIe; link.Busy.Value { // an idle link slows down to save power
-		// Some clouds wire a GPU with fewer lanes than it has, so only a loss of lanes counts.
-		isSlow := below(link.Width, model.Some(g.widestLink)) || below(link.Generation, link.MaxGeneration)
-		seen = append(seen, degrading("pcie", isSlow, "its PCIe link was slow", fmt.Sprintf("Under load, PCIe runs at Gen%d x%d instead of Gen%d x%d.",
-			link.Generation.Value, link.Width.Value, link.MaxGeneration.Value, g.widestLink)))
-	}
-	return seen
-}
-
-func (g *gpu) linkTroubles() (seen []symptom) {
-	if len(g.Readings.NVLinks) > 0 || g.Readings.MIG {
-		down := g.linksGoneDown()
-		seen = append(seen, degrading("nvlink", len(down) > 0, "NVLinks were down", fmt.Sprintf("NVLinks that were up are down: %v.", down)))
-	}
-	fabric, trouble := g.Readings.Fabric, g.Readings.FabricTrouble
-	if !fabric.Known {
-		return seen
-	}
-	isJoining := fabric.Value == model.FabricNotStarted || fabric.Value == model.FabricInProgress
-	failed := degrading("fabric", fabric.Value == model.FabricFailed, "it had failed to join the NVLink fabric",
-		"The GPU could not join the NVLink fabric; read Fabric Manager's log.")
-	joining := degrading("fabric-joining", isJoining && !g.Readings.MIG, "it had not joined the NVLink fabric",
-		"The GPU has not joined the NVLink fabric; check that Fabric Manager runs.")
-	unwell := degrading("fabric-health", len(trouble) > 0, "the NVLink fabric reported trouble",
-		"The NVLink fabric reports trouble: "+strings.Join(trouble, ", ")+".")
-	joining.grace, unwell.grace = fabricGrace, routeGrace
-	return append(seen, failed, joining, unwell)
 }
 
 // shownSymptoms returns all that the latest readings hold against a GPU, whether or not it counts yet.
@@ -146,75 +108,36 @@ func (g *gpu) shownSymptoms() (briefs []string) {
 	if g.Lost {
 		return []string{"the driver said that it is lost"} // and its readings are old
 	}
-	for _, seen := range g.symptoms() {
-		if seen.shows {
+	for _, seen := range slices.Concat(g.symptoms(), g.alerts) {
+		if seen.Failing {
 			briefs = append(briefs, seen.brief)
 		}
-	}
-	for _, alert := range g.alerts {
-		briefs = append(briefs, symptomOf(alert).brief)
 	}
 	return briefs
 }
 
-func (g *gpu) setCondition(name string, found finding) {
-	g.conditions[name] = &condition{finding: found, active: true}
-}
-
-func (g *gpu) observeSymptom(at model.Uptime, seen symptom) {
-	known := g.conditions[seen.name]
-	if !seen.shows {
-		if known != nil && (seen.isSure || !known.active || at-known.lastSeen >= quietToClear) {
-			delete(g.conditions, seen.name)
-		}
-		return
+// observeAlerts takes in DCGM's health watches, of which it lists only those that fail.
+func (t *Tracker) observeAlerts(g *gpu, alerts []model.Alert, at model.Uptime) {
+	g.alerts = nil
+	isListed := func(code string) bool {
+		return slices.ContainsFunc(g.alerts, func(s symptom) bool { return s.Code == code })
 	}
-	if known == nil {
-		known = &condition{firstSeen: at}
-		g.conditions[seen.name] = known
-	}
-	known.finding, known.lastSeen = seen.finding, at
-	known.streak++
-	known.active = known.active || seen.isSure || known.streak >= readingsToRaise && at-known.firstSeen >= seen.grace
-}
-
-func symptomOf(alert model.Alert) symptom {
-	watch := plain.Line("DCGM's " + alert.Watch + " watch")
-	return degrading(alertPrefix+alert.Watch, true, watch+" had a warning", watch+" says: "+plain.Line(alert.Message))
-}
-
-func (g *gpu) observeAlerts(at model.Uptime, alerts []model.Alert) {
-	g.alerts = alerts
-	var raised []string
 	for _, alert := range alerts {
-		if seen := symptomOf(alert); !slices.Contains(raised, seen.name) {
-			raised = append(raised, seen.name)
-			g.observeSymptom(at, seen)
+		watch, check := plain.Line("DCGM's "+alert.Watch+" watch"), degrading(dcgmPrefix+alert.Watch, secondReading)
+		if !isListed(check.Code) {
+			result := resultOf(check, true, watch+" says: "+plain.Line(alert.Message))
+			g.alerts = append(g.alerts, symptom{result, watch + " had a warning"})
+			t.report(g.problems, result, at)
 		}
 	}
-	for name := range g.conditions {
-		if strings.HasPrefix(name, alertPrefix) && !slices.Contains(raised, name) {
-			g.observeSymptom(at, symptom{name: name})
+	for key, known := range g.problems {
+		if strings.HasPrefix(key.code, dcgmPrefix) && !isListed(key.code) {
+			t.report(g.problems, resultOf(known.Check, false, ""), at)
 		}
 	}
 }
 
 func (g *gpu) forgetAlerts() {
 	g.alerts = nil
-	maps.DeleteFunc(g.conditions, func(name string, _ *condition) bool { return strings.HasPrefix(name, alertPrefix) })
-}
-
-// linksGoneDown leaves out links that were never up, since many are not connected,
-// and all links under MIG, where NVML calls them down.
-func (g *gpu) linksGoneDown() (down []int) {
-	for _, link := range g.Readings.NVLinks {
-		if _, wasUp := g.linksSeen[link.Index]; wasUp && !link.Up && !g.Readings.MIG {
-			down = append(down, link.Index)
-		}
-	}
-	return down
-}
-
-func below(current, most model.Optional[int]) bool {
-	return current.Known && most.Known && current.Value < most.Value
+	maps.DeleteFunc(g.problems, func(key problemKey, _ *problem) bool { return strings.HasPrefix(key.code, dcgmPrefix) })
 }

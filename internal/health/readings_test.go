@@ -135,7 +135,8 @@ func TestOnlyALossOfLanesDegrades(t *testing.T) {
 func (n *node) alert() {
 	device := model.Device{PCI: pci(0), UUID: uuid(0), Readings: model.Readings{Alerts: []model.Alert{{Watch: "pcie", Message: "too many replays"}}}}
 	n.set(model.DCGM, model.SourceOK)
-	for range readingsToRaise {
+	for range 2 {
+		n.wait(2 * time.Second)
 		n.observe(model.Inventory{Source: model.DCGM, Began: n.now.Boot, Devices: []model.Device{device}})
 	}
 	n.wantGPU(0, model.Degraded, model.Inspect)

@@ -27,7 +27,7 @@ const (
 
 // wereReset notes a reset, a driver reload or a reboot. That ends nothing until
 // the GPU answers.
-func (p problems) wereReset(at model.Uptime) {
+func (p damages) wereReset(at model.Uptime) {
 	for i := range p {
 		if p[i].at <= at {
 			p[i].curedIfAnswers = model.Some(at)
@@ -38,7 +38,7 @@ func (p problems) wereReset(at model.Uptime) {
 // noteReset takes the kernel log's word for a reset. NVML's recovery action will
 // change too, which must not count as a second one.
 func (t *Tracker) noteReset(g *gpu, at model.Uptime) {
-	g.problems.wereReset(at)
+	g.damage.wereReset(at)
 	g.Readings.Recovery = model.Optional[model.Recovery]{}
 	t.forgetEscalations(g)
 }
@@ -48,11 +48,11 @@ func (t *Tracker) forgetEscalations(g *gpu) {
 	t.escalations = slices.DeleteFunc(t.escalations, func(e *escalation) bool { return e.gpu == g })
 }
 
-// cure ends the problems that were waiting for the GPU to answer. No reset mends
+// cure ends the damage that was waiting for the GPU to answer. No reset mends
 // worn silicon.
 func (t *Tracker) cure(g *gpu, answered model.Uptime) {
 	hadFailed := false
-	g.problems = slices.DeleteFunc(g.problems, func(known problem) bool {
+	g.damage = slices.DeleteFunc(g.damage, func(known damage) bool {
 		isCured := known.curedIfAnswers.Known && answered > known.curedIfAnswers.Value && known.cause.Action != model.ReplaceGPU
 		hadFailed = hadFailed || isCured && !known.historic && known.cause.Reach == model.ReachesHolders
 		t.unsaved = t.unsaved || isCured
@@ -74,7 +74,7 @@ func (g *gpu) judgeWear(cause model.Diagnosis, now time.Time) model.Diagnosis {
 
 // noteCulprit suspects a GPU that application faults follow, whatever runs on
 // it. A workload that faults on other GPUs too has a bug of its own.
-func (t *Tracker) noteCulprit(s strike) {
+func (t *Tracker) noteCulprit(s impact) {
 	if len(t.gpus) < 2 {
 		return // there is nothing to compare it with
 	}
@@ -93,10 +93,8 @@ func (t *Tracker) noteCulprit(s strike) {
 		}
 	}
 	if len(onlyHere) >= workloadsToSuspect && len(onlyHere) > elsewhere {
-		g.setCondition(suspected, finding{
-			model.Degraded, model.Inspect,
-			fmt.Sprintf("The GPU is suspect: %d different workloads had application faults on it within a day, and on no other GPU here.", len(onlyHere)),
-		})
+		const message = "The GPU is suspect: %d different workloads had application faults on it within a day, and on no other GPU here."
+		t.report(g.problems, resultOf(gpuSuspect, true, fmt.Sprintf(message, len(onlyHere))), t.now.Boot)
 	}
 }
 
@@ -115,13 +113,13 @@ var numbered = regexp.MustCompile(`-\d{8,}$`)
 func (t *Tracker) clear(id string) {
 	t.removeGPUs(func(g *gpu) bool {
 		// A holder's verdict needs its GPU.
-		return g.Name().ID() == id && len(g.holders) == 0 && (g.conditions[missing] != nil || g.conditions[unlisted] != nil)
+		return g.Name().ID() == id && len(g.holders) == 0 && (g.problems.has(gpuMissing) || g.problems[keyOf(gpuUnlisted)] != nil)
 	})
 	if g := t.findGPU(func(g *gpu) bool { return g.Name().ID() == id }); g != nil {
 		t.forgetEscalations(g)
-		g.problems, g.recoveries = nil, nil
+		g.damage, g.recoveries = nil, nil
 		g.widestLink = 0
-		clear(g.conditions)
+		clear(g.problems)
 		clear(g.faulted)
 		maps.DeleteFunc(g.linksSeen, func(index int, _ model.NVLink) bool {
 			return slices.ContainsFunc(g.Readings.NVLinks, func(link model.NVLink) bool { return link.Index == index && !link.Up })
@@ -145,18 +143,18 @@ func (t *Tracker) checkListed(at model.Uptime, isListed func(*gpu) bool) {
 	}
 	for _, g := range t.gpus {
 		isGone := !g.placeholder && !isListed(g)
-		g.observeSymptom(at, degrading(unlisted, isGone && !g.unconfirmed, "it was not listed",
-			"The kernel knows this GPU, but the driver's library does not list it."))
+		t.report(g.problems, resultOf(gpuUnlisted, isGone && !g.unconfirmed,
+			"The kernel knows this GPU, but the driver's library does not list it."), at)
+		if !isGone || g.unconfirmed {
+			t.report(g.problems, resultOf(gpuMissing, isGone,
+				"The GPU is missing since the node rebooted. If it was removed on purpose, run `gpuwitness clear` on it."), at)
+		}
 		if !isGone {
-			delete(g.conditions, missing)
 			continue
 		}
-		g.Index, g.Users = model.Optional[int]{}, nil // the others have moved up
-		if g.unconfirmed {
-			g.setCondition(missing, finding{
-				model.Failed, model.Inspect,
-				"The GPU is missing since the node rebooted. If it was removed on purpose, run `gpuwitness clear` on it.",
-			})
+		// People have been told its index, so it keeps that unless the others have moved up.
+		if g.Users = nil; t.findGPU(func(other *gpu) bool { return isListed(other) && other.Index == g.Index }) != nil {
+			g.Index = model.Optional[int]{}
 		}
 	}
 }

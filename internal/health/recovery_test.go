@@ -292,3 +292,18 @@ func TestOneCronJobDoesNotMakeAGPUSuspect(t *testing.T) {
 	}
 	n.wantGPU(0, model.Healthy, model.NoAction)
 }
+
+func TestUnlistedGPUKeepsItsIndexUntilAnotherTakesIt(t *testing.T) {
+	n := newNode(t)
+	n.xid(0, 79, nil)
+	n.restartAgent(func() { n.devices = n.devices[1:] })
+	n.read()
+	if index := n.gpu(0).Index; index != model.Some(0) {
+		t.Errorf("its index is %+v", index)
+	}
+	n.devices[0].Index = model.Some(0)
+	n.read()
+	if index := n.gpu(0).Index; index.Known {
+		t.Errorf("two GPUs have the index %d", index.Value)
+	}
+}

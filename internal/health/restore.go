@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"maps"
 	"slices"
+	"time"
 
 	"github.com/gpuwitness/gpuwitness/internal/model"
 	"github.com/gpuwitness/gpuwitness/internal/record"
@@ -23,7 +24,8 @@ func (t *Tracker) Restore(state record.State, incidents []record.Incident) model
 	for _, saved := range incidents {
 		t.restoreIncident(saved, isSameBoot && saved.Progress.BootID == state.BootID)
 	}
-	t.restorePlugin(state.Plugin, isSameBoot)
+	t.plugin.Restore(state.Plugin, t.now, isSameBoot)
+	t.problems.restore(state.Conditions, state.Saved.Wall, isSameBoot)
 	t.unsaved = true
 	if !isSameBoot {
 		return model.LogPosition{}
@@ -38,10 +40,10 @@ func (t *Tracker) Restore(state record.State, incidents []record.Incident) model
 	}
 	t.restoreHolders(state.Holders)
 	for i, saved := range state.GPUs {
-		t.gpus[i].strikes = record.Each(saved.Strikes, t.restoreStrike)
+		t.gpus[i].impacts = record.Each(saved.Strikes, t.restoreImpact)
 	}
-	t.nodeStrikes = record.Each(state.NodeStrikes, t.restoreStrike)
-	t.charges = record.Each(state.Charges, t.restoreCharge)
+	t.nodeImpacts = record.Each(state.NodeStrikes, t.restoreImpact)
+	t.attributions = record.Each(state.Charges, t.restoreAttribution)
 	t.escalations = record.Each(state.Escalations, t.restoreEscalation)
 	t.logGap, t.rejudging = restoreInstant(state.LogGap), state.Rejudging
 	if state.Log != nil {
@@ -62,31 +64,29 @@ func (t *Tracker) restoreGPU(saved record.GPU, isSameBoot bool) {
 	g.health, g.was, g.since = model.ParseState(saved.State), model.ParseState(saved.Was), saved.Since
 	g.widestLink = saved.WidestLink
 	maps.Copy(g.faulted, saved.Faulted)
-	g.problems = record.Each(saved.Problems, func(p record.Problem) problem {
-		return problem{p.Cause.Model(), p.Historic, p.At, model.OptionalOf(p.CuredIfAnswers)}
+	g.damage = record.Each(saved.Problems, func(p record.Problem) damage {
+		return damage{p.Cause.Model(), p.Historic, p.At, model.OptionalOf(p.CuredIfAnswers)}
 	})
-	for _, c := range saved.Conditions {
-		if isSameBoot || slices.Contains([]string{repairFailed, sramWornOut, suspected, missing}, c.Name) {
-			g.setCondition(c.Name, finding{model.ParseState(c.State), model.ParseAction(c.Action), c.Reason})
-			g.conditions[c.Name].lastSeen = c.LastSeen
-		}
-	}
+	g.problems.restore(saved.Conditions, saved.Since, isSameBoot)
 	if !isSameBoot {
 		g.unconfirmed, g.Lost, g.Minor, g.Instances = true, false, model.Optional[int]{}, nil
 		g.Readings.Recovery = model.Optional[model.Recovery]{}
-		for i := range g.problems {
-			g.problems[i].at = 0 // before anything in this boot
+		for i := range g.damage {
+			g.damage[i].at = 0 // before anything in this boot
 		}
-		g.problems.wereReset(0)
+		g.damage.wereReset(0)
 		return
 	}
-	for _, known := range g.problems {
+	for _, known := range g.damage {
 		if saved.Struck == 0 && known.cause.Reach >= model.ReachesHolders { // it was stored without that time
 			saved.Struck = known.at
 		}
 	}
 	g.unconfirmed, g.answered = saved.Unconfirmed, model.OptionalOf(saved.Answered)
-	g.offer, g.worked, g.struck = restoreOffer(saved.Offer), saved.Worked, saved.Struck
+	g.offer.most, g.worked, g.lastHit = saved.Offer.Most, saved.Worked, saved.Struck
+	if check, ok := releasedChecks[saved.Offer.Mismatch]; ok && saved.Offer.Raised {
+		g.problems[keyOf(check)] = &problem{Problem: model.Problem{Check: check, Since: saved.Offer.Since.Wall}, isRaised: true}
+	}
 	maps.Copy(g.xids, saved.Xids)
 	for _, link := range saved.Links {
 		g.linksSeen[link.Index] = model.NVLink{Index: link.Index, Up: true, RemotePCI: model.PCI(link.RemotePCI), RemotePort: model.OptionalOf(link.RemotePort)}
@@ -94,6 +94,35 @@ func (t *Tracker) restoreGPU(saved record.GPU, isSameBoot bool) {
 	for _, known := range saved.Users {
 		process := model.Process(known.Process)
 		g.users[idOf(process)] = user{process, known.Seen, known.Named, known.MPSClient, known.Unplaced, known.Culprit}
+	}
+}
+
+// releasedChecks holds the checks by the names under which release 0.1.0 stored them. DCGM's have kept theirs.
+var releasedChecks = map[string]model.Check{
+	"repair-failed": remapFailed, "sram": sramWornOut, "repair-pending": remapPending, "recovery": recoveryAsked,
+	"heat": tooHot, "power-brake": powerBrake, "pcie": pcieSlow, "nvlink": nvlinkDown, "fabric": fabricFailed,
+	"unlisted": gpuUnlisted, "missing": gpuMissing, "suspect": gpuSuspect,
+	string(model.StillOffered): stillOffered, string(model.Withheld): withheld,
+}
+
+// restore dates a problem that was stored without a time by since.
+func (s problemSet) restore(saved []record.Condition, since time.Time, isSameBoot bool) {
+	for _, c := range saved {
+		p := model.Problem{Check: cmp.Or(releasedChecks[c.Name], degrading(c.Name, secondReading)), Since: since}
+		if rest := c.Check; rest != nil {
+			p = model.Problem{
+				Check: model.Check{
+					Code: c.Name, Layer: model.Layer(rest.Layer), ClearAfter: rest.ClearAfter, SurvivesReboot: rest.SurvivesReboot,
+					Event: rest.Event, EventOnce: rest.EventOnce, Condition: rest.NodeCondition,
+				},
+				Subject: model.Subject{Kind: model.SubjectKind(rest.SubjectKind), ID: rest.SubjectID},
+				Since:   rest.Since, Reason: rest.Cause, Headline: rest.Headline,
+			}
+		}
+		p.State, p.Action, p.Message = model.ParseState(c.State), model.ParseAction(c.Action), c.Reason
+		if isSameBoot || p.SurvivesReboot {
+			s[problemKey{p.Code, p.Subject}] = &problem{Problem: p, lastFailed: c.LastSeen, isRaised: true}
+		}
 	}
 }
 
@@ -171,10 +200,10 @@ func (t *Tracker) restoreHolders(saved []record.Holder) {
 	t.grantsStale = true
 }
 
-// restoreStrike makes do without an incident or a GPU that has been dropped:
+// restoreImpact makes do without an incident or a GPU that has been dropped:
 // the verdict needs neither.
-func (t *Tracker) restoreStrike(saved record.Strike) strike {
-	restored := strike{
+func (t *Tracker) restoreImpact(saved record.Strike) impact {
+	restored := impact{
 		target: model.ContainerRef(saved.Target), role: model.ParseRole(saved.Role), evidence: model.Evidence(saved.Evidence),
 		cause: saved.Cause.Model(), after: saved.After, window: model.Window(saved.Window),
 		incident: &incident{Incident: model.Incident{Serial: saved.Incident}},
@@ -186,11 +215,11 @@ func (t *Tracker) restoreStrike(saved record.Strike) strike {
 	return restored
 }
 
-func (t *Tracker) restoreCharge(saved record.Charge) *charge {
-	restored := &charge{
-		strike:   t.restoreStrike(saved.Strike),
+func (t *Tracker) restoreAttribution(saved record.Charge) *attribution {
+	restored := &attribution{
+		impact:   t.restoreImpact(saved.Strike),
 		instance: instance{model.OptionalOf(saved.GPUInstance), model.OptionalOf(saved.ComputeInstance)},
-		namesake: (*model.Process)(saved.Doubt), alive: saved.Alive, comm: saved.Comm, read: saved.Read, began: saved.Began, isPartial: saved.Partial, watched: saved.Watched,
+		samePID:  (*model.Process)(saved.Doubt), alive: saved.Alive, comm: saved.Comm, read: saved.Read, began: saved.Began, isPartial: saved.Partial, watched: saved.Watched,
 		due: max(saved.Due, t.now.Boot+promptly), // the pod's status has yet to come
 	}
 	if saved.Certain {
@@ -202,7 +231,7 @@ func (t *Tracker) restoreCharge(saved record.Charge) *charge {
 // restoreEscalation waits afresh, since no evidence was being gathered meanwhile.
 func (t *Tracker) restoreEscalation(saved record.Escalation) *escalation {
 	return &escalation{
-		strike: t.restoreStrike(saved.Strike), mild: saved.Mild.Model(), at: restoreInstant(&saved.At).Value,
+		impact: t.restoreImpact(saved.Strike), mild: saved.Mild.Model(), at: restoreInstant(&saved.At).Value,
 		read: t.now.Boot, historic: saved.Historic, answered: saved.Answered,
 	}
 }

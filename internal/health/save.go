@@ -51,9 +51,10 @@ func (t *Tracker) saveState() record.State {
 	state := record.State{
 		BootID: t.config.BootID, Saved: record.Moment(t.now), Steady: t.wallSteady,
 		DriverVersion: t.driverVersion, MPS: t.mpsNode, NewestRun: t.newestRun, LastIncident: t.incidents.opened,
-		NodeStrikes: record.Each(t.nodeStrikes, strike.save),
-		Plugin:      t.plugin.save(),
-		Charges:     record.Each(t.charges, (*charge).save),
+		NodeStrikes: record.Each(t.nodeImpacts, impact.save),
+		Plugin:      t.plugin.Save(),
+		Conditions:  t.problems.save(),
+		Charges:     record.Each(t.attributions, (*attribution).save),
 		Escalations: record.Each(t.escalations, (*escalation).save),
 		Rejudging:   t.Rejudging(),
 		LogGap:      saveInstant(t.logGap),
@@ -73,7 +74,7 @@ func (t *Tracker) saveState() record.State {
 				holders = append(holders, held.holder)
 			}
 		}
-		for _, s := range g.strikes {
+		for _, s := range g.impacts {
 			uids[s.target.UID] = true
 		}
 	}
@@ -94,18 +95,13 @@ func (g *gpu) save() record.GPU {
 	saved.Unconfirmed, saved.Answered, saved.ReadAt = g.unconfirmed, g.answered.Pointer(), g.readAt
 	saved.State, saved.Was, saved.Since, saved.Replaces = g.health.String(), g.was.String(), g.since, g.replaces
 	saved.Xids, saved.Faulted, saved.Recoveries = maps.Clone(g.xids), maps.Clone(g.faulted), slices.Clone(g.recoveries)
-	saved.Offer, saved.WidestLink = g.offer.save(), g.widestLink
-	saved.Worked, saved.Struck = g.worked, g.struck
-	saved.Strikes = record.Each(g.strikes, strike.save)
-	saved.Problems = record.Each(g.problems, func(p problem) record.Problem {
+	saved.Offer, saved.WidestLink = record.Offer{Most: g.offer.most}, g.widestLink
+	saved.Worked, saved.Struck = g.worked, g.lastHit
+	saved.Strikes = record.Each(g.impacts, impact.save)
+	saved.Problems = record.Each(g.damage, func(p damage) record.Problem {
 		return record.Problem{Cause: record.DiagnosisOf(p.cause), Historic: p.historic, At: p.at, CuredIfAnswers: p.curedIfAnswers.Pointer()}
 	})
-	for _, name := range slices.Sorted(maps.Keys(g.conditions)) {
-		if c := g.conditions[name]; c.active {
-			saved.Conditions = append(saved.Conditions,
-				record.Condition{Name: name, State: c.state.String(), Action: c.action.String(), Reason: c.reason, LastSeen: c.lastSeen})
-		}
-	}
+	saved.Conditions = g.problems.save()
 	for _, index := range slices.Sorted(maps.Keys(g.linksSeen)) {
 		link := g.linksSeen[index]
 		saved.Links = append(saved.Links, record.Link{Index: index, RemotePCI: string(link.RemotePCI), RemotePort: link.RemotePort.Pointer()})
@@ -122,23 +118,36 @@ func (g *gpu) save() record.GPU {
 	return saved
 }
 
-func (s strike) save() record.Strike {
+func (s problemSet) save() []record.Condition {
+	return record.Each(s.raised(), func(p *problem) record.Condition {
+		return record.Condition{
+			Name: p.Code, State: p.State.String(), Action: p.Action.String(), Reason: p.Message, LastSeen: p.lastFailed,
+			Check: &record.Check{
+				Layer: string(p.Layer), Since: p.Since, ClearAfter: p.ClearAfter, SurvivesReboot: p.SurvivesReboot,
+				Event: p.Event, EventOnce: p.EventOnce, NodeCondition: p.Condition, Cause: p.Reason, Headline: p.Headline,
+				SubjectKind: string(p.Subject.Kind), SubjectID: p.Subject.ID,
+			},
+		}
+	})
+}
+
+func (s impact) save() record.Strike {
 	return record.Strike{
 		Target: record.Container(s.target), Role: s.role.String(), Evidence: string(s.evidence), Cause: record.DiagnosisOf(s.cause),
 		After: s.after, Window: record.Window(s.window), Incident: s.incident.Serial, PCI: string(s.gpu.PCI),
 	}
 }
 
-func (c *charge) save() record.Charge {
+func (c *attribution) save() record.Charge {
 	return record.Charge{
-		Strike: c.strike.save(), GPUInstance: c.instance.gpuInstance.Pointer(), ComputeInstance: c.instance.computeInstance.Pointer(),
-		Process: (*record.Process)(c.owner), Certain: c.owner != nil, Doubt: (*record.Process)(c.namesake), Alive: c.alive, Comm: c.comm,
+		Strike: c.impact.save(), GPUInstance: c.instance.gpuInstance.Pointer(), ComputeInstance: c.instance.computeInstance.Pointer(),
+		Process: (*record.Process)(c.owner), Certain: c.owner != nil, Doubt: (*record.Process)(c.samePID), Alive: c.alive, Comm: c.comm,
 		Read: c.read, Began: c.began, Partial: c.isPartial, Watched: c.watched, Due: c.due,
 	}
 }
 
 func (e *escalation) save() record.Escalation {
-	return record.Escalation{Strike: e.strike.save(), Mild: record.DiagnosisOf(e.mild), At: e.at.save(), Historic: e.historic, Answered: e.answered}
+	return record.Escalation{Strike: e.impact.save(), Mild: record.DiagnosisOf(e.mild), At: e.at.save(), Historic: e.historic, Answered: e.answered}
 }
 
 func (i instant) save() record.Instant {

@@ -8,7 +8,9 @@ import (
 	"maps"
 	"time"
 
+	"github.com/gpuwitness/gpuwitness/internal/health/deviceplugin"
 	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/record"
 	"github.com/gpuwitness/gpuwitness/internal/xid"
 )
 
@@ -36,8 +38,8 @@ type Tracker struct {
 	// wallSteady is since when the wall clock is known not to have stepped.
 	wallSteady model.Uptime
 
-	sources    map[model.SourceName]model.SourceStatus
-	blindSince time.Time
+	sources  map[model.SourceName]model.SourceStatus
+	problems problemSet
 
 	driverVersion string
 	gpus          []*gpu
@@ -57,15 +59,15 @@ type Tracker struct {
 	workloads
 	incidents incidents
 
-	plugin     pluginWatch
+	plugin     deviceplugin.Watch
 	scheduling model.Scheduling
 	pausedBy   string
 
-	deferred    []deferredFault
-	charges     []*charge
-	escalations []*escalation
-	drills      []drill
-	nodeStrikes strikes // as a pod that owns the whole node sees them
+	deferred     []deferredFault
+	attributions []*attribution
+	escalations  []*escalation
+	drills       []drill
+	nodeImpacts  impacts // as a pod that owns the whole node sees them
 }
 
 // NewTracker returns a Tracker that has seen nothing yet.
@@ -76,6 +78,7 @@ func NewTracker(config Config, now model.Moment) *Tracker {
 		now:        now,
 		wallSteady: now.Boot,
 		sources:    map[model.SourceName]model.SourceStatus{},
+		problems:   problemSet{},
 		workloads:  newWorkloads(),
 		incidents:  newIncidents(config.MaxIncidents, config.BootID),
 	}
@@ -85,7 +88,8 @@ func NewTracker(config Config, now model.Moment) *Tracker {
 func (t *Tracker) Observe(now model.Moment, observation model.Observation) {
 	t.advance(now)
 	switch observation.(type) {
-	case model.SourceStatus, model.LogPosition, model.Inventory, model.Allocations, model.Attachment: // routine; they say when they change anything
+	case model.SourceStatus, model.LogPosition, model.Inventory, model.Allocations, model.Attachment, model.Results:
+		// These are routine, and say when they change anything.
 	default:
 		t.unsaved = true
 	}
@@ -126,8 +130,9 @@ func (t *Tracker) Observe(now model.Moment, observation model.Observation) {
 	case model.PodGone:
 		t.forgetPod(seen.UID)
 	case model.Node:
-		t.observeScheduling(seen)
-		t.mpsNode = seen.MPS
+		t.observeNode(seen)
+	case model.Results:
+		t.observeResults(seen)
 	}
 }
 
@@ -139,27 +144,35 @@ func (t *Tracker) Advance(now model.Moment) (news []*model.Incident) {
 	t.grantDevices()
 	t.releaseDeferred()
 	t.settleEscalations()
-	t.decideCharges()
+	t.decideAttributions()
 	t.assignRoles()
+	t.noteNewestRun()
+	t.assessGPUs()
+	for _, g := range t.gpus {
+		t.checkOffer(g)
+	}
+	t.checkNode()
+	t.incidents.publish()
 	return t.takeNews()
 }
 
-// Snapshot returns all that was known at the last Advance.
+// Snapshot returns all that was known at the last Advance. It changes nothing.
 func (t *Tracker) Snapshot() *Snapshot {
-	snapshot := &Snapshot{failOn: t.config.FailOn, whyUnseeing: t.whyUnseeing(), isAlive: t.config.IsAlive, hasNoAPI: t.isTurnedOff(model.Kubernetes)}
-	snapshot.Sources = maps.Clone(t.sources)
-	snapshot.DriverVersion = t.driverVersion
-	snapshot.Blindness, snapshot.BlindSince = t.blindness()
-	snapshot.GPUs = t.describeGPUs()
-	snapshot.Plugin = t.describePlugin()
-	snapshot.Unresolved = t.unresolved
-	snapshot.Incidents = t.incidents.describe()
-	snapshot.subjects = t.describeSubjects()
-	snapshot.wholeNode = t.describeWholeNode()
-	return snapshot
+	return &Snapshot{
+		Snapshot: model.Snapshot{
+			Sources: maps.Clone(t.sources), DriverVersion: t.driverVersion, Unresolved: t.unresolved,
+			GPUs:      record.Each(t.gpus, t.describeGPU),
+			Incidents: record.Each(t.incidents.all, func(i *incident) *model.Incident { return i.published }),
+			Problems:  t.describeProblems(),
+			Plugin:    t.plugin.Describe(t.pluginsNode()),
+			Blindness: t.blindness(),
+		},
+		failOn: t.config.FailOn, whyBlind: t.whyBlind(), isAlive: t.config.IsAlive, hasNoAPI: t.isTurnedOff(model.Kubernetes),
+		targets: t.describeTargets(), wholeNode: t.describeWholeNode(),
+	}
 }
 
-// NextDue returns when a Snapshot would next differ with nothing new observed.
+// NextDue returns when Advance next has a verdict to reach, with nothing new observed.
 func (t *Tracker) NextDue() (due model.Uptime, ok bool) {
 	consider := func(at model.Uptime) {
 		if !ok || at < due {
@@ -172,7 +185,7 @@ func (t *Tracker) NextDue() (due model.Uptime, ok bool) {
 	for _, waiting := range t.escalations {
 		consider(waiting.nextLook(t.now.Boot))
 	}
-	for _, waiting := range t.charges {
+	for _, waiting := range t.attributions {
 		if waiting.due > t.now.Boot {
 			consider(waiting.due)
 		} else { // it waits for a source's answer, which brings a snapshot anyway
@@ -180,7 +193,7 @@ func (t *Tracker) NextDue() (due model.Uptime, ok bool) {
 		}
 	}
 	for _, waiting := range t.incidents.unlogged {
-		if waiting.newsDue > t.now.Boot { // if not, it waits for a charge
+		if waiting.newsDue > t.now.Boot { // if not, it waits for an attribution
 			consider(waiting.newsDue)
 		}
 	}
@@ -216,38 +229,4 @@ func (t *Tracker) works(source model.SourceName) bool {
 // isReleased reports whether the libraries are off only for a while, and on purpose.
 func (t *Tracker) isReleased() bool {
 	return t.sources[model.NVML].Released || t.sources[model.DCGM].Released
-}
-
-func (t *Tracker) seesFaults() bool {
-	return t.works(model.KernelLog) || t.works(model.NVML) || t.works(model.DCGM)
-}
-
-const noXidSource = "no source of Xids works, so GPU faults go unseen"
-
-// whyUnseeing says why no fault would be seen now, if none would.
-func (t *Tracker) whyUnseeing() string {
-	switch {
-	case t.seesFaults():
-		return ""
-	case t.isReleased():
-		return "the agent has let go of the driver for now and does not read the kernel log, so GPU faults go unseen"
-	default:
-		return noXidSource
-	}
-}
-
-func (t *Tracker) blindness() (why string, since time.Time) {
-	switch {
-	case !t.seesFaults() && !t.isReleased():
-		why = noXidSource
-	case !t.works(model.PodResources):
-		why = "the kubelet does not say who holds which GPU, so faults may not reach new pods"
-	default:
-		t.blindSince = time.Time{}
-		return "", t.blindSince
-	}
-	if t.blindSince.IsZero() {
-		t.blindSince = t.now.Wall
-	}
-	return why, t.blindSince
 }

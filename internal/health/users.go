@@ -77,7 +77,7 @@ func (g *gpu) lastWith(pid int) (last user, ok bool) {
 
 // findOwner looks for the process behind the pid of a channel. One that had the pid
 // within a turnaround of the fault, before it and after it, is that process.
-func (g *gpu) findOwner(c *charge, fault model.Fault) {
+func (g *gpu) findOwner(c *attribution, fault model.Fault) {
 	latestStart := min(c.read, max(c.after, fault.Earliest)+pidTurnaround)
 	isOldEnough := func(p model.Process) bool { return p.Started <= latestStart }
 	live := fault.Process
@@ -95,13 +95,13 @@ func (g *gpu) findOwner(c *charge, fault model.Fault) {
 	case wasSeen && !known.unplaced && isOldEnough(known.Process) && c.read-known.seen <= pidTurnaround:
 		c.owner, c.alive, c.after = &known.Process, known.seen, min(c.after, known.seen)
 	case wasSeen:
-		c.namesake, c.alive = &known.Process, known.seen
+		c.samePID, c.alive = &known.Process, known.seen
 	case live != nil && live.Started <= c.read:
-		c.namesake, c.alive = live, c.read
+		c.samePID, c.alive = live, c.read
 	}
 }
 
-func (g *gpu) noteNamed(c *charge) {
+func (g *gpu) noteNamed(c *attribution) {
 	known := g.users[idOf(*c.owner)]
 	known.named, known.culprit = c.read, known.culprit || c.role == model.Culprit
 	g.users[idOf(*c.owner)] = known

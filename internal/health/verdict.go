@@ -17,80 +17,80 @@ const unwatchedMemory = time.Minute
 // A Snapshot answers probes. It never changes, so they never wait.
 type Snapshot struct {
 	model.Snapshot
-	failOn      model.FailOn
-	whyUnseeing string
-	isAlive     func(model.Process) bool
-	hasNoAPI    bool // by the operator's choice
-	subjects    []*subject
-	wholeNode   *subject
+	failOn    model.FailOn
+	whyBlind  string
+	isAlive   func(model.Process) bool
+	hasNoAPI  bool // by the operator's choice
+	targets   []*probeTarget
+	wholeNode *probeTarget
 }
 
 // Judge answers a probe that arrives at now.
 func (s *Snapshot) Judge(query model.Query, now model.Uptime) model.Verdict {
 	failOn := cmp.Or(query.FailOn, s.failOn, model.FailOnFatal)
-	subjects, whyNone := s.subjectsOf(query)
-	if len(subjects) == 0 {
+	targets, whyNone := s.targetsOf(query)
+	if len(targets) == 0 {
 		return model.Verdict{Outcome: model.Unknown, Reason: whyNone}
 	}
-	for _, asker := range subjects {
-		if worst, ok := s.worstBlow(asker, query, failOn, now); ok {
+	for _, asker := range targets {
+		if worst, ok := s.worstImpact(asker, query, failOn, now); ok {
 			return model.Verdict{Outcome: model.Fail, Reason: worst.explain(query.WholeNode)}
 		}
 	}
-	for _, asker := range subjects {
+	for _, asker := range targets {
 		if query.Check == model.Readiness && failOn != model.FailOnNone && asker.failed != "" {
 			return model.Verdict{Outcome: model.Fail, Reason: asker.failed}
 		}
 	}
-	for _, asker := range subjects {
+	for _, asker := range targets {
 		if !query.RealOnly && failOn != model.FailOnNone && now < asker.drill.until && s.startOf(asker, query, now) <= asker.drill.began {
 			return model.Verdict{Outcome: model.Fail, Reason: asker.drill.reason}
 		}
 	}
-	return s.pass(subjects, failOn)
+	return s.pass(targets, failOn)
 }
 
 // IsFaulted reports whether a fault on one GPU has cost a container's current run
 // its work.
 func (s *Snapshot) IsFaulted(who model.ContainerRef, gpu model.PCI, now model.Uptime) bool {
 	query := model.Query{Who: who}
-	subjects, _ := s.subjectsOf(query)
-	return slices.ContainsFunc(subjects, func(asker *subject) bool {
-		if len(asker.blows) == 0 {
+	targets, _ := s.targetsOf(query)
+	return slices.ContainsFunc(targets, func(asker *probeTarget) bool {
+		if len(asker.impacts) == 0 {
 			return false
 		}
 		started := s.startOf(asker, query, now)
-		return slices.ContainsFunc(asker.blows, func(b blow) bool { return b.gpu.PCI == gpu && b.hits(started, model.FailOnFatal) })
+		return slices.ContainsFunc(asker.impacts, func(b probeImpact) bool { return b.gpu.PCI == gpu && b.hits(started, model.FailOnFatal) })
 	})
 }
 
-func (s *Snapshot) subjectsOf(query model.Query) (subjects []*subject, whyNone string) {
+func (s *Snapshot) targetsOf(query model.Query) (targets []*probeTarget, whyNone string) {
 	who := query.Who
 	switch {
 	case query.WholeNode:
-		return []*subject{s.wholeNode}, ""
+		return []*probeTarget{s.wholeNode}, ""
 	case who.UID == "" && who.Pod == "":
 		return nil, "the request does not say who is asking: give uid, or namespace and pod, or scope=node"
 	}
-	for _, candidate := range s.subjects {
+	for _, candidate := range s.targets {
 		isWholePod := who.Container == "" || candidate.ref.Container == ""
 		if candidate.answersTo(query) && (isWholePod || who.Container == candidate.ref.Container) {
-			subjects = append(subjects, candidate)
+			targets = append(targets, candidate)
 		}
 	}
-	return subjects, cmp.Or(s.Blindness, "the agent knows of no GPU that this container holds")
+	return targets, cmp.Or(s.Blindness, "the agent knows of no GPU that this container holds")
 }
 
-// answersTo reports whether a query is about the subject's pod, and may be told
+// answersTo reports whether a query is about the target's pod, and may be told
 // of it. A UID cannot be guessed, and a name can.
-func (s *subject) answersTo(query model.Query) bool {
+func (s *probeTarget) answersTo(query model.Query) bool {
 	knowsUID := query.Who.UID != "" && query.Who.UID == s.ref.UID
 	mayAskByName := !query.From.IsValid() || slices.Contains(s.addresses, query.From.Unmap())
 	return samePod(s.ref, query.Who) && (knowsUID || mayAskByName && !s.needsUID)
 }
 
 // startOf returns the latest time at which the asking run can have begun.
-func (s *Snapshot) startOf(asker *subject, query model.Query, now model.Uptime) model.Uptime {
+func (s *Snapshot) startOf(asker *probeTarget, query model.Query, now model.Uptime) model.Uptime {
 	known, isWholePod := asker.start, !query.WholeNode && query.Who.Container == ""
 	switch {
 	case query.Age.Known && query.WholeNode:
@@ -122,12 +122,12 @@ func (s *Snapshot) startOf(asker *subject, query model.Query, now model.Uptime) 
 	return never
 }
 
-func (s *Snapshot) worstBlow(asker *subject, query model.Query, failOn model.FailOn, now model.Uptime) (worst blow, ok bool) {
-	if len(asker.blows) == 0 {
+func (s *Snapshot) worstImpact(asker *probeTarget, query model.Query, failOn model.FailOn, now model.Uptime) (worst probeImpact, ok bool) {
+	if len(asker.impacts) == 0 {
 		return worst, false
 	}
 	started := s.startOf(asker, query, now)
-	for _, b := range asker.blows {
+	for _, b := range asker.impacts {
 		isAnothers := b.podUID != "" && query.Who.UID != "" && b.podUID != query.Who.UID
 		if b.hits(started, failOn) && !isAnothers && (!ok || outranks(b.role, b.cause, worst.role, worst.cause)) {
 			worst, ok = b, true
@@ -136,11 +136,11 @@ func (s *Snapshot) worstBlow(asker *subject, query model.Query, failOn model.Fai
 	return worst, ok
 }
 
-func (b blow) hits(started model.Uptime, failOn model.FailOn) bool {
+func (b probeImpact) hits(started model.Uptime, failOn model.FailOn) bool {
 	return started <= b.after && b.counts(failOn)
 }
 
-func (b blow) counts(failOn model.FailOn) bool {
+func (b probeImpact) counts(failOn model.FailOn) bool {
 	switch failOn {
 	case model.FailOnAny:
 		return true
@@ -153,7 +153,7 @@ func (b blow) counts(failOn model.FailOn) bool {
 	}
 }
 
-func (b blow) explain(wholeNode bool) string {
+func (b probeImpact) explain(wholeNode bool) string {
 	sentences := []string{fmt.Sprintf("%s on %s: %s.", b.cause.Signal, b.gpu.Short(), b.cause.Name)}
 	if !wholeNode || b.role == model.Bystander {
 		sentences = append(sentences, b.role.Explain(b.cause))
@@ -162,12 +162,12 @@ func (b blow) explain(wholeNode bool) string {
 	return strings.Join(append(sentences, b.cause.Action.Advice(), fields.String()), " ")
 }
 
-func (s *Snapshot) pass(subjects []*subject, failOn model.FailOn) model.Verdict {
-	if s.whyUnseeing != "" {
-		return model.Verdict{Outcome: model.Unknown, Reason: s.whyUnseeing}
+func (s *Snapshot) pass(targets []*probeTarget, failOn model.FailOn) model.Verdict {
+	if s.whyBlind != "" {
+		return model.Verdict{Outcome: model.Unknown, Reason: s.whyBlind}
 	}
 	var gpus []string
-	for _, asker := range subjects {
+	for _, asker := range targets {
 		if asker.doubt != "" {
 			return model.Verdict{Outcome: model.Unknown, Reason: asker.doubt}
 		}

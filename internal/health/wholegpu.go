@@ -13,12 +13,12 @@ const firmwarePatience = 6 * time.Second
 
 // convictEveryUser fails the runs on a GPU that a fault took as a whole.
 func (t *Tracker) convictEveryUser(g *gpu, v assessment) {
-	hit := v.strike(g, model.Victim)
+	hit := v.impact(g, model.Victim)
 	hit.evidence = model.ByWholeGPU
-	t.land(hit)
-	t.nodeStrikes.add(hit)
+	t.apply(hit)
+	t.nodeImpacts.add(hit)
 
-	g.struck = v.fault.Window.By
+	g.lastHit = v.fault.Window.By
 
 	// Some pods use a GPU without holding it.
 	listAge := longestPause
@@ -30,7 +30,7 @@ func (t *Tracker) convictEveryUser(g *gpu, v assessment) {
 		if ref, where := t.locate(known.Process, g); wasThere && where == inContainer && !g.isHeldBy(ref) {
 			guest := hit.on(ref, model.Victim, model.ByWholeGPU)
 			guest.after = min(hit.after, known.seen)
-			t.land(guest)
+			t.apply(guest)
 		}
 	}
 }
@@ -40,12 +40,12 @@ func (t *Tracker) convictEveryUser(g *gpu, v assessment) {
 func (t *Tracker) convictNewcomers(g *gpu, v assessment) {
 	for _, known := range g.users {
 		ref, _ := t.locate(known.Process, g)
-		isNew := slices.ContainsFunc(g.holders, func(held grant) bool { return sameContainer(held.ref, ref) && held.since.Boot > g.struck })
-		wasHit := slices.ContainsFunc(g.strikes, func(s strike) bool { return s.evidence == model.ByWholeGPU && sameContainer(s.target, ref) })
-		if isNew && !wasHit && g.struck < known.Started && known.Started <= v.bounds.After {
-			hit := v.strike(g, model.Victim).on(ref, model.Victim, model.ByWholeGPU)
+		isNew := slices.ContainsFunc(g.holders, func(held grant) bool { return sameContainer(held.ref, ref) && held.since.Boot > g.lastHit })
+		wasHit := slices.ContainsFunc(g.impacts, func(s impact) bool { return s.evidence == model.ByWholeGPU && sameContainer(s.target, ref) })
+		if isNew && !wasHit && g.lastHit < known.Started && known.Started <= v.bounds.After {
+			hit := v.impact(g, model.Victim).on(ref, model.Victim, model.ByWholeGPU)
 			hit.after = min(hit.after, known.seen)
-			t.land(hit)
+			t.apply(hit)
 		}
 	}
 }
@@ -53,7 +53,7 @@ func (t *Tracker) convictNewcomers(g *gpu, v assessment) {
 // isRepeat reports whether a fault that takes the whole GPU only tells again of one
 // whose holders have been failed. It must not restart their next runs too.
 func (g *gpu) isRepeat(cause model.Diagnosis, at model.Window) bool {
-	return slices.ContainsFunc(g.problems, func(known problem) bool {
+	return slices.ContainsFunc(g.damage, func(known damage) bool {
 		if known.cause.Reach < model.ReachesHolders || !known.isCurrent() {
 			return false
 		}
@@ -62,7 +62,7 @@ func (g *gpu) isRepeat(cause model.Diagnosis, at model.Window) bool {
 		switch {
 		case isRecent && known.cause.Signal == cause.Signal:
 			return true
-		case g.worked > g.struck:
+		case g.worked > g.lastHit:
 			return false // there is new work to lose
 		case isRecent:
 			return was != xid.StillRuns || is != xid.OffTheBus
@@ -84,9 +84,9 @@ func (t *Tracker) observeLoss(g *gpu, source model.SourceName, wasLost bool) {
 	}
 	cause := t.config.Policy.Diagnose(lost, t.driverVersion)
 	switch {
-	case wasLost && g.problems.has(lost.Signal):
-	case g.problems.has(fellOffBus) && (lost.Historic || g.isRepeat(cause, lost.Window)):
-		g.problems.add(cause, lost)
+	case wasLost && g.damage.has(lost.Signal):
+	case g.damage.has(fellOffBus) && (lost.Historic || g.isRepeat(cause, lost.Window)):
+		g.damage.add(cause, lost)
 	default:
 		t.actUncounted(g, lost, cause)
 	}
@@ -105,5 +105,5 @@ func (t *Tracker) observeUnavailable(event model.Fault) {
 
 func (t *Tracker) actUncounted(g *gpu, fault model.Fault, cause model.Diagnosis) {
 	t.grantDevices()
-	t.act(assessment{fault: fault, cause: cause, incident: t.incidents.on(g, fault, t.now), gpus: []*gpu{g}, bounds: fault.Window})
+	t.act(assessment{fault: fault, cause: cause, incident: t.incidents.on(g, fault, cause, t.now), gpus: []*gpu{g}, bounds: fault.Window})
 }

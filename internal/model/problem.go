@@ -15,6 +15,8 @@ const (
 	LayerKubelet      Layer = "kubelet"
 	LayerApplication  Layer = "application"
 	LayerHardware     Layer = "hardware"
+	// LayerMonitoring is gpuwitness itself.
+	LayerMonitoring Layer = "monitoring"
 )
 
 // A Check is one kind of lasting trouble. A source declares its checks beside itself,

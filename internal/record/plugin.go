@@ -38,7 +38,8 @@ type EndedGap struct {
 
 // An Offer is how the plugin's word on one GPU compares with its health.
 type Offer struct {
-	Most     int    `json:"most,omitempty"` // devices that the running plugin has offered of it
+	Most int `json:"most,omitempty"` // devices that the running plugin has offered of it
+	// Release 0.1.0 stored a mismatch here, and not among the GPU's conditions.
 	Mismatch string `json:"mismatch,omitempty"`
 	Since    Moment `json:"since,omitzero"`
 	Raised   bool   `json:"raised,omitempty"`

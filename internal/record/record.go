@@ -32,6 +32,7 @@ type State struct {
 	NewestRun     Uptime       `json:"newestRun,omitempty"`
 	NodeStrikes   []Strike     `json:"nodeStrikes,omitempty"`
 	Charges       []Charge     `json:"charges,omitempty"`
+	Conditions    []Condition  `json:"conditions,omitempty"` // those that are no GPU's
 	Escalations   []Escalation `json:"escalations,omitempty"`
 	// Rejudging says that an earlier State was lost, and the log has yet to be judged again.
 	Rejudging bool     `json:"rejudging,omitempty"`
@@ -153,13 +154,30 @@ type Problem struct {
 	CuredIfAnswers *Uptime   `json:"curedIfAnswers,omitempty"`
 }
 
-// A Condition is trouble that showed in a GPU's readings or its record.
+// A Condition is a problem that a check has raised.
 type Condition struct {
-	Name     string `json:"name"`
+	Name     string `json:"name"` // the check's code
 	State    string `json:"state"`
 	Action   string `json:"action"`
 	Reason   string `json:"reason"`
 	LastSeen Uptime `json:"lastSeen,omitempty"`
+	// Check holds the rest. Without it, Name is that which release 0.1.0 gave the check.
+	Check *Check `json:"check,omitempty"`
+}
+
+// A Check is what a problem needs until its source reports it again.
+type Check struct {
+	Layer          string        `json:"layer"`
+	Since          time.Time     `json:"since"`
+	ClearAfter     time.Duration `json:"clearAfter,omitempty"`
+	SurvivesReboot bool          `json:"survivesReboot,omitempty"`
+	Event          string        `json:"event,omitempty"`
+	EventOnce      bool          `json:"eventOnce,omitempty"`
+	NodeCondition  string        `json:"nodeCondition,omitempty"`
+	Cause          string        `json:"cause,omitempty"` // that condition's reason
+	Headline       string        `json:"headline,omitempty"`
+	SubjectKind    string        `json:"subjectKind,omitempty"`
+	SubjectID      string        `json:"subjectID,omitempty"`
 }
 
 // A Strike fails the runs that had started by After.

@@ -1,4 +1,4 @@
-package health
+package deviceplugin
 
 import (
 	"slices"
@@ -7,7 +7,8 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/record"
 )
 
-func (w *pluginWatch) save() record.Plugin {
+// Save returns what Restore needs.
+func (w *Watch) Save() record.Plugin {
 	saved := record.Plugin{
 		KubeletStarted: w.kubeletStarted, SocketCreated: w.socketCreated, Registered: w.registered,
 		WasPaused: w.wasPaused, UsesDRA: w.usesDRA, Drops: slices.Clone(w.drops),
@@ -21,10 +22,9 @@ func (w *pluginWatch) save() record.Plugin {
 	return saved
 }
 
-// restorePlugin starts every wait again, since it cannot know what happened in
+// Restore starts every wait again, since it cannot know what happened in
 // between. An alarm outlives even a reboot: only a registration ends it.
-func (t *Tracker) restorePlugin(saved record.Plugin, isSameBoot bool) {
-	w := &t.plugin
+func (w *Watch) Restore(saved record.Plugin, now model.Moment, isSameBoot bool) {
 	w.ended = record.Each(saved.Ended, func(g record.EndedGap) model.PluginGap { return model.PluginGap(g) })
 	if isSameBoot {
 		w.kubeletStarted, w.socketCreated, w.registered = saved.KubeletStarted, saved.SocketCreated, saved.Registered
@@ -35,19 +35,11 @@ func (t *Tracker) restorePlugin(saved record.Plugin, isSameBoot bool) {
 		return
 	}
 	w.gap = &gap{
-		began: model.Moment(g.Began), excuse: excuse(g.Excuse), waiting: t.now.Boot, drops: g.Drops, back: model.OptionalOf(g.Back),
+		began: model.Moment(g.Began), excuse: excuse(g.Excuse), waiting: now.Boot, drops: g.Drops, back: model.OptionalOf(g.Back),
 		cause: g.Cause, detail: g.Detail,
 	}
 	if !isSameBoot {
-		w.gap.began.Boot = t.now.Boot - max(t.now.Wall.Sub(g.Began.Wall), 0)
+		w.gap.began.Boot = now.Boot - max(now.Wall.Sub(g.Began.Wall), 0)
 		w.gap.excuse, w.gap.back = firstStart, model.Optional[model.Uptime]{}
 	}
-}
-
-func (o *offer) save() record.Offer {
-	return record.Offer{Most: o.most, Mismatch: string(o.kind), Since: record.Moment(o.since), Raised: o.raised}
-}
-
-func restoreOffer(saved record.Offer) offer {
-	return offer{most: saved.Most, kind: model.MismatchKind(saved.Mismatch), since: model.Moment(saved.Since), raised: saved.Raised}
 }

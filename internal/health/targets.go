@@ -9,8 +9,8 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
-// A subject is all that a probe's verdict on one container needs.
-type subject struct {
+// A probeTarget is all that a probe's verdict on one container needs.
+type probeTarget struct {
 	ref       model.ContainerRef
 	addresses []netip.Addr // of its pod
 	// needsUID marks one whose name may be another pod's by now.
@@ -22,11 +22,11 @@ type subject struct {
 	// newestRun is, for the whole node, when its newest GPU run is known to have begun.
 	newestRun model.Uptime
 
-	blows  []blow
-	drill  drill // its latest
-	gpus   []model.GPUName
-	failed string // why one of them is failed
-	doubt  string // why a fault might not have reached it
+	impacts []probeImpact
+	drill   drill // its latest
+	gpus    []model.GPUName
+	failed  string // why one of them is failed
+	doubt   string // why a fault might not have reached it
 }
 
 // A start is the latest time at which a run can have begun.
@@ -40,8 +40,8 @@ func (s start) orLater(other start) start {
 	return start{max(s.at, other.at), s.unwatched || other.unwatched}
 }
 
-// A blow is a strike, cut loose from the Tracker.
-type blow struct {
+// A probeImpact is a copy of an impact that points to nothing of the Tracker's, so that a Snapshot can hold it.
+type probeImpact struct {
 	role   model.Role
 	cause  model.Diagnosis
 	after  model.Uptime
@@ -49,16 +49,18 @@ type blow struct {
 	podUID string // of its target, if it has one
 }
 
-func (s strike) blow() blow { return blow{s.role, s.cause, s.after, s.gpu.Name(), s.target.UID} }
+func (s impact) probeImpact() probeImpact {
+	return probeImpact{s.role, s.cause, s.after, s.gpu.Name(), s.target.UID}
+}
 
-func (t *Tracker) describeSubjects() []*subject {
-	var subjects []*subject
-	byRef := map[model.ContainerRef]*subject{}
-	add := func(ref model.ContainerRef, seen model.Uptime) *subject {
+func (t *Tracker) describeTargets() []*probeTarget {
+	var targets []*probeTarget
+	byRef := map[model.ContainerRef]*probeTarget{}
+	add := func(ref model.ContainerRef, seen model.Uptime) *probeTarget {
 		if byRef[ref] == nil {
-			byRef[ref] = t.newSubject(ref, seen)
+			byRef[ref] = t.newTarget(ref, seen)
 			t.describeIdentity(byRef[ref])
-			subjects = append(subjects, byRef[ref])
+			targets = append(targets, byRef[ref])
 		}
 		return byRef[ref]
 	}
@@ -66,18 +68,18 @@ func (t *Tracker) describeSubjects() []*subject {
 		for _, held := range g.holders {
 			t.addGrant(add(held.ref, held.since.Boot), g)
 		}
-		for _, s := range g.strikes {
+		for _, s := range g.impacts {
 			isForHolder := slices.ContainsFunc(g.holders, func(held grant) bool { return sameContainer(held.ref, s.target) })
-			if s.isAimed() && !isForHolder && s.target.UID != "" {
-				stray := add(s.target, s.after)
-				stray.blows = append(stray.blows, s.blow())
+			if s.isTargeted() && !isForHolder && s.target.UID != "" {
+				nonHolder := add(s.target, s.after)
+				nonHolder.impacts = append(nonHolder.impacts, s.probeImpact())
 				// Its name is its own only while the API server or the kubelet still has it.
-				stray.needsUID = t.pods[s.target.UID] == nil && !t.holdsDevices(s.target)
+				nonHolder.needsUID = t.pods[s.target.UID] == nil && !t.holdsDevices(s.target)
 			}
 		}
 	}
 	for _, d := range t.drills {
-		for _, candidate := range subjects {
+		for _, candidate := range targets {
 			if sameContainer(candidate.ref, d.target) {
 				candidate.drill = d
 			}
@@ -86,26 +88,26 @@ func (t *Tracker) describeSubjects() []*subject {
 	for _, claim := range t.unresolved {
 		add(claim.Container, t.now.Boot).doubt = fmt.Sprintf("its device %q matches no GPU that the agent knows", claim.Device.ID)
 	}
-	t.addProcesses(subjects)
-	return subjects
+	t.addProcesses(targets)
+	return targets
 }
 
-// describeIdentity says who may ask about a subject by its name.
-func (t *Tracker) describeIdentity(s *subject) {
+// describeIdentity says who may ask about a target by its name.
+func (t *Tracker) describeIdentity(s *probeTarget) {
 	if known := t.pods[s.ref.UID]; known != nil {
 		s.addresses, s.isOnlyContainer = known.Addresses, len(known.runs) == 1
 		return
 	}
-	hasNamesake := t.byName[podName{s.ref.Namespace, s.ref.Pod}] != nil
-	s.needsUID = s.ref.UID != "" && hasNamesake
+	isNameReused := t.byName[podName{s.ref.Namespace, s.ref.Pod}] != nil
+	s.needsUID = s.ref.UID != "" && isNameReused
 }
 
-// addProcesses gives the subjects that were hit, and have no status to date their
+// addProcesses gives the targets that were hit, and have no status to date their
 // run by, the processes that can.
-func (t *Tracker) addProcesses(subjects []*subject) {
-	byPod := map[string][]*subject{}
-	for _, s := range subjects {
-		if s.start.unwatched && (len(s.blows) > 0 || s.drill.until > t.now.Boot) {
+func (t *Tracker) addProcesses(targets []*probeTarget) {
+	byPod := map[string][]*probeTarget{}
+	for _, s := range targets {
+		if s.start.unwatched && (len(s.impacts) > 0 || s.drill.until > t.now.Boot) {
 			byPod[s.ref.UID] = append(byPod[s.ref.UID], s)
 		}
 	}
@@ -124,11 +126,11 @@ func (t *Tracker) addProcesses(subjects []*subject) {
 	}
 }
 
-func (t *Tracker) addGrant(holder *subject, g *gpu) {
+func (t *Tracker) addGrant(holder *probeTarget, g *gpu) {
 	holder.gpus = append(holder.gpus, g.Name())
-	for _, s := range g.strikes {
-		if !s.isAimed() || sameContainer(s.target, holder.ref) {
-			holder.blows = append(holder.blows, s.blow())
+	for _, s := range g.impacts {
+		if !s.isTargeted() || sameContainer(s.target, holder.ref) {
+			holder.impacts = append(holder.impacts, s.probeImpact())
 		}
 	}
 	if g.health == model.Failed && holder.failed == "" {
@@ -140,20 +142,19 @@ func (t *Tracker) addGrant(holder *subject, g *gpu) {
 }
 
 func (g *gpu) failure() string {
-	_, action, reasons := g.assess(true)
-	return fmt.Sprintf("%s has failed. %s %s", g.Name(), reasons[0], action.Advice())
+	return fmt.Sprintf("%s has failed. %s %s", g.Name(), g.reasons[0], g.action.Advice())
 }
 
-// newSubject dates a container's run by its pod's status, or else by when the
+// newTarget dates a container's run by its pod's status, or else by when the
 // container was first seen.
-func (t *Tracker) newSubject(ref model.ContainerRef, seen model.Uptime) *subject {
+func (t *Tracker) newTarget(ref model.ContainerRef, seen model.Uptime) *probeTarget {
 	runs, listed := t.runsOf(ref)
 	if !listed {
 		guess := start{seen - lookLag, true}
-		return &subject{ref: ref, start: guess, podStart: guess}
+		return &probeTarget{ref: ref, start: guess, podStart: guess}
 	}
 	stale := !t.works(model.Kubernetes)
-	s := &subject{ref: ref, start: start{never, stale}, podStart: start{unwatched: stale}}
+	s := &probeTarget{ref: ref, start: start{never, stale}, podStart: start{unwatched: stale}}
 	if len(runs) > 0 && runs[len(runs)-1].end.By == never {
 		s.start.at = runs[len(runs)-1].start.By
 	}
@@ -176,21 +177,25 @@ func lastChange(runs []run) model.Uptime {
 	return last.start.By
 }
 
-// describeWholeNode returns the node as one subject, which began with its
-// newest GPU run.
-func (t *Tracker) describeWholeNode() *subject {
-	node := &subject{start: start{unwatched: len(t.holders) == 0 || !t.works(model.Kubernetes)}}
+func (t *Tracker) noteNewestRun() {
 	for _, h := range t.holders {
-		runs, listed := t.runsOf(h.ref)
-		if listed {
-			t.newestRun = max(t.newestRun, lastChange(runs))
-		} else {
+		runs, _ := t.runsOf(h.ref)
+		t.newestRun = max(t.newestRun, lastChange(runs))
+	}
+}
+
+// describeWholeNode returns the node as one target, which began with its
+// newest GPU run.
+func (t *Tracker) describeWholeNode() *probeTarget {
+	node := &probeTarget{start: start{unwatched: len(t.holders) == 0 || !t.works(model.Kubernetes)}}
+	for _, h := range t.holders {
+		if _, listed := t.runsOf(h.ref); !listed {
 			node.start = node.start.orLater(start{h.since.Boot - lookLag, true})
 		}
 	}
 	node.start.at, node.newestRun = max(node.start.at, t.newestRun), t.newestRun
-	for _, s := range t.nodeStrikes {
-		node.blows = append(node.blows, s.blow())
+	for _, s := range t.nodeImpacts {
+		node.impacts = append(node.impacts, s.probeImpact())
 	}
 	if g := t.findGPU(func(g *gpu) bool { return g.health == model.Failed }); g != nil {
 		node.failed = g.failure()

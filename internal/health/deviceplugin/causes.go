@@ -1,4 +1,4 @@
-package health
+package deviceplugin
 
 import (
 	"fmt"
@@ -11,12 +11,12 @@ import (
 
 // The causes of a plugin that is down. Programs match on them.
 const (
-	neverRegistered = "NeverRegistered"
-	died            = "Died"
-	hungOnStart     = "HungOnStart"
-	flapping        = "Flapping"
-	notBack         = "NotBackAfterKubeletRestart"
-	allUnhealthy    = "AllDevicesUnhealthy"
+	NeverRegistered = "NeverRegistered"
+	Died            = "Died"
+	HungOnStart     = "HungOnStart"
+	Flapping        = "Flapping"
+	NotBack         = "NotBackAfterKubeletRestart"
+	AllUnhealthy    = "AllDevicesUnhealthy"
 )
 
 const (
@@ -26,10 +26,9 @@ const (
 )
 
 // whyNoPlugin says why the node is meant to be without a plugin, if it is.
-func (t *Tracker) whyNoPlugin() string {
-	w := &t.plugin
+func (w *Watch) whyNoPlugin() string {
 	switch {
-	case t.pluginPaused():
+	case w.node.Paused:
 		return "The device plugin is paused, by the node's labels or by `gpuwitness release`."
 	case w.seen != nil && !w.seen.Offers && (w.seen.DRA || w.usesDRA) && !w.seen.PluginPod && len(w.seen.Sockets) == 0:
 		return "This node hands out its GPUs through DRA, and needs no device plugin."
@@ -39,20 +38,19 @@ func (t *Tracker) whyNoPlugin() string {
 }
 
 // whyNoAlarm says why no length of time would make a gap an alarm, if none would.
-func (t *Tracker) whyNoAlarm() string {
-	w := &t.plugin
+func (w *Watch) whyNoAlarm() string {
 	isAwaited := w.gap.excuse == firstStart || w.gap.excuse == plannedPause
 	hasTrace := w.seen.PluginPod || len(w.seen.Sockets) > 0 || !w.seen.Checkpoint.Written.IsZero()
-	switch why := t.whyNoPlugin(); {
+	switch why := w.whyNoPlugin(); {
 	case why != "":
 		return why
 	case w.seen.Unreadable != "":
 		return "The kubelet offers no GPU, and the plugin's socket cannot be looked at: " + plain.Line(w.seen.Unreadable) + "."
-	case w.gap.excuse == plannedPause && t.sources[model.Kubernetes].State == model.SourceDown:
+	case w.gap.excuse == plannedPause && w.node.APIServer == model.SourceDown:
 		return "The device plugin was paused, and the API server does not say whether it still is."
-	case isAwaited && !t.hasDriver():
+	case isAwaited && !w.node.HasDriver:
 		return "No driver has shown a GPU, so no device plugin is expected yet."
-	case w.gap.excuse == firstStart && !hasTrace && !t.works(model.Kubernetes):
+	case w.gap.excuse == firstStart && !hasTrace && w.node.APIServer != model.SourceOK:
 		return "Nothing on this node shows that it is meant to have a device plugin."
 	default:
 		return ""
@@ -60,11 +58,11 @@ func (t *Tracker) whyNoAlarm() string {
 }
 
 // explainWait describes a gap that is no alarm.
-func (t *Tracker) explainWait() string {
-	if why := t.whyNoAlarm(); why != "" {
+func (w *Watch) explainWait() string {
+	if why := w.whyNoAlarm(); why != "" {
 		return why
 	}
-	switch t.plugin.gap.excuse {
+	switch w.gap.excuse {
 	case firstStart:
 		return "Waiting for the device plugin's first registration."
 	case kubeletRestart:
@@ -76,39 +74,39 @@ func (t *Tracker) explainWait() string {
 	}
 }
 
-// diagnosePlugin returns nothing while the gap may yet heal by itself.
-func (t *Tracker) diagnosePlugin() (cause, detail string) {
-	g, seen := t.plugin.gap, t.plugin.seen
-	waited := t.now.Boot - g.waiting
+// diagnose returns nothing while the gap may yet heal by itself.
+func (w *Watch) diagnose() (cause, detail string) {
+	g, seen := w.gap, w.seen
+	waited := w.node.Now.Boot - g.waiting
 	if waited < deathGrace {
 		return "", ""
 	}
 	socket, hasSocket := likeliestSocket(seen.Sockets)
-	name, age := plain.Line(socket.Name), t.now.Wall.Sub(socket.Created)
+	name, age := plain.Line(socket.Name), w.node.Now.Wall.Sub(socket.Created)
 	isListening := hasSocket && !socket.Stale
-	isOverdue := waited >= t.graceFor(g)
+	isOverdue := waited >= w.graceFor(g)
 	switch {
 	case hasNoHealthyDevice(seen) && age >= deathGrace && (isOverdue || age >= returnGrace):
-		return allUnhealthy, "The device plugin runs, but calls every GPU unhealthy." + noNewPods + t.adviseAllUnhealthy()
+		return AllUnhealthy, "The device plugin runs, but calls every GPU unhealthy." + noNewPods + w.adviseAllUnhealthy()
 	case isListening && age >= deathGrace && (isOverdue || min(age, waited) >= returnGrace):
-		return hungOnStart, fmt.Sprintf("The device plugin listens on %s, but has given the kubelet no devices.%s"+
+		return HungOnStart, fmt.Sprintf("The device plugin listens on %s, but has given the kubelet no devices.%s"+
 			"Read its log and the kubelet's, check that nvidia-smi answers, then delete the plugin's pod.", name, noNewPods)
 	case isListening && g.cause != "":
 		return "", "" // a new one is starting
 	case socket.Stale && (isOverdue || g.excuse != plannedPause):
-		return died, fmt.Sprintf("The device plugin died: its socket %s is still there, and nothing listens on it.%s%s", name, noNewPods, checkThePod)
+		return Died, fmt.Sprintf("The device plugin died: its socket %s is still there, and nothing listens on it.%s%s", name, noNewPods, checkThePod)
 	case !isOverdue:
 		return "", ""
 	case g.excuse == firstStart:
-		return neverRegistered, "The driver shows GPUs, but no device plugin has registered them since the node started." + noNewPods +
+		return NeverRegistered, "The driver shows GPUs, but no device plugin has registered them since the node started." + noNewPods +
 			"Check that the plugin's DaemonSet selects this node and tolerates its taints, then read its pod's log."
 	case g.excuse == plannedPause:
-		return neverRegistered, "The planned pause is over, but the device plugin has not registered since." + noNewPods + checkThePod
+		return NeverRegistered, "The planned pause is over, but the device plugin has not registered since." + noNewPods + checkThePod
 	case g.excuse == kubeletRestart:
-		return notBack, "The kubelet restarted, and the device plugin has not registered again." + noNewPods +
+		return NotBack, "The kubelet restarted, and the device plugin has not registered again." + noNewPods +
 			"Delete the plugin's pod, so that a new one registers."
 	default:
-		return died, "The device plugin has stopped." + noNewPods + checkThePod
+		return Died, "The device plugin has stopped." + noNewPods + checkThePod
 	}
 }
 
@@ -120,15 +118,15 @@ func hasNoHealthyDevice(seen *model.Registration) bool {
 
 const checkThePod = "Check that its pod is on the node and running, and read `kubectl logs --previous`."
 
-func (t *Tracker) graceFor(g *gap) time.Duration {
+func (w *Watch) graceFor(g *gap) time.Duration {
 	switch {
-	case g.excuse == noExcuse && len(t.plugin.seen.Sockets) == 0 && t.isResetDue():
+	case g.excuse == noExcuse && len(w.seen.Sockets) == 0 && w.node.ResetDue:
 		return installGrace // it left in good order, as it must for a reset
 	case g.excuse == noExcuse:
 		return deathGrace
 	case g.excuse == kubeletRestart:
 		return returnGrace
-	case g.excuse == firstStart && g.waiting-t.began < libraryWait && t.now.Wall.Sub(t.plugin.kubeletStarted) > settledAge:
+	case g.excuse == firstStart && g.waiting-w.node.AgentBegan < agentStart && w.node.Now.Wall.Sub(w.kubeletStarted) > settledAge:
 		return settledGrace // the agent is new, and neither the node nor its driver is
 	default:
 		return installGrace
@@ -148,8 +146,8 @@ func likeliestSocket(sockets []model.PluginSocket) (model.PluginSocket, bool) {
 	return sockets[len(sockets)-1], true
 }
 
-func (t *Tracker) adviseAllUnhealthy() string {
-	if t.findGPU(func(g *gpu) bool { return g.health == model.Failed }) != nil {
+func (w *Watch) adviseAllUnhealthy() string {
+	if w.node.HasFailedGPU {
 		return "A GPU here has failed: repair it first, as its GPUFailed Event says, then delete the plugin's pod."
 	}
 	return "The agent knows of no failed GPU here. Read the plugin's log for its reason, then delete its pod: it takes a GPU back only when it restarts."

@@ -1,0 +1,110 @@
+package health
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+
+	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/xid"
+)
+
+var fellOffBus = model.Signal{Kind: model.Xid, Code: xid.FellOffBus}
+
+// A damage is a fault's lasting effect on a GPU. Only evidence ends it.
+type damage struct {
+	cause    model.Diagnosis
+	historic bool
+	at       model.Uptime // of its latest fault
+	// curedIfAnswers is the time after which an answer from the GPU is that evidence.
+	curedIfAnswers model.Optional[model.Uptime]
+}
+
+// isCurrent reports whether the agent saw the fault happen, and no reset since.
+func (p damage) isCurrent() bool { return !p.historic && !p.curedIfAnswers.Known }
+
+// wasMended reports whether the log's history shows both a fault and a reset that cures it.
+func (p damage) wasMended() bool {
+	isCurable := p.cause.Kind != model.InitFailed && p.cause.Action != model.ReplaceGPU
+	return p.historic && p.curedIfAnswers.Known && isCurable
+}
+
+// damages holds the worst of each signal.
+type damages []damage
+
+func (p *damages) add(cause model.Diagnosis, fault model.Fault) {
+	added := damage{cause: cause, historic: fault.Historic, at: fault.Window.By}
+	if cause.Kind == model.InitFailed {
+		// The driver tries again at each open, and may succeed.
+		added.curedIfAnswers = model.Some(fault.Window.By)
+	}
+	if cause.State == model.Healthy {
+		return
+	}
+	i := slices.IndexFunc(*p, func(known damage) bool { return known.cause.Signal == cause.Signal })
+	if i < 0 {
+		*p = append(*p, added)
+		return
+	}
+	known := (*p)[i]
+	stands := known.isCurrent() || !known.historic && known.cause.Action == model.ReplaceGPU
+	isWorse := cmp.Or(cmp.Compare(cause.State, known.cause.State), cmp.Compare(cause.Action, known.cause.Action)) > 0
+	if stands && (added.historic || cause.Reach < known.cause.Reach && !isWorse) {
+		return
+	}
+	if stands && !isWorse {
+		added.cause = known.cause
+	}
+	(*p)[i] = added
+}
+
+func (p damages) has(signal model.Signal) bool {
+	return slices.ContainsFunc(p, func(known damage) bool { return known.cause.Signal == signal })
+}
+
+// A finding is one reason for a GPU's state.
+type finding struct {
+	state  model.State
+	action model.Action
+	reason string
+}
+
+// assess weighs the GPU's damage and problems. The worst reason comes first.
+func (g *gpu) assess(withHistory bool) (state model.State, action model.Action, reasons []string) {
+	var findings []finding
+	for _, known := range g.damage {
+		isTwin := known.cause.Kind == model.OffBus && slices.ContainsFunc(g.damage, func(other damage) bool {
+			return other.cause.Signal == fellOffBus && g.findingOf(other).state >= g.findingOf(known).state
+		})
+		if !isTwin && !known.wasMended() && (withHistory || !known.historic) {
+			findings = append(findings, g.findingOf(known))
+		}
+	}
+	for _, known := range g.problems.raised() {
+		if known.State != model.Healthy {
+			findings = append(findings, finding{known.State, known.Action, known.Message})
+		}
+	}
+	slices.SortStableFunc(findings, func(a, b finding) int { return cmp.Compare(b.state, a.state) })
+	for _, found := range findings {
+		state, action = max(state, found.state), max(action, found.action)
+		reasons = append(reasons, found.reason)
+	}
+	return state, action, reasons
+}
+
+func (g *gpu) findingOf(known damage) finding {
+	cause := known.cause
+	if known.historic && !g.needsRecovery() {
+		return finding{
+			model.Degraded, min(cause.Action, model.Inspect),
+			fmt.Sprintf("%s was logged before the agent started, and the driver does not confirm it now.", cause.Title()),
+		}
+	}
+	return finding{cause.State, cause.Action, cause.Title() + ": " + cause.Meaning}
+}
+
+// needsRecovery reports whether the driver says now that the GPU is unusable.
+func (g *gpu) needsRecovery() bool {
+	return g.Lost || xid.DiagnoseRecovery(g.Readings.Recovery.Value).Action >= model.ResetGPU
+}

@@ -1,0 +1,93 @@
+package health
+
+import (
+	"testing"
+	"time"
+
+	"github.com/google/go-cmp/cmp"
+
+	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/record"
+)
+
+func (n *node) wantProblems(want ...string) {
+	n.t.Helper()
+	var got []string
+	for _, p := range n.snapshot().Problems {
+		got = append(got, p.Code+" "+string(p.Subject.Kind)+" "+p.Subject.ID)
+	}
+	if diff := cmp.Diff(want, got); diff != "" {
+		n.t.Fatalf("the problems differ:\n%s", diff)
+	}
+}
+
+func TestAnotherSourcesCheckIsDebouncedStoredAndEnded(t *testing.T) {
+	n := newNode(t)
+	check := model.Check{Code: "fan-stopped", Layer: model.LayerHardware, State: model.Degraded, Action: model.Inspect, RaiseAfter: time.Minute, ClearAfter: time.Hour}
+	tell := func(isFailing bool) {
+		n.observe(model.Results{At: n.now.Boot, Results: []model.Result{
+			{Problem: model.Problem{Check: check, Subject: model.Subject{Kind: model.SubjectGPU, ID: string(pci(1))}, Message: "Its fan has stopped."}, Failing: isFailing},
+			{Problem: model.Problem{Check: check, Subject: model.Subject{Kind: "nic", ID: "mlx5_0"}}, Failing: isFailing},
+		}})
+	}
+	began := n.now.Wall
+	tell(true)
+	n.wantProblems()
+	n.wait(time.Minute)
+	tell(true)
+	n.restartAgent(func() {})
+	tell(false)
+	n.wantProblems("fan-stopped nic mlx5_0", "fan-stopped gpu GPU-1")
+	n.wantGPU(1, model.Degraded, model.Inspect)
+	if since := n.snapshot().Problems[0].Since; !since.Equal(began) {
+		t.Errorf("it began at %s, not %s", began, since)
+	}
+	n.wait(time.Hour)
+	tell(false)
+	n.wantProblems()
+	n.wantGPU(1, model.Healthy, model.NoAction)
+}
+
+func TestTheAgentsOwnTroublesAreProblems(t *testing.T) {
+	n := newNodeWith(t, Config{NodeName: "n1"}, true)
+	n.set(model.PodResources, model.SourceDown)
+	n.observe(model.SourceStatus{Source: model.Journal, State: model.SourceDown, Detail: "the disk is full"})
+	n.wantProblems("journal-down node n1")
+	n.wait(30 * time.Second)
+	n.wantProblems("journal-down node n1", "blind node n1")
+	n.set(model.PodResources, model.SourceOK)
+	n.set(model.Journal, model.SourceOK)
+	n.wantProblems()
+}
+
+func TestReleasedJournalsConditionsBecomeProblems(t *testing.T) {
+	state := record.State{BootID: "first", GPUs: []record.GPU{{PCI: string(pci(0)), UUID: uuid(0), State: "failed", Was: "healthy", Conditions: []record.Condition{
+		{Name: "heat", State: "degraded", Action: "inspect"},
+		{Name: "dcgm-pcie", State: "degraded", Action: "inspect"},
+		{Name: "sram", State: "failed", Action: "replace-gpu"},
+	}, Offer: record.Offer{Most: 1}}}}
+	for bootID, want := range map[string][]string{
+		"first":  {"sram-worn-out gpu GPU-0", "dcgm-pcie gpu GPU-0", "too-hot gpu GPU-0"},
+		"second": {"sram-worn-out gpu GPU-0"},
+	} {
+		n := newNode(t)
+		n.tracker = NewTracker(Config{BootID: bootID}, n.now)
+		n.tracker.Restore(state, nil)
+		n.wantProblems(want...)
+		n.wantGPU(0, model.Failed, model.ReplaceGPU)
+	}
+}
+
+func TestTakingASnapshotChangesNothing(t *testing.T) {
+	n := newNode(t)
+	chat := n.start("chat", whole(0))
+	n.xid(0, 31, &chat.process)
+	n.tracker.Observe(n.now, n.fault(xidLine(1, 79, nil), nil))
+	n.tracker.Advance(n.now)
+	n.tracker.Save()
+	before := n.tracker.saveState()
+	n.tracker.Snapshot()
+	if diff := cmp.Diff(before, n.tracker.saveState()); diff != "" || n.tracker.Unsaved() {
+		t.Errorf("it changed the tracker:\n%s", diff)
+	}
+}
