@@ -53,8 +53,7 @@ func Filter(input io.Reader, options Options) (Result, error) {
 		return Result{}, fmt.Errorf("it is over the limit of %d MiB: pass fewer objects at a time", largestInput>>20)
 	}
 	f := filter{Options: options}
-	// Files that were joined may each have had a byte-order mark.
-	f.Text, err = splice.Rewrite(strings.ReplaceAll(string(text), "\n\ufeff", "\n"), f.document)
+	f.Text, err = splice.Rewrite(string(text), f.document)
 	if err != nil {
 		return Result{}, err
 	}

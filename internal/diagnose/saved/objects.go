@@ -14,62 +14,65 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 )
 
-// A document is an object or a list, in JSON or YAML.
-type document interface {
-	open() (envelope, error)
-	decode(into any) error
-}
-
-type typeMeta struct {
-	APIVersion string `json:"apiVersion"`
-	Kind       string `json:"kind"`
-}
-
-func (t typeMeta) group() string {
-	return t.APIVersion[:max(strings.IndexByte(t.APIVersion, '/'), 0)]
-}
-
-// An envelope is what a document says before its kind is known.
-type envelope struct {
-	typeMeta
-	isList bool
-	items  []document
-}
-
 type identity struct{ kind, namespace, name, uid string }
 
-// add takes in a document. The items of a typed list have no kind but the list's.
-func (c *Contents) add(doc document, implied typeMeta, depth int) error {
+// An envelope is what a value says before its kind is known.
+type envelope struct {
+	metav1.TypeMeta
+	Items  []json.RawMessage `json:"items"`
+	Object json.RawMessage   `json:"object"` // from --output-watch-events
+}
+
+func (c *Contents) addAll(values []json.RawMessage, implied metav1.TypeMeta, depth int) error {
 	const deepestList = 8
-	opened, err := doc.open()
-	if err != nil {
-		return err
-	}
-	is := typeMeta{cmp.Or(opened.APIVersion, implied.APIVersion), cmp.Or(opened.Kind, implied.Kind)}
-	itemKind, isList := strings.CutSuffix(is.Kind, "List")
-	switch {
-	case depth > deepestList:
+	if depth > deepestList {
 		return errors.New("its lists nest too deep")
-	case isList, is.Kind == "" && opened.isList, opened.isList && opened.Kind == "" && len(opened.items) == 0:
-		if itemKind == "" {
-			is.APIVersion = ""
-		}
-		for _, item := range opened.items {
-			if err := c.add(item, typeMeta{is.APIVersion, itemKind}, depth+1); err != nil {
-				return err
-			}
-		}
-		return nil
-	case is.Kind == "Table":
-		return notObjects("a Table")
-	case is.Kind == "":
-		is.Kind = guessKind(doc)
 	}
-	return c.addObject(doc, is)
+	for _, value := range values {
+		if err := c.add(value, implied, depth); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// add takes in an object or a list. The items of a typed list have no kind but the list's.
+func (c *Contents) add(doc json.RawMessage, implied metav1.TypeMeta, depth int) error {
+	outer := envelope{TypeMeta: implied}
+	var err error
+	switch doc[0] {
+	case 'n': // null, as an empty document is
+		return nil
+	case '[':
+		outer = envelope{}
+		err = json.Unmarshal(doc, &outer.Items)
+	case '{':
+		err = json.Unmarshal(doc, &outer)
+	default:
+		return notObjects("plain text")
+	}
+	itemKind, isList := strings.CutSuffix(strings.ToLower(outer.Kind), "list")
+	switch {
+	case err != nil && (outer.Kind == "" || isList):
+		return notObjects("other data")
+	case isList && itemKind != "":
+		return c.addAll(outer.Items, metav1.TypeMeta{APIVersion: outer.APIVersion, Kind: outer.Kind[:len(outer.Kind)-len("list")]}, depth+1)
+	case outer.Kind == "" && outer.Items != nil && outer.APIVersion != "": // kubectl writes a List's kind last
+		return errCutShort
+	case isList, outer.Kind == "" && outer.Items != nil:
+		return c.addAll(outer.Items, metav1.TypeMeta{}, depth+1)
+	case outer.Kind == "" && outer.Object != nil:
+		return c.addAll([]json.RawMessage{outer.Object}, metav1.TypeMeta{}, depth+1)
+	case outer.Kind == "Table":
+		return notObjects("a Table")
+	case outer.Kind == "":
+		outer.Kind = guessKind(doc)
+	}
+	return c.addObject(doc, outer.TypeMeta)
 }
 
 // guessKind knows the objects that client libraries print without their kind.
-func guessKind(doc document) string {
+func guessKind(doc json.RawMessage) string {
 	var marks struct {
 		InvolvedObject *struct{} `json:"involvedObject"`
 		Spec           struct {
@@ -80,7 +83,7 @@ func guessKind(doc document) string {
 		} `json:"status"`
 	}
 	switch {
-	case doc.decode(&marks) != nil:
+	case json.Unmarshal(doc, &marks) != nil:
 		return ""
 	case marks.InvolvedObject != nil:
 		return "Event"
@@ -93,10 +96,10 @@ func guessKind(doc document) string {
 	}
 }
 
-func (c *Contents) addObject(doc document, is typeMeta) error {
+func (c *Contents) addObject(doc json.RawMessage, is metav1.TypeMeta) error {
 	// The group matters: Volcano has a Job, and Longhorn a Node.
 	matches := func(group, kind string) bool {
-		return strings.EqualFold(is.Kind, kind) && (is.APIVersion == "" || is.group() == group)
+		return strings.EqualFold(is.Kind, kind) && (is.APIVersion == "" || strings.EqualFold(is.GroupVersionKind().Group, group))
 	}
 	const clusterWide, namespaced = "", metav1.NamespaceDefault
 	switch {
@@ -109,7 +112,7 @@ func (c *Contents) addObject(doc document, is typeMeta) error {
 	case matches("", "Event"):
 		return keep(c, doc, &c.Events, namespaced)
 	case matches("events.k8s.io", "Event"):
-		return keep(c, newerEvent{doc}, &c.Events, namespaced)
+		return c.keepNewerEvent(doc)
 	case matches("", "Namespace"):
 		return keep(c, doc, &c.Namespaces, clusterWide)
 	case matches("", "PersistentVolumeClaim"):
@@ -136,49 +139,66 @@ func (c *Contents) addObject(doc document, is typeMeta) error {
 		return keep(c, doc, &c.Jobs, namespaced)
 	}
 	var other metav1.PartialObjectMetadata
-	if doc.decode(&other) == nil { // what is of no use here need not be well formed
+	if json.Unmarshal(doc, &other) == nil { // what is of no use here need not be well formed
 		other.APIVersion, other.Kind = is.APIVersion, is.Kind
 		c.Others = append(c.Others, other)
 	}
 	return nil
 }
 
-// keep decodes an object into its list.
-func keep[T any, P interface {
+// An object is a pointer to one of the API's types.
+type object[T any] interface {
 	*T
 	metav1.Object
-}](c *Contents, doc document, list *[]T, defaultNamespace string) error {
-	var value T
-	object, kind := P(&value), reflect.TypeFor[T]().Name()
-	if err := doc.decode(object); err != nil {
-		if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
-			err = fmt.Errorf("%s has a value of the wrong type (%s)", wrong.Field, wrong.Value)
-		}
-		if wrong, ok := errors.AsType[*time.ParseError](err); ok { // which stops the decoder, often before the name
-			return fmt.Errorf("one %s has the time %q, which is not written as 2006-01-02T15:04:05Z", kind, wrong.Value)
-		}
-		return fmt.Errorf("the %s %q is malformed: %w", kind, object.GetName(), err)
-	}
-	object.SetManagedFields(nil)
-	object.SetNamespace(cmp.Or(object.GetNamespace(), defaultNamespace))
-	id := identity{kind, object.GetNamespace(), object.GetName(), string(object.GetUID())}
-	if place, ok := c.places[id]; ok && id.name != "" {
-		(*list)[place] = value
-		return nil
-	}
-	c.places[id] = len(*list)
-	*list = append(*list, value)
-	return nil
 }
 
-// A newerEvent is one of events.k8s.io, and decodes as one of core/v1.
-type newerEvent struct{ document }
+// keep decodes an object into its list.
+func keep[T any, P object[T]](c *Contents, doc json.RawMessage, list *[]T, defaultNamespace string) error {
+	value, err := unmarshal[T, P](doc)
+	if err == nil {
+		store[T, P](c, value, list, defaultNamespace)
+	}
+	return err
+}
 
-func (n newerEvent) decode(into any) error {
-	var from eventsv1.Event
-	err := n.document.decode(&from)
-	event := into.(*corev1.Event)
-	*event = corev1.Event{
+func unmarshal[T any, P object[T]](doc json.RawMessage) (value T, err error) {
+	if err = json.Unmarshal(doc, &value); err == nil {
+		return value, nil
+	}
+	kind := reflect.TypeFor[T]().Name()
+	if wrong, ok := errors.AsType[*time.ParseError](err); ok { // which stops the decoder, often before the name
+		return value, fmt.Errorf("one %s has the time %q, which is not written as 2006-01-02T15:04:05Z", kind, wrong.Value)
+	}
+	if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
+		err = fmt.Errorf("%s has a value of the wrong type (%s)", wrong.Field, wrong.Value)
+		if wrong.Type.Kind() == reflect.String {
+			err = fmt.Errorf("%w: put it in quotes", err)
+		}
+	}
+	return value, fmt.Errorf("the %s %q is malformed: %w", kind, P(&value).GetName(), err)
+}
+
+// store adds an object to its list, in place of an earlier copy.
+func store[T any, P object[T]](c *Contents, value T, list *[]T, defaultNamespace string) {
+	object := P(&value)
+	object.SetManagedFields(nil)
+	object.SetNamespace(cmp.Or(object.GetNamespace(), defaultNamespace))
+	id := identity{reflect.TypeFor[T]().Name(), object.GetNamespace(), object.GetName(), string(object.GetUID())}
+	if i, ok := c.indexes[id]; ok && id.name != "" {
+		(*list)[i] = value
+		return
+	}
+	c.indexes[id] = len(*list)
+	*list = append(*list, value)
+}
+
+// keepNewerEvent keeps an Event of events.k8s.io as one of core/v1.
+func (c *Contents) keepNewerEvent(doc json.RawMessage) error {
+	from, err := unmarshal[eventsv1.Event](doc)
+	if err != nil {
+		return err
+	}
+	event := corev1.Event{
 		ObjectMeta: from.ObjectMeta, InvolvedObject: from.Regarding, Related: from.Related,
 		Type: from.Type, Reason: from.Reason, Action: from.Action, Message: from.Note,
 		EventTime: from.EventTime, FirstTimestamp: from.DeprecatedFirstTimestamp, LastTimestamp: from.DeprecatedLastTimestamp,
@@ -188,5 +208,6 @@ func (n newerEvent) decode(into any) error {
 	if from.Series != nil {
 		event.Series = &corev1.EventSeries{Count: from.Series.Count, LastObservedTime: from.Series.LastObservedTime}
 	}
-	return err
+	store(c, event, &c.Events, metav1.NamespaceDefault)
+	return nil
 }

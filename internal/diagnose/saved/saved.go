@@ -1,10 +1,8 @@
-// Package saved reads API objects from files, however kubectl, the API server or
-// a person wrote them.
+// Package saved reads API objects from the JSON and YAML files that kubectl writes.
 package saved
 
 import (
 	"bufio"
-	"bytes"
 	"errors"
 	"fmt"
 	"io"
@@ -19,7 +17,6 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
-	"github.com/gpuwitness/gpuwitness/internal/plain"
 	"github.com/gpuwitness/gpuwitness/internal/textfile"
 )
 
@@ -29,10 +26,7 @@ const (
 	largestYAML = 64 << 20
 )
 
-var (
-	errTooLarge = fmt.Errorf("it is over the limit of %d MiB: save less of it", largestFile>>20)
-	errCutShort = errors.New("it ends in the middle of an object, so it was cut short: save it again")
-)
+var errTooLarge = fmt.Errorf("it is over the limit of %d MiB: save less of it", largestFile>>20)
 
 // Contents is what some files hold.
 type Contents struct {
@@ -41,14 +35,14 @@ type Contents struct {
 	// Others are the objects of kinds that Objects has no place for, such as a JobSet.
 	Others []metav1.PartialObjectMetadata
 
-	// places says where each object is in its list, so that a later copy replaces it.
-	places map[identity]int
+	// indexes says where each object is in its list, so that a later copy reindexes it.
+	indexes map[identity]int
 }
 
 // Read reads files, and the .json, .yaml and .yml files of directories. The path
 // "-" stands for stdin. Of two copies of an object, the later counts.
 func Read(paths []string, stdin io.Reader) (Contents, error) {
-	contents := Contents{places: map[identity]int{}}
+	contents := Contents{indexes: map[identity]int{}}
 	for _, path := range withDirectories(paths) {
 		text, err := readText(path, stdin)
 		if err == nil {
@@ -124,6 +118,7 @@ var mistakes = []struct {
 }{
 	{regexp.MustCompile(`(?m)^Name: +\S+\s*\n(Namespace|Roles|Labels): +\S`), "the text of `kubectl describe`"},
 	{regexp.MustCompile(`(?m)^(NAMESPACE|NAME|LAST SEEN) {2,}[A-Z]`), "a table from `kubectl get`"},
+	{regexp.MustCompile(`(?m)^(Error from server|error: |No resources found|The connection to|Unable to connect)`), "an error message from kubectl"},
 	{regexp.MustCompile(`^(\x1f|PK\x03\x04)`), "compressed data"},
 }
 
@@ -131,53 +126,16 @@ func notObjects(what string) error {
 	return fmt.Errorf("it holds %s, not API objects: save them with `kubectl get pod,events,nodes -o yaml`", what)
 }
 
-// chatter matches the lines that a terminal or a bug report has around objects:
-// the command, kubectl's messages and the fences of a code block.
-var (
-	chatter    = regexp.MustCompile("^(\\$ |```|Warning: |[IWE]\\d{4} \\d\\d:)")
-	complaints = regexp.MustCompile(`^(Error from server|error: |No resources found|The connection to the server|Unable to connect)`)
-)
-
-// withoutChatter blanks such lines in place, so that line numbers stay right.
-func withoutChatter(text []byte) (_ []byte, complaint string) {
-	kept := text[:0]
-	for line := range bytes.Lines(text) {
-		switch {
-		case line[0] == ' ':
-		case complaints.Match(line):
-			complaint, line = string(bytes.TrimSpace(line)), []byte("\n")
-		case chatter.Match(line):
-			line = []byte("\n")
-		}
-		kept = append(kept, line...)
-	}
-	return kept, complaint
-}
-
 func (c *Contents) parse(text []byte) error {
-	const sniffLength = 4 << 10
-	// Files that were joined may each have had a byte-order mark.
-	text = bytes.ReplaceAll(text, []byte("\n\ufeff"), []byte("\n"))
-	text, complaint := withoutChatter(text)
-	trimmed := bytes.TrimSpace(text)
-	switch {
-	case len(trimmed) == 0 && complaint != "":
-		return notObjects("an error message from kubectl (" + plain.Cut(complaint, 200) + ")")
-	case len(trimmed) == 0:
-		return nil
-	}
-	if trimmed[0] == '{' || trimmed[0] == '[' {
-		err := c.parseJSON(text)
-		// YAML can begin as JSON does.
-		if errors.Is(err, errNotJSON) && c.parseYAML(text) == nil {
-			return nil
-		}
-		return err
-	}
+	head := text[:min(len(text), 4<<10)]
 	for _, mistake := range mistakes {
-		if mistake.pattern.Match(text[:min(len(text), sniffLength)]) {
+		if mistake.pattern.Match(head) {
 			return notObjects(mistake.what)
 		}
 	}
-	return c.parseYAML(text)
+	values, err := decode(text)
+	if err != nil {
+		return err
+	}
+	return c.addAll(values, metav1.TypeMeta{}, 0)
 }

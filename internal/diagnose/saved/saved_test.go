@@ -37,29 +37,28 @@ func TestObjectsReadAlikeHoweverTheyWereSaved(t *testing.T) {
 		encoded, _ := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(text)
 		return encoded
 	}
+	otherCase := strings.NewReplacer(`"kind": "Pod", "meta`, `"Kind": "pod", "Meta`, `"List"`, `"LIST"`, "items", "Items", "spec", "SPEC")
 	for name, text := range map[string]string{
-		"a List":           list,
-		"joined JSON":      pod + event + "\n" + foreign,
-		"an array":         "[" + pod + "," + event + "]",
-		"typed lists":      `{"kind": "PodList", "apiVersion": "v1", "items": [{` + podBody + `}]} {"kind": "EventList", "apiVersion": "v1", "items": [{` + eventBody + `}]}`,
-		"no kinds":         `{"items": [{` + podBody + `}, {` + eventBody + `}]}`,
-		"a watch":          `{"type": "ADDED", "object": ` + pod + `} {"type": "MODIFIED", "object": ` + pod + `} {"type": "ADDED", "object": ` + event + `}`,
-		"events.k8s.io":    pod + newEvent,
-		"both Event APIs":  pod + event + newEvent,
-		"an empty List":    list + `{"kind": "List", "items": null}`,
-		"JSON documents":   pod + "\n---\n" + event,
-		"a YAML List":      asYAML(t, list),
-		"YAML documents":   "# saved\n---\n" + asYAML(t, pod) + "---\n---\n" + asYAML(t, newEvent) + "...\n",
-		"appended YAML":    asYAML(t, pod) + asYAML(t, event),
-		"appended Lists":   asYAML(t, list) + asYAML(t, list),
-		"Python's times":   strings.Replace(asYAML(t, list), `"2024-03-01T08:00:00Z"`, "2024-03-01 08:00:00+00:00", 1),
-		"indented YAML":    "  " + strings.ReplaceAll(asYAML(t, list), "\n", "\n  "),
-		"CRLF and a mark":  "\ufeff" + strings.ReplaceAll(asYAML(t, list), "\n", "\r\n"),
-		"UTF-16 JSON":      utf16(list),
-		"UTF-16 YAML":      utf16(asYAML(t, list)),
-		"kubectl's stderr": "Warning: v1 Endpoints is deprecated\nE0301 08:00:00.000001   41 memcache.go:287] couldn't get resource list\n" + list,
-		"a terminal's":     "$ kubectl get pod,events -o yaml\n" + asYAML(t, list) + "Error from server (Forbidden): nodes is forbidden: User cannot list\n",
-		"a code block":     "```yaml\n" + asYAML(t, list) + "```\n",
+		"a List":          list,
+		"joined JSON":     pod + event + "\n" + foreign,
+		"an array":        "[" + pod + "," + event + "]",
+		"typed lists":     `{"kind": "PodList", "apiVersion": "v1", "items": [{` + podBody + `}]} {"kind": "EventList", "apiVersion": "v1", "items": [{` + eventBody + `}]}`,
+		"no kinds":        `{"items": [{` + podBody + `}, {` + eventBody + `}]}`,
+		"a watch":         `{"type": "ADDED", "object": ` + pod + `} {"type": "MODIFIED", "object": ` + pod + `} {"type": "ADDED", "object": ` + event + `}`,
+		"events.k8s.io":   pod + newEvent,
+		"both Event APIs": pod + event + newEvent,
+		"an empty List":   list + `{"kind": "List", "items": null}`,
+		"JSON documents":  pod + "\n---\n" + event,
+		"a YAML List":     asYAML(t, list),
+		"YAML documents":  "# saved\n---\n" + asYAML(t, pod) + "---\n---\n" + asYAML(t, newEvent) + "...\n",
+		"blank lines":     "\n\n" + strings.ReplaceAll(asYAML(t, list), "\n", "\n\n"),
+		"capital JSON":    otherCase.Replace(list),
+		"capital YAML":    asYAML(t, otherCase.Replace(list)),
+		"aliases":         "shared: &pod " + pod + "\nkind: List\nitems: [*pod, " + event + "]",
+		"indented YAML":   "  " + strings.ReplaceAll(asYAML(t, list), "\n", "\n  "),
+		"CRLF and a mark": "\ufeff" + strings.ReplaceAll(asYAML(t, list), "\n", "\r\n"),
+		"UTF-16 JSON":     utf16(list),
+		"UTF-16 YAML":     utf16(asYAML(t, list)),
 	} {
 		got, err := read(text)
 		if err != nil || len(got.Pods) != 1 || len(got.Events) != 1 || len(got.Nodes) != 0 {
@@ -73,51 +72,32 @@ func TestObjectsReadAlikeHoweverTheyWereSaved(t *testing.T) {
 	}
 }
 
-func TestUnquotedYAMLKeepsItsSpelling(t *testing.T) {
-	got, err := read(`
-kind: Pod
-metadata:
-  name: 007
-  creationTimestamp: 2024-03-01T08:00:00Z
-  labels: &labels {cuda: 12.10, present: true, zone: no, day: 2024-03-01}
-  annotations: {<<: *labels, zone: a}
-spec:
-  containers:
-    - resources: {limits: {nvidia.com/gpu: 1, cpu: 0.5}}
-      livenessProbe: {httpGet: {port: 80, path: 1}}
-status:
-  conditions: [{type: Ready, status: False, lastProbeTime: null}]
-`)
-	if err != nil {
-		t.Fatal(err)
-	}
-	p := got.Pods[0]
-	c := p.Spec.Containers[0]
-	const want = "default 007 8 map[cuda:12.10 day:2024-03-01 present:true zone:no] 12.10 a 500m 80 False\n"
-	if text := fmt.Sprintln(p.Namespace, p.Name, p.CreationTimestamp.UTC().Hour(), p.Labels, p.Annotations["cuda"], p.Annotations["zone"], c.Resources.Limits.Cpu(), c.LivenessProbe.HTTPGet.Port.IntVal, p.Status.Conditions[0].Status); text != want {
-		t.Errorf("got %swant %s", text, want)
-	}
-}
-
 func TestWhatIsNotObjectsGetsAnErrorThatSaysWhatItIs(t *testing.T) {
 	bomb := []byte("a0: &a0 [x, x, x, x, x, x, x, x]\n")
 	for i := range 12 {
 		bomb = fmt.Appendf(bomb, "a%d: &a%[1]d [%s]\n", i+1, strings.Repeat(fmt.Sprintf("*a%d, ", i), 8))
 	}
 	for text, want := range map[string]string{
-		"Name:         chat\nNamespace:    ml\nPriority:     0\n":   "kubectl describe",
-		"NAME   READY   STATUS\nchat   0/1     Pending\n":           "a table",
-		"Error from server (NotFound): pods \"chat\" not found\n":   "an error message from kubectl",
-		"\x1f\x8b\x08compressed":                                    "compressed",
-		"Traceback (most recent call last)":                         "plain text",
-		`{"kind": "Table", "rows": []}`:                             "a Table",
-		list[:len(list)/2]:                                          "cut short",
-		list[:60] + "\n":                                            "cut short",
-		strings.TrimSuffix(asYAML(t, list), "kind: List\n"):         "cut short",
-		pod + "\n\n{\"kind\": ]}":                                   "line 3",
-		"kind: Pod\nmetadata:\n\tname: chat":                        "line 3",
-		`{"kind": "Pod", "metadata": {"name": "chat"}, "spec": []}`: `the Pod "chat" is malformed: spec`,
-		strings.Replace(event, "08:00:00Z", "8am", 1):               `one Event has the time "2024-03-01T8am"`,
+		"Name:         chat\nNamespace:    ml\nPriority:     0\n":                              "kubectl describe",
+		"NAME   READY   STATUS\nchat   0/1     Pending\n":                                      "a table",
+		"Error from server (NotFound): pods \"chat\" not found\n":                              "an error message from kubectl",
+		"\x1f\x8b\x08compressed":                                                               "compressed",
+		"Traceback (most recent call last)":                                                    "plain text",
+		`{"kind": "Table", "rows": []}`:                                                        "a Table",
+		list[:len(list)/2]:                                                                     "cut short",
+		list[:60] + "\n":                                                                       "cut short",
+		strings.TrimSuffix(asYAML(t, list), "kind: List\n"):                                    "cut short",
+		pod + "\n\n{\"kind\": ]}":                                                              "line 3",
+		"kind: Pod\nmetadata:\n\tname: chat":                                                   "line 3",
+		`{"kind": "Pod", "metadata": {"name": "chat"}, "spec": []}`:                            `the Pod "chat" is malformed: spec`,
+		strings.Replace(event, "08:00:00Z", "8am", 1):                                          `one Event has the time "2024-03-01T8am"`,
+		asYAML(t, pod) + asYAML(t, event):                                                      "put a line of --- between them",
+		"```yaml\n" + asYAML(t, list) + "```\n":                                                "not valid YAML",
+		pod + "\n---\nkind: Pod\nmetadata:\n\tname: chat":                                      "line 5",
+		pod + "\nWarning: deprecated":                                                          "line 2",
+		"{kind: Pod, metadata: {name: a, labels: {cuda: 12.10}}}":                              "wrong type (number): put it in quotes",
+		"#" + strings.Repeat(" ", largestYAML):                                                 "64 MiB",
+		"a: &a " + strings.Repeat("x", 1<<20) + "\nb: [" + strings.Repeat("*a, ", 1<<16) + "]": "aliases",
 		string(bomb): "aliases",
 		"&a [*a]":    "aliases",
 	} {
