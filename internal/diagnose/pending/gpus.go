@@ -51,6 +51,14 @@ func (c *candidate) size(name corev1.ResourceName) int64 {
 	return max(count, 0) * max(replicas, 1)
 }
 
+// physicalGPUs is like size, but counts a GPU once however it is shared or split.
+func (c *candidate) physicalGPUs(name corev1.ResourceName) int64 {
+	if count, _ := strconv.ParseInt(c.Labels["nvidia.com/gpu.count"], 10, 32); count > 0 {
+		return count
+	}
+	return c.size(name)
+}
+
 // goesByAnotherName says that the node would not offer the resource even with a
 // working plugin.
 func (q *inquiry) goesByAnotherName(node *candidate, name corev1.ResourceName) bool {

@@ -2,11 +2,14 @@ package pending
 
 import (
 	"slices"
+	"strings"
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
 	resourcev1 "k8s.io/api/resource/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/gpuwitness/gpuwitness/internal/api"
 )
 
 const (
@@ -43,12 +46,30 @@ func TestInsufficientGPUIsToldApart(t *testing.T) {
 			objects: []string{node("a", "4/0"), plugin("state: {waiting: {reason: CrashLoopBackOff}}")},
 		},
 		{name: "plugin dead beside a full node", objects: append(full, node("a", "0")), want: "device-plugin device-plugin-down|gpus-in-use"},
-		{name: "plugin never registered", objects: []string{node("a", "", "labels: {nvidia.com/gpu.present: true}")}, want: "device-plugin device-plugin-not-registered"},
+		{name: "plugin never registered", objects: []string{node("a", "", "labels: {nvidia.com/gpu.present: 'true'}")}, want: "device-plugin device-plugin-not-registered"},
 		{name: "no sign of a GPU", objects: []string{node("a", "")}, want: "device-plugin no-gpus-offered"},
 		{name: "one GPU unhealthy", spec: gpus(4), objects: []string{node("a", "4/3")}, want: "device-plugin devices-unhealthy|1 of 4"},
 		{name: "the only GPU unhealthy", objects: []string{node("a", "1/0"), plugin("ready: true")}, want: "device-plugin devices-unhealthy|1 of 1"},
 		{name: "unhealthy, and the rest in use", objects: []string{node("a", "4/3"), running("three", "a", gpus(3))}, want: "device-plugin devices-unhealthy"},
 		{name: "a GPU has failed", spec: gpus(4), objects: []string{node("a", "4/3", gpuHasDied)}, want: "hardware gpu-failed|GPU 2 has failed"},
+		{name: "one of four has failed, and none is offered", objects: []string{node("a", "4/0", gpuHasDied)}, want: "device-plugin device-plugin-down|gpu-failed"},
+		{
+			name: "though the plugin's pod looks well", want: "device-plugin device-plugin-down|gpu-failed",
+			objects: []string{node("a", "4/0", gpuHasDied), plugin("ready: true")},
+		},
+		{
+			name: "though the agent has yet to see the plugin die", want: "device-plugin device-plugin-down|gpu-failed",
+			objects: []string{node("a", "4/0", strings.Replace(gpuHasDied, "]", ", {type: "+string(api.NodePluginProblem)+", status: Unknown}]", 1)), plugin("ready: true")},
+		},
+		{
+			name: "one has failed, and the plugin is long dead", want: "device-plugin device-plugin-down|gpu-failed",
+			objects: []string{node("a", "0", gpuHasDied, "labels: {nvidia.com/gpu.count: '4'}")},
+		},
+		{name: "the only GPU has failed", objects: []string{node("a", "1/0", gpuHasDied), plugin("ready: true")}, want: "hardware gpu-failed|!device-plugin-down"},
+		{
+			name: "the only GPU has failed, with its four replicas", want: "hardware gpu-failed|!device-plugin-down",
+			objects: []string{node("a", "4/0", gpuHasDied, "labels: {nvidia.com/gpu.count: '1'}"), plugin("ready: true")},
+		},
 		{name: "a lost GPU has left the capacity", spec: gpus(4), objects: []string{node("a", "3", gpuHasDied)}, want: "hardware gpu-failed"},
 		{name: "offered as MIG", objects: []string{node("a", "~mig-1g.10gb: 7")}, want: "scheduler wrong-resource-name|offered as nvidia.com/mig-1g.10gb"},
 		{name: "misspelt", spec: asks("nvidia/gpu: 1"), said: "1 Insufficient nvidia/gpu", objects: full, want: "scheduler wrong-resource-name|Ask for nvidia.com/gpu in place of nvidia/gpu"},
@@ -74,7 +95,7 @@ func TestAGPUThatDRAStandsBehindNeedsNoDevicePlugin(t *testing.T) {
 		plugin    = "{kind: Pod, metadata: {name: nvidia-device-plugin-x, namespace: kube-system}, spec: {nodeName: dra}}"
 	)
 	classes := []resourcev1.DeviceClass{{ObjectMeta: metav1.ObjectMeta{Name: "gpu.nvidia.com"}, Spec: resourcev1.DeviceClassSpec{ExtendedResourceName: new("nvidia.com/gpu")}}}
-	const present = "labels: {nvidia.com/gpu.present: true}"
+	const present = "labels: {nvidia.com/gpu.present: 'true'}"
 	dra, fenced := node("dra", "", present), node("dra", "", present, taint("pool"))
 	wantEach(t, everyPod, []wait{
 		{name: "behind a taint", classes: classes, said: anyTaint, objects: []string{fenced}, want: "scheduler untolerated-taint|!device-plugin"},

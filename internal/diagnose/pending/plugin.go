@@ -86,17 +86,20 @@ func (q *inquiry) checkPlugin(node *candidate, name corev1.ResourceName) {
 	_, wasOffered := node.Capacity[name]
 	reason := node.condition(api.NodePluginProblem).Reason
 	plugin := pluginOn(node)
+	failed := q.failedGPUs(node)
 	// A dead plugin leaves its capacity behind for five minutes, which looks the same
 	// as one whose devices are all unhealthy.
-	isAlive := node.Allocatable.GPUs() > 0 || reason == "AllDevicesUnhealthy" ||
-		node.Capacity[name] > 0 && q.sounding(pluginAlarm, node) == nil && plugin != nil && pluginTrouble(plugin) == ""
-	hasFailed := q.failedGPUs(node) > 0
-	if hasFailed {
+	podLooksWell := plugin != nil && pluginTrouble(plugin) == "" && q.sounding(pluginAlarm, node) == nil
+	offersSome := node.Allocatable.GPUs() > 0
+	isAlive := offersSome || reason == "AllDevicesUnhealthy" || node.Capacity[name] > 0 && podLooksWell
+	if failed > 0 {
 		node.block(gpuFailed, "")
 	}
+	// A failed GPU does not explain why the others are not offered, whatever the agent knows of the plugin so far.
+	node.withholdsGoodGPUs = !offersSome && failed > 0 && failed < node.physicalGPUs(name)
 	switch {
-	case isAlive && hasFailed:
-	case isAlive:
+	case isAlive && failed > 0 && !node.withholdsGoodGPUs:
+	case offersSome, reason == "AllDevicesUnhealthy", isAlive && failed == 0:
 		node.block(unhealthy, name)
 	case reason == "NeverRegistered" || !wasOffered && q.sounding(pluginAlarm, node) == nil:
 		node.block(pluginAbsent, name)
@@ -221,7 +224,7 @@ func (q *inquiry) explainUnhealthy(g group) finding.Finding {
 
 func (q *inquiry) explainFailedGPU(g group) finding.Finding {
 	first := g.nodes[0]
-	found := newFinding(model.LayerHardware, causeGPUFailed, "A GPU has failed on %s, which keeps the pod from running there.", nodeNames(g.nodes))
+	found := newFinding(model.LayerHardware, causeGPUFailed, "The pod cannot run on %s, because a GPU there has failed.", nodeNames(g.nodes))
 	found.Evidence = perNode(g.nodes, func(node *candidate) []finding.Evidence {
 		evidence := q.offerEvidence(node)
 		for _, taint := range node.untolerated {

@@ -56,8 +56,12 @@ func rankStates(nodes []*candidate) []group {
 		}
 		return math.MaxInt
 	}
+	// Where the plugin offers not even the good GPUs, it comes before the failed one.
+	isSecondary := func(g group) bool {
+		return g.kind == gpuFailed && !slices.ContainsFunc(g.nodes, func(node *candidate) bool { return !node.withholdsGoodGPUs })
+	}
 	slices.SortStableFunc(groups, func(a, b group) int {
-		return cmp.Or(falseFirst(isFar(a), isFar(b)), cmp.Compare(weight(b), weight(a)))
+		return cmp.Or(falseFirst(isFar(a), isFar(b)), cmp.Compare(weight(b), weight(a)), falseFirst(isSecondary(a), isSecondary(b)))
 	})
 	return groups
 }

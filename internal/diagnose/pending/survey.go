@@ -22,6 +22,8 @@ type candidate struct {
 	// untolerated has the node's taints that the pod does not tolerate.
 	untolerated []corev1.Taint
 	obstacles   []obstacle
+	// withholdsGoodGPUs says that the node offers no GPU, though only some have failed.
+	withholdsGoodGPUs bool
 }
 
 func (c *candidate) block(k kind, resource corev1.ResourceName) {
