@@ -3,13 +3,11 @@ package main
 import (
 	"cmp"
 	"errors"
-	"os"
-	"strings"
 
 	"github.com/spf13/cobra"
 
-	"github.com/gpuwitness/gpuwitness/agent"
 	"github.com/gpuwitness/gpuwitness/internal/api"
+	"github.com/gpuwitness/gpuwitness/internal/display"
 )
 
 func newClearCommand() *cobra.Command {
@@ -36,25 +34,10 @@ func newClearCommand() *cobra.Command {
 			if gpu.Now == gpu.Was {
 				now = "still " + gpu.Now
 			}
-			printLine(cmd.OutOrStdout(), gpu.Name, "was", gpu.Was+", and is", now+".")
+			display.Line(cmd.OutOrStdout(), gpu.Name, "was", gpu.Was+", and is", now+".")
 		}
 		printWarnings(cmd, answer.Warnings)
 		return nil
 	}
 	return cmd
-}
-
-// addStateDirFlag returns a function that names the agent which the flag means.
-func addStateDirFlag(cmd *cobra.Command) func() api.Admin {
-	usual := agent.DefaultConfig().StateDir
-	dir := cmd.Flags().String("state-dir", "", "the agent's state `directory`, where its admin socket is (default $GPUWITNESS_STATE_DIR, or "+usual+")")
-	return func() api.Admin {
-		return api.Admin{StateDir: cmp.Or(*dir, strings.TrimSpace(os.Getenv("GPUWITNESS_STATE_DIR")), usual)}
-	}
-}
-
-func printWarnings(cmd *cobra.Command, warnings []string) {
-	for _, warning := range warnings {
-		printLine(cmd.ErrOrStderr(), "Warning:", warning)
-	}
 }

@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gpuwitness/gpuwitness/internal/api"
+	"github.com/gpuwitness/gpuwitness/internal/display"
 )
 
 func newDrillCommand() *cobra.Command {
@@ -38,10 +39,10 @@ func newDrillCommand() *cobra.Command {
 			return err
 		}
 		if target := answer.Container; target.Pod == "" {
-			printLine(cmd.OutOrStdout(), "Drill raised on no pod. `kubectl describe node` should show the Event GPUDrill.")
+			display.Line(cmd.OutOrStdout(), "Drill raised on no pod. `kubectl describe node` should show the Event GPUDrill.")
 		} else {
-			printLine(cmd.OutOrStdout(), "Drill raised: the current run of", containerName(target), "fails its probe for up to", lasts.String()+".")
-			printLine(cmd.OutOrStdout(), "`kubectl describe pod -n", target.Namespace, target.Pod+"` should show GPUDrill, Unhealthy and one restart.",
+			display.Line(cmd.OutOrStdout(), "Drill raised: the current run of", display.ContainerName(target), "fails its probe for up to", lasts.String()+".")
+			display.Line(cmd.OutOrStdout(), "`kubectl describe pod -n", target.Namespace, target.Pod+"` should show GPUDrill, Unhealthy and one restart.",
 				"If it shows no restart, run `gpuwitness-probe check` in the container.")
 		}
 		printWarnings(cmd, answer.Warnings)

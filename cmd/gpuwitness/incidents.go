@@ -1,16 +1,11 @@
 package main
 
 import (
-	"fmt"
-	"io"
 	"net/url"
-	"strconv"
-	"strings"
-	"time"
 
 	"github.com/spf13/cobra"
 
-	"github.com/gpuwitness/gpuwitness/internal/api"
+	"github.com/gpuwitness/gpuwitness/internal/display"
 )
 
 func newIncidentsCommand() *cobra.Command {
@@ -39,35 +34,12 @@ func newIncidentsCommand() *cobra.Command {
 			return err
 		}
 		if output.isJSON {
-			return printJSON(cmd.OutOrStdout(), answer)
+			return display.JSON(cmd.OutOrStdout(), answer)
 		}
 		if answer.Truncated {
-			defer printLine(cmd.ErrOrStderr(), "There are older incidents too: raise --limit, or add filters.")
+			defer display.Line(cmd.ErrOrStderr(), "There are older incidents too: raise --limit, or add filters.")
 		}
-		return printIncidents(cmd.OutOrStdout(), answer.Incidents)
+		return display.Incidents(cmd.OutOrStdout(), answer.Incidents)
 	}
 	return cmd
-}
-
-func printIncidents(out io.Writer, incidents []api.Incident) error {
-	if len(incidents) == 0 {
-		printLine(out, "No incidents.")
-		return nil
-	}
-	t := newTable(out, "FIRST SEEN", "GPU", "CAUSE", "COUNT", "ACTION", "CONTAINERS")
-	for _, incident := range incidents {
-		var containers []string
-		for _, involved := range incident.Containers {
-			containers = append(containers, fmt.Sprintf("%s (%s)", containerName(involved.Container), involved.Role))
-		}
-		if incident.Historic {
-			containers = []string{"(before the agent started)"}
-		}
-		gpu := incident.GPU
-		if incident.GPUIndex != nil {
-			gpu = strconv.Itoa(*incident.GPUIndex)
-		}
-		t.row(incident.FirstSeen.Format(time.RFC3339), gpu, incident.Cause, strconv.Itoa(incident.Count), incident.Action, strings.Join(containers, ", "))
-	}
-	return t.Flush()
 }

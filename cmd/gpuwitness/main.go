@@ -30,7 +30,10 @@ func newRootCommand() *cobra.Command {
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w: see `%s --help`", err, cmd.CommandPath())
 	})
-	root.AddCommand(newAgentCommand(), newClearCommand(), newDrillCommand(), newGPUsCommand(), newIncidentsCommand(), newReleaseCommand(), newReportCommand(), newScanCommand(), newXidCommand(), newVersionCommand())
+	root.AddCommand(
+		newAgentCommand(), newClearCommand(), newDrillCommand(), newGPUsCommand(), newIncidentsCommand(),
+		newReleaseCommand(), newReportCommand(), newScanCommand(), newXidCommand(), newVersionCommand(),
+	)
 	return root
 }
 

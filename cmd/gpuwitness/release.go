@@ -7,6 +7,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gpuwitness/gpuwitness/internal/api"
+	"github.com/gpuwitness/gpuwitness/internal/display"
 )
 
 func newReleaseCommand() *cobra.Command {
@@ -35,7 +36,7 @@ func newReleaseCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		printLine(cmd.OutOrStdout(), answer.Outcome)
+		display.Line(cmd.OutOrStdout(), answer.Outcome)
 		printWarnings(cmd, answer.Warnings)
 		return nil
 	}

@@ -1,27 +1,20 @@
 package main
 
 import (
-	"cmp"
-	"fmt"
-	"io"
-	"maps"
-	"slices"
-	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/gpuwitness/gpuwitness/internal/api"
-	"github.com/gpuwitness/gpuwitness/internal/model"
-	"github.com/gpuwitness/gpuwitness/internal/plain"
-	"github.com/gpuwitness/gpuwitness/internal/xid"
+	"github.com/gpuwitness/gpuwitness/internal/display"
 )
 
 func newReportCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:     "report GPU",
-		Short:   "Write what an RMA ticket needs to know of one GPU",
-		Long:    "Write what an RMA ticket needs to know of one GPU, even one that no longer answers.\nIt names no pod. Run it on the node, or the log lines are withheld.",
+		Use:   "report GPU",
+		Short: "Write what an RMA ticket needs to know of one GPU",
+		Long: "Write what an RMA ticket needs to know of one GPU, even one that no longer answers.\n" +
+			"It names no pod. Run it on the node, or the log lines are withheld.",
 		Example: "  gpuwitness report 2 > ticket.md\n  gpuwitness report -o json 0000:3b:00.0",
 		Args:    oneArgument("the GPU's UUID, index, PCI address or serial"),
 	}
@@ -44,175 +37,9 @@ func newReportCommand() *cobra.Command {
 			return err
 		}
 		if output.isJSON {
-			return printJSON(cmd.OutOrStdout(), report)
+			return display.JSON(cmd.OutOrStdout(), report)
 		}
-		_, err = io.WriteString(cmd.OutOrStdout(), markdownOf(report))
-		return err
+		return display.Report(cmd.OutOrStdout(), report)
 	}
 	return cmd
-}
-
-func markdownOf(report api.Report) string {
-	var page markdown
-	gpu := report.GPU
-	page.paragraph("# GPU report: %s on %s", escape(cmp.Or(gpu.UUID, gpu.PCI)), escape(report.Node))
-	page.paragraph("Written by gpuwitness at %s.", report.Generated.Format(time.RFC3339))
-	page.table([][2]string{
-		{"Node", report.Node},
-		{"Model", cmp.Or(gpu.Model, "unknown")},
-		{"Serial number", cmp.Or(gpu.Serial, "unknown")},
-		{"UUID", cmp.Or(gpu.UUID, "unknown")},
-		{"PCI address", model.PCI(gpu.PCI).BusID()},
-		{"Index", shown(gpu.Index)},
-		{"VBIOS", cmp.Or(gpu.VBIOS, "unknown")},
-		{"Driver", cmp.Or(report.DriverVersion, "unknown")},
-	})
-
-	page.paragraph("## State: %s", escape(gpu.State))
-	for _, reason := range gpu.Reasons {
-		page.paragraph("- %s", escape(reason))
-	}
-	if gpu.Advice != "" {
-		page.paragraph("Recommended: %s", escape(gpu.Advice))
-	}
-	page.addReadings(gpu)
-	page.addXids(gpu.Xids)
-	page.addIncidents(report.Incidents)
-
-	page.paragraph("## Also attach")
-	page.paragraph("- %s", strings.Join(report.Attach, "\n- "))
-	return strings.TrimSuffix(page.String(), "\n")
-}
-
-// A markdown is a page under way.
-type markdown struct{ strings.Builder }
-
-func (m *markdown) addReadings(gpu api.GPU) {
-	m.paragraph("## Readings")
-	rows := readingRows(gpu.Readings)
-	if gpu.Lost {
-		m.paragraph("The GPU no longer answers.")
-	}
-	if !slices.ContainsFunc(rows, func(row [2]string) bool { return row[1] != "" }) {
-		m.paragraph("The agent has no readings of this GPU.")
-		return
-	}
-	if !gpu.ReadAt.IsZero() {
-		m.paragraph("Last read at %s. What the GPU does not report is left out.", gpu.ReadAt.Format(time.RFC3339))
-	}
-	m.table(rows)
-}
-
-func readingRows(r api.Readings) [][2]string {
-	var linksUp, linksDown string
-	if r.NVLinks.Down != nil {
-		linksUp, linksDown = fmt.Sprint(r.NVLinks.Up), strings.Trim(fmt.Sprint(r.NVLinks.Down), "[]")
-	}
-	return [][2]string{
-		{"Recovery action", r.RecoveryAction},
-		{"Uncorrected ECC errors, since the driver loaded", shown(r.ECC.VolatileUncorrected)},
-		{"Uncorrected ECC errors, lifetime", shown(r.ECC.AggregateUncorrected)},
-		{"Corrected ECC errors, since the driver loaded", shown(r.ECC.VolatileCorrected)},
-		{"Corrected ECC errors, lifetime", shown(r.ECC.AggregateCorrected)},
-		{"Uncorrected SRAM errors", shown(r.ECC.SRAMUncorrected)},
-		{"Corrected SRAM errors", shown(r.ECC.SRAMCorrected)},
-		{"SRAM threshold exceeded", shown(r.ECC.SRAMThresholdExceeded)},
-		{"Rows remapped for uncorrectable errors", shown(r.Remaps.RowsUncorrectable)},
-		{"Rows remapped for correctable errors", shown(r.Remaps.RowsCorrectable)},
-		{"Pages retired for double-bit errors", shown(r.Remaps.PagesDoubleBit)},
-		{"Pages retired for single-bit errors", shown(r.Remaps.PagesSingleBit)},
-		{"Memory repair pending", shown(r.Remaps.Pending)},
-		{"Memory repair failed", shown(r.Remaps.Failed)},
-		{"Temperature (°C)", shown(r.TemperatureCelsius)},
-		{"Power (W)", outOf(r.Power.Watts, r.Power.LimitWatts)},
-		{"Throttling", strings.Join(r.Throttling, ", ")},
-		{"PCIe generation", outOf(r.PCIe.Generation, r.PCIe.MaxGeneration)},
-		{"PCIe lanes", outOf(r.PCIe.Width, r.PCIe.MaxWidth)},
-		{"PCIe replays", shown(r.PCIe.Replays)},
-		{"NVLinks up", linksUp},
-		{"NVLinks down, by number", linksDown},
-		{"NVLink errors", shown(r.NVLinks.Errors)},
-		{"Fabric", r.Fabric},
-	}
-}
-
-func (m *markdown) addXids(counts map[int]int) {
-	m.paragraph("## Xids since boot")
-	if len(counts) == 0 {
-		m.paragraph("None.")
-		return
-	}
-	var rows [][2]string
-	for _, code := range slices.Sorted(maps.Keys(counts)) {
-		fault := model.Fault{Signal: model.Signal{Kind: model.Xid, Code: code}}
-		rows = append(rows, [2]string{xid.Policy{}.Diagnose(fault, "").Title(), fmt.Sprint(counts[code])})
-	}
-	m.table(rows)
-}
-
-func (m *markdown) addIncidents(incidents []api.Incident) {
-	m.paragraph("## Incidents, newest first")
-	if len(incidents) == 0 {
-		m.paragraph("None.")
-	}
-	for _, incident := range incidents {
-		m.paragraph("### %s: %s", incident.FirstSeen.Format(time.RFC3339), escape(incident.Cause))
-		m.paragraph("%s %s until %s; it left the GPU %s.", escape(incident.Meaning),
-			counted(incident.Count, "fault"), incident.LastSeen.Format(time.RFC3339), escape(incident.State))
-		if incident.Historic {
-			m.paragraph("It was in the kernel log before the agent started, so its time is an estimate.")
-		}
-		if len(incident.Lines) == 0 {
-			m.paragraph("No log lines: the kernel log had none, or this report was not made on the node.")
-		} else {
-			m.codeBlock(incident.Lines)
-		}
-	}
-}
-
-func (m *markdown) paragraph(format string, values ...any) { fmt.Fprintf(m, format+"\n\n", values...) }
-
-// table leaves out the rows that have no value.
-func (m *markdown) table(rows [][2]string) {
-	fmt.Fprint(m, "| | |\n|---|---|\n")
-	for _, row := range rows {
-		if row[1] != "" {
-			fmt.Fprintf(m, "| %s | %s |\n", escape(row[0]), escape(row[1]))
-		}
-	}
-	fmt.Fprintln(m)
-}
-
-// codeBlock picks a fence that no line can close.
-func (m *markdown) codeBlock(lines []string) {
-	fence := "```"
-	for slices.ContainsFunc(lines, func(line string) bool { return strings.Contains(line, fence) }) {
-		fence += "`"
-	}
-	fmt.Fprintln(m, fence+"text")
-	for _, line := range lines {
-		printLine(m, line)
-	}
-	m.paragraph("%s", fence)
-}
-
-var markup = strings.NewReplacer(
-	`\`, `\\`, "`", "\\`", "*", `\*`, "_", `\_`, "[", `\[`, "]", `\]`, "|", `\|`, "~", `\~`, "<", "&lt;", "&", "&amp;")
-
-// escape keeps text from being read as Markdown or HTML.
-func escape(text string) string { return markup.Replace(plain.Line(text)) }
-
-// shown returns a reading, or nothing if it is unknown.
-func shown[Reading int | uint64 | bool](reading *Reading) string {
-	if reading == nil {
-		return ""
-	}
-	return fmt.Sprint(*reading)
-}
-
-func outOf(value, limit *int) string {
-	if value == nil || limit == nil {
-		return shown(value)
-	}
-	return fmt.Sprintf("%d of %d", *value, *limit)
 }

@@ -1,0 +1,115 @@
+package display
+
+import (
+	"cmp"
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/gpuwitness/gpuwitness/internal/api"
+)
+
+// GPUs prints a node's GPUs as a table, followed by what is wrong and the state of each source.
+func GPUs(out io.Writer, answer api.GPUs) error {
+	if len(answer.GPUs) == 0 {
+		Line(out, "The agent on", answer.Node, "knows of no GPU.")
+	} else if err := printGPUTable(out, answer.GPUs); err != nil {
+		return err
+	}
+	fmt.Fprintln(out)
+	for _, gpu := range answer.GPUs {
+		if len(gpu.Reasons) > 0 {
+			Line(out, gpuLabel(gpu), "is", gpu.State+":", strings.Join(gpu.Reasons, " "), gpu.Advice)
+		}
+		if gpu.Mismatch != "" {
+			Line(out, gpuLabel(gpu), mismatches[gpu.Mismatch])
+		}
+	}
+	for _, device := range answer.Unresolved {
+		Line(out, ContainerName(device.Container), "holds", device.Resource, strconv.Quote(device.Device)+", which matches no known GPU.")
+	}
+	printPlugin(out, answer.DevicePlugin)
+	printSources(out, answer)
+	return nil
+}
+
+var mismatches = map[string]string{
+	"still-offered": "is still offered to new pods: cordon the node.",
+	"withheld":      "is healthy, but the device plugin withholds it: read the plugin's log, then delete its pod.",
+}
+
+func printPlugin(out io.Writer, plugin api.DevicePlugin) {
+	state := plugin.State
+	if plugin.Cause != "" {
+		state += " (" + plugin.Cause + ")"
+	}
+	if !plugin.Since.IsZero() {
+		state += " since " + plugin.Since.Format(time.RFC3339)
+	}
+	Line(out, "Device plugin:", state)
+	if plugin.Detail != "" {
+		Line(out, " ", plugin.Detail)
+	}
+	if gap := plugin.LastGap; gap != nil {
+		Line(out, " ", fmt.Sprintf("Its last gap began at %s and lasted %.0f s.", gap.Began.Format(time.RFC3339), gap.Seconds))
+	}
+}
+
+func printGPUTable(out io.Writer, gpus []api.GPU) error {
+	t := newTable(out, "GPU", "UUID", "STATE", "ACTION", "XIDS", "HOLDERS")
+	for _, gpu := range gpus {
+		var xids, holders []string
+		for _, code := range slices.Sorted(maps.Keys(gpu.Xids)) {
+			xids = append(xids, fmt.Sprintf("%d(x%d)", code, gpu.Xids[code]))
+		}
+		for _, holder := range gpu.Holders {
+			holders = append(holders, ContainerName(holder.Container))
+		}
+		position := gpu.PCI
+		if gpu.Index != nil {
+			position = strconv.Itoa(*gpu.Index)
+		}
+		t.row(position, gpu.UUID, gpu.State, gpu.Action, strings.Join(xids, ","), strings.Join(holders, ","))
+	}
+	return t.Flush()
+}
+
+func printSources(out io.Writer, answer api.GPUs) {
+	sources := []struct {
+		name string
+		api.Source
+	}{
+		{"kmsg", answer.Sources.Kmsg},
+		{"nvml", answer.Sources.NVML},
+		{"dcgm", answer.Sources.DCGM},
+		{"podresources", answer.Sources.PodResources},
+		{"kubernetes", answer.Sources.Kubernetes},
+		{"journal", answer.Journal},
+	}
+	var states []string
+	for _, source := range sources {
+		states = append(states, source.name+" "+source.State)
+	}
+	Line(out, "Sources on", answer.Node+":", strings.Join(states, ", "))
+	for _, source := range sources {
+		if source.Detail != "" {
+			Line(out, " ", source.name+":", source.Detail)
+		}
+	}
+}
+
+// gpuLabel is the shortest name that a GPU is known by.
+func gpuLabel(gpu api.GPU) string {
+	switch {
+	case gpu.Index != nil:
+		return "GPU " + strconv.Itoa(*gpu.Index)
+	case gpu.PCI != "":
+		return "GPU " + gpu.PCI
+	default:
+		return cmp.Or(gpu.UUID, "An unnamed GPU") // a UUID already starts with "GPU-"
+	}
+}
