@@ -13,7 +13,7 @@ import (
 
 	"github.com/gpuwitness/gpuwitness/agent/internal/journal"
 	"github.com/gpuwitness/gpuwitness/agent/internal/kube"
-	"github.com/gpuwitness/gpuwitness/agent/internal/rollcall"
+	"github.com/gpuwitness/gpuwitness/agent/internal/probetracker"
 	"github.com/gpuwitness/gpuwitness/internal/clock"
 	"github.com/gpuwitness/gpuwitness/internal/health"
 	"github.com/gpuwitness/gpuwitness/internal/model"
@@ -23,7 +23,10 @@ import (
 
 // Run watches the node until ctx ends. It returns early only for settings that
 // cannot work: a source that is missing or breaks is retried and shown as down.
-func Run(ctx context.Context, config Config) error {
+func Run(ctx context.Context, config Config) error { return run(ctx, config) }
+
+// run also watches the extra sources.
+func run(ctx context.Context, config Config, extra ...source) error {
 	log := cmp.Or(config.Log, slog.Default())
 	if err := config.validate(); err != nil {
 		return err
@@ -50,7 +53,8 @@ func Run(ctx context.Context, config Config) error {
 	defer unlock()
 	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", config.Listen)
 	if err != nil {
-		return fmt.Errorf("--listen %s: %w: give a free address, such as :9479 or 127.0.0.1:9480", config.Listen, cmp.Or(errors.Unwrap(err), err))
+		cause := cmp.Or(errors.Unwrap(err), err)
+		return fmt.Errorf("--listen %s: %w: give a free address, such as :9479 or 127.0.0.1:9480", config.Listen, cause)
 	}
 	log.Info("starting", "version", version.Version, "node", config.NodeName, "listen", listener.Addr().String())
 
@@ -74,24 +78,26 @@ func Run(ctx context.Context, config Config) error {
 	if tracker.Rejudging() {
 		past = kmsg.Evidence
 	}
-	k, sources := startKeeper(j), newSources(config, cluster, kmsg.New(config.Kmsg, position, past))
-	l := newLoop(tracker, k, sources, log)
+	sources := newSources(config, cluster, position, past)
+	sources.table = append(sources.table, extra...)
+	writer := startJournalWriter(j)
+	l := newLoop(tracker, writer, sources, log)
 	wg.Go(func() { l.run(ctx) })
 	note := newReleaseNote(config.StateDir, verdicts.BootID)
-	roll := rollcall.New()
-	c := sources.start(ctx, &wg, l, roll, note.read(clock.Uptime()))
-	(&admin{loop: l, custodian: c, log: log, note: note}).start(ctx, &wg, config.StateDir)
+	probes := probetracker.New()
+	driver := sources.start(ctx, &wg, l, probes, note.read(clock.Uptime()))
+	(&admin{loop: l, driver: driver, log: log, note: note}).start(ctx, &wg, config.StateDir)
 	var reporter *kube.Reporter
 	if cluster != nil {
-		reporter = kube.NewReporter(cluster, saved.Reports, k, log)
+		reporter = kube.NewReporter(cluster, saved.Reports, writer, log)
 		writers.start(ctx, &wg, cluster, reporter, l, log)
-		wg.Go(func() { reportSilentProbes(ctx, roll, reporter, log) })
+		wg.Go(func() { reportSilentProbes(ctx, probes, reporter, log) })
 	}
 	if position.Empty != 0 || past == kmsg.Evidence {
 		// A verdict that the last agent gave but had not saved is in the log's backlog.
 		awaitSources(ctx, l, backlogWait, model.KernelLog)
 	}
-	return serve(ctx, newServer(config, l, roll, reporter), listener)
+	return serve(ctx, newServer(config, l, probes, reporter), listener)
 }
 
 // connect returns nil if the agent is to run without an API server.

@@ -42,8 +42,8 @@ func (c *changeLog) recordSources(sources map[model.SourceName]model.SourceStatu
 	for name, status := range sources {
 		switch {
 		case status == c.sources[name], status.Starting:
-		case status.State == model.SourceDown:
-			c.log.Warn("source is down", "source", name, "detail", status.Detail)
+		case status.State == model.SourceDown, status.State == model.SourceOK && status.Detail != "": // it works, with a caveat
+			c.log.Warn("source is "+string(status.State), "source", name, "detail", status.Detail)
 		default:
 			c.log.Info("source is "+string(status.State), "source", name, "detail", status.Detail)
 		}

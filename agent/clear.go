@@ -28,15 +28,17 @@ func (a *admin) Clear(ctx context.Context, caller string, request api.ClearReque
 		if i := slices.IndexFunc(gpus, func(gpu model.GPU) bool { return gpu.Name().ID() == name.ID() }); i >= 0 {
 			cleared.Now = gpus[i].State.String()
 			if symptoms := gpus[i].Symptoms; len(symptoms) > 0 {
-				answer.Warnings = append(answer.Warnings, fmt.Sprintf("at the last reading of %s, %s. Unless that has ended, its state will come back.",
-					name.Short(), strings.Join(symptoms, ", and ")))
+				answer.Warnings = append(answer.Warnings,
+					fmt.Sprintf("at the last reading of %s, %s. Unless that has ended, its state will come back.",
+						name.Short(), strings.Join(symptoms, ", and ")))
 			}
 		}
 		answer.GPUs = append(answer.GPUs, cleared)
 		a.log.Warn("GPU cleared", "gpu", cleared.Name, "by", caller, "was", cleared.Was, "reasons", strings.Join(before.Reasons, " "))
 	}
 	if !a.loop.save(ctx) {
-		answer.Warnings = append(answer.Warnings, "the journal could not be written, so a restart of the agent may undo this. `gpuwitness gpus` says why.")
+		answer.Warnings = append(answer.Warnings,
+			"the journal could not be written, so a restart of the agent may undo this. `gpuwitness gpus` says why.")
 	}
 	return answer, nil
 }
@@ -51,7 +53,8 @@ func choose(gpus []model.GPU, request api.ClearRequest) (chosen []model.GPU, err
 			for _, gpu := range gpus {
 				names = append(names, gpu.Name().String())
 			}
-			return nil, fmt.Errorf("this node has no GPU %q: give the index, UUID or PCI address of one of these: %s", plain.Cut(text, 100), strings.Join(names, ", "))
+			return nil, fmt.Errorf("this node has no GPU %q: give the index, UUID or PCI address of one of these: %s",
+				plain.Cut(text, 100), strings.Join(names, ", "))
 		}
 	}
 	for _, gpu := range gpus {

@@ -34,11 +34,13 @@ func (a *admin) Drill(ctx context.Context, caller string, request api.DrillReque
 	snapshot, target := a.loop.Snapshot(), order.Target
 	answer.Container = api.Container{Namespace: target.Namespace, Pod: target.Pod, UID: target.UID, Container: target.Container}
 	if snapshot.Sources[model.Kubernetes].State != model.SourceOK {
-		answer.Warnings = append(answer.Warnings, "the agent has no API server now, so the GPUDrill Event will be late or missing: see `gpuwitness gpus`")
+		answer.Warnings = append(answer.Warnings,
+			"the agent has no API server now, so the GPUDrill Event will be late or missing: see `gpuwitness gpus`")
 	}
 	asOldRun := model.Query{Check: model.Liveness, Who: target, Age: model.Some(clock.Uptime())}
 	if request.Pod != "" && snapshot.Judge(asOldRun, clock.Uptime()).Outcome != model.Fail {
-		answer.Warnings = append(answer.Warnings, "the agent runs with --fail-on=none, so only a probe that asks for another fail-on will fail")
+		answer.Warnings = append(answer.Warnings,
+			"the agent runs with --fail-on=none, so only a probe that asks for another fail-on will fail")
 	}
 	return answer, nil
 }
@@ -53,7 +55,8 @@ func findHolder(gpus []model.GPU, request api.DrillRequest) (model.ContainerRef,
 				continue
 			}
 			all = append(all, holder.String())
-			if holder.Namespace == request.Namespace && holder.Pod == request.Pod && (request.Container == "" || holder.Container == request.Container) {
+			isInPod := holder.Namespace == request.Namespace && holder.Pod == request.Pod
+			if isInPod && (request.Container == "" || holder.Container == request.Container) {
 				found = append(found, holder.ContainerRef)
 			}
 		}

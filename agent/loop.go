@@ -19,15 +19,12 @@ const (
 	savePeriod = 30 * time.Second
 	// slowDisk is how long Events, and the end of the agent, wait for the journal.
 	slowDisk = 5 * time.Second
-	// headStart is how long probes have a verdict to themselves. What follows from
-	// it, on the disk and in the API server, would compete for the processors.
-	headStart = 2 * time.Millisecond
 )
 
 // A loop owns the node's state. Everything else sees only its snapshots.
 type loop struct {
 	tracker  *health.Tracker
-	keeper   *keeper
+	journal  *journalWriter
 	changes  *changeLog
 	position func() model.LogPosition
 
@@ -38,9 +35,8 @@ type loop struct {
 	// Probes get each snapshot at once. Events get it when the journal has it, so
 	// that no crash can leave an Event whose incident is then opened a second time.
 	current, saved feed
-	saving         *health.Snapshot // with the keeper, since saveBegan
+	saving         *health.Snapshot // is being written, since saveBegan
 	saveBegan      model.Uptime
-	shown          model.Optional[model.Uptime] // since when only probes have had the news
 	// Those who wait for the save that is under way, and for the next.
 	awaitThis, awaitNext []chan struct{}
 }
@@ -51,13 +47,13 @@ type request struct {
 	done        chan struct{}
 }
 
-func newLoop(tracker *health.Tracker, k *keeper, s sources, log *slog.Logger) *loop {
+func newLoop(tracker *health.Tracker, journal *journalWriter, s sources, log *slog.Logger) *loop {
 	l := &loop{
-		tracker: tracker, keeper: k, changes: newChangeLog(log), position: s.logPosition,
+		tracker: tracker, journal: journal, changes: newChangeLog(log), position: s.kernelLog.Position,
 		queue: make(chan model.Observation, queueLength), requests: make(chan request), saves: make(chan chan struct{}),
 	}
 	l.saved.Store(&health.Snapshot{})
-	for _, status := range append(s.initialStatuses(), k.status()) {
+	for _, status := range append(s.initialStatuses(), journal.status()) {
 		tracker.Observe(clock.Now(), status)
 	}
 	l.publish()
@@ -72,7 +68,7 @@ func (l *loop) Archived() iter.Seq[*model.Incident] {
 	if len(l.Snapshot().Incidents) < maxIncidents {
 		return nil
 	}
-	return l.keeper.incidents()
+	return l.journal.incidents()
 }
 
 // Responds reports whether the loop turns before ctx ends.
@@ -102,7 +98,7 @@ func (l *loop) save(ctx context.Context) bool {
 	}
 	select {
 	case <-done:
-		return l.keeper.status().State == model.SourceOK
+		return l.journal.status().State == model.SourceOK
 	case <-ctx.Done():
 		return false
 	}
@@ -134,18 +130,16 @@ func (l *loop) run(ctx context.Context) {
 			if queue != nil {
 				l.drain(ctx, nil) // a verdict may be waiting for the log to have been read further
 			}
-		case <-l.keeper.written:
+		case <-l.journal.written:
 			l.finishSave()
 		case first := <-queue:
-			if l.drain(ctx, first); l.showProbesFirst() {
-				continue
-			}
+			l.drain(ctx, first)
 		}
 		l.publish()
 	}
 }
 
-// answer keeps a request behind what was queued before it.
+// answer handles a request after whatever was queued before it.
 func (l *loop) answer(ctx context.Context, r request) {
 	defer close(r.done)
 	if len(l.queue) > 0 && (r.observation != nil || !l.tracker.Backlogged()) {
@@ -159,25 +153,7 @@ func (l *loop) answer(ctx context.Context, r request) {
 	l.publish()
 }
 
-// showProbesFirst reports whether publish is to wait until the head start is over.
-func (l *loop) showProbesFirst() bool {
-	now := clock.Now()
-	if !l.shown.Known && l.tracker.Unsaved() {
-		l.shown = model.Some(now.Boot)
-	}
-	if !l.shown.Known || now.Boot-l.shown.Value >= headStart {
-		return false
-	}
-	news := l.tracker.Advance(now)
-	l.current.Store(l.tracker.Snapshot())
-	l.changes.recordNews(news)
-	return true
-}
-
 func (l *loop) untilDue() time.Duration {
-	if l.shown.Known {
-		return l.shown.Value + headStart - clock.Uptime()
-	}
 	if at, ok := l.tracker.NextDue(); ok {
 		return min(at-clock.Uptime(), slowDisk)
 	}
@@ -205,7 +181,6 @@ func (l *loop) drain(ctx context.Context, first model.Observation) {
 
 func (l *loop) publish() {
 	now := clock.Now()
-	l.shown.Known = false
 	isStuck := l.isDiskStuck(now.Boot)
 	if isStuck {
 		l.tracker.Observe(now, model.SourceStatus{
@@ -223,7 +198,7 @@ func (l *loop) publish() {
 	case l.saving == nil && (l.tracker.Unsaved() || len(l.awaitNext) > 0 || now.Boot-l.saveBegan >= savePeriod):
 		l.saving, l.saveBegan = snapshot, now.Boot
 		l.awaitThis, l.awaitNext = l.awaitNext, nil
-		l.keeper.changes <- l.tracker.Save()
+		l.journal.changes <- l.tracker.Save()
 	}
 	l.changes.recordNews(news)
 	l.changes.record(&snapshot.Snapshot)
@@ -239,19 +214,19 @@ func (l *loop) finishSave() {
 		close(done)
 	}
 	l.saving, l.awaitThis = nil, nil
-	l.tracker.Observe(clock.Now(), l.keeper.status())
+	l.tracker.Observe(clock.Now(), l.journal.status())
 }
 
 func (l *loop) saveForTheLastTime() {
 	giveUp := time.After(slowDisk)
 	select {
-	case l.keeper.changes <- l.tracker.Save():
+	case l.journal.changes <- l.tracker.Save():
 	case <-giveUp:
 		return
 	}
-	close(l.keeper.changes)
+	close(l.journal.changes)
 	select {
-	case <-l.keeper.stopped:
+	case <-l.journal.stopped:
 	case <-giveUp:
 	}
 }

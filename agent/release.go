@@ -27,10 +27,10 @@ func (a *admin) Release(ctx context.Context, caller string, request api.ReleaseR
 	if err := request.Check(); err != nil {
 		return answer, err
 	}
-	if len(a.custodian.children) == 0 {
+	if len(a.driver.sources) == 0 {
 		return api.Released{Outcome: "The agent never holds the driver: --nvml-library and --dcgm are off."}, nil
 	}
-	if !request.Resume && a.custodian.situation().fragile {
+	if !request.Resume && a.driver.input().fragile {
 		return answer, errFragile
 	}
 	var until model.Moment
@@ -47,13 +47,13 @@ func (a *admin) Release(ctx context.Context, caller string, request api.ReleaseR
 
 	ctx, cancel := context.WithTimeout(ctx, releasePatience)
 	defer cancel()
-	current, ok := a.custodian.settle(ctx)
+	current, ok := a.driver.awaitPlan(ctx)
 	switch {
 	case !ok:
-		return answer, errStuck
-	case !request.Resume && current.grip != released:
+		return answer, errChildStuck
+	case !request.Resume && current.mode != released:
 		return answer, errors.New("the release ran out, or was ended, before the driver was free: try again, with a longer --for")
-	case current.grip == holding, current.grip == undecided:
+	case current.mode == holding, current.mode == undecided:
 		answer.Outcome = "The agent is reading the driver again."
 	case request.Resume:
 		answer.Outcome = "The release is over, but the agent keeps off the driver: " + current.why + "."
@@ -67,7 +67,7 @@ func (a *admin) Release(ctx context.Context, caller string, request api.ReleaseR
 func (a *admin) setRelease(until model.Moment) error {
 	a.releasing.Lock()
 	defer a.releasing.Unlock()
-	a.custodian.update(func(s *situation) { s.releaseUntil = until })
+	a.driver.update(func(s *planInput) { s.releaseUntil = until })
 	return a.note.write(until)
 }
 
@@ -75,9 +75,9 @@ func (a *admin) releaseWarnings() (warnings []string) {
 	if a.loop.Snapshot().Sources[model.KernelLog].State != model.SourceOK {
 		warnings = append(warnings, "the agent does not read the kernel log, so it sees no Xids until then.")
 	}
-	for _, child := range a.custodian.children {
-		if child.name == model.DCGM {
-			warnings = append(warnings, "DCGM's host engine holds the driver too, and the agent does not stop it.")
+	for _, src := range a.driver.sources {
+		if src.releaseWarning != "" {
+			warnings = append(warnings, src.releaseWarning)
 		}
 	}
 	return warnings
@@ -117,7 +117,7 @@ func (n releaseNote) write(until model.Moment) error {
 	return os.Rename(draft, n.path)
 }
 
-// read takes a note that it cannot trust for none.
+// read ignores a note that is damaged, of another boot, or longer than any release.
 func (n releaseNote) read(now model.Uptime) (until model.Moment) {
 	var noted notedRelease
 	text, err := os.ReadFile(n.path)

@@ -12,16 +12,17 @@ import (
 
 	"github.com/gpuwitness/gpuwitness/agent/internal/kube"
 	"github.com/gpuwitness/gpuwitness/agent/internal/metrics"
-	"github.com/gpuwitness/gpuwitness/agent/internal/rollcall"
+	"github.com/gpuwitness/gpuwitness/agent/internal/probetracker"
 	"github.com/gpuwitness/gpuwitness/agent/internal/server"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
 // newServer ties the routes to the rest of the agent. There may be no reporter.
-func newServer(config Config, l *loop, roll *rollcall.Roll, reporter *kube.Reporter) *server.Server {
+func newServer(config Config, l *loop, probes *probetracker.Tracker, reporter *kube.Reporter) *server.Server {
 	exporter := metrics.New(config.NodeName, config.MetricsPodLabels, func() metrics.State {
-		state := metrics.State{Snapshot: l.Snapshot(), Queued: len(l.queue), QueueCapacity: cap(l.queue), DroppedRecords: l.position().Lost}
-		state.SilentProbes, _ = roll.Silent(time.Now())
+		state := metrics.State{Snapshot: l.Snapshot(), DroppedRecords: l.position().Lost}
+		state.Queued, state.QueueCapacity = len(l.queue), cap(l.queue)
+		state.SilentProbes, _ = probes.Silent(time.Now())
 		if reporter != nil {
 			state.EventsWritten, state.EventsFailed = reporter.Writes()
 		}
@@ -31,7 +32,7 @@ func newServer(config Config, l *loop, roll *rollcall.Roll, reporter *kube.Repor
 		Node:  config.NodeName,
 		Agent: l,
 		Answered: func(query model.Query, verdict model.Verdict) {
-			roll.Hear(query.Who, query.From)
+			probes.Seen(query.Who, query.From)
 			exporter.CountProbe(query.Check, verdict.Outcome)
 		},
 		Metrics:          exporter.Authorized,

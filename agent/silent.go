@@ -8,16 +8,16 @@ import (
 	"time"
 
 	"github.com/gpuwitness/gpuwitness/agent/internal/kube"
-	"github.com/gpuwitness/gpuwitness/agent/internal/rollcall"
+	"github.com/gpuwitness/gpuwitness/agent/internal/probetracker"
 	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
 // reportSilentProbes tells, once, of each probe that never arrives, until ctx ends.
-func reportSilentProbes(ctx context.Context, roll *rollcall.Roll, reporter *kube.Reporter, log *slog.Logger) {
+func reportSilentProbes(ctx context.Context, probes *probetracker.Tracker, reporter *kube.Reporter, log *slog.Logger) {
 	var told []model.ContainerRef
-	kube.Reconcile(ctx, roll.Added(), func(context.Context) time.Time {
-		silent, next := roll.Silent(time.Now())
+	kube.Reconcile(ctx, probes.Added(), func(context.Context) time.Time {
+		silent, next := probes.Silent(time.Now())
 		for _, ref := range silent {
 			if !slices.Contains(told, ref) {
 				log.Warn("a probe never arrives", "namespace", ref.Namespace, "pod", ref.Pod, "container", ref.Container)

@@ -1,132 +1,160 @@
 package agent
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"sync"
 	"time"
 
 	"github.com/gpuwitness/gpuwitness/agent/internal/kube"
-	"github.com/gpuwitness/gpuwitness/agent/internal/rollcall"
+	"github.com/gpuwitness/gpuwitness/agent/internal/probetracker"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 	"github.com/gpuwitness/gpuwitness/internal/plain"
 	"github.com/gpuwitness/gpuwitness/internal/source/kmsg"
+	"github.com/gpuwitness/gpuwitness/internal/xid"
 	"github.com/gpuwitness/gpuwitness/nvml"
 	"github.com/gpuwitness/gpuwitness/podresources"
 )
 
 const (
-	starting   = model.Starting
-	firstRetry = 100 * time.Millisecond
-	// A source that ran this long was well, and its next retry is a quick one.
-	steadyRun   = time.Minute
+	// startingDetail is for people. Code reads SourceStatus.Starting.
+	startingDetail = "starting"
+
+	firstRetry          = 100 * time.Millisecond
+	defaultLongestRetry = 2 * time.Second
+	// driverRetry is longer, since each try starts a process and wakes the driver.
+	driverRetry = 10 * time.Second
+	// After a source has run for steadyRun, its retries start from firstRetry again.
+	steadyRun = time.Minute
+
 	catchUpWait = 500 * time.Millisecond
 	// backlogWait is within the second that a probe has by default.
 	backlogWait = 800 * time.Millisecond
 )
 
-// A source is a model.Source and how to look after it.
+// A source is a row of the table of sources. Only Source and name are required.
 type source struct {
-	model.Source // nil if it is off
-	name         model.SourceName
-	whyOff       string
+	model.Source
+	name model.SourceName
+	// off says why the source does not run. It is empty if it does.
+	off          string
 	longestRetry time.Duration
+	// startsAfter names sources to wait for, for up to catchUpWait.
+	startsAfter []model.SourceName
+	// hidden leaves it out of /gpus and /metrics, for a source that reports no status.
+	hidden bool
+
+	// holdsDriver has the driverManager stop the source whenever the driver must be free.
+	// In the meantime, the first such source that works is polled.
+	holdsDriver bool
+	// releaseWarning is what `gpuwitness release` has to add about it.
+	releaseWarning string
 }
 
+// sources is the table of sources, and those of them that the agent also calls.
 type sources struct {
-	all         []source
-	files       nvml.DriverFiles
-	kubelet     *podresources.Kubelet
-	pids        *pidCache
-	logPosition func() model.LogPosition
+	table     []source
+	kernelLog *kmsg.Log
+	kubelet   *podresources.Kubelet
+	pids      *pidCache
 }
 
-func newSources(config Config, cluster *kube.Client, kernelLog *kmsg.Log) sources {
+func newSources(config Config, cluster *kube.Client, position model.LogPosition, past kmsg.Past) sources {
+	kernelLog := kmsg.New(config.Kmsg, position, past, new(xid.Parser))
 	kubelet := podresources.NewKubelet(config.PodResourcesDir, config.DevicePluginsDir)
-	log := source{name: model.KernelLog, whyOff: "--kmsg=off", longestRetry: 2 * time.Second}
-	if !isOff(config.Kmsg) {
-		log.Source = kernelLog
+	var beforeLog []model.SourceName
+	if position.Empty != 0 {
+		// After a restart, the agent must know how the pods changed before it judges the faults that it missed.
+		beforeLog = []model.SourceName{model.PodResources, model.Kubernetes}
 	}
-	// Each try starts a process and wakes the driver.
-	library := source{name: model.NVML, whyOff: "--nvml-library=off", longestRetry: 10 * time.Second}
-	if !isOff(config.NVMLLibrary) {
-		library.Source = &nvml.Library{Path: config.NVMLLibrary, DriverRoot: config.DriverRoot, SysRoot: config.SysRoot}
-	}
-	engine := source{name: model.DCGM, whyOff: "--dcgm=off", longestRetry: 10 * time.Second}
-	if !isOff(config.DCGM) {
-		engine.Source = &nvml.DCGM{Engine: config.DCGM, Path: config.DCGMLibrary}
-	}
-	api := source{name: model.Kubernetes, whyOff: "--kube=off: no Events are written", longestRetry: 30 * time.Second}
-	if cluster != nil {
-		api.Source = cluster
-	} else if !isOff(config.Kube) {
-		api.whyOff = kube.ErrNoCluster.Error() + ": no Events are written"
-	}
-	return sources{
-		all: []source{
-			log, library, engine, api,
-			{Source: kubelet, name: model.PodResources, longestRetry: 2 * time.Second},
+
+	// A new source needs one line here.
+	table := []source{
+		{name: model.KernelLog, Source: kernelLog, off: offBy("--kmsg", config.Kmsg), startsAfter: beforeLog},
+		{
+			name: model.NVML, Source: &nvml.Library{Path: config.NVMLLibrary, DriverRoot: config.DriverRoot, SysRoot: config.SysRoot},
+			off: offBy("--nvml-library", config.NVMLLibrary), longestRetry: driverRetry, holdsDriver: true,
 		},
-		files:       nvml.DriverFiles{ProcRoot: config.ProcRoot, SysRoot: config.SysRoot},
-		kubelet:     kubelet,
-		logPosition: kernelLog.Position,
-		pids:        newPIDCache(config.ProcRoot, config.Kmsg),
+		{
+			name: model.DCGM, Source: &nvml.DCGM{Engine: config.DCGM, Path: config.DCGMLibrary},
+			off: offBy("--dcgm", config.DCGM), longestRetry: driverRetry, holdsDriver: true,
+			releaseWarning: "DCGM's host engine holds the driver too, and the agent does not stop it.",
+		},
+		{name: model.Kubernetes, Source: cluster, off: whyNoCluster(config, cluster), longestRetry: 30 * time.Second},
+		{name: model.PodResources, Source: kubelet},
+		{name: model.DriverFiles, Source: nvml.DriverFiles{ProcRoot: config.ProcRoot, SysRoot: config.SysRoot}, hidden: true},
 	}
+	return sources{table, kernelLog, kubelet, newPIDCache(config.ProcRoot, config.Kmsg)}
+}
+
+func offBy(flag, value string) string {
+	if isOff(value) {
+		return flag + "=off"
+	}
+	return ""
+}
+
+func whyNoCluster(config Config, cluster *kube.Client) string {
+	if cluster != nil {
+		return ""
+	}
+	return cmp.Or(offBy("--kube", config.Kube), kube.ErrNoCluster.Error()) + ": no Events are written"
 }
 
 func (s sources) initialStatuses() (statuses []model.SourceStatus) {
-	for _, src := range s.all {
-		status := model.SourceStatus{Source: src.name, State: model.SourceDown, Detail: starting, Starting: true}
-		if src.Source == nil {
-			status.State, status.Detail, status.Starting = model.SourceOff, src.whyOff, false
+	for _, src := range s.table {
+		switch {
+		case src.hidden:
+		case src.off != "":
+			statuses = append(statuses, model.SourceStatus{Source: src.name, State: model.SourceOff, Detail: src.off})
+		default:
+			statuses = append(statuses, model.SourceStatus{Source: src.name, State: model.SourceDown, Detail: startingDetail, Starting: true})
 		}
-		statuses = append(statuses, status)
 	}
 	return statuses
 }
 
-// start runs the sources, and returns the custodian of those that hold the driver.
-func (s sources) start(ctx context.Context, wg *sync.WaitGroup, l *loop, roll *rollcall.Roll, releaseUntil model.Moment) *custodian {
-	var c *custodian
+// start runs the sources, and returns the manager of those that hold the driver.
+func (s sources) start(ctx context.Context, wg *sync.WaitGroup, l *loop, probes *probetracker.Tracker, release model.Moment) *driverManager {
+	driver := newDriverManager(l, release)
 	// This runs on the source's goroutine, and keeps I/O out of the loop.
 	report := func(observation model.Observation) {
-		c.notice(observation)
-		roll.Observe(observation, time.Now())
+		driver.observe(observation)
+		probes.Observe(observation, time.Now())
 		s.pids.resolve(observation)
 		l.enqueue(ctx, observation)
+		// These ask for fresh readings, which must reach the loop after their cause.
 		switch observation.(type) {
 		case model.Fault, model.Faults, model.Pod, model.PodGone:
 			s.kubelet.Nudge() // who holds what matters now, or has just changed
 		case model.DriverLoaded:
-			c.pollSoon() // which may find a GPU well again
+			driver.pollSoon() // which may find a GPU well again
 		}
 	}
-	c = newCustodian(l, report, releaseUntil)
-	for _, src := range s.all {
-		switch {
-		case src.Source == nil:
-		case src.name == model.NVML, src.name == model.DCGM:
-			c.children = append(c.children, src)
-		default:
+	driver.report = report
+	for _, src := range s.table {
+		if src.off == "" && src.holdsDriver {
+			driver.sources = append(driver.sources, src)
+		}
+	}
+	wg.Go(func() { driver.run(ctx) })
+	for _, src := range s.table {
+		if src.off == "" && !src.holdsDriver {
 			wg.Go(func() {
-				if src.name == model.KernelLog && s.logPosition().Empty != 0 {
-					// What changed while the agent was away comes before the faults of that time.
-					awaitSources(ctx, l, catchUpWait, model.PodResources, model.Kubernetes)
-				}
+				awaitSources(ctx, l, catchUpWait, src.startsAfter...)
 				src.supervise(ctx, report)
 			})
 		}
 	}
-	wg.Go(func() { _ = s.files.Watch(ctx, report) }) // it never fails
-	wg.Go(func() { c.run(ctx) })
-	return c
+	return driver
 }
 
 // awaitSources returns when none of the sources is still starting, or after patience.
 func awaitSources(ctx context.Context, l *loop, patience time.Duration, names ...model.SourceName) {
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
-	isStarting := func(name model.SourceName) bool { return l.Snapshot().Sources[name].Detail == starting }
+	isStarting := func(name model.SourceName) bool { return l.Snapshot().Sources[name].Starting }
 	for ctx.Err() == nil && slices.ContainsFunc(names, isStarting) {
 		time.Sleep(5 * time.Millisecond)
 	}
@@ -136,8 +164,9 @@ func (s source) statusAfter(err error) model.SourceStatus {
 	return model.SourceStatus{Source: s.name, State: model.SourceDown, Detail: plain.Line(err.Error())}
 }
 
+// supervise runs the source until ctx ends, and starts it again whenever it returns.
 func (s source) supervise(ctx context.Context, report func(model.Observation)) {
-	for delay := firstRetry; ; delay = min(2*delay, s.longestRetry) {
+	for delay := firstRetry; ; delay = min(2*delay, cmp.Or(s.longestRetry, defaultLongestRetry)) {
 		began := time.Now()
 		err := s.Watch(ctx, report)
 		if ctx.Err() != nil {

@@ -44,8 +44,8 @@ func startChild(program string, args ...string) (*child, error) {
 	}
 	stderr := &lastWords{}
 	cmd := exec.Command(program, args...) //nolint:noctx // stop kills it
-	// A child mostly waits in C, and keeps next to nothing.
-	cmd.Env = append(os.Environ(), "GOMAXPROCS=1", "GOGC=25")
+	// A child mostly waits in C.
+	cmd.Env = append(os.Environ(), "GOMAXPROCS=1")
 	cmd.Stderr = stderr
 	cmd.WaitDelay = time.Second                           // the library's own children may hold stderr open
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true} // Ctrl-C is for the agent alone

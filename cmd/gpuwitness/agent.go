@@ -6,10 +6,8 @@ import (
 	"os"
 	"os/signal"
 	"runtime"
-	"runtime/debug"
 	"strings"
 	"syscall"
-	"time"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
@@ -29,7 +27,9 @@ func newAgentCommand() *cobra.Command {
 			if err := applyEnvironment(cmd.Flags()); err != nil {
 				return err
 			}
-			takeLittle()
+			if os.Getenv("GOMAXPROCS") == "" {
+				runtime.GOMAXPROCS(4) // a GPU node has hundreds of processors, which belong to its workloads
+			}
 			config.Log = slog.New(slog.NewJSONHandler(cmd.ErrOrStderr(), nil))
 			ctx, stop := signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM)
 			defer stop()
@@ -53,26 +53,17 @@ func newAgentCommand() *cobra.Command {
 	flag(&config.StateDir, "state-dir", "the agent's own `directory`; one agent may use it at a time")
 	flag(&config.Policy, "policy", "a YAML `file` that overrides the action of some codes")
 	flag(&config.FailOn, "fail-on", "`which` faults fail a probe that does not say: fatal, any, hardware or none")
-	flag(&config.RepairCondition, "repair-condition", "one more Node condition, as `TYPE=STATUS` while a GPU is failed, such as AcceleratedHardwareReady=False")
+	flag(&config.RepairCondition, "repair-condition",
+		"one more Node condition, as `TYPE=STATUS` while a GPU is failed, such as AcceleratedHardwareReady=False")
 	flag(&config.Remedy, "remedy", "`what` to do about a failed GPU: taint, evict, or taint,evict (default: nothing)")
 	cmd.Flags().BoolVar(&config.RemedyDryRun, "remedy-dry-run", false, "only report, as Events, what --remedy would do")
-	cmd.Flags().IntVar(&config.RemedyBudget, "remedy-budget", config.RemedyBudget, "the most `nodes` of the cluster that may be under remedy at once")
-	cmd.Flags().BoolVar(&config.MetricsPodLabels, "metrics-pod-labels", config.MetricsPodLabels, "name namespaces, pods and containers in /metrics, for the node and for callers with the token")
-	flag(&config.MetricsTokenFile, "metrics-token-file", "a `file` with the bearer token that shows pod names in /metrics to callers off the node")
+	cmd.Flags().IntVar(&config.RemedyBudget, "remedy-budget", config.RemedyBudget,
+		"the most `nodes` of the cluster that may be under remedy at once")
+	cmd.Flags().BoolVar(&config.MetricsPodLabels, "metrics-pod-labels", config.MetricsPodLabels,
+		"name namespaces, pods and containers in /metrics, for the node and for callers with the token")
+	flag(&config.MetricsTokenFile, "metrics-token-file",
+		"a `file` with the bearer token that shows pod names in /metrics to callers off the node")
 	return cmd
-}
-
-// takeLittle sizes the runtime for the agent's work, and not for the node's
-// hundreds of processors. The runtime's own variables still win.
-func takeLittle() {
-	if os.Getenv("GOMAXPROCS") == "" {
-		runtime.GOMAXPROCS(4) // even in a storm, one is free for a probe
-	}
-	if os.Getenv("GOGC") == "" {
-		debug.SetGCPercent(50)
-	}
-	// An idle program takes minutes to give back what reading its journal took.
-	time.AfterFunc(3*time.Second, debug.FreeOSMemory)
 }
 
 // applyEnvironment fills in the flags that the command line left out.

@@ -2,6 +2,7 @@
 package xid
 
 import (
+	"bytes"
 	"math"
 	"regexp"
 	"strings"
@@ -28,10 +29,10 @@ type Parser struct {
 // nil. The message must start where the kernel's text does. Nothing later in a
 // line is searched for a prefix, because other programs' names appear there.
 func (p *Parser) Parse(message []byte) model.Observation {
-	if !IsFromDriver(message) {
+	if !bytes.HasPrefix(message, []byte(GPUPrefix)) && !bytes.HasPrefix(message, []byte(SwitchPrefix)) {
 		return nil
 	}
-	line := trimEnd(string(message))
+	line := strings.TrimRight(string(message), " \t\r\n")
 	if strings.HasPrefix(line, SwitchPrefix) {
 		return parseSXid(line)
 	}
@@ -71,8 +72,6 @@ func cutProcess(text string) (pid int, comm, detail string) {
 	return pid, comm, detail
 }
 
-func trimEnd(line string) string { return strings.TrimRight(line, " \t\r\n") }
-
 func trimSeparator(text string) string { return strings.TrimLeft(text, ", ") }
 
 // cutComm splits a thread's name from the driver's words, at the last ", " that a
@@ -97,9 +96,6 @@ func cutComm(text string) (comm, detail string) {
 // spells an unprintable byte of it in four.
 func commReach(text string) int {
 	const longestComm = 15
-	if !strings.Contains(text[:min(longestComm, len(text))], `\`) {
-		return longestComm
-	}
 	end := 0
 	for range longestComm {
 		if strings.HasPrefix(text[min(end, len(text)):], `\x`) {

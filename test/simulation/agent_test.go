@@ -67,7 +67,7 @@ func (a *agent) Start(lookUp func(int) *model.Process, journalLost bool) {
 	if a.tracker.Rejudging() {
 		past = kmsg.Evidence
 	}
-	a.decoder = kmsg.NewDecoder(a.position, past, a.observeLog)
+	a.decoder = kmsg.NewDecoder(a.position, past, a.observeLog, new(xid.Parser))
 }
 
 func throughJSON(changes record.Changes) (read record.Changes) {

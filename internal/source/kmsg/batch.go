@@ -4,48 +4,57 @@ import (
 	"time"
 
 	"github.com/gpuwitness/gpuwitness/internal/model"
-	"github.com/gpuwitness/gpuwitness/internal/xid"
 )
 
 const (
-	// linesInFull is how many lines of one gist are passed on, for people to read,
+	// linesInFull is how many lines of one group are passed on, for people to read,
 	// before the rest of that second's become a count.
 	linesInFull = 5
 	// Each report costs a snapshot and a write to the journal, so such counts wait
 	// for a lull, but no longer than countFor. A count is dated by its first line, so
-	// waiting can only spare a run.
+	// waiting never makes it hit a run that began later.
 	lull     = 20 * time.Millisecond
 	countFor = 250 * time.Millisecond
 	// These bound what a storm that does not repeat itself can hold in memory.
-	mostGists    = 256
+	mostGroups   = 256
 	longestBatch = 64
 )
 
-// A batch collects faults until they are reported. In a storm, it parses and passes on a
-// few lines of each kind, and only counts the others.
+// A batch collects faults until they are reported. In a storm, it passes on a few
+// lines of each group, and only counts the others.
 type batch struct {
-	parser xid.Parser
-	report func(model.Observation)
-	faults model.Faults
+	parsers []Parser
+	report  func(model.Observation)
+	faults  model.Faults
 
-	kinds    map[string]*kind // by gist
-	repeated []*kind          // those with lines that faults does not count yet
-	ordered  *kind            // the last, if no other may be counted past it
-	gist     []byte
+	groups   map[groupKey]*group
+	repeated []*group // those with lines that faults does not count yet
+	ordered  *group   // the latest group, if its place among the others matters
 
 	firstCounted, lastCounted model.Uptime // when the lines in repeated were read
 }
 
-// A kind is the lines with one gist, within a second of the first.
-type kind struct {
+// A groupKey is all of a fault that a verdict can depend on, apart from its time.
+type groupKey struct {
+	model.Signal
+	pci                          model.PCI
+	gpuInstance, computeInstance model.Optional[int]
+	pid                          int
+	comm                         string
+	historic                     bool
+	text                         string // see Parser.GroupKey
+}
+
+// A group is the lines with one key, within a second of the first.
+type group struct {
 	fault   model.Fault
 	stamp   time.Duration
 	lines   int
 	repeats int
 }
 
-// A sighting is where and when a line was read.
-type sighting struct {
+// An arrival is where and when a line was read.
+type arrival struct {
 	read           model.Uptime
 	stamp          time.Duration
 	record         model.LogRecord
@@ -54,81 +63,95 @@ type sighting struct {
 	historic       bool
 }
 
-func (b *batch) add(message []byte, at sighting) {
-	var isOrdered bool
-	b.gist, isOrdered = xid.AppendGist(b.gist[:0], message)
-	k := b.kinds[string(b.gist)]
-	isKnown := k != nil && k.fault.Historic == at.historic && (at.stamp-k.stamp).Abs() <= promptly && (b.ordered == nil || b.ordered == k)
-	if isKnown && k.lines >= linesInFull {
-		b.count(k, at)
+// add gives a message to the first parser that finds something in it.
+func (b *batch) add(message []byte, at arrival) {
+	for _, parser := range b.parsers {
+		switch seen := parser.Parse(message).(type) {
+		case nil:
+			continue
+		case model.Fault:
+			b.addFault(parser, seen, at)
+		case model.DriverLoaded:
+			seen.At = at.window.By
+			b.reportInOrder(seen)
+		default:
+			b.reportInOrder(seen)
+		}
 		return
-	}
-	switch seen := b.parser.Parse(message).(type) {
-	case nil:
-	case model.Fault:
-		if b.settle(); !isKnown { // what was counted came first
-			k = b.newKind(at.stamp, isOrdered)
-		}
-		seen.Window, seen.Likely, seen.Historic, seen.Record = at.window, at.likely, at.historic, at.record
-		seen.Earliest = at.earliest
-		k.fault, k.lines = seen, k.lines+1
-		if b.faults = append(b.faults, seen); len(b.faults) >= longestBatch {
-			b.flush()
-		}
-	case model.DriverLoaded:
-		seen.At = at.window.By
-		b.reportInOrder(seen)
-	default:
-		b.reportInOrder(seen)
 	}
 }
 
-func (b *batch) count(k *kind, at sighting) {
+func (b *batch) addFault(parser Parser, fault model.Fault, at arrival) {
+	fault.Window, fault.Likely, fault.Earliest = at.window, at.likely, at.earliest
+	fault.Historic, fault.Record = at.historic, at.record
+	text, isOrdered := parser.GroupKey(fault)
+	key := groupKey{fault.Signal, fault.PCI, fault.GPUInstance, fault.ComputeInstance, fault.PID, fault.Comm, fault.Historic, text}
+
+	g := b.groups[key]
+	isRecent := g != nil && (at.stamp-g.stamp).Abs() <= promptly
+	mayJoin := isRecent && (b.ordered == nil || b.ordered == g)
+	if mayJoin && g.lines >= linesInFull {
+		b.count(g, at)
+		return
+	}
+	b.appendCounts() // their lines came before this one
+	if !mayJoin {
+		g = b.newGroup(key, at.stamp, isOrdered)
+	}
+	g.fault, g.lines = fault, g.lines+1
+	if b.faults = append(b.faults, fault); len(b.faults) >= longestBatch {
+		b.flush()
+	}
+}
+
+func (b *batch) count(g *group, at arrival) {
 	if b.lastCounted = at.read; len(b.repeated) == 0 {
 		b.firstCounted = at.read
 	}
-	if k.repeats++; k.repeats == 1 {
-		k.fault.Window, k.fault.Likely, k.fault.Earliest = at.window, at.likely, at.earliest
-		b.repeated = append(b.repeated, k)
+	if g.repeats++; g.repeats == 1 {
+		g.fault.Window, g.fault.Likely, g.fault.Earliest = at.window, at.likely, at.earliest
+		b.repeated = append(b.repeated, g)
 	}
-	k.fault.Record = at.record
+	g.fault.Record = at.record
 }
 
-func (b *batch) newKind(stamp time.Duration, isOrdered bool) *kind {
-	if isOrdered || b.ordered != nil || len(b.kinds) >= mostGists || b.kinds[string(b.gist)] != nil {
-		b.forgetKinds()
+func (b *batch) newGroup(key groupKey, stamp time.Duration, isOrdered bool) *group {
+	orderMatters, hasExpired := isOrdered || b.ordered != nil, b.groups[key] != nil
+	if orderMatters || hasExpired || len(b.groups) >= mostGroups {
+		b.closeGroups()
 	}
-	k := &kind{stamp: stamp}
-	if b.kinds[string(b.gist)] = k; isOrdered {
-		b.ordered = k
+	g := &group{stamp: stamp}
+	if b.groups[key] = g; isOrdered {
+		b.ordered = g
 	}
-	return k
+	return g
 }
 
-// forgetKinds keeps what has been counted ahead of all that follows.
-func (b *batch) forgetKinds() {
-	b.settle()
-	clear(b.kinds)
+// closeGroups keeps later lines from being counted with earlier ones.
+func (b *batch) closeGroups() {
+	b.appendCounts()
+	clear(b.groups)
 	b.ordered = nil
 }
 
 func (b *batch) reportInOrder(seen model.Observation) {
-	b.forgetKinds()
+	b.closeGroups()
 	b.flush()
 	b.report(seen)
 }
 
-func (b *batch) settle() {
-	for _, k := range b.repeated {
-		counted := k.fault
-		counted.Repeats, k.repeats = k.repeats-1, 0
+// appendCounts adds to faults one fault for the repeats of each group.
+func (b *batch) appendCounts() {
+	for _, g := range b.repeated {
+		counted := g.fault
+		counted.Repeats, g.repeats = g.repeats-1, 0
 		b.faults = append(b.faults, counted)
 	}
 	b.repeated = b.repeated[:0]
 }
 
 // patience returns how long the batch may wait. Only counts ever may: a line of
-// a new kind can bring a verdict.
+// a new group can bring a verdict.
 func (b *batch) patience(now model.Uptime) time.Duration {
 	if len(b.faults) > 0 || len(b.repeated) == 0 {
 		return 0
@@ -138,7 +161,7 @@ func (b *batch) patience(now model.Uptime) time.Duration {
 
 // flush reports every line so far.
 func (b *batch) flush() {
-	if b.settle(); len(b.faults) > 0 {
+	if b.appendCounts(); len(b.faults) > 0 {
 		b.report(b.faults)
 		b.faults = nil
 	}

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -50,7 +51,7 @@ func stretchesOf(faults []model.Fault) []stretch {
 func TestFoldingAStormKeepsEveryCountAndMeaning(t *testing.T) {
 	random := rand.New(rand.NewPCG(8, 8))
 	var each, folded []model.Fault
-	b := batch{kinds: map[string]*kind{}, report: func(seen model.Observation) {
+	b := batch{parsers: []Parser{new(xid.Parser)}, groups: map[groupKey]*group{}, report: func(seen model.Observation) {
 		faults, _ := seen.(model.Faults)
 		folded = append(folded, faults...)
 		newest := slices.MaxFunc(faults, func(a, b model.Fault) int { return int(a.Record.Sequence) - int(b.Record.Sequence) })
@@ -71,7 +72,7 @@ func TestFoldingAStormKeepsEveryCountAndMeaning(t *testing.T) {
 			message := fmt.Appendf(nil, "NVRM: Xid (PCI:0000:3%d:00): "+shape, random.IntN(2)/times, fmt.Sprint(random.IntN(999)))
 			fault, _ := new(xid.Parser).Parse(message).(model.Fault)
 			each = append(each, fault)
-			b.add(message, sighting{stamp: time.Duration(len(each)) * time.Millisecond, record: model.LogRecord{Sequence: uint64(len(each))}})
+			b.add(message, arrival{stamp: time.Duration(len(each)) * time.Millisecond, record: model.LogRecord{Sequence: uint64(len(each))}})
 		}
 		if random.IntN(300) == 0 {
 			b.flush()
@@ -88,10 +89,10 @@ func TestFoldingAStormKeepsEveryCountAndMeaning(t *testing.T) {
 }
 
 func TestOnlyCountsWaitToBeReported(t *testing.T) {
-	b := batch{kinds: map[string]*kind{}, report: func(model.Observation) {}}
+	b := batch{parsers: []Parser{new(xid.Parser)}, groups: map[groupKey]*group{}, report: func(model.Observation) {}}
 	var now model.Uptime
 	patienceAfter := func(code int) time.Duration {
-		b.add(fmt.Appendf(nil, "NVRM: Xid (PCI:0000:3b:00): %d, Ch 00000008", code), sighting{read: now})
+		b.add(fmt.Appendf(nil, "NVRM: Xid (PCI:0000:3b:00): %d, Ch 00000008", code), arrival{read: now})
 		return b.patience(now)
 	}
 	for line := range linesInFull {
@@ -109,5 +110,35 @@ func TestOnlyCountsWaitToBeReported(t *testing.T) {
 	}
 	if patienceAfter(79) > 0 {
 		t.Error("a new fault waits behind a count")
+	}
+}
+
+// A portParser is a made-up driver's.
+type portParser struct{}
+
+func (portParser) Parse(message []byte) model.Observation {
+	if port, ok := strings.CutPrefix(string(message), "port down: "); ok {
+		return model.Fault{Signal: model.Signal{Kind: "port"}, Detail: port}
+	}
+	return nil
+}
+
+func (portParser) GroupKey(fault model.Fault) (string, bool) { return fault.Detail, false }
+
+func TestEveryParserGetsItsLinesCounted(t *testing.T) {
+	counts := map[string]int{}
+	d := NewDecoder(model.LogPosition{}, History, func(seen model.Observation) {
+		faults, _ := seen.(model.Faults)
+		for _, fault := range faults {
+			counts[string(fault.Kind)+" "+fault.Detail] += 1 + fault.Repeats
+		}
+	}, new(xid.Parser), portParser{})
+	messages := []string{"port down: 1", "NVRM: Xid (PCI:0000:3b:00): 13, ESR", "usb 1-1: new device", "port down: 2"}
+	for i := range 100 * len(messages) {
+		d.Decode(xid.Record{FromKernel: true, Sequence: uint64(i), Message: []byte(messages[i%len(messages)])}, time.Second, false)
+	}
+	d.Flush()
+	if diff := cmp.Diff(map[string]int{"port 1": 100, "port 2": 100, "xid ESR": 100}, counts); diff != "" {
+		t.Error(diff)
 	}
 }

@@ -15,6 +15,15 @@ const (
 	clockAccuracy = 2000
 )
 
+// A Parser finds one driver's messages in the kernel log. It is given them in order.
+type Parser interface {
+	// Parse returns what a message says, or nil. It must not keep the message.
+	Parse(message []byte) model.Observation
+	// GroupKey returns the part of a fault's text that matters. In a storm, faults that agree in
+	// that and in their other fields are counted together, but never across one that isOrdered.
+	GroupKey(fault model.Fault) (key string, isOrdered bool)
+}
+
 // A Decoder dates a log's records and reports what they say. It does no I/O and
 // reads no clock.
 type Decoder struct {
@@ -35,8 +44,9 @@ const (
 )
 
 // NewDecoder returns a Decoder that goes on from a position in this boot's log.
-func NewDecoder(from model.LogPosition, past Past, report func(model.Observation)) *Decoder {
-	return &Decoder{batch: batch{report: report, kinds: map[string]*kind{}}, at: from, empty: from.Empty, past: past}
+func NewDecoder(from model.LogPosition, past Past, report func(model.Observation), parsers ...Parser) *Decoder {
+	b := batch{parsers: parsers, report: report, groups: map[groupKey]*group{}}
+	return &Decoder{batch: b, at: from, empty: from.Empty, past: past}
 }
 
 // Decode takes a record that had been read by now. isOld marks one that was in the
@@ -54,7 +64,7 @@ func (d *Decoder) Decode(record xid.Record, now model.Uptime, isOld bool) {
 	if !record.FromKernel {
 		return
 	}
-	at := sighting{read: now, stamp: record.Stamp, record: d.at.Last.Value, window: model.Window{After: d.empty, By: now}}
+	at := arrival{read: now, stamp: record.Stamp, record: d.at.Last.Value, window: model.Window{After: d.empty, By: now}}
 	switch {
 	case isOld && d.past == History:
 		at.historic, at.window = true, model.Window{By: min(record.Stamp, now)} // good enough to show, never to judge by
@@ -65,9 +75,7 @@ func (d *Decoder) Decode(record xid.Record, now model.Uptime, isOld bool) {
 	default:
 		at.likely, at.earliest = d.estimate(record.Stamp, at.window), d.earliest(record.Stamp, now)
 	}
-	if xid.IsFromDriver(record.Message) {
-		d.add(record.Message, at)
-	}
+	d.add(record.Message, at)
 }
 
 // earliest dates a record from below by its stamp, allowing for drift. A stamp from

@@ -20,7 +20,7 @@ type logFile struct {
 	path     string
 	info     fs.FileInfo
 	fd       int
-	wakeup   *os.File // is readable when there may be more: fd, or an inotify watch, or nil
+	wakeup   int // is readable when there may be more: fd, or an inotify watch, or -1
 	isDevice bool
 	backlog  int64 // bytes that were waiting when it was opened
 }
@@ -63,25 +63,25 @@ func openLogFile(path string) (*logFile, error) {
 	f := &logFile{path: path, info: info, fd: fd, isDevice: info.Mode()&fs.ModeDevice != 0}
 	switch {
 	case f.isDevice:
-		f.backlog, f.wakeup = math.MaxInt64, os.NewFile(uintptr(fd), path) // until it first runs dry
+		f.backlog, f.wakeup = math.MaxInt64, fd // until it first runs dry
 	case info.Mode().IsRegular():
 		f.backlog, f.wakeup = info.Size(), watchForWrites(path)
 	default:
 		waiting, _ := unix.IoctlGetUint32(fd, unix.TIOCINQ) // cannot fail on a FIFO
-		f.backlog, f.wakeup = int64(waiting), os.NewFile(uintptr(fd), path)
+		f.backlog, f.wakeup = int64(waiting), fd
 	}
 	return f, nil
 }
 
 // watchForWrites returns an inotify watch. If the node has run out of them it
-// returns nil, and the heartbeat finds the writes.
-func watchForWrites(path string) *os.File {
+// returns -1, and the heartbeat finds the writes.
+func watchForWrites(path string) int {
 	watch, err := unix.InotifyInit1(unix.IN_NONBLOCK | unix.IN_CLOEXEC)
 	if err != nil {
-		return nil
+		return -1
 	}
 	_, _ = unix.InotifyAddWatch(watch, path, unix.IN_MODIFY) // likewise
-	return os.NewFile(uintptr(watch), path)
+	return watch
 }
 
 // wait returns when there may be more to read, or after timeout.
@@ -97,30 +97,17 @@ func (f *logFile) wait(timeout time.Duration) error {
 	}
 }
 
-// awaitWakeup waits in Go's poller, and not in a system call. The goroutine that
-// was just sent a fault then runs at once, on this same thread.
 func (f *logFile) awaitWakeup(timeout time.Duration) (wasWritten bool, err error) {
-	if f.wakeup == nil {
-		time.Sleep(timeout)
+	// poll ignores a descriptor of -1, and then only sleeps.
+	ready, err := unix.Poll([]unix.PollFd{{Fd: int32(f.wakeup), Events: unix.POLLIN}}, int(timeout.Milliseconds())+1)
+	if errors.Is(err, unix.EINTR) {
 		return false, nil
 	}
-	conn, err := f.wakeup.SyscallConn()
-	if err = errors.Join(err, f.wakeup.SetReadDeadline(time.Now().Add(timeout))); err != nil {
-		return false, err
+	if ready > 0 && f.wakeup != f.fd {
+		var events [4096]byte
+		_, _ = unix.Read(f.wakeup, events[:]) // only their arrival matters
 	}
-	err = conn.Read(func(fd uintptr) bool {
-		if f.info.Mode().IsRegular() {
-			var events [4096]byte
-			n, _ := unix.Read(int(fd), events[:]) // only their arrival matters
-			return n > 0
-		}
-		ready, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
-		return ready != 0 // after an error too, which the next read will show
-	})
-	if errors.Is(err, os.ErrDeadlineExceeded) {
-		return false, nil
-	}
-	return err == nil, err
+	return ready > 0, err
 }
 
 func (f *logFile) checkStillThere(wasWritten bool) error {
@@ -138,8 +125,8 @@ func (f *logFile) checkStillThere(wasWritten bool) error {
 }
 
 func (f *logFile) close() {
-	_ = f.wakeup.Close()
-	if f.info.Mode().IsRegular() { // for the others, that was fd
-		_ = unix.Close(f.fd)
+	_ = unix.Close(f.fd)
+	if f.wakeup != f.fd {
+		_ = unix.Close(f.wakeup)
 	}
 }

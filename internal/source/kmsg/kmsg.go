@@ -6,7 +6,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"runtime"
 	"sync"
 	"time"
 
@@ -30,8 +29,9 @@ const (
 // Log is the source that follows /dev/kmsg, or a file or FIFO of records in its
 // format. It remembers its place from one Watch to the next.
 type Log struct {
-	path string
-	past Past
+	path    string
+	past    Past
+	parsers []Parser
 
 	mu       sync.Mutex
 	reported model.LogPosition // all before it has been reported
@@ -39,8 +39,8 @@ type Log struct {
 
 // New returns a source that goes on from a position in this boot's log. From the
 // zero position, past says what to make of all that the log holds already.
-func New(path string, from model.LogPosition, past Past) *Log {
-	return &Log{path: path, past: past, reported: from}
+func New(path string, from model.LogPosition, past Past, parsers ...Parser) *Log {
+	return &Log{path: path, past: past, parsers: parsers, reported: from}
 }
 
 // Position returns a place in the log before which every fault has been reported.
@@ -66,7 +66,8 @@ func (l *Log) Watch(ctx context.Context, report func(model.Observation)) error {
 	defer file.close()
 
 	from := l.Position()
-	r := &logReader{Log: l, Decoder: NewDecoder(from, l.past, report), file: file, buffer: make([]byte, 0, longestRecord+recordRoom)}
+	decoder := NewDecoder(from, l.past, report, l.parsers...)
+	r := &logReader{Log: l, Decoder: decoder, file: file, buffer: make([]byte, 0, longestRecord+recordRoom)}
 	if from.Empty == 0 {
 		r.Emptied(began)
 		r.history = file.backlog
@@ -83,7 +84,6 @@ func (l *Log) Watch(ctx context.Context, report func(model.Observation)) error {
 			patience = logHeartbeat
 		}
 		if !caughtUp {
-			giveWay()
 			continue
 		}
 		r.reportStatus()
@@ -92,14 +92,6 @@ func (l *Log) Watch(ctx context.Context, report func(model.Observation)) error {
 		}
 	}
 	return nil
-}
-
-// giveWay lets probes be answered in a storm. Go looks at the network only every
-// 10 ms until a goroutine yields, and Linux may have queued the thread that would
-// answer behind this one.
-func giveWay() {
-	runtime.Gosched()
-	_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) // it cannot fail
 }
 
 // A logReader turns one open log into observations.
@@ -174,7 +166,9 @@ func (r *logReader) splitLines(now model.Uptime) {
 }
 
 func (r *logReader) handleLine(line []byte, now model.Uptime) {
-	line = bytes.TrimPrefix(line, []byte("\ufeff"))
+	if !r.sawRecord {
+		line = bytes.TrimPrefix(line, []byte("\ufeff")) // an editor may have saved the file
+	}
 	record, ok := xid.ParseRecord(line)
 	if !ok {
 		// A record's KEY=value lines start with a space.
@@ -190,9 +184,11 @@ func (r *logReader) reportStatus() {
 	switch {
 	case r.sawOther && !r.sawRecord:
 		status.State = model.SourceDown
-		status.Detail = r.path + ` does not hold /dev/kmsg records ("4,17,5021,-;text"): point --kmsg at /dev/kmsg, or read other logs with "gpuwitness scan"`
+		status.Detail = r.path + ` does not hold /dev/kmsg records ("4,17,5021,-;text"): ` +
+			`point --kmsg at /dev/kmsg, or read other logs with "gpuwitness scan"`
 	case r.at.Lost > 0:
-		status.Detail = fmt.Sprintf("the kernel overwrote %d records before they were read, and any faults in them are lost; raise log_buf_len", r.at.Lost)
+		status.Detail = fmt.Sprintf("the kernel overwrote %d records before they were read, and any faults in them are lost; "+
+			"raise log_buf_len", r.at.Lost)
 	}
 	if status != r.status {
 		r.status = status

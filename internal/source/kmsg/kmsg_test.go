@@ -14,6 +14,7 @@ import (
 
 	"github.com/gpuwitness/gpuwitness/internal/clock"
 	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/xid"
 )
 
 // A followedLog is a Log on a file of the test's, watched again after each failure.
@@ -34,7 +35,7 @@ func newFollowedLog(t *testing.T) *followedLog {
 func (l *followedLog) follow() {
 	ctx, stop := context.WithCancel(context.Background())
 	var wg sync.WaitGroup
-	source := New(l.path, l.from, History)
+	source := New(l.path, l.from, History, new(xid.Parser))
 	wg.Go(func() {
 		for ctx.Err() == nil {
 			if err := source.Watch(ctx, l.take); err != nil {
@@ -243,7 +244,7 @@ func TestHistoryEndsBeforeTheLogIsCalledOK(t *testing.T) {
 	}
 	l.write(storm.String())
 
-	source := New(l.path, model.LogPosition{}, History)
+	source := New(l.path, model.LogPosition{}, History, new(xid.Parser))
 	ctx, stop := context.WithCancel(t.Context())
 	defer stop()
 	var at model.LogPosition

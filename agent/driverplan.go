@@ -13,35 +13,35 @@ const (
 	// longestPause is when a label that says "paused" is taken to be stuck. The
 	// upgrade may yet be tried again, so the driver is then polled, and not held.
 	longestPause = time.Hour
-	stuckPoll    = time.Minute
-	// aftermath is how long a GPU is read on once its reset is due. The driver asks
-	// for a recovery after the fault, and only one that was seen can be seen to end.
-	aftermath = 3 * time.Second
-	resetPoll = 10 * time.Second
+	overduePoll  = time.Minute
+	// readAfterFault is how long NVML is still read once a reset is due. The driver sets its
+	// recovery action after the fault, and the agent must see that set to notice it being cleared.
+	readAfterFault = 3 * time.Second
+	resetPoll      = 10 * time.Second
 )
 
-// A grip is how firmly the children hold the driver. While they do, nobody can
+// A mode says whether the agent holds the driver open. While it does, nobody can
 // reset a GPU, change MIG mode or unload the module.
-type grip int
+type mode int
 
 const (
-	undecided grip = iota
+	undecided mode = iota
 	holding
 	polling // for a moment now and then
 	released
 )
 
-// A plan is what the children are to do, and if that is to let go, why.
+// A plan is a mode and, unless that is holding, the reason for it.
 type plan struct {
-	grip  grip
+	mode  mode
 	why   string
 	every time.Duration // between polls
 	// overdue says that this has gone on for too long to be expected.
 	overdue bool
 }
 
-// A situation is all that a plan depends on.
-type situation struct {
+// A planInput is all that a plan depends on.
+type planInput struct {
 	now          model.Uptime
 	snapshot     *model.Snapshot
 	pausedBy     string       // see model.Node
@@ -52,37 +52,40 @@ type situation struct {
 
 // A planner decides when to let go of the driver. It does no I/O.
 type planner struct {
+	sources               []model.SourceName // those that hold the driver
 	began                 model.Uptime
 	pausedSince, dueSince model.Optional[model.Uptime]
 }
 
-func (p *planner) step(s situation) plan {
+func (p *planner) step(s planInput) plan {
 	gpu, isDue := resetDue(s.snapshot)
-	paused := lasted(&p.pausedSince, s.pausedBy != "", s.now)
-	lasted(&p.dueSince, isDue, s.now)
+	paused := trueFor(&p.pausedSince, s.pausedBy != "", s.now)
+	trueFor(&p.dueSince, isDue, s.now)
+	hasReadEnough := s.lastReading >= p.dueSince.Value+readAfterFault || !p.mayBeReading(s.snapshot)
 	switch {
 	case s.now < s.releaseUntil.Boot:
-		return plan{grip: released, why: fmt.Sprintf("released until %s by `gpuwitness release`, which --resume ends",
+		return plan{mode: released, why: fmt.Sprintf("released until %s by `gpuwitness release`, which --resume ends",
 			s.releaseUntil.Wall.UTC().Format(time.RFC3339))}
 	case paused >= longestPause:
-		return plan{grip: polling, every: stuckPoll, overdue: true, why: fmt.Sprintf(
-			"the node has had the label %s for over an hour, so the driver is only read once a minute: finish the GPU Operator's work, or restore the label", s.pausedBy)}
+		return plan{mode: polling, every: overduePoll, overdue: true, why: fmt.Sprintf(
+			"the node has had the label %s for over an hour, so the driver is only read once a minute: "+
+				"finish the GPU Operator's work, or restore the label", s.pausedBy)}
 	case s.pausedBy != "":
-		return plan{grip: released, why: "released for the GPU Operator, until the node no longer has the label " + s.pausedBy}
-	case s.snapshot.Sources[model.Kubernetes].Detail == starting && s.now-p.began < nodeWait:
+		return plan{mode: released, why: "released for the GPU Operator, until the node no longer has the label " + s.pausedBy}
+	case s.snapshot.Sources[model.Kubernetes].Starting && s.now-p.began < nodeWait:
 		return plan{}
 	case s.fragile: // to make room for one GPU's reset would take all the others down
-		return plan{grip: holding}
-	case isDue && (s.lastReading >= p.dueSince.Value+aftermath || !mayBeReading(s.snapshot)):
-		return plan{grip: polling, every: resetPoll, why: fmt.Sprintf(
+		return plan{mode: holding}
+	case isDue && hasReadEnough:
+		return plan{mode: polling, every: resetPoll, why: fmt.Sprintf(
 			"released until %s has been reset or cleared, but for a short reading every %s", gpu.Short(), resetPoll)}
 	default:
-		return plan{grip: holding}
+		return plan{mode: holding}
 	}
 }
 
-// lasted keeps track of since when something has been true, and says for how long.
-func lasted(since *model.Optional[model.Uptime], isTrue bool, now model.Uptime) time.Duration {
+// trueFor keeps track of since when something has been true, and says for how long.
+func trueFor(since *model.Optional[model.Uptime], isTrue bool, now model.Uptime) time.Duration {
 	if !isTrue || !since.Known {
 		*since = model.Optional[model.Uptime]{Value: now, Known: isTrue}
 	}
@@ -95,7 +98,7 @@ func resetDue(snapshot *model.Snapshot) (model.GPUName, bool) {
 		return model.GPUName{}, false // the other GPUs would go unwatched
 	}
 	for _, gpu := range snapshot.GPUs {
-		isIdle := len(gpu.Holders) == 0 && len(gpu.Users) == 0 // which can be weeks away
+		isIdle := len(gpu.Holders) == 0 && len(gpu.Users) == 0
 		if gpu.Action == model.ResetGPU || gpu.Action == model.ResetWhenIdle && isIdle {
 			return gpu.Name(), true
 		}
@@ -104,9 +107,9 @@ func resetDue(snapshot *model.Snapshot) (model.GPUName, bool) {
 }
 
 // mayBeReading reports whether a child's next reading is worth waiting for.
-func mayBeReading(snapshot *model.Snapshot) bool {
-	for _, name := range [...]model.SourceName{model.NVML, model.DCGM} {
-		if status := snapshot.Sources[name]; status.State == model.SourceOK || status.Detail == starting {
+func (p *planner) mayBeReading(snapshot *model.Snapshot) bool {
+	for _, name := range p.sources {
+		if status := snapshot.Sources[name]; status.State == model.SourceOK || status.Starting {
 			return true
 		}
 	}

@@ -9,44 +9,44 @@ import (
 )
 
 // poll takes a reading now and then, until ctx ends.
-func (c *custodian) poll(ctx context.Context, p plan, atOnce bool) {
+func (m *driverManager) poll(ctx context.Context, p plan, atOnce bool) {
 	if atOnce {
-		c.pollOnce(ctx, p)
+		m.pollOnce(ctx, p)
 	}
 	for ctx.Err() == nil {
 		select {
 		case <-ctx.Done():
-		case <-c.reloaded:
-			c.pollOnce(ctx, p)
+		case <-m.pollNow:
+			m.pollOnce(ctx, p)
 		case <-time.After(p.every):
-			c.pollOnce(ctx, p)
+			m.pollOnce(ctx, p)
 		}
 	}
 }
 
-func (c *custodian) pollSoon() {
+func (m *driverManager) pollSoon() {
 	select {
-	case c.reloaded <- struct{}{}:
+	case m.pollNow <- struct{}{}:
 	default:
 	}
 }
 
-// pollOnce takes the reading of the first child that gives one.
-func (c *custodian) pollOnce(ctx context.Context, p plan) {
+// pollOnce takes the reading of the first source that gives one.
+func (m *driverManager) pollOnce(ctx context.Context, p plan) {
 	hasReading := false
-	for _, child := range c.children {
+	for _, src := range m.sources {
 		var err error
 		if !hasReading {
-			err = child.readOnce(ctx, c.report)
+			err = src.readOnce(ctx, m.report)
 			hasReading = err == nil
 		}
 		switch {
 		case ctx.Err() != nil:
 			return
 		case err != nil:
-			c.report(child.statusAfter(err))
+			m.report(src.statusAfter(err))
 		default:
-			c.report(p.statusOf(child.name))
+			m.report(p.statusOf(src.name))
 		}
 	}
 }
@@ -63,7 +63,7 @@ func (s source) readOnce(ctx context.Context, report func(model.Observation)) er
 			hasRead.Store(true)
 			cancel()
 		case model.SourceStatus:
-			if hasRead.Load() { // one that comes first is of a hang or a crash
+			if hasRead.Load() { // a status before the inventory tells of a hang or a crash, and is passed on
 				return
 			}
 		}

@@ -12,13 +12,14 @@ import (
 type story struct {
 	t *testing.T
 	planner
-	situation
+	planInput
 	gpu *model.GPU
 }
 
 func newStory(t *testing.T) *story {
 	t.Helper()
 	s := &story{t: t}
+	s.sources = []model.SourceName{model.NVML, model.DCGM}
 	s.began, s.now = time.Hour, time.Hour
 	s.snapshot = &model.Snapshot{GPUs: []model.GPU{{Device: model.Device{Index: model.Some(3)}}}, Sources: map[model.SourceName]model.SourceStatus{}}
 	s.gpu = &s.snapshot.GPUs[0]
@@ -32,22 +33,22 @@ func (s *story) source(name model.SourceName, state model.SourceState, detail st
 }
 
 // after lets time pass, during which a child that works goes on reading.
-func (s *story) after(elapsed time.Duration, want grip, words string) plan {
+func (s *story) after(elapsed time.Duration, want mode, words string) plan {
 	s.t.Helper()
 	s.now += elapsed
 	if s.snapshot.Sources[model.NVML].State == model.SourceOK {
 		s.lastReading = s.now
 	}
-	got := s.step(s.situation)
-	if got.grip != want || !strings.Contains(got.why, words) {
-		s.t.Fatalf("after %s: %+v, want grip %d with %q", s.now-s.began, got, want, words)
+	got := s.step(s.planInput)
+	if got.mode != want || !strings.Contains(got.why, words) {
+		s.t.Fatalf("after %s: %+v, want mode %d with %q", s.now-s.began, got, want, words)
 	}
 	return got
 }
 
 func TestANewAgentWaitsBrieflyForTheNode(t *testing.T) {
 	s := newStory(t)
-	s.source(model.Kubernetes, model.SourceDown, starting)
+	s.snapshot.Sources[model.Kubernetes] = model.SourceStatus{State: model.SourceDown, Starting: true}
 	s.after(0, undecided, "")
 	s.after(nodeWait, holding, "")
 
@@ -84,7 +85,7 @@ func TestAResetIsMadeRoomForOnceItsAftermathIsRead(t *testing.T) {
 	s := newStory(t)
 	s.gpu.Action, s.gpu.Holders = model.ResetGPU, []model.Holder{{}}
 	s.after(0, holding, "")
-	s.after(aftermath, polling, "GPU 3")
+	s.after(readAfterFault, polling, "GPU 3")
 	s.source(model.NVML, model.SourceOff, "released")
 	s.after(24*time.Hour, polling, "GPU 3")
 	s.gpu.Action = model.NoAction
@@ -94,7 +95,7 @@ func TestAResetIsMadeRoomForOnceItsAftermathIsRead(t *testing.T) {
 func TestAResetWaitsForNoReadingFromADriverThatIsDown(t *testing.T) {
 	s := newStory(t)
 	s.gpu.Action = model.ResetGPU
-	s.source(model.NVML, model.SourceDown, starting)
+	s.snapshot.Sources[model.NVML] = model.SourceStatus{State: model.SourceDown, Starting: true}
 	s.after(0, holding, "")
 	s.after(time.Minute, holding, "")
 	s.source(model.NVML, model.SourceDown, "hung")
@@ -112,7 +113,7 @@ func TestTheDriverIsHeldWhereNoResetWouldFollow(t *testing.T) {
 			s := newStory(t)
 			s.gpu.Action = model.ResetWhenIdle
 			s.after(0, holding, "")
-			s.after(aftermath, polling, "")
+			s.after(readAfterFault, polling, "")
 			arrange(s)
 			s.after(0, holding, "")
 			s.after(time.Hour, holding, "")
@@ -124,7 +125,7 @@ func TestOnlyAReleaseThatSomebodyAskedForIsRequested(t *testing.T) {
 	s := newStory(t)
 	s.gpu.Action = model.ResetGPU
 	s.after(0, holding, "")
-	if status := s.after(aftermath, polling, "").statusOf(model.NVML); !status.Released || status.Requested {
+	if status := s.after(readAfterFault, polling, "").statusOf(model.NVML); !status.Released || status.Requested {
 		t.Errorf("for a reset that is due: %+v", status)
 	}
 	s.releaseUntil.Boot = s.now + time.Minute

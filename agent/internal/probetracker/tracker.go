@@ -1,6 +1,6 @@
-// Package rollcall finds the containers whose probe is set up and never arrives.
+// Package probetracker finds the containers whose probe is set up and never arrives.
 // Such a probe passes for ever, so nothing else would show that it is of no use.
-package rollcall
+package probetracker
 
 import (
 	"net/netip"
@@ -14,8 +14,8 @@ import (
 // grace covers a slow kubelet, and one that is restarting.
 const grace = 30 * time.Second
 
-// A Roll lists the containers that should be asking. It is safe for concurrent use.
-type Roll struct {
+// A Tracker lists the containers that should be asking. It is safe for concurrent use.
+type Tracker struct {
 	mu     sync.Mutex
 	byUID  map[string]*pod
 	byName map[podName]*pod
@@ -34,63 +34,63 @@ type entry struct {
 	// due is when its silence has lasted too long. It is zero while it does not run.
 	due      time.Time
 	patience time.Duration
-	isHeard  bool
+	wasSeen  bool
 }
 
-// New returns an empty Roll.
-func New() *Roll {
-	return &Roll{byUID: map[string]*pod{}, byName: map[podName]*pod{}, added: make(chan struct{}, 1)}
+// New returns an empty Tracker.
+func New() *Tracker {
+	return &Tracker{byUID: map[string]*pod{}, byName: map[podName]*pod{}, added: make(chan struct{}, 1)}
 }
 
 // Added receives when there is a new container to wait for.
-func (r *Roll) Added() <-chan struct{} { return r.added }
+func (t *Tracker) Added() <-chan struct{} { return t.added }
 
 // Observe follows the node's pods, and the kubelet that runs their probes.
-func (r *Roll) Observe(observation model.Observation, now time.Time) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
+func (t *Tracker) Observe(observation model.Observation, now time.Time) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
 	switch seen := observation.(type) {
 	case model.Pod:
-		r.expect(seen, now)
+		t.expect(seen, now)
 	case model.PodGone:
-		r.forget(seen.UID)
+		t.forget(seen.UID)
 	case model.PodList:
-		for uid := range r.byUID {
+		for uid := range t.byUID {
 			if !seen.UIDs[uid] {
-				r.forget(uid)
+				t.forget(uid)
 			}
 		}
 	case model.SourceStatus:
 		if seen.Source == model.PodResources && seen.State == model.SourceDown {
-			r.postpone(now)
+			t.postpone(now)
 		}
 	}
 }
 
-func (r *Roll) expect(seen model.Pod, now time.Time) {
+func (t *Tracker) expect(seen model.Pod, now time.Time) {
 	for _, container := range seen.Containers {
-		if container.ProbeWithin == 0 && r.byUID[seen.UID] == nil {
+		if container.ProbeWithin == 0 && t.byUID[seen.UID] == nil {
 			continue
 		}
-		e := r.entryOf(seen, container.Name)
+		e := t.entryOf(seen, container.Name)
 		switch e.patience = container.ProbeWithin + grace; {
 		case container.ProbeWithin == 0:
 			e.due = time.Time{}
-		case e.due.IsZero() && !e.isHeard:
+		case e.due.IsZero() && !e.wasSeen:
 			e.due = now.Add(e.patience)
 			select {
-			case r.added <- struct{}{}:
+			case t.added <- struct{}{}:
 			default:
 			}
 		}
 	}
 }
 
-func (r *Roll) entryOf(seen model.Pod, container string) *entry {
-	known := r.byUID[seen.UID]
+func (t *Tracker) entryOf(seen model.Pod, container string) *entry {
+	known := t.byUID[seen.UID]
 	if known == nil {
 		known = &pod{name: podName{seen.Namespace, seen.Name}, entries: map[string]*entry{}}
-		r.byUID[seen.UID], r.byName[known.name] = known, known
+		t.byUID[seen.UID], t.byName[known.name] = known, known
 	}
 	known.addresses = seen.Addresses
 	if known.entries[container] == nil {
@@ -99,16 +99,16 @@ func (r *Roll) entryOf(seen model.Pod, container string) *entry {
 	return known.entries[container]
 }
 
-func (r *Roll) forget(uid string) {
-	if gone := r.byUID[uid]; gone != nil && r.byName[gone.name] == gone {
-		delete(r.byName, gone.name)
+func (t *Tracker) forget(uid string) {
+	if gone := t.byUID[uid]; gone != nil && t.byName[gone.name] == gone {
+		delete(t.byName, gone.name)
 	}
-	delete(r.byUID, uid)
+	delete(t.byUID, uid)
 }
 
 // postpone starts each wait again: a kubelet that is away runs no probe.
-func (r *Roll) postpone(now time.Time) {
-	for _, known := range r.byUID {
+func (t *Tracker) postpone(now time.Time) {
+	for _, known := range t.byUID {
 		for _, e := range known.entries {
 			if now.Before(e.due) {
 				e.due = now.Add(e.patience)
@@ -117,15 +117,15 @@ func (r *Roll) postpone(now time.Time) {
 	}
 }
 
-// Hear notes a probe's arrival. One that is not on the roll leaves no trace.
-// Nor does one by name from another pod's address, which gets no verdict either.
+// Seen notes that a probe arrived. It ignores a probe of an unknown pod, and one that
+// names a pod without its UID from another pod's address, which gets no verdict either.
 // from is zero for the node itself.
-func (r *Roll) Hear(who model.ContainerRef, from netip.Addr) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	asker := r.byUID[who.UID]
+func (t *Tracker) Seen(who model.ContainerRef, from netip.Addr) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	asker := t.byUID[who.UID]
 	if who.UID == "" {
-		asker = r.byName[podName{who.Namespace, who.Pod}]
+		asker = t.byName[podName{who.Namespace, who.Pod}]
 	}
 	if asker == nil {
 		return
@@ -135,21 +135,22 @@ func (r *Roll) Hear(who model.ContainerRef, from netip.Addr) {
 	}
 	for container, e := range asker.entries {
 		if who.Container == "" || who.Container == container {
-			e.isHeard, e.due = true, time.Time{}
+			e.wasSeen, e.due = true, time.Time{}
 		}
 	}
 }
 
 // Silent returns the containers that are overdue, and when the next one will be.
-func (r *Roll) Silent(now time.Time) (silent []model.ContainerRef, next time.Time) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	for uid, known := range r.byUID {
+func (t *Tracker) Silent(now time.Time) (silent []model.ContainerRef, next time.Time) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for uid, known := range t.byUID {
 		for container, e := range known.entries {
 			switch {
 			case e.due.IsZero():
 			case !now.Before(e.due):
-				silent = append(silent, model.ContainerRef{Namespace: known.name.namespace, Pod: known.name.name, UID: uid, Container: container})
+				ref := model.ContainerRef{Namespace: known.name.namespace, Pod: known.name.name, UID: uid, Container: container}
+				silent = append(silent, ref)
 			case next.IsZero() || e.due.Before(next):
 				next = e.due
 			}

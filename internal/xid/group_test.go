@@ -7,8 +7,8 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
-// A code whose verdict starts to read its detail must be added to AppendGist.
-func TestLinesOfOneGistHaveOneVerdict(t *testing.T) {
+// A code whose verdict starts to read its detail must be added to GroupKey.
+func TestLinesOfOneGroupHaveOneVerdict(t *testing.T) {
 	details := []string{
 		"", "Ch 00000008", "Ch 00000009", "channel 0x8", "Chunk 8", "a_Ch 8", "Ch 08 caused by previous Xid 48", "Ch 09 caused by previous Xid 13",
 		"NVLink: non-fatal error on link 1", "NVLink: fatal error on link 1", "Contained: SM (0x1). RST: Yes, D-RST: No", "SM (0x1). RST: No, D-RST: No",
@@ -22,13 +22,17 @@ func TestLinesOfOneGistHaveOneVerdict(t *testing.T) {
 			for _, detail := range details {
 				line := fmt.Appendf(nil, "NVRM: Xid (PCI:0000:3b:00): %d%s%s", code, process, detail)
 				fault, isFault := new(Parser).Parse(line).(model.Fault)
-				cause, _ := CausedBy(fault)
-				verdict := fmt.Sprint(isFault, fault.PID, fault.Comm, Policy{}.Diagnose(fault, "580.1"), NamesChannel(fault), MayBeContained(fault), cause)
-				gist, _ := AppendGist(nil, line)
-				if other, ok := verdicts[string(gist)]; ok && other != verdict {
-					t.Fatalf("%s\nmeans %s\nbut shares its gist with a line that means %s", line, verdict, other)
+				if !isFault {
+					continue
 				}
-				verdicts[string(gist)] = verdict
+				cause, _ := CausedBy(fault)
+				verdict := fmt.Sprint(Policy{}.Diagnose(fault, "580.1"), NamesChannel(fault), MayBeContained(fault), cause, RecoveryAsked(fault))
+				key, _ := new(Parser).GroupKey(fault)
+				key = fmt.Sprint(code, " ", key)
+				if other, ok := verdicts[key]; ok && other != verdict {
+					t.Fatalf("%s\nmeans %s\nbut is counted with a line that means %s", line, verdict, other)
+				}
+				verdicts[key] = verdict
 			}
 		}
 	}

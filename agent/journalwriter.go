@@ -15,9 +15,9 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/record"
 )
 
-// A keeper writes the journal on a goroutine of its own, so that neither a
-// verdict nor an Event waits for more of the disk than it must.
-type keeper struct {
+// A journalWriter writes the journal on a goroutine of its own, so that a slow
+// disk does not hold up verdicts.
+type journalWriter struct {
 	journal *journal.Journal
 	changes chan record.Changes // one at a time; closed to stop
 	written chan struct{}
@@ -28,66 +28,66 @@ type keeper struct {
 	forgotten map[string]bool
 }
 
-func startKeeper(j *journal.Journal) *keeper {
-	k := &keeper{
+func startJournalWriter(j *journal.Journal) *journalWriter {
+	w := &journalWriter{
 		journal: j, changes: make(chan record.Changes, 1), written: make(chan struct{}, 2), stopped: make(chan struct{}),
 		reports: map[string]record.Report{}, forgotten: map[string]bool{},
 	}
-	go k.run()
-	return k
+	go w.run()
+	return w
 }
 
 // run leaves errors to the journal, which tries again and shows them in its status.
-func (k *keeper) run() {
-	defer close(k.stopped)
-	defer k.journal.Close()
+func (w *journalWriter) run() {
+	defer close(w.stopped)
+	defer w.journal.Close()
 	pace := rate.NewLimiter(10, 10) // a storm is written in batches
-	for changes := range k.changes {
+	for changes := range w.changes {
 		_ = pace.Wait(context.Background())
-		_ = k.journal.Commit(changes)
-		k.written <- struct{}{}
-		k.writeReports()
+		_ = w.journal.Commit(changes)
+		w.written <- struct{}{}
+		w.writeReports()
 	}
 }
 
-// writeReports is in no hurry: an Event whose report is lost is only written again.
-func (k *keeper) writeReports() {
-	k.mu.Lock()
-	reports, forgotten := k.reports, slices.Collect(maps.Keys(k.forgotten))
-	k.reports, k.forgotten = map[string]record.Report{}, map[string]bool{}
-	k.mu.Unlock()
+// writeReports runs after the commit, since losing a report only means that its Event is written again.
+func (w *journalWriter) writeReports() {
+	w.mu.Lock()
+	reports, forgotten := w.reports, slices.Collect(maps.Keys(w.forgotten))
+	w.reports, w.forgotten = map[string]record.Report{}, map[string]bool{}
+	w.mu.Unlock()
 	if len(reports)+len(forgotten) > 0 {
-		_ = k.journal.SetReports(reports, forgotten)
+		_ = w.journal.SetReports(reports, forgotten)
 	}
 }
 
 // Remember notes that an Event was written.
-func (k *keeper) Remember(key string, report record.Report) {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	k.reports[key] = report
-	delete(k.forgotten, key)
+func (w *journalWriter) Remember(key string, report record.Report) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.reports[key] = report
+	delete(w.forgotten, key)
 }
 
 // Forget drops the note of an Event that will not be written again.
-func (k *keeper) Forget(key string) {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	k.forgotten[key] = true
-	delete(k.reports, key)
+func (w *journalWriter) Forget(key string) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.forgotten[key] = true
+	delete(w.reports, key)
 }
 
-func (k *keeper) status() model.SourceStatus {
-	works, detail := k.journal.Status()
+func (w *journalWriter) status() model.SourceStatus {
+	works, detail := w.journal.Status()
 	if !works {
 		return model.SourceStatus{Source: model.Journal, State: model.SourceDown, Detail: detail}
 	}
 	return model.SourceStatus{Source: model.Journal, State: model.SourceOK, Detail: detail}
 }
 
-func (k *keeper) incidents() iter.Seq[*model.Incident] {
+func (w *journalWriter) incidents() iter.Seq[*model.Incident] {
 	return func(yield func(*model.Incident) bool) {
-		for saved, err := range k.journal.Incidents(math.MaxUint64) {
+		for saved, err := range w.journal.Incidents(math.MaxUint64) {
 			if err != nil || !yield(saved.Model()) {
 				return
 			}
