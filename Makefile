@@ -1,4 +1,4 @@
-# The chart, the manifests and internal/version name this version too: see docs/releasing.md.
+# The chart, the manifests and internal/version name this version too: see CONTRIBUTING.md.
 VERSION := $(or $(VERSION),0.1.0)
 
 # The node's programs, each a directory under cmd/. Only those that load a C

@@ -1,6 +1,6 @@
 # Keeps pods that request no GPU from tolerating the GPU nodes' taint. It only
 # warns until the last line of the first binding says Deny. Needs Kubernetes 1.30.
-# docs/audit.md has the guide.
+# docs/diagnose.md has the guide.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:

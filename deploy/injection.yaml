@@ -1,4 +1,4 @@
-# Probe injection, for Kubernetes 1.36 and later: see docs/injection.md.
+# Probe injection, for Kubernetes 1.36 and later: see docs/protect.md.
 # Rendered from the chart by render.sh, so change the chart instead.
 ---
 # Adds the probe to each GPU container that has no liveness probe of its own.

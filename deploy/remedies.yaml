@@ -1,4 +1,4 @@
-# The rights that --remedy needs, on top of gpuwitness.yaml. They turn nothing on: see docs/remedies.md.
+# The rights that --remedy needs, on top of gpuwitness.yaml. They turn nothing on: see docs/operate.md.
 # Rendered from the chart by render.sh, so change the chart instead.
 ---
 apiVersion: rbac.authorization.k8s.io/v1

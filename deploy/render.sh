@@ -18,8 +18,8 @@ render() {
 render gpuwitness.yaml "The gpuwitness agent, for Kubernetes 1.30 and later: see docs/install.md." \
   --set createNamespace=true --set 'confinement.extraConditions={AcceleratedHardwareReady}'
 
-render remedies.yaml "The rights that --remedy needs, on top of gpuwitness.yaml. They turn nothing on: see docs/remedies.md." \
+render remedies.yaml "The rights that --remedy needs, on top of gpuwitness.yaml. They turn nothing on: see docs/operate.md." \
   --set remedy.taint=true,remedy.evict=true --show-only templates/remedies.yaml
 
-render injection.yaml "Probe injection, for Kubernetes 1.36 and later: see docs/injection.md." \
+render injection.yaml "Probe injection, for Kubernetes 1.36 and later: see docs/protect.md." \
   --api-versions admissionregistration.k8s.io/v1/MutatingAdmissionPolicy --show-only templates/injection.yaml

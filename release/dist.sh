@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# What `make dist` runs: see docs/releasing.md. The same commit and tools give
+# What `make dist` runs: see CONTRIBUTING.md. The same commit and tools give
 # the same bytes.
 set -euo pipefail
 

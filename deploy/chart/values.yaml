@@ -121,7 +121,7 @@ dashboard:
   enabled: false
   labels: {}
 
-# From docs/performance.md, with room for NVIDIA's own libraries. No CPU limit: a
+# From docs/architecture.md, with room for NVIDIA's own libraries. No CPU limit: a
 # throttled agent answers probes late.
 resources:
   requests:

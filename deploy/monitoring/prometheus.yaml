@@ -8,7 +8,7 @@ scrape_configs:
     scrape_interval: 30s
     honor_labels: true
     # Without the token the agent names no pod, and no alert finds a namespace's
-    # owner. Mount a copy of the Secret gpuwitness-metrics here: see docs/metrics.md.
+    # owner. Mount a copy of the Secret gpuwitness-metrics here: see docs/reference.md.
     authorization:
       credentials_file: /etc/prometheus/secrets/gpuwitness-metrics/token
     kubernetes_sd_configs:

@@ -1,6 +1,6 @@
 # A KServe InferenceService with the probe. The model's container is written
 # inline, so add-probe does not reach it. Knative mode refuses an init container and
-# a fieldRef unless they are switched on: see docs/recipes.md.
+# a fieldRef unless they are switched on: see docs/protect.md.
 apiVersion: serving.kserve.io/v1beta1
 kind: InferenceService
 metadata:

@@ -1,5 +1,5 @@
 # vLLM's OpenAI server. Its own /health check runs beside the GPU check, and the
-# startup probe gives the model ten minutes to load. docs/recipes.md has the Helm chart.
+# startup probe gives the model ten minutes to load. docs/protect.md has the Helm chart.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

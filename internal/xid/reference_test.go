@@ -30,7 +30,7 @@ const referenceHead = `<!-- Generated from internal/xid by "make docs". Do not e
 
 # Xid reference
 
-The default verdict on every code. ´gpuwitness xid CODE´ prints one, and a [policy file](policy.md) overrides any.
+The default verdict on every code. ´gpuwitness xid CODE´ prints one, and a [policy file](verdicts.md#policy) overrides any.
 
 The facts come from NVIDIA's [Xid catalog](https://docs.nvidia.com/deploy/xid-errors/analyzing-xid-catalog.html) of October 2025,
 the source of its open kernel modules (595), and the SXid classes of its Fabric Manager guide, as gpud records them.

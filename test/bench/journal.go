@@ -21,7 +21,7 @@ import (
 
 // No stream of faults fills a journal in minutes, since a GPU's faults within a
 // minute are one incident. So the harness copies one that the agent wrote, by
-// the layout in docs/journal.md. The agent verifies every byte at its start.
+// the layout in docs/architecture.md. The agent verifies every byte at its start.
 const (
 	fullJournalBytes = 48 * mebibyte // from which it drops incidents
 	untilFull        = math.MaxInt

@@ -1,5 +1,5 @@
 // Command bench measures the built programs from outside, beside their peers.
-// docs/performance.md says what each measure means.
+// docs/architecture.md has the main figures and their methods.
 package main
 
 import (

@@ -18,7 +18,7 @@ import (
 	"github.com/gpuwitness/gpuwitness/test/simnode"
 )
 
-// The TestChaos tests break what is around the agent. docs/reliability.md has their figures.
+// The TestChaos tests break what is around the agent.
 var (
 	isLong = flag.Bool("long", false, "run the TestChaos tests at full size")
 	seed   = flag.Uint64("seed", 1, "the seed of their random choices")

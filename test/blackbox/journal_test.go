@@ -21,7 +21,7 @@ import (
 func (n *node) journalPath() string { return filepath.Join(n.StateDir(), "journal.db") }
 
 // editJournal changes one payload of a stopped agent's journal. It goes by the
-// layout in docs/journal.md alone, and so checks that too.
+// layout in docs/architecture.md alone, and so checks that too.
 func (n *node) editJournal(bucket, key string, edit func(payload []byte) []byte) {
 	n.t.Helper()
 	frame := func(bucket, key string, payload []byte) []byte {

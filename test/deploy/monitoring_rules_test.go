@@ -105,10 +105,10 @@ func TestEveryAlertHasItsRunbook(t *testing.T) {
 }
 
 func TestRulesAndDashboardUseOnlyPromisedMetrics(t *testing.T) {
-	manual := textOf(t, checkout, "docs/metrics.md")
+	manual := textOf(t, checkout, "docs/reference.md")
 	for _, match := range regexp.MustCompile(`gpuwitness_(\w+)`).FindAllStringSubmatch(textOf(t, rulesPath)+textOf(t, dashboardPath), -1) {
 		if !strings.Contains(manual, "`"+match[1]+"`") {
-			t.Errorf("docs/metrics.md has no %s", match[0])
+			t.Errorf("docs/reference.md has no %s", match[0])
 		}
 	}
 }

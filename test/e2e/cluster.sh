@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # A real single-node Kubernetes inside private network, mount, PID, IPC, UTS
-# and cgroup namespaces. Needs root, Debian and cgroup v1: see docs/testing.md.
+# and cgroup namespaces. Needs root, Debian and cgroup v1: see CONTRIBUTING.md.
 set -euo pipefail
 
 export E2E_STATE=${E2E_STATE:-/var/tmp/gpuwitness-e2e}

@@ -1,3 +1,3 @@
 // Package simulation plays seeded stories of a GPU node, whose truth is known, to the
-// agent's real decisions. docs/testing.md says how to run it.
+// agent's real decisions. CONTRIBUTING.md says how to run it.
 package simulation

@@ -2,7 +2,7 @@
 //
 // No state of the disk or the file stops the agent: what cannot be read is set
 // aside, and what cannot be written waits in memory. A spare copy of the state
-// outlives damage to the file. docs/journal.md describes the format.
+// outlives damage to the file. docs/architecture.md describes the format.
 package journal
 
 import (

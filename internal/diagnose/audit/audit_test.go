@@ -132,7 +132,7 @@ func TestEachHoleIsFoundAndNothingElse(t *testing.T) {
 			seen[finding.Check] = true
 		}
 	}
-	manual, _ := os.ReadFile("../../../docs/audit.md")
+	manual, _ := os.ReadFile("../../../docs/diagnose.md")
 	for _, name := range CheckNames() {
 		if !seen[name] || !strings.Contains(string(manual), "`"+name+"`") {
 			t.Errorf("%s lacks a case here, or a row in the manual", name)

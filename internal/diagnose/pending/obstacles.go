@@ -89,7 +89,7 @@ func (q *inquiry) explain(g group) finding.Finding { return explainers[g.kind](q
 // CauseSilent is the cause for a pod that no scheduler has tried.
 const CauseSilent = "scheduler-silent"
 
-// The other causes of findings. They are promised: docs/why-pending.md lists each.
+// The other causes of findings. They are promised: docs/reference.md lists each.
 const (
 	causeInUse          = "gpus-in-use"
 	causeFragmented     = "gpus-fragmented"
