@@ -49,7 +49,7 @@ WITH_TOOLS := PATH="$$PATH:$${E2E_TOOLS:-/opt/gpuwitness-e2e}/bin"
 SCRIPTS     = $(shell grep -rlIE --exclude='*.go' --exclude='*.md' $(addprefix --exclude-dir=,.git bin dist) '^.!/.*[/ ](ba)?sh$$' .)
 
 .PHONY: build build-node build-plugin compiler install-compiler simnode test test-deploy test-release test-vm test-gpu chaos simulate fuzz
-.PHONY: bench docs manifests lint vuln demo demo-up image dist e2e clean help
+.PHONY: test-old-faults bench docs manifests lint vuln demo demo-up image dist e2e clean help
 
 build: build-node build-plugin ## Build the programs into bin/
 
@@ -95,6 +95,9 @@ test-gpu: build-node ## Raise real Xids on an idle GPU; skips where there is non
 
 chaos: ## Inject faults at full size and print the figures (SEED=N repeats a run)
 	go test -count=1 -v -parallel 1 -timeout 30m $(CHAOS_FLAGS) ./test/blackbox -run '^TestChaos' -long -seed $(SEED)
+
+test-old-faults: ## Put old faults back one at a time, and see that the simulation finds each
+	go test -count=1 -v -timeout 20m ./test/simulation -run '^TestStoriesFindOldFaults$$' -old-faults
 
 simulate: ## Run a million simulated stories and print what was spared (SEED=N repeats a run)
 	go test -count=1 -v -timeout 60m ./test/simulation -run '^TestStories$$' -stories 1000000 -seed $(SEED)
