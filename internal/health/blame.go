@@ -23,9 +23,7 @@ const (
 	// channelWait is how long a fault that names no process waits for a line that does.
 	channelWait = 10 * time.Second
 	// statusWait is how long a process whose container has no name waits for the API server or the kubelet.
-	statusWait = time.Hour
-	// chainLength is how long the driver may go on printing lines for one process's fault.
-	chainLength      = time.Minute
+	statusWait       = time.Hour
 	mostAttributions = 4096
 )
 
@@ -51,14 +49,6 @@ type attribution struct {
 	watched bool
 	// isLate says that the process may have exited unseen while the fault lay unread.
 	isLate bool
-}
-
-// An origin is the fault of one process, to which later lines may belong.
-type origin struct {
-	last      instant      // of its latest line
-	after     model.Uptime // the runs that had begun by then were there for it
-	named     bool         // a line has said whose fault it was
-	isPartial bool         // its first line was not seen, so it is older than after
 }
 
 // blame looks for the one process whose work a fault ended.
@@ -103,58 +93,6 @@ func endsOneProcess(v assessment, namesChannel bool) bool {
 		return false // perhaps no process will ever read that memory
 	}
 	return hitsOneProcess(v.cause)
-}
-
-// bugBehind returns the application's fault of which a line is only a consequence.
-func (t *Tracker) bugBehind(v assessment) (model.Diagnosis, bool) {
-	code, isConsequence := xid.CausedBy(v.fault)
-	if v.followsException {
-		code, isConsequence = xid.EngineException, true
-	}
-	if !isConsequence || t.config.Policy.Overrides(v.fault.Signal) {
-		return model.Diagnosis{}, false
-	}
-	bug := t.config.Policy.Diagnose(model.Fault{Signal: model.Signal{Kind: model.Xid, Code: code}}, t.driverVersion)
-	return bug, bug.Reach == model.ReachesCulprit
-}
-
-// blameOnItself gives the role and date of a fault that is not put down to an application's earlier one.
-func (c *attribution) blameOnItself(v assessment, namesChannel bool) {
-	if c.cause.Reach == model.ReachesCulprit {
-		c.role = model.Culprit
-	}
-	_, isRemoval := xid.CausedBy(v.fault)
-	isUnexplainedTimeout := v.fault.Code == xid.ContextSwitchTimeout && v.worst.Known
-	switch first := &c.incident.origin; {
-	case isRemoval, isUnexplainedTimeout:
-		c.joinOrigin(v)
-	case !endsOneProcess(v, namesChannel):
-	case first.Known && first.Value.last.isNear(instantOf(v.fault), time.Second) && c.after-first.Value.after <= time.Second:
-		c.began, first.Value.named = c.after, first.Value.named || namesChannel
-	default:
-		c.began, *first = c.after, model.Some(origin{last: instantOf(v.fault), after: c.after, named: namesChannel})
-	}
-}
-
-// blameOnBug makes the channel's owner the culprit of an earlier fault, unless another process is known to be.
-func (c *attribution) blameOnBug(bug model.Diagnosis, first *origin) {
-	if c.owner != nil && first.named && !c.gpu.isCulprit(*c.owner) {
-		c.cause = xid.Collateral(c.cause)
-		return
-	}
-	c.role, c.cause = model.Culprit, bug
-	first.named = first.named || c.owner != nil
-}
-
-// joinOrigin dates a late line by the fault that it belongs to, and returns that.
-func (c *attribution) joinOrigin(v assessment) *origin {
-	first, at := &c.incident.origin, instantOf(v.fault)
-	if !first.Known || !first.Value.last.isNear(at, chainLength) {
-		*first = model.Some(origin{after: c.after, isPartial: true})
-	}
-	first.Value.last = at
-	c.began, c.isPartial = min(first.Value.after, c.after), first.Value.isPartial
-	return &first.Value
 }
 
 // addAttribution folds a burst of lines into one attribution for each process, or each second.

@@ -48,7 +48,9 @@ var (
 		Code: "blind", Layer: model.LayerMonitoring, State: model.Unseen, Action: model.FixAccess, Event: "GPUMonitoringBlind",
 		RaiseAfter: 30 * time.Second, // a restart of the kubelet or of the agent passes in silence
 	}
-	journalDown    = model.Check{Code: "journal-down", Layer: model.LayerMonitoring, State: model.Degraded, Action: model.FixAccess, Event: "GPUJournalProblem"}
+	journalDown = model.Check{
+		Code: "journal-down", Layer: model.LayerMonitoring, State: model.Degraded, Action: model.FixAccess, Event: "GPUJournalProblem",
+	}
 	journalLostOld = model.Check{Code: "journal-incomplete", Layer: model.LayerMonitoring, Event: "GPUJournalProblem", EventOnce: true}
 )
 

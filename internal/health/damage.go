@@ -49,7 +49,8 @@ func (p *damages) add(cause model.Diagnosis, fault model.Fault) {
 	known := (*p)[i]
 	stands := known.isCurrent() || !known.historic && known.cause.Action == model.ReplaceGPU
 	isWorse := cmp.Or(cmp.Compare(cause.State, known.cause.State), cmp.Compare(cause.Action, known.cause.Action)) > 0
-	if stands && (added.historic || cause.Reach < known.cause.Reach && !isWorse) {
+	isMilderForm := cause.Reach < known.cause.Reach && !isWorse
+	if stands && (added.historic || isMilderForm) {
 		return
 	}
 	if stands && !isWorse {
@@ -76,7 +77,8 @@ func (g *gpu) assess(withHistory bool) (state model.State, action model.Action, 
 		isTwin := known.cause.Kind == model.OffBus && slices.ContainsFunc(g.damage, func(other damage) bool {
 			return other.cause.Signal == fellOffBus && g.findingOf(other).state >= g.findingOf(known).state
 		})
-		if !isTwin && !known.wasMended() && (withHistory || !known.historic) {
+		counts := withHistory || !known.historic
+		if counts && !isTwin && !known.wasMended() {
 			findings = append(findings, g.findingOf(known))
 		}
 	}

@@ -112,11 +112,11 @@ func (t *Tracker) doubleBitOutcome(e *escalation) outcome {
 	if next := t.incidents.latest[e.gpu.PCI]; next != nil {
 		isContained = isContained || isNear(next.containment, e.at, burst)
 	}
-	hasLine := e.at.stamp.Known
+	hasLine, moreMayCome := e.at.stamp.Known, t.expectsLines() || t.now.Boot-e.read < burst
 	switch {
 	case isNear(e.gpu.askedReset, e.at, burst):
 		return takesWholeGPU
-	case hasLine && !t.hasReadBurst(e) && (t.expectsLines() || t.now.Boot-e.read < burst):
+	case hasLine && !t.hasReadBurst(e) && moreMayCome:
 		return unsettled
 	case isContained:
 		return staysMild

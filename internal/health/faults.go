@@ -60,10 +60,11 @@ func (t *Tracker) record(fault model.Fault) {
 	if isOwn {
 		v = t.inContext(v)
 	}
+	meansTheSameWithoutWords := !xid.NeedsLine(fault.Signal) && fault.Code != xid.ContextSwitchTimeout
 	switch {
 	case isNews:
 		t.act(v)
-	case isOwn && !fault.Historic && !xid.NeedsLine(fault.Signal) && fault.Code != xid.ContextSwitchTimeout:
+	case isOwn && !fault.Historic && meansTheSameWithoutWords:
 		t.blame(v.gpus[0], v) // NVML knows the MIG instance, which the open kernel modules never print
 	}
 }

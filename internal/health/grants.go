@@ -106,7 +106,7 @@ func (t *Tracker) resolve(id model.DeviceID) (*gpu, instance) {
 			id.Minor.Known && g.Minor == id.Minor ||
 			slices.ContainsFunc(g.Instances, func(mig model.Instance) bool { return id.InstanceUUID != "" && mig.UUID == id.InstanceUUID })
 	})
-	if g == nil && id.UUID != "" && !t.enumerated && len(t.gpus) < mostGPUs {
+	if mayAddGPU := !t.enumerated && len(t.gpus) < mostGPUs; g == nil && id.UUID != "" && mayAddGPU {
 		// The kernel log will give its address, just before its first Xid.
 		g = t.addGPU(model.Device{UUID: id.UUID})
 		g.placeholder = true

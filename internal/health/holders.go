@@ -113,9 +113,9 @@ func (t *Tracker) holdersIn(allocations model.Allocations) (holders []*holder, p
 // uidOf returns the UID of the pod that the kubelet meant by a name. Its checkpoint
 // knows best, since the API server may have an older or a newer pod of that name.
 func (t *Tracker) uidOf(named model.ContainerRef, asked model.Uptime) string {
-	isStatic := !strings.Contains(named.UID, "-") // it has a hash on its node, and another UID in the API
+	hasUID := strings.Contains(named.UID, "-") // a static pod has only a hash on its node, and another UID in the API
 	known := t.byName[podName{named.Namespace, named.Pod}]
-	if known == nil || known.firstSeen > asked || named.UID != "" && !isStatic {
+	if known == nil || known.firstSeen > asked || hasUID {
 		return named.UID
 	}
 	return known.UID

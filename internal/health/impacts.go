@@ -91,7 +91,8 @@ func (t *Tracker) assignRoles() {
 			t.assignRolesOf(s, holders)
 		}
 		g.impacts = slices.DeleteFunc(g.impacts, func(s impact) bool {
-			return s.isTargeted() && t.now.Boot-s.window.By > departedMemory && t.pods[s.target.UID] == nil && !g.isHeldBy(s.target)
+			isOld := s.isTargeted() && t.now.Boot-s.window.By > departedMemory
+			return isOld && t.pods[s.target.UID] == nil && !g.isHeldBy(s.target)
 		})
 	}
 }
@@ -101,7 +102,11 @@ func (t *Tracker) assignRolesOf(s impact, holders []grant) {
 		s.incident.involve(s.target, t.ownerOf(s.target), s)
 	}
 	for _, held := range holders {
-		if s.isTargeted() && sameContainer(s.target, held.ref) || !s.isTargeted() && t.wasRunning(held.holder, s.window) {
+		isHit := sameContainer(s.target, held.ref)
+		if !s.isTargeted() {
+			isHit = t.wasRunning(held.holder, s.window)
+		}
+		if isHit {
 			s.incident.involve(held.ref, held.owner, s)
 		}
 	}

@@ -152,7 +152,8 @@ func (i *incident) explain(cause model.Diagnosis, fault model.Fault) {
 	if i.Cause.Kind == "" || cause.Weight > i.Cause.Weight || isFuller {
 		i.Cause, i.PID, i.Comm = cause, 0, ""
 	}
-	if hitsOneProcess(cause) && cause.Reach == i.Cause.Reach && i.PID == 0 && xid.NamesChannel(fault) {
+	namesOwner := hitsOneProcess(cause) && xid.NamesChannel(fault)
+	if namesOwner && cause.Reach == i.Cause.Reach && i.PID == 0 {
 		i.PID, i.Comm = fault.PID, plain.Cut(plain.Line(fault.Comm), 64)
 	}
 	i.State, i.Action = max(i.State, cause.State), max(i.Action, cause.Action)

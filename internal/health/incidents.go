@@ -76,7 +76,7 @@ func (list *incidents) trim() {
 
 // keepUntilSaved holds on to a dropped incident that the journal still needs.
 func (list *incidents) keepUntilSaved(i *incident) {
-	if i.dropped && (i.unsaved || i.published == nil) && len(list.evicted) < mostEvicted {
+	if hasChanged := i.unsaved || i.published == nil; i.dropped && hasChanged && len(list.evicted) < mostEvicted {
 		list.evicted = append(list.evicted, i)
 	}
 }
@@ -88,8 +88,8 @@ func (t *Tracker) Backlogged() bool { return len(t.incidents.evicted) >= mostEvi
 func (list *incidents) awaiting(fault model.Fault) (first *incident) {
 	for _, candidate := range list.latest {
 		seen := candidate.reports[reportKey{fault.PCI, fault.Signal}]
-		if seen != nil && seen.bySource[fault.Source] < seen.highest && candidate.accepts(fault) &&
-			(first == nil || candidate.ID < first.ID) {
+		isBehind := seen != nil && seen.bySource[fault.Source] < seen.highest
+		if isBehind && candidate.accepts(fault) && (first == nil || candidate.ID < first.ID) {
 			first = candidate
 		}
 	}
@@ -100,7 +100,8 @@ func (list *incidents) awaiting(fault model.Fault) (first *incident) {
 func (list *incidents) lossBefore(fault model.Fault) (latest *incident) {
 	for pci, candidate := range list.latest {
 		loss := candidate.lastLoss
-		if pci == fault.PCI || !loss.Known || fault.Window.After-loss.Value > incidentQuiet || !candidate.accepts(fault) {
+		isJustLost := loss.Known && fault.Window.After-loss.Value <= incidentQuiet
+		if pci == fault.PCI || !isJustLost || !candidate.accepts(fault) {
 			continue
 		}
 		if latest == nil || cmp.Or(cmp.Compare(loss.Value, latest.lastLoss.Value), cmp.Compare(pci, latest.GPU.PCI)) > 0 {

@@ -57,7 +57,9 @@ func (t *Tracker) isReplay(event model.Fault) bool {
 	case t.log.Known && t.sources[model.KernelLog].State != model.SourceOff:
 		return true
 	default:
-		return t.resumed.Known && event.Window.By <= t.resumed.Value || t.works(model.NVML) && event.Window.By > t.began
+		isInJournal := t.resumed.Known && event.Window.By <= t.resumed.Value
+		wasSeenByNVML := t.works(model.NVML) && event.Window.By > t.began
+		return isInJournal || wasSeenByNVML
 	}
 }
 

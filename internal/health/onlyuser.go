@@ -27,7 +27,8 @@ func (t *Tracker) convictOnlyUser(c *attribution) bool {
 	c.watched = c.watched || !c.isLate && t.watchedUsers(c, suspects)
 	mayYetBeWatched := !c.watched && t.now.Boot < c.read+longestPause
 	mayLackHolders := t.isKubeletStarting && mayBeShared(c, suspects) && t.now.Boot-c.read <= tooLate
-	if !c.isLate && (t.now.Boot < c.due || mayYetBeWatched || mayLackHolders || t.mayTakeWholeGPU(c.incident)) {
+	mayLearnMore := t.now.Boot < c.due || mayYetBeWatched || mayLackHolders || t.mayTakeWholeGPU(c.incident)
+	if mayLearnMore && !c.isLate {
 		return false
 	}
 	doubt := t.doubtAbout(c, suspects)

@@ -113,7 +113,8 @@ var numbered = regexp.MustCompile(`-\d{8,}$`)
 func (t *Tracker) clear(id string) {
 	t.removeGPUs(func(g *gpu) bool {
 		// A holder's verdict needs its GPU.
-		return g.Name().ID() == id && len(g.holders) == 0 && (g.problems.has(gpuMissing) || g.problems[keyOf(gpuUnlisted)] != nil)
+		isGone := g.problems.has(gpuMissing) || g.problems[keyOf(gpuUnlisted)] != nil
+		return isGone && g.Name().ID() == id && len(g.holders) == 0
 	})
 	if g := t.findGPU(func(g *gpu) bool { return g.Name().ID() == id }); g != nil {
 		t.forgetEscalations(g)
@@ -162,9 +163,9 @@ func (t *Tracker) checkListed(at model.Uptime, isListed func(*gpu) bool) {
 // confirmByFiles lets the driver's files stand in for the GPUs' answers after a
 // reboot, on a node where no library gives any.
 func (t *Tracker) confirmByFiles() {
-	noneWill := t.sources[model.NVML].State == model.SourceOff && t.sources[model.DCGM].State == model.SourceOff
-	if t.enumerated || t.isReleased() || !noneWill && t.now.Boot-t.began < libraryWait ||
-		t.findGPU(func(g *gpu) bool { return g.unconfirmed }) == nil || t.findGPU(func(g *gpu) bool { return g.inFiles }) == nil {
+	areOff := t.sources[model.NVML].State == model.SourceOff && t.sources[model.DCGM].State == model.SourceOff
+	libraryMayTell := t.enumerated || t.isReleased() || !areOff && t.now.Boot-t.began < libraryWait
+	if libraryMayTell || t.findGPU(func(g *gpu) bool { return g.unconfirmed }) == nil || t.findGPU(func(g *gpu) bool { return g.inFiles }) == nil {
 		return
 	}
 	for _, g := range t.gpus {

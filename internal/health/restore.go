@@ -89,7 +89,9 @@ func (t *Tracker) restoreGPU(saved record.GPU, isSameBoot bool) {
 	}
 	maps.Copy(g.xids, saved.Xids)
 	for _, link := range saved.Links {
-		g.linksSeen[link.Index] = model.NVLink{Index: link.Index, Up: true, RemotePCI: model.PCI(link.RemotePCI), RemotePort: model.OptionalOf(link.RemotePort)}
+		g.linksSeen[link.Index] = model.NVLink{
+			Index: link.Index, Up: true, RemotePCI: model.PCI(link.RemotePCI), RemotePort: model.OptionalOf(link.RemotePort),
+		}
 	}
 	for _, known := range saved.Users {
 		process := model.Process(known.Process)
@@ -175,8 +177,8 @@ func restoreInstant(saved *record.Instant) model.Optional[instant] {
 
 func (t *Tracker) restorePod(saved record.Pod) {
 	restored := &pod{firstSeen: saved.FirstSeen, runs: map[string][]run{}, claimed: saved.Claimed, Pod: model.Pod{
-		Namespace: saved.Namespace, Name: saved.Name, UID: saved.UID, Owner: model.Owner(saved.Owner), Finished: saved.Finished, Granted: saved.Granted,
-		Fractional: saved.Fractional, Addresses: saved.Addresses,
+		Namespace: saved.Namespace, Name: saved.Name, UID: saved.UID, Owner: model.Owner(saved.Owner), Finished: saved.Finished,
+		Granted: saved.Granted, Fractional: saved.Fractional, Addresses: saved.Addresses,
 	}}
 	for container, runs := range saved.Runs {
 		restored.runs[container] = record.Each(runs, func(r record.Run) run {
@@ -219,7 +221,8 @@ func (t *Tracker) restoreAttribution(saved record.Charge) *attribution {
 	restored := &attribution{
 		impact:   t.restoreImpact(saved.Strike),
 		instance: instance{model.OptionalOf(saved.GPUInstance), model.OptionalOf(saved.ComputeInstance)},
-		samePID:  (*model.Process)(saved.Doubt), alive: saved.Alive, comm: saved.Comm, read: saved.Read, began: saved.Began, isPartial: saved.Partial, watched: saved.Watched,
+		samePID:  (*model.Process)(saved.Doubt), alive: saved.Alive, comm: saved.Comm,
+		read: saved.Read, began: saved.Began, isPartial: saved.Partial, watched: saved.Watched,
 		due: max(saved.Due, t.now.Boot+promptly), // the pod's status has yet to come
 	}
 	if saved.Certain {

@@ -177,7 +177,10 @@ func (p *pod) save() record.Pod {
 	}
 	for container, runs := range p.runs {
 		saved.Runs[container] = record.Each(runs, func(r run) record.Run {
-			return record.Run{ContainerID: r.ContainerID, Started: r.Started, Finished: r.Finished, Start: record.Window(r.start), End: record.Window(r.end)}
+			return record.Run{
+				ContainerID: r.ContainerID, Started: r.Started, Finished: r.Finished,
+				Start: record.Window(r.start), End: record.Window(r.end),
+			}
 		})
 	}
 	return saved

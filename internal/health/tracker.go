@@ -2,6 +2,11 @@
 //
 // It does no I/O and reads no clock: the caller says what time it is. Whatever
 // it cannot establish counts in the workload's favour.
+//
+// A fault goes from faults.go, which counts it and opens its incident, to blame.go and
+// wholegpu.go, which find whom it hit. That leaves an impact on its GPU, from which
+// verdict.go answers probes. What lasts for a while is no fault but a problem: checks.go
+// declares the kinds, and problems.go keeps those that are active.
 package health
 
 import (

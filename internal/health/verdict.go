@@ -42,8 +42,9 @@ func (s *Snapshot) Judge(query model.Query, now model.Uptime) model.Verdict {
 			return model.Verdict{Outcome: model.Fail, Reason: asker.failed}
 		}
 	}
+	drillsCount := !query.RealOnly && failOn != model.FailOnNone
 	for _, asker := range targets {
-		if !query.RealOnly && failOn != model.FailOnNone && now < asker.drill.until && s.startOf(asker, query, now) <= asker.drill.began {
+		if drillsCount && now < asker.drill.until && s.startOf(asker, query, now) <= asker.drill.began {
 			return model.Verdict{Outcome: model.Fail, Reason: asker.drill.reason}
 		}
 	}
@@ -129,7 +130,8 @@ func (s *Snapshot) worstImpact(asker *probeTarget, query model.Query, failOn mod
 	started := s.startOf(asker, query, now)
 	for _, b := range asker.impacts {
 		isAnothers := b.podUID != "" && query.Who.UID != "" && b.podUID != query.Who.UID
-		if b.hits(started, failOn) && !isAnothers && (!ok || outranks(b.role, b.cause, worst.role, worst.cause)) {
+		isWorse := !ok || outranks(b.role, b.cause, worst.role, worst.cause)
+		if b.hits(started, failOn) && !isAnothers && isWorse {
 			worst, ok = b, true
 		}
 	}

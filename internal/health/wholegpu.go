@@ -42,7 +42,8 @@ func (t *Tracker) convictNewcomers(g *gpu, v assessment) {
 		ref, _ := t.locate(known.Process, g)
 		isNew := slices.ContainsFunc(g.holders, func(held grant) bool { return sameContainer(held.ref, ref) && held.since.Boot > g.lastHit })
 		wasHit := slices.ContainsFunc(g.impacts, func(s impact) bool { return s.evidence == model.ByWholeGPU && sameContainer(s.target, ref) })
-		if isNew && !wasHit && g.lastHit < known.Started && known.Started <= v.bounds.After {
+		wasAtWork := g.lastHit < known.Started && known.Started <= v.bounds.After
+		if isNew && wasAtWork && !wasHit {
 			hit := v.impact(g, model.Victim).on(ref, model.Victim, model.ByWholeGPU)
 			hit.after = min(hit.after, known.seen)
 			t.apply(hit)

@@ -30,11 +30,15 @@ func (w *Watch) whyNoPlugin() string {
 	switch {
 	case w.node.Paused:
 		return "The device plugin is paused, by the node's labels or by `gpuwitness release`."
-	case w.seen != nil && !w.seen.Offers && (w.seen.DRA || w.usesDRA) && !w.seen.PluginPod && len(w.seen.Sockets) == 0:
+	case w.MayUseDRA() && hasNoSignOfPlugin(w.seen):
 		return "This node hands out its GPUs through DRA, and needs no device plugin."
 	default:
 		return ""
 	}
+}
+
+func hasNoSignOfPlugin(seen *model.Registration) bool {
+	return seen != nil && !seen.Offers && !seen.PluginPod && len(seen.Sockets) == 0
 }
 
 // whyNoAlarm says why no length of time would make a gap an alarm, if none would.

@@ -1,0 +1,71 @@
+package health
+
+import (
+	"time"
+
+	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/xid"
+)
+
+// chainLength is how long the driver may go on printing lines for one process's fault.
+const chainLength = time.Minute
+
+// An origin is the fault of one process, to which later lines may belong.
+type origin struct {
+	last      instant      // of its latest line
+	after     model.Uptime // the runs that had begun by then were there for it
+	named     bool         // a line has said whose fault it was
+	isPartial bool         // its first line was not seen, so it is older than after
+}
+
+// bugBehind returns the application's fault of which a line is only a consequence.
+func (t *Tracker) bugBehind(v assessment) (model.Diagnosis, bool) {
+	code, isConsequence := xid.CausedBy(v.fault)
+	if v.followsException {
+		code, isConsequence = xid.EngineException, true
+	}
+	if !isConsequence || t.config.Policy.Overrides(v.fault.Signal) {
+		return model.Diagnosis{}, false
+	}
+	bug := t.config.Policy.Diagnose(model.Fault{Signal: model.Signal{Kind: model.Xid, Code: code}}, t.driverVersion)
+	return bug, bug.Reach == model.ReachesCulprit
+}
+
+// blameOnItself gives the role and date of a fault that is not put down to an application's earlier one.
+func (c *attribution) blameOnItself(v assessment, namesChannel bool) {
+	if c.cause.Reach == model.ReachesCulprit {
+		c.role = model.Culprit
+	}
+	_, isRemoval := xid.CausedBy(v.fault)
+	isUnexplainedTimeout := v.fault.Code == xid.ContextSwitchTimeout && v.worst.Known
+	switch first := &c.incident.origin; {
+	case isRemoval, isUnexplainedTimeout:
+		c.joinOrigin(v)
+	case !endsOneProcess(v, namesChannel):
+	case first.Known && first.Value.last.isNear(instantOf(v.fault), time.Second) && c.after-first.Value.after <= time.Second:
+		c.began, first.Value.named = c.after, first.Value.named || namesChannel
+	default:
+		c.began, *first = c.after, model.Some(origin{last: instantOf(v.fault), after: c.after, named: namesChannel})
+	}
+}
+
+// blameOnBug makes the channel's owner the culprit of an earlier fault, unless another process is known to be.
+func (c *attribution) blameOnBug(bug model.Diagnosis, first *origin) {
+	if c.owner != nil && first.named && !c.gpu.isCulprit(*c.owner) {
+		c.cause = xid.Collateral(c.cause)
+		return
+	}
+	c.role, c.cause = model.Culprit, bug
+	first.named = first.named || c.owner != nil
+}
+
+// joinOrigin dates a late line by the fault that it belongs to, and returns that.
+func (c *attribution) joinOrigin(v assessment) *origin {
+	first, at := &c.incident.origin, instantOf(v.fault)
+	if !first.Known || !first.Value.last.isNear(at, chainLength) {
+		*first = model.Some(origin{after: c.after, isPartial: true})
+	}
+	first.Value.last = at
+	c.began, c.isPartial = min(first.Value.after, c.after), first.Value.isPartial
+	return &first.Value
+}
