@@ -11,9 +11,11 @@ import (
 	"strings"
 	"sync"
 
+	"github.com/gpuwitness/gpuwitness/agent/internal/events"
 	"github.com/gpuwitness/gpuwitness/agent/internal/journal"
 	"github.com/gpuwitness/gpuwitness/agent/internal/kube"
 	"github.com/gpuwitness/gpuwitness/agent/internal/probetracker"
+	"github.com/gpuwitness/gpuwitness/agent/internal/watch"
 	"github.com/gpuwitness/gpuwitness/internal/clock"
 	"github.com/gpuwitness/gpuwitness/internal/health"
 	"github.com/gpuwitness/gpuwitness/internal/model"
@@ -87,9 +89,9 @@ func run(ctx context.Context, config Config, extra ...source) error {
 	probes := probetracker.New()
 	driver := sources.start(ctx, &wg, l, probes, note.read(clock.Uptime()))
 	(&admin{loop: l, driver: driver, log: log, note: note}).start(ctx, &wg, config.StateDir)
-	var reporter *kube.Reporter
+	var reporter *events.Reporter
 	if cluster != nil {
-		reporter = kube.NewReporter(cluster, saved.Reports, writer, log)
+		reporter = events.NewReporter(cluster, saved.Reports, writer, log)
 		writers.start(ctx, &wg, cluster, reporter, l, log)
 		wg.Go(func() { reportSilentProbes(ctx, probes, reporter, log) })
 	}
@@ -101,14 +103,16 @@ func run(ctx context.Context, config Config, extra ...source) error {
 }
 
 // connect returns nil if the agent is to run without an API server.
-func connect(config Config) (*kube.Client, error) {
+func connect(config Config) (*watch.Watcher, error) {
 	if isOff(config.Kube) {
 		return nil, nil
 	}
-	cluster, err := kube.NewClient(config.NodeName, config.Kubeconfig)
+	client, err := kube.NewClient(config.NodeName, config.Kubeconfig)
 	switch {
+	case err == nil:
+		return watch.New(client), nil
 	case !errors.Is(err, kube.ErrNoCluster):
-		return cluster, err
+		return nil, err
 	case strings.EqualFold(config.Kube, "on"):
 		return nil, fmt.Errorf("--kube=on, but %w: give one, or use --kube=off", err)
 	default:

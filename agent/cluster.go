@@ -8,62 +8,65 @@ import (
 	"sync"
 	"time"
 
+	"github.com/gpuwitness/gpuwitness/agent/internal/conditions"
+	"github.com/gpuwitness/gpuwitness/agent/internal/events"
 	"github.com/gpuwitness/gpuwitness/agent/internal/kube"
 	"github.com/gpuwitness/gpuwitness/agent/internal/remedy"
+	"github.com/gpuwitness/gpuwitness/agent/internal/watch"
 	"github.com/gpuwitness/gpuwitness/internal/clock"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
 // A writers says what the agent writes to the cluster.
 type writers struct {
-	node     string
-	repair   kube.RepairCondition
+	repair   conditions.RepairCondition
 	remedies remedy.Config
 }
 
 func (c Config) writers(hasCluster bool) (w writers, err error) {
-	w.node = c.NodeName
-	if w.repair, err = kube.ParseRepairCondition(c.RepairCondition); err != nil {
+	if w.repair, err = conditions.ParseRepairCondition(c.RepairCondition); err != nil {
 		return w, fmt.Errorf("--repair-condition: %w", err)
 	}
 	if w.remedies, err = remedy.ParseConfig(c.Remedy, c.RemedyDryRun, c.RemedyBudget); err != nil {
 		return w, err
 	}
 	if !hasCluster && (w.remedies.IsOn() || w.repair.Type != "") {
-		return w, errors.New("--remedy and --repair-condition need the API server: run in a cluster or give --kubeconfig, and do not use --kube=off")
+		return w, errors.New("--remedy and --repair-condition need the API server: " +
+			"run in a cluster or give --kubeconfig, and do not use --kube=off")
 	}
 	return w, nil
 }
 
 // start gives each writer a goroutine, so that none waits for another's retries.
 // The watches report through the loop, so a new snapshot is all that need wake them.
-func (w writers) start(ctx context.Context, wg *sync.WaitGroup, cluster *kube.Client, reporter *kube.Reporter, l *loop, log *slog.Logger) {
+func (w writers) start(ctx context.Context, wg *sync.WaitGroup, cluster *watch.Watcher, reporter *events.Reporter, l *loop, log *slog.Logger) {
 	follow := func(write func(context.Context, *model.Snapshot) time.Time) {
 		changed := l.current.subscribe()
 		wg.Go(func() {
 			kube.Reconcile(ctx, changed, func(ctx context.Context) time.Time { return write(ctx, l.current.latest()) })
 		})
 	}
-	victims := kube.NewPodConditions(cluster, log)
-	follow(victims.Write)
-	follow(kube.NewNodeConditions(cluster, w.repair, log).Write)
-	follow(kube.NewUnlistedClaims(cluster, reporter.Tell, log).Write)
+	victims, victimsChanged := conditions.NewPodWriter(cluster, log), l.current.subscribe()
+	wg.Go(func() { victims.Run(ctx, l.current.latest, victimsChanged) })
+	follow(conditions.NewNodeWriter(cluster, w.repair, log).Write)
+	follow(events.NewUnlistedClaims(cluster, reporter.Record, log).Write)
 	if w.remedies.IsOn() {
-		controller := remedy.NewController(w.remedies, cluster, remedy.Agent{Node: w.node, Latest: l.verdicts, Tell: reporter.Tell, Log: log})
-		follow(func(ctx context.Context, snapshot *model.Snapshot) time.Time {
-			victims.Write(ctx, snapshot) // before an eviction ends them
+		agent := remedy.Agent{Node: cluster.NodeName, Latest: l.verdicts, Record: reporter.Record, Log: log}
+		controller := remedy.NewController(w.remedies, remedy.APIServer{Watcher: cluster}, agent)
+		follow(func(ctx context.Context, _ *model.Snapshot) time.Time {
+			victims.Flush(ctx)
 			return controller.Step(ctx)
 		})
 	}
 
-	// The victims' condition races with their end, so no Event goes before it.
-	afterVictims := func() *model.Snapshot {
-		saved := l.saved.latest()
-		victims.Write(ctx, l.current.latest())
-		return saved
+	// Events report only what the journal holds, so that a restart repeats none.
+	saved := func() *model.Snapshot {
+		snapshot := l.saved.latest()
+		victims.Flush(ctx)
+		return snapshot
 	}
-	changed := l.saved.subscribe()
-	wg.Go(func() { reporter.Run(ctx, afterVictims, changed) })
+	savedChanged := l.saved.subscribe()
+	wg.Go(func() { reporter.Run(ctx, saved, savedChanged) })
 }
 
 func (l *loop) verdicts() (*model.Snapshot, func(model.Query) model.Verdict) {

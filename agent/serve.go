@@ -10,7 +10,7 @@ import (
 	"net/http"
 	"time"
 
-	"github.com/gpuwitness/gpuwitness/agent/internal/kube"
+	"github.com/gpuwitness/gpuwitness/agent/internal/events"
 	"github.com/gpuwitness/gpuwitness/agent/internal/metrics"
 	"github.com/gpuwitness/gpuwitness/agent/internal/probetracker"
 	"github.com/gpuwitness/gpuwitness/agent/internal/server"
@@ -18,7 +18,7 @@ import (
 )
 
 // newServer ties the routes to the rest of the agent. There may be no reporter.
-func newServer(config Config, l *loop, probes *probetracker.Tracker, reporter *kube.Reporter) *server.Server {
+func newServer(config Config, l *loop, probes *probetracker.Tracker, reporter *events.Reporter) *server.Server {
 	exporter := metrics.New(config.NodeName, config.MetricsPodLabels, func() metrics.State {
 		state := metrics.State{Snapshot: l.Snapshot(), DroppedRecords: l.position().Lost}
 		state.Queued, state.QueueCapacity = len(l.queue), cap(l.queue)

@@ -9,6 +9,7 @@ import (
 
 	"github.com/gpuwitness/gpuwitness/agent/internal/kube"
 	"github.com/gpuwitness/gpuwitness/agent/internal/probetracker"
+	"github.com/gpuwitness/gpuwitness/agent/internal/watch"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 	"github.com/gpuwitness/gpuwitness/internal/plain"
 	"github.com/gpuwitness/gpuwitness/internal/source/kmsg"
@@ -60,7 +61,7 @@ type sources struct {
 	pids      *pidCache
 }
 
-func newSources(config Config, cluster *kube.Client, position model.LogPosition, past kmsg.Past) sources {
+func newSources(config Config, cluster *watch.Watcher, position model.LogPosition, past kmsg.Past) sources {
 	kernelLog := kmsg.New(config.Kmsg, position, past, new(xid.Parser))
 	kubelet := podresources.NewKubelet(config.PodResourcesDir, config.DevicePluginsDir)
 	var beforeLog []model.SourceName
@@ -95,7 +96,7 @@ func offBy(flag, value string) string {
 	return ""
 }
 
-func whyNoCluster(config Config, cluster *kube.Client) string {
+func whyNoCluster(config Config, cluster *watch.Watcher) string {
 	if cluster != nil {
 		return ""
 	}

@@ -1,14 +1,14 @@
-// Package kube is the agent's side of the API server: it watches this node and
-// its pods, writes Events and conditions, and makes the remedies' requests.
+// Package kube is the agent's client of the API server, and the retries that its users share.
 package kube
 
 import (
 	"errors"
 	"fmt"
-	"sync/atomic"
+	"time"
 
 	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/serializer"
 	utilnet "k8s.io/apimachinery/pkg/util/net"
@@ -21,20 +21,21 @@ import (
 // ErrNoCluster says that there is neither a kubeconfig nor a service account.
 var ErrNoCluster = errors.New("not in a cluster, and no --kubeconfig")
 
-// A Client speaks for one node. It has a scheme of its own, because any of
-// client-go's typed clients links in every API group.
-type Client struct {
-	node      string
-	nodeUID   atomic.Pointer[string]
-	namespace string // of its Leases
-	host      string
-	rest      *rest.RESTClient
-	seen      mirror
+const (
+	// WriteTimeout bounds one write.
+	WriteTimeout = 10 * time.Second
+	// MaxMessage is the most bytes that the API server accepts in an Event's message.
+	// Conditions keep to it too.
+	MaxMessage = 1024
+)
 
-	grants *grantBook
-	// claimVersion is the index in claimVersions that answered last. Only the
-	// goroutine that reads claims uses it.
-	claimVersion int
+// A Client makes the requests of one node's agent. It has a scheme of its own, because
+// any of client-go's typed clients links in every API group.
+type Client struct {
+	NodeName  string
+	Namespace string // the agent's own
+	Host      string
+	REST      *rest.RESTClient
 }
 
 // NewClient uses a kubeconfig, or with none, the pod's service account.
@@ -52,18 +53,18 @@ func NewClient(node, kubeconfig string) (*Client, error) {
 	config.AcceptContentTypes = runtime.ContentTypeProtobuf + "," + runtime.ContentTypeJSON
 	config.ContentType = runtime.ContentTypeJSON
 	config.UserAgent = "gpuwitness/" + version.Version
-	config.QPS = -1 // the Reporter paces its own writes
+	config.QPS = -1 // each writer paces itself
 	config.WarningHandler = rest.NoWarnings{}
 	client, err := rest.RESTClientFor(config)
 	if err != nil {
 		return nil, fmt.Errorf("the API server's credentials are unusable: %w", err)
 	}
-	return &Client{node: node, namespace: ownNamespace(kubeconfig), host: config.Host, rest: client, grants: newGrantBook()}, nil
+	return &Client{NodeName: node, Namespace: ownNamespace(kubeconfig), Host: config.Host, REST: client}, nil
 }
 
 // Close drops the connections that are left, once nothing uses the Client.
 func (c *Client) Close() {
-	utilnet.CloseIdleConnectionsFor(c.rest.Client.Transport)
+	utilnet.CloseIdleConnectionsFor(c.REST.Client.Transport)
 }
 
 func loadConfig(kubeconfig string) (*rest.Config, error) {
@@ -83,4 +84,14 @@ func loadConfig(kubeconfig string) (*rest.Config, error) {
 		return nil, fmt.Errorf("the pod's service account is unusable (%w): mount its token, or use --kube=off", err)
 	}
 	return config, nil
+}
+
+// ownNamespace returns the namespace of the kubeconfig's context, or else the pod's.
+func ownNamespace(kubeconfig string) string {
+	loader := &clientcmd.ClientConfigLoadingRules{ExplicitPath: kubeconfig}
+	namespace, _, err := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(loader, &clientcmd.ConfigOverrides{}).Namespace()
+	if err != nil {
+		return metav1.NamespaceDefault
+	}
+	return namespace
 }

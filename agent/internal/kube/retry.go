@@ -1,11 +1,20 @@
 package kube
 
 import (
-	"context"
 	"time"
 
+	"golang.org/x/time/rate"
+	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/util/wait"
+)
+
+const (
+	// MaxBackoff is the longest that anything waits to be tried again, whatever the API server asks.
+	MaxBackoff = 5 * time.Minute
+	// A writer of many objects makes WriteBurst writes at once, and then one each WritePeriod.
+	WriteBurst  = 30
+	WritePeriod = 200 * time.Millisecond
 )
 
 // A Retry spaces out the attempts at one write. The zero Retry is due at once.
@@ -17,52 +26,27 @@ type Retry struct {
 // Failed doubles the wait up to longest, or makes it as long as the API server asks.
 func (r *Retry) Failed(err error, longest time.Duration) {
 	delay := wait.Jitter(min(time.Second<<min(r.Failures, 10), longest)/2, 1)
-	if asked, ok := askedDelay(err); ok {
+	if asked, ok := RetryAfter(err); ok {
 		delay = max(delay, asked)
 	}
 	r.Failures, r.NotBefore = r.Failures+1, time.Now().Add(delay)
 }
 
-// askedDelay returns the wait that a refusal names, bounded and with jitter.
-func askedDelay(err error) (time.Duration, bool) {
+// RetryAfter returns the wait that a refusal names, bounded and with jitter.
+func RetryAfter(err error) (time.Duration, bool) {
 	seconds, ok := apierrors.SuggestsClientDelay(err)
-	return wait.Jitter(min(time.Duration(seconds)*time.Second, longestHold), 0.2), ok
+	return wait.Jitter(min(time.Duration(seconds)*time.Second, MaxBackoff), 0.2), ok
 }
 
 // IsDue reports whether the next attempt may be made.
 func (r *Retry) IsDue() bool { return !time.Now().Before(r.NotBefore) }
 
-// Reconcile runs pass after each change, and at the time that it returns unless
-// that is zero, until ctx ends.
-func Reconcile(ctx context.Context, changed <-chan struct{}, pass func(context.Context) time.Time) {
-	repeat(ctx, changed, nil, pass)
+// IsPermanent reports whether a write failed for good: the object or its namespace is
+// going or gone, or the request itself is invalid.
+func IsPermanent(err error) bool {
+	return apierrors.IsNotFound(err) || apierrors.IsInvalid(err) || apierrors.IsBadRequest(err) ||
+		apierrors.HasStatusCause(err, corev1.NamespaceTerminatingCause)
 }
 
-// repeat is Reconcile with a second reason to run, which may be nil.
-func repeat(ctx context.Context, changed, also <-chan struct{}, pass func(context.Context) time.Time) {
-	for ctx.Err() == nil {
-		var due <-chan time.Time
-		if next := pass(ctx); !next.IsZero() {
-			due = time.After(time.Until(next))
-		}
-		rested := time.Now().Add(passPause)
-		select {
-		case <-ctx.Done():
-		case <-changed:
-		case <-also:
-		case <-due:
-		}
-		select {
-		case <-ctx.Done():
-		case <-time.After(time.Until(rested)):
-		}
-	}
-}
-
-// Sooner returns the earlier of two times, where zero means never.
-func Sooner(a, b time.Time) time.Time {
-	if a.IsZero() || !b.IsZero() && b.Before(a) {
-		return b
-	}
-	return a
-}
+// NewWriteLimiter returns a limiter with WriteBurst and WritePeriod.
+func NewWriteLimiter() *rate.Limiter { return rate.NewLimiter(rate.Every(WritePeriod), WriteBurst) }

@@ -18,8 +18,8 @@ import (
 const (
 	slotLabel  = "gpuwitness.io/remedy-slot"
 	slotPrefix = "gpuwitness-remedy-"
-	// untaintedMark is on the slot of a node that evicts without a taint.
-	untaintedMark = "gpuwitness.io/evicts-untainted"
+	// untaintedAnnotation is on the slot of a node that evicts without a taint.
+	untaintedAnnotation = "gpuwitness.io/evicts-untainted"
 	// slotGrace is how long a slot is safe with nothing on its node to show for it.
 	// A holder writes its slot before each step, and stepTimeout is far shorter.
 	slotGrace = time.Minute
@@ -35,8 +35,8 @@ type budget struct {
 	firstSeen map[string]time.Time
 }
 
-// A survey is the budget as it was read.
-type survey struct {
+// A slotSearch is what findSlot learned of the budget.
+type slotSearch struct {
 	// slot is this node's own, or else one that it may take, or else nil.
 	slot   *coordinationv1.Lease
 	isOwn  bool
@@ -58,7 +58,7 @@ func holderOf(lease coordinationv1.Lease) string {
 func (b *budget) read(ctx context.Context) ([]coordinationv1.Lease, error) {
 	leases, err := b.cluster.Leases(ctx, slotLabel)
 	if err != nil {
-		return nil, unusable(err)
+		return nil, budgetUnusable(err)
 	}
 	now, firstSeen := time.Now(), map[string]time.Time{}
 	for _, lease := range leases {
@@ -68,12 +68,12 @@ func (b *budget) read(ctx context.Context) ([]coordinationv1.Lease, error) {
 	return leases, nil
 }
 
-func unusable(err error) error {
+func budgetUnusable(err error) error {
 	return budgetError{fmt.Errorf("the fleet's budget cannot be used (%w). Check that deploy/remedies.yaml is applied", err)}
 }
 
-// survey returns an error unless it finds this node a slot.
-func (b *budget) survey(ctx context.Context) (s survey, err error) {
+// findSlot returns an error unless it finds this node a slot.
+func (b *budget) findSlot(ctx context.Context) (s slotSearch, err error) {
 	leases, err := b.read(ctx)
 	if err != nil {
 		return s, err
@@ -92,7 +92,7 @@ func (b *budget) survey(ctx context.Context) (s survey, err error) {
 		}
 		if !s.isOwn {
 			if isFree, err := b.isAbandoned(ctx, lease); err != nil {
-				return s, unusable(err)
+				return s, budgetUnusable(err)
 			} else if isFree {
 				continue
 			}
@@ -103,7 +103,8 @@ func (b *budget) survey(ctx context.Context) (s survey, err error) {
 	case s.isOwn:
 		return s, nil
 	case len(taken) >= b.size: // slots left from a larger budget count too
-		return s, budgetError{fmt.Errorf("the fleet's budget of %d is used up%s. Repair a node that is under remedy, or raise --remedy-budget", b.size, byWhom(s.others))}
+		return s, budgetError{fmt.Errorf("the fleet's budget of %d is used up%s. Repair a node that is under remedy, or raise --remedy-budget",
+			b.size, heldBy(s.others))}
 	}
 	// All racers go for the same slot, so that the losers count again.
 	for i := 0; s.slot == nil; i++ {
@@ -116,7 +117,7 @@ func (b *budget) survey(ctx context.Context) (s survey, err error) {
 	return s, nil
 }
 
-func byWhom(nodes []string) string {
+func heldBy(nodes []string) string {
 	const mostNamed = 3
 	switch {
 	case len(nodes) == 0:
@@ -142,26 +143,28 @@ func (b *budget) isAbandoned(ctx context.Context, lease coordinationv1.Lease) (b
 	case err != nil:
 		return false, err
 	}
-	isUnderRemedy := kube.IsTainted(node) || evictsUntainted(lease) && kube.HasCondition(node, api.NodeGPUProblem)
+	isUnderRemedy := hasTaint(node) || evictsUntainted(lease) && hasCondition(node, api.NodeGPUProblem)
 	return isOld && !isUnderRemedy, nil
 }
 
-func evictsUntainted(lease coordinationv1.Lease) bool { return lease.Annotations[untaintedMark] != "" }
+func evictsUntainted(lease coordinationv1.Lease) bool {
+	return lease.Annotations[untaintedAnnotation] != ""
+}
 
-// take writes the slot that a survey found. It fails if another agent was quicker.
-func (b *budget) take(ctx context.Context, s survey, isUntainted bool) error {
+// take writes the slot that findSlot found. It fails if another agent was quicker.
+func (b *budget) take(ctx context.Context, s slotSearch, isUntainted bool) error {
 	lease, now := *s.slot.DeepCopy(), metav1.NowMicro()
 	if !s.isOwn {
 		lease.Spec = coordinationv1.LeaseSpec{HolderIdentity: &b.node, AcquireTime: &now}
 	}
 	lease.Spec.RenewTime = &now
-	delete(lease.Annotations, untaintedMark)
+	delete(lease.Annotations, untaintedAnnotation)
 	if isUntainted {
-		metav1.SetMetaDataAnnotation(&lease.ObjectMeta, untaintedMark, "true")
+		metav1.SetMetaDataAnnotation(&lease.ObjectMeta, untaintedAnnotation, "true")
 	}
 	err := b.cluster.PutLease(ctx, lease)
 	if err != nil && !isRace(err) {
-		return unusable(err)
+		return budgetUnusable(err)
 	}
 	return err
 }

@@ -12,7 +12,9 @@ import (
 	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
 
+	"github.com/gpuwitness/gpuwitness/agent/internal/events"
 	"github.com/gpuwitness/gpuwitness/agent/internal/kube"
+	"github.com/gpuwitness/gpuwitness/agent/internal/watch"
 	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
@@ -21,20 +23,20 @@ const (
 	stepTimeout  = 20 * time.Second
 	stepPause    = 200 * time.Millisecond
 	longestRetry = time.Minute
-	// quietRaces is how many conflicts in a row are no news.
+	// quietRaces is how many conflicts in a row pass without an Event.
 	quietRaces = 3
-	// retellPeriod keeps the Event of a lasting refusal from expiring.
-	retellPeriod = 30 * time.Minute
+	// renewPeriod keeps the Event of a lasting refusal from expiring.
+	renewPeriod = 30 * time.Minute
 )
 
-// A Cluster is the API server, as a *kube.Client presents it.
+// A Cluster is the API server, as far as remedies use it.
 type Cluster interface {
 	Node() *corev1.Node
-	Pods() map[string]kube.Pod
+	Pods() map[string]watch.Pod
 	GetNode(ctx context.Context, name string) (*corev1.Node, error)
 	AnyNode(ctx context.Context, willDo func(*corev1.Node) bool) (bool, error)
 	SetTaint(ctx context.Context, node *corev1.Node, isWanted bool) error
-	Evict(ctx context.Context, pod kube.Pod) error
+	Evict(ctx context.Context, pod watch.Pod) error
 	Leases(ctx context.Context, label string) ([]coordinationv1.Lease, error)
 	PutLease(ctx context.Context, lease coordinationv1.Lease) error
 	DeleteLease(ctx context.Context, lease coordinationv1.Lease) error
@@ -45,7 +47,7 @@ type Agent struct {
 	Node string
 	// Latest returns the latest snapshot, and its verdicts.
 	Latest func() (*model.Snapshot, func(model.Query) model.Verdict)
-	Tell   func(kube.Remark)
+	Record func(events.Event)
 	Log    *slog.Logger
 }
 
@@ -67,9 +69,9 @@ type Controller struct {
 	withheldAt map[string]time.Time // by GPU
 	replacedAt map[string]time.Time // by owner
 	evicted    map[string]bool      // by UID, until the watch agrees
-	toldAt     map[refusalKey]time.Time
-	// pretendsTaint is, in a dry run, whether the node would have the taint by now.
-	pretendsTaint model.Optional[bool]
+	recordedAt map[refusalKey]time.Time
+	// dryRunTaint is, in a dry run, whether the node would have the taint by now.
+	dryRunTaint model.Optional[bool]
 }
 
 type refusalKey struct{ uid, why string }
@@ -91,8 +93,8 @@ func (c *Controller) Step(ctx context.Context) time.Time {
 		return time.Time{}
 	}
 	p := decide(c.config, f)
-	c.tellRefusals(p.refusals)
-	if !f.budgetShut { // or else steps are missing that will be back
+	c.recordRefusals(p.refusals)
+	if !f.noBudget { // or else steps are missing that will be back
 		maps.DeleteFunc(c.retries, func(key string, _ *kube.Retry) bool { return !p.has(key) })
 	}
 	i := slices.IndexFunc(p.steps, func(s step) bool { return c.retries[s.key()] == nil || c.retries[s.key()].IsDue() })
@@ -117,7 +119,7 @@ func (p plan) has(key string) bool {
 // observe gathers the facts, and notes since when each has held.
 func (c *Controller) observe() (*corev1.Node, facts) {
 	f := facts{
-		mayHoldSlot: c.mayHoldSlot, budgetShut: !c.budgetRetry.IsDue(),
+		mayHoldSlot: c.mayHoldSlot, noBudget: !c.budgetRetry.IsDue(),
 		withheldFor: map[string]time.Duration{}, replacedAgo: map[string]time.Duration{},
 	}
 	f.snapshot, f.judge = c.agent.Latest()
@@ -125,11 +127,11 @@ func (c *Controller) observe() (*corev1.Node, facts) {
 
 	f.pods = c.cluster.Pods()
 	maps.DeleteFunc(c.evicted, func(uid string, _ bool) bool { return f.pods[uid].UID == "" })
-	maps.DeleteFunc(f.pods, func(uid string, _ kube.Pod) bool { return c.evicted[uid] })
+	maps.DeleteFunc(f.pods, func(uid string, _ watch.Pod) bool { return c.evicted[uid] })
 
-	isTainted := node != nil && kube.IsTainted(node)
-	if c.pretendsTaint.Known {
-		isTainted = c.pretendsTaint.Value
+	isTainted := node != nil && hasTaint(node)
+	if c.dryRunTaint.Known {
+		isTainted = c.dryRunTaint.Value
 	}
 	if isTainted {
 		c.taintedAt = kube.Sooner(c.taintedAt, now)
@@ -162,10 +164,10 @@ func (c *Controller) attempt(ctx context.Context, s step, f facts) {
 	if !isBudget && (s.verb == taint || s.verb == evict) {
 		c.budgetRetry = kube.Retry{}
 	}
-	if err == nil || errors.Is(err, errMoot) || ctx.Err() != nil {
+	if err == nil || errors.Is(err, errNotNeeded) || ctx.Err() != nil {
 		delete(c.retries, s.key())
 		if err == nil {
-			c.tellDone(s)
+			c.recordDone(s)
 		}
 		return
 	}
@@ -178,50 +180,53 @@ func (c *Controller) attempt(ctx context.Context, s step, f facts) {
 	}
 	retry.Failed(err, longestRetry)
 	if !isRace(err) || retry.Failures > quietRaces {
-		c.tellFailed(s, err, retry.Failures)
+		c.recordFailed(s, err, retry.Failures)
 	}
 }
 
-func (c *Controller) tellRefusals(refusals []refusal) {
-	toldAt := map[refusalKey]time.Time{}
+func (c *Controller) recordRefusals(refusals []refusal) {
+	recordedAt := map[refusalKey]time.Time{}
 	for _, r := range refusals {
 		key := refusalKey{r.pod.UID, r.why}
-		last, wasTold := c.toldAt[key]
-		if toldAt[key] = last; !wasTold || time.Since(last) > retellPeriod {
-			toldAt[key] = time.Now()
-			c.tell(!wasTold, kube.Remark{Subject: r.pod.UID + r.why, Pod: r.pod, Reason: api.ReasonRemedyRefused, Message: fmt.Sprintf("Did not evict pod %s. %s", r.pod, r.why)})
+		last, wasRecorded := c.recordedAt[key]
+		if recordedAt[key] = last; !wasRecorded || time.Since(last) > renewPeriod {
+			recordedAt[key] = time.Now()
+			c.record(!wasRecorded, events.Event{
+				Subject: r.pod.UID + r.why, Pod: r.pod, Reason: api.ReasonRemedyRefused,
+				Message: fmt.Sprintf("Did not evict pod %s. %s", r.pod, r.why),
+			})
 		}
 	}
-	c.toldAt = toldAt
+	c.recordedAt = recordedAt
 }
 
-func (c *Controller) tellDone(s step) {
-	remark := kube.Remark{Subject: fmt.Sprint(s.key(), time.Now().UnixNano()), Pod: s.pod}
+func (c *Controller) recordDone(s step) {
+	event := events.Event{Subject: fmt.Sprint(s.key(), time.Now().UnixNano()), Pod: s.pod}
 	switch s.verb {
 	case release:
 		return
 	case taint:
-		remark.Reason = api.ReasonTainted
-		remark.Message = fmt.Sprintf("Tainted node %s with %s:NoSchedule, until it has no failed GPU. %s", c.agent.Node, api.TaintGPUFailed, s.why)
+		event.Reason = api.ReasonTainted
+		event.Message = fmt.Sprintf("Tainted node %s with %s:NoSchedule, until it has no failed GPU. %s", c.agent.Node, api.TaintGPUFailed, s.why)
 	case untaint:
-		remark.Reason = api.ReasonUntainted
-		remark.Message = fmt.Sprintf("Lifted the taint %s from node %s, which has no failed GPU now.", api.TaintGPUFailed, c.agent.Node)
+		event.Reason = api.ReasonUntainted
+		event.Message = fmt.Sprintf("Lifted the taint %s from node %s, which has no failed GPU now.", api.TaintGPUFailed, c.agent.Node)
 	case evict, replace:
-		remark.Reason = api.ReasonEvicted
-		remark.Message = fmt.Sprintf("Evicted pod %s from node %s. %s", s.pod, c.agent.Node, s.why)
+		event.Reason = api.ReasonEvicted
+		event.Message = fmt.Sprintf("Evicted pod %s from node %s. %s", s.pod, c.agent.Node, s.why)
 	}
 	if c.config.DryRun {
-		remark.Reason, remark.Message = api.ReasonRemedyDryRun, fmt.Sprintf("Would %s. %s", c.describe(s), s.why)
+		event.Reason, event.Message = api.ReasonRemedyDryRun, fmt.Sprintf("Would %s. %s", c.describe(s), s.why)
 	}
-	c.tell(true, remark)
+	c.record(true, event)
 }
 
-func (c *Controller) tellFailed(s step, err error, failures int) {
+func (c *Controller) recordFailed(s step, err error, failures int) {
 	why := err.Error()
-	if words, ok := kube.DisruptionBudgetRefusal(err); ok {
+	if words, ok := disruptionBudgetRefusal(err); ok {
 		why = "a PodDisruptionBudget forbids it (" + words + ")"
 	}
-	c.tell(failures == 1, kube.Remark{
+	c.record(failures == 1, events.Event{
 		Subject: s.key(), Pod: s.pod, Reason: api.ReasonRemedyRefused,
 		Message: fmt.Sprintf("Did not %s: %s. The agent keeps trying.", c.describe(s), why),
 	})
@@ -240,13 +245,13 @@ func (c *Controller) describe(s step) string {
 	}
 }
 
-func (c *Controller) tell(isNews bool, remark kube.Remark) {
-	remark.Subject += c.began.String() // counts start again, so the Events must too
+func (c *Controller) record(isFirst bool, event events.Event) {
+	event.Subject += c.began.String() // counts start again, so the Events must too
 	if c.config.DryRun {
-		remark.Message = "Dry run: " + remark.Message
+		event.Message = "Dry run: " + event.Message
 	}
-	if isNews {
-		c.agent.Log.Warn("remedy", "reason", remark.Reason, "detail", remark.Message)
+	if isFirst {
+		c.agent.Log.Warn("remedy", "reason", event.Reason, "detail", event.Message)
 	}
-	c.agent.Tell(remark)
+	c.agent.Record(event)
 }

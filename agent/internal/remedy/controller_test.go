@@ -166,7 +166,7 @@ func TestADryRunWritesNothingAndSaysEachStepOnce(t *testing.T) {
 		for _, words := range []string{"Dry run: Would taint node n0", "Would evict pod team/a", "Would lift the taint"} {
 			f.want(words, f.told(api.ReasonRemedyDryRun, words), 1)
 		}
-		f.locked(func() { f.want("Events", len(f.remarks), 3) })
+		f.locked(func() { f.want("Events", len(f.events), 3) })
 	})
 }
 
@@ -187,7 +187,7 @@ func TestOnlyANodeThatCanTakeTheSamePodsCountsAsSchedulable(t *testing.T) {
 	} {
 		other := &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: name}, Spec: test.spec}
 		other.Status.Conditions = []corev1.NodeCondition{{Type: corev1.NodeReady, Status: test.ready}}
-		if got := canStandIn(other, self); got != test.want {
+		if got := canTakePods(other, self); got != test.want {
 			t.Errorf("%s: got %t", name, got)
 		}
 	}

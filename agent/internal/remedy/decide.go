@@ -7,7 +7,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/gpuwitness/gpuwitness/agent/internal/kube"
+	"github.com/gpuwitness/gpuwitness/agent/internal/watch"
 	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 	"github.com/gpuwitness/gpuwitness/internal/plain"
@@ -27,7 +27,7 @@ const (
 type facts struct {
 	snapshot *model.Snapshot
 	judge    func(model.Query) model.Verdict
-	pods     map[string]kube.Pod // by UID
+	pods     map[string]watch.Pod // by UID
 
 	taintedFor  model.Optional[time.Duration]
 	withheldFor map[string]time.Duration // by the ID of a failed GPU
@@ -35,7 +35,7 @@ type facts struct {
 	replacedAgo map[string]time.Duration
 
 	mayHoldSlot bool // of the budget
-	budgetShut  bool // it was just found full, or unreadable
+	noBudget    bool // it was just found full, or unreadable
 }
 
 type verb string
@@ -51,7 +51,7 @@ const (
 // A step is one thing to do. Of the verbs, taint and evict need a slot of the budget.
 type step struct {
 	verb verb
-	pod  kube.Pod
+	pod  watch.Pod
 	why  string
 }
 
@@ -59,7 +59,7 @@ func (s step) key() string { return string(s.verb) + s.pod.UID }
 
 // A refusal is a pod that stays where it is, and why.
 type refusal struct {
-	pod kube.Pod
+	pod watch.Pod
 	why string
 }
 
@@ -75,7 +75,7 @@ func decide(config Config, f facts) (p plan) {
 	}
 	switch failed := f.snapshot.FailedGPUs(); {
 	case len(failed) > 0:
-		if config.Taint && !f.taintedFor.Known && !f.budgetShut {
+		if config.Taint && !f.taintedFor.Known && !f.noBudget {
 			p.steps = append(p.steps, step{verb: taint, why: model.ExplainFailures(failed)})
 		}
 	case !f.snapshot.RulesOutFailure():
@@ -93,14 +93,14 @@ func decide(config Config, f facts) (p plan) {
 		case len(f.failedGPUsOf(pod)) > 0:
 			p.considerHolder(config, f, pod)
 		case pod.OnFault == api.OnFaultEvict && !f.mayHoldFailedGPU(pod):
-			p.considerVolunteer(f, pod)
+			p.considerOptedIn(f, pod)
 		}
 	}
 	return p
 }
 
-// considerHolder evicts a failed GPU's holder only if no pod like it can follow it there.
-func (p *plan) considerHolder(config Config, f facts, pod kube.Pod) {
+// considerHolder evicts a failed GPU's holder only if its replacement cannot get the same GPU.
+func (p *plan) considerHolder(config Config, f facts, pod watch.Pod) {
 	gpus := f.failedGPUsOf(pod)
 	refuse := func(why string) {
 		p.refusals = append(p.refusals, refusal{pod, fmt.Sprintf("It holds %s, which has failed, but %s", gpus[0].Name(), why)})
@@ -108,26 +108,32 @@ func (p *plan) considerHolder(config Config, f facts, pod kube.Pod) {
 	withheldFor, isWithheld := f.allWithheldFor(gpus)
 	// A fraction is cut from a GPU that the plugin handed out long ago, and cannot take back.
 	isWithheld = isWithheld && !pod.IsFractional
+	keptOffByPlugin := isWithheld && withheldFor >= withheldLag
+	keptOffByTaint := f.taintedFor.Known && f.taintedFor.Value >= taintLag && !pod.PassesTaint
+	awaitsTaint := (f.taintedFor.Known || config.Taint) && !pod.PassesTaint
 	switch {
 	case whyExempt(pod) != "":
 		refuse(whyExempt(pod))
-	case isWithheld && withheldFor >= withheldLag, f.taintedFor.Known && f.taintedFor.Value >= taintLag && !pod.PassesTaint:
-		if !f.budgetShut {
+	case keptOffByPlugin, keptOffByTaint:
+		if !f.noBudget {
 			p.steps = append(p.steps, step{evict, pod, model.ExplainFailures(gpus)})
 		}
-	case isWithheld, (f.taintedFor.Known || config.Taint) && !pod.PassesTaint:
+	case isWithheld, awaitsTaint:
 		// It is a matter of seconds, or else the taint's refusal says why not.
 	case pod.IsFractional && !pod.PassesTaint:
-		refuse("its scheduler shares that GPU out whatever the device plugin says, so its replacement could get the same one. With --remedy=taint,evict the agent would keep it off this node.")
+		refuse("its scheduler shares that GPU out whatever the device plugin says, so its replacement could get the same one. " +
+			"With --remedy=taint,evict the agent would keep it off this node.")
 	case pod.PassesTaint:
-		refuse("it tolerates the taint " + api.TaintGPUFailed + " or names its node, and the GPU is not known to be withheld, so its replacement could get the same one.")
+		refuse("it tolerates the taint " + api.TaintGPUFailed + " or names its node, " +
+			"and the GPU is not known to be withheld, so its replacement could get the same one.")
 	default:
-		refuse("the GPU is not known to be withheld, so its replacement could get the same one. With --remedy=taint,evict the agent would keep it off this node.")
+		refuse("the GPU is not known to be withheld, so its replacement could get the same one. " +
+			"With --remedy=taint,evict the agent would keep it off this node.")
 	}
 }
 
-// considerVolunteer does for a pod on healthy GPUs what a liveness probe would.
-func (p *plan) considerVolunteer(f facts, pod kube.Pod) {
+// considerOptedIn does for a pod on healthy GPUs what a liveness probe would.
+func (p *plan) considerOptedIn(f facts, pod watch.Pod) {
 	fault, isHit := f.faultOf(pod)
 	ago, wasReplaced := f.replacedAgo[ownerKey(pod)]
 	switch {
@@ -144,7 +150,7 @@ func (p *plan) considerVolunteer(f facts, pod kube.Pod) {
 }
 
 // whyExempt says why a pod is never evicted, if it is not.
-func whyExempt(pod kube.Pod) string {
+func whyExempt(pod watch.Pod) string {
 	switch {
 	case pod.OnFault == api.OnFaultIgnore:
 		return "it has " + api.AnnotationOnFault + ": ignore."
@@ -162,16 +168,18 @@ func whyExempt(pod kube.Pod) string {
 }
 
 // ownerKey is the same for a pod and those that replace it.
-func ownerKey(pod kube.Pod) string { return pod.Namespace + "/" + cmp.Or(pod.Owner.String(), pod.Name) }
+func ownerKey(pod watch.Pod) string {
+	return pod.Namespace + "/" + cmp.Or(pod.Owner.String(), pod.Name)
+}
 
-func (f facts) failedGPUsOf(pod kube.Pod) []model.GPU {
+func (f facts) failedGPUsOf(pod watch.Pod) []model.GPU {
 	return slices.DeleteFunc(f.snapshot.FailedGPUs(), func(gpu model.GPU) bool {
 		return !slices.ContainsFunc(gpu.Holders, func(holder model.Holder) bool { return holder.UID == pod.UID })
 	})
 }
 
 // mayHoldFailedGPU reports whether a holder whose UID is not known yet has the pod's name.
-func (f facts) mayHoldFailedGPU(pod kube.Pod) bool {
+func (f facts) mayHoldFailedGPU(pod watch.Pod) bool {
 	return slices.ContainsFunc(f.snapshot.FailedGPUs(), func(gpu model.GPU) bool {
 		return slices.ContainsFunc(gpu.Holders, func(holder model.Holder) bool {
 			return holder.UID == "" && holder.Namespace == pod.Namespace && holder.Pod == pod.Name
@@ -192,7 +200,7 @@ func (f facts) allWithheldFor(gpus []model.GPU) (shortest time.Duration, ok bool
 }
 
 // faultOf asks for each container, since a question about the whole pod goes by its newest run.
-func (f facts) faultOf(pod kube.Pod) (reason string, isHit bool) {
+func (f facts) faultOf(pod watch.Pod) (reason string, isHit bool) {
 	for _, container := range pod.Containers {
 		who := model.ContainerRef{Namespace: pod.Namespace, Pod: pod.Name, UID: pod.UID, Container: container}
 		if verdict := f.judge(model.Query{Check: model.Liveness, Who: who, RealOnly: true}); verdict.Outcome == model.Fail {

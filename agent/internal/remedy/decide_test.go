@@ -5,7 +5,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/gpuwitness/gpuwitness/agent/internal/kube"
+	"github.com/gpuwitness/gpuwitness/agent/internal/watch"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
@@ -15,8 +15,8 @@ var (
 	onlyEvict = Config{Evict: true, Budget: 1}
 )
 
-func deploymentPod(name string) kube.Pod {
-	return kube.Pod{Namespace: "team", Name: name, UID: name, Containers: []string{"sidecar", "main"}, Owner: model.Owner{Kind: "ReplicaSet", Deployment: "chat"}}
+func deploymentPod(name string) watch.Pod {
+	return watch.Pod{Namespace: "team", Name: name, UID: name, Containers: []string{"sidecar", "main"}, Owner: model.Owner{Kind: "ReplicaSet", Deployment: "chat"}}
 }
 
 // twoGPUs is a node where pod a holds a GPU in this state, and pod b a healthy one.
@@ -46,7 +46,7 @@ func failsFor(uids string, isDrill bool) func(model.Query) model.Verdict {
 
 func TestDecisions(t *testing.T) {
 	type edits = []func(*facts)
-	pod := func(change func(*kube.Pod)) func(*facts) {
+	pod := func(change func(*watch.Pod)) func(*facts) {
 		return func(f *facts) {
 			a := f.pods["a"]
 			change(&a)
@@ -60,7 +60,7 @@ func TestDecisions(t *testing.T) {
 			}
 		}
 	}
-	onFault := func(value string) func(*facts) { return pod(func(p *kube.Pod) { p.OnFault = value }) }
+	onFault := func(value string) func(*facts) { return pod(func(p *watch.Pod) { p.OnFault = value }) }
 	var (
 		failed    = func(f *facts) { f.snapshot.GPUs[0].State = model.Failed }
 		draining  = func(f *facts) { f.snapshot.GPUs[0].State = model.Draining }
@@ -72,18 +72,18 @@ func TestDecisions(t *testing.T) {
 		justTainted  = func(f *facts) { f.taintedFor = model.Some(time.Duration(0)) }
 		withheld     = func(f *facts) { f.withheldFor = map[string]time.Duration{"GPU-a": withheldLag} }
 		justWithheld = func(f *facts) { f.withheldFor = map[string]time.Duration{"GPU-a": 0} }
-		noBudget     = func(f *facts) { f.budgetShut = true }
+		noBudget     = func(f *facts) { f.noBudget = true }
 		hasSlot      = func(f *facts) { f.mayHoldSlot = true }
 		hit          = func(f *facts) { f.judge = failsFor("a", false) }
 		drilled      = func(f *facts) { f.judge = failsFor("a", true) }
 		justReplaced = func(f *facts) { f.replacedAgo = map[string]time.Duration{"team/Deployment/chat": time.Minute} }
 		optsIn       = onFault("evict")
-		tolerates    = pod(func(p *kube.Pod) { p.PassesTaint = true })
-		bare         = pod(func(p *kube.Pod) { p.Owner = model.Owner{} })
-		daemon       = pod(func(p *kube.Pod) { p.Owner = model.Owner{Kind: "DaemonSet"} })
-		static       = pod(func(p *kube.Pod) { p.IsStatic = true })
-		fractional   = pod(func(p *kube.Pod) { p.IsFractional = true })
-		ending       = pod(func(p *kube.Pod) { p.IsEnding = true })
+		tolerates    = pod(func(p *watch.Pod) { p.PassesTaint = true })
+		bare         = pod(func(p *watch.Pod) { p.Owner = model.Owner{} })
+		daemon       = pod(func(p *watch.Pod) { p.Owner = model.Owner{Kind: "DaemonSet"} })
+		static       = pod(func(p *watch.Pod) { p.IsStatic = true })
+		fractional   = pod(func(p *watch.Pod) { p.IsFractional = true })
+		ending       = pod(func(p *watch.Pod) { p.IsEnding = true })
 	)
 	for name, test := range map[string]struct {
 		config         Config
@@ -135,7 +135,7 @@ func TestDecisions(t *testing.T) {
 		"blind keeps the slot":  {both, edits{hasSlot, down("", model.KernelLog, model.NVML)}, "", ""},
 		"a taint is no failure": {both, edits{tainted, down(model.Starting, model.NVML), withheld}, "", ""},
 	} {
-		f := facts{snapshot: twoGPUs(model.Healthy), judge: failsFor("", false), pods: map[string]kube.Pod{"a": deploymentPod("a"), "b": deploymentPod("b")}}
+		f := facts{snapshot: twoGPUs(model.Healthy), judge: failsFor("", false), pods: map[string]watch.Pod{"a": deploymentPod("a"), "b": deploymentPod("b")}}
 		for _, edit := range test.edits {
 			edit(&f)
 		}

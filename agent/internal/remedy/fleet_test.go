@@ -19,7 +19,9 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 
+	"github.com/gpuwitness/gpuwitness/agent/internal/events"
 	"github.com/gpuwitness/gpuwitness/agent/internal/kube"
+	"github.com/gpuwitness/gpuwitness/agent/internal/watch"
 	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
@@ -40,7 +42,7 @@ type fleet struct {
 	evictError  error
 	requests    int
 	writes      []string
-	remarks     []kube.Remark
+	events      []events.Event
 	mostTainted int
 }
 
@@ -75,7 +77,7 @@ func (f *fleet) request() (done func()) {
 
 func (f *fleet) taintedLocked() (names []string) {
 	for _, name := range slices.Sorted(maps.Keys(f.nodes)) {
-		if kube.IsTainted(f.nodes[name]) {
+		if hasTaint(f.nodes[name]) {
 			names = append(names, name)
 		}
 	}
@@ -102,7 +104,7 @@ func (f *fleet) wrote(prefix string) (count int) {
 
 func (f *fleet) told(reason, words string) (count int) {
 	f.locked(func() {
-		count = len(slices.DeleteFunc(slices.Clone(f.remarks), func(r kube.Remark) bool { return r.Reason != reason || !strings.Contains(r.Message, words) }))
+		count = len(slices.DeleteFunc(slices.Clone(f.events), func(r events.Event) bool { return r.Reason != reason || !strings.Contains(r.Message, words) }))
 	})
 	return count
 }
@@ -113,16 +115,16 @@ type member struct {
 	name     string
 	snapshot *model.Snapshot
 	hit      string
-	pods     map[string]kube.Pod
+	pods     map[string]watch.Pod
 	changed  chan struct{}
 	stop     func()
 }
 
 func (f *fleet) start(name string, config Config, snapshot *model.Snapshot) *member {
-	m := &member{fleet: f, name: name, snapshot: snapshot, pods: map[string]kube.Pod{"a": deploymentPod("a"), "b": deploymentPod("b")}, changed: make(chan struct{}, 1)}
+	m := &member{fleet: f, name: name, snapshot: snapshot, pods: map[string]watch.Pod{"a": deploymentPod("a"), "b": deploymentPod("b")}, changed: make(chan struct{}, 1)}
 	controller := NewController(config, m, Agent{
 		Node: name, Log: slog.New(slog.DiscardHandler),
-		Tell: func(remark kube.Remark) { f.locked(func() { f.remarks = append(f.remarks, remark) }) },
+		Record: func(event events.Event) { f.locked(func() { f.events = append(f.events, event) }) },
 		Latest: func() (*model.Snapshot, func(model.Query) model.Verdict) {
 			f.mu.Lock()
 			defer f.mu.Unlock()
@@ -148,7 +150,7 @@ func (m *member) Node() *corev1.Node {
 	return m.nodes[m.name].DeepCopy()
 }
 
-func (m *member) Pods() map[string]kube.Pod {
+func (m *member) Pods() map[string]watch.Pod {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	return maps.Clone(m.pods)
@@ -177,7 +179,7 @@ func (m *member) SetTaint(_ context.Context, _ *corev1.Node, isWanted bool) erro
 	return nil
 }
 
-func (m *member) Evict(_ context.Context, pod kube.Pod) error {
+func (m *member) Evict(_ context.Context, pod watch.Pod) error {
 	defer m.request()()
 	if m.evictError == nil {
 		m.writes = append(m.writes, "evict "+m.name+" "+pod.Name)

@@ -1,0 +1,72 @@
+package events
+
+import (
+	"cmp"
+	"fmt"
+
+	"github.com/gpuwitness/gpuwitness/internal/api"
+	"github.com/gpuwitness/gpuwitness/internal/model"
+)
+
+// faultReasons leaves out the faults that have no number. GPUFailed speaks for those.
+var faultReasons = map[model.FaultKind]string{model.Xid: api.ReasonXid, model.SXid: api.ReasonSXid}
+
+func isSilent(incident *model.Incident) bool {
+	return !incident.Drill && (incident.Historic || incident.Action == model.NoAction)
+}
+
+// incidentEvents reports an incident on the node, and on the pod and workload
+// of each container that lost its work. Bystanders get none.
+func incidentEvents(node string, incident *model.Incident) []desiredEvent {
+	if isSilent(incident) {
+		return nil
+	}
+	if incident.Drill {
+		return drillEvents(node, incident)
+	}
+	var events []desiredEvent
+	add := func(on target, hit *model.Involvement, message string) {
+		about, cause := "", incident.Cause
+		if hit != nil {
+			about, cause = hit.UID+hit.Container, hit.Cause
+		}
+		tally := incident.TallyOf(cause.Signal)
+		events = append(events, desiredEvent{
+			subject: fmt.Sprint(incident.ID, cause.Signal, about), on: on, reason: faultReasons[cause.Kind], message: message,
+			count: max(tally.Count, 1), first: cmp.Or(tally.First, incident.First), last: cmp.Or(tally.Last, incident.Last),
+			incident: incident, hit: hit,
+		})
+	}
+	text := xidMessage{node: node, incident: incident}
+	if faultReasons[incident.Cause.Kind] != "" {
+		add(target{}, nil, text.forNode())
+	}
+	for i, hit := range incident.Containers {
+		isKnownPod := hit.UID != "" && hit.Pod != ""
+		if hit.Role == model.Bystander || !isKnownPod || faultReasons[hit.Cause.Kind] == "" {
+			continue
+		}
+		add(podTarget(hit.ContainerRef), &incident.Containers[i], text.forContainer(hit, "container "+hit.Container))
+		if owner := hit.Owner; owner.UID != "" {
+			add(target{owner.APIVersion, owner.Kind, hit.Namespace, owner.Name, owner.UID}, &incident.Containers[i],
+				text.forContainer(hit, "container "+hit.Container+" of pod "+hit.Pod))
+		}
+	}
+	return events
+}
+
+// drillEvents stays out of Flyte's grammar, so that nothing takes it for a fault.
+func drillEvents(node string, drill *model.Incident) []desiredEvent {
+	event := desiredEvent{subject: drill.ID, reason: api.ReasonDrill, count: 1, first: drill.First, last: drill.Last}
+	event.message = fmt.Sprintf("This is a drill on node %s. %s", node, drill.Cause.Meaning)
+	if len(drill.Containers) == 0 {
+		return []desiredEvent{event}
+	}
+	named := drill.Containers[0].ContainerRef
+	event.message += fmt.Sprintf(" The probe of %s fails, and should restart it once.", named)
+	onPod := event
+	if onPod.on = podTarget(named); named.UID == "" {
+		return []desiredEvent{event}
+	}
+	return []desiredEvent{event, onPod}
+}

@@ -1,0 +1,145 @@
+package remedy
+
+import (
+	"context"
+	"encoding/json"
+	"slices"
+
+	coordinationv1 "k8s.io/api/coordination/v1"
+	corev1 "k8s.io/api/core/v1"
+	policyv1 "k8s.io/api/policy/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/rest"
+
+	"github.com/gpuwitness/gpuwitness/agent/internal/watch"
+	"github.com/gpuwitness/gpuwitness/internal/api"
+)
+
+// APIServer is the real Cluster.
+type APIServer struct{ *watch.Watcher }
+
+// The search for a schedulable node ends at the first, or after this many.
+const (
+	nodesInAPage  = "50"
+	mostNodePages = 10
+)
+
+func isOurTaint(taint corev1.Taint) bool {
+	return taint.Key == api.TaintGPUFailed && taint.Effect == corev1.TaintEffectNoSchedule
+}
+
+func hasTaint(node *corev1.Node) bool { return slices.ContainsFunc(node.Spec.Taints, isOurTaint) }
+
+// hasCondition reports whether one of a node's conditions is True.
+func hasCondition(node *corev1.Node, name corev1.NodeConditionType) bool {
+	return slices.ContainsFunc(node.Status.Conditions, func(c corev1.NodeCondition) bool {
+		return c.Type == name && c.Status == corev1.ConditionTrue
+	})
+}
+
+// SetTaint adds the agent's taint to this node, or removes it. A patch replaces
+// the whole list, so it fails with a conflict if node is out of date.
+func (c APIServer) SetTaint(ctx context.Context, node *corev1.Node, isWanted bool) error {
+	var patch struct {
+		Metadata struct {
+			ResourceVersion string `json:"resourceVersion"`
+		} `json:"metadata"`
+		Spec struct {
+			Taints []corev1.Taint `json:"taints"`
+		} `json:"spec"`
+	}
+	patch.Metadata.ResourceVersion = node.ResourceVersion
+	patch.Spec.Taints = slices.DeleteFunc(slices.Clone(node.Spec.Taints), isOurTaint)
+	if isWanted {
+		patch.Spec.Taints = append(patch.Spec.Taints, corev1.Taint{Key: api.TaintGPUFailed, Effect: corev1.TaintEffectNoSchedule})
+	}
+	body, err := json.Marshal(patch)
+	if err != nil {
+		return err
+	}
+	return c.PatchNode(ctx, types.MergePatchType, body)
+}
+
+// GetNode reads any node from the API server.
+func (c APIServer) GetNode(ctx context.Context, name string) (*corev1.Node, error) {
+	var node corev1.Node
+	return &node, c.REST.Get().Resource("nodes").Name(name).MaxRetries(0).Do(ctx).Into(&node)
+}
+
+// AnyNode reports whether it found a node that is not cordoned, and will do.
+func (c APIServer) AnyNode(ctx context.Context, willDo func(*corev1.Node) bool) (bool, error) {
+	next := ""
+	for range mostNodePages {
+		var page corev1.NodeList
+		err := c.REST.Get().Resource("nodes").Param("fieldSelector", "spec.unschedulable=false").
+			Param("limit", nodesInAPage).Param("continue", next).MaxRetries(0).Do(ctx).Into(&page)
+		if err != nil {
+			return false, err
+		}
+		if slices.ContainsFunc(page.Items, func(node corev1.Node) bool { return willDo(&node) }) {
+			return true, nil
+		}
+		if next = page.Continue; next == "" {
+			break
+		}
+	}
+	return false, nil
+}
+
+// Evict asks the API server to evict this very pod, and no namesake.
+func (c APIServer) Evict(ctx context.Context, pod watch.Pod) error {
+	eviction := &policyv1.Eviction{
+		TypeMeta:      metav1.TypeMeta{APIVersion: "policy/v1", Kind: "Eviction"},
+		ObjectMeta:    metav1.ObjectMeta{Namespace: pod.Namespace, Name: pod.Name},
+		DeleteOptions: &metav1.DeleteOptions{Preconditions: metav1.NewUIDPreconditions(pod.UID)},
+	}
+	return send(ctx, c.REST.Post().Namespace(pod.Namespace).Resource("pods").Name(pod.Name).SubResource("eviction"), eviction)
+}
+
+// disruptionBudgetRefusal returns the API server's words, if a PodDisruptionBudget
+// is why an eviction failed.
+func disruptionBudgetRefusal(err error) (string, bool) {
+	cause, ok := apierrors.StatusCause(err, policyv1.DisruptionBudgetCause)
+	return cause.Message, ok
+}
+
+// send takes an object of any API group, which must name its own kind.
+func send(ctx context.Context, request *rest.Request, object runtime.Object) error {
+	body, err := json.Marshal(object)
+	if err != nil {
+		return err
+	}
+	return request.SetHeader("Content-Type", runtime.ContentTypeJSON).Body(body).MaxRetries(0).Do(ctx).Error()
+}
+
+func (c APIServer) leases(request *rest.Request) *rest.Request {
+	return request.AbsPath("/apis/coordination.k8s.io/v1").Namespace(c.Namespace).Resource("leases").MaxRetries(0)
+}
+
+// Leases reads the Leases of the agent's namespace that have a label. The
+// answer is never from a cache.
+func (c APIServer) Leases(ctx context.Context, label string) ([]coordinationv1.Lease, error) {
+	var list coordinationv1.LeaseList
+	err := c.leases(c.REST.Get()).Param("labelSelector", label).Do(ctx).Into(&list)
+	return list.Items, err
+}
+
+// PutLease creates a Lease, or if it has a resourceVersion, replaces that version.
+func (c APIServer) PutLease(ctx context.Context, lease coordinationv1.Lease) error {
+	lease.TypeMeta = metav1.TypeMeta{APIVersion: "coordination.k8s.io/v1", Kind: "Lease"}
+	if lease.ResourceVersion == "" {
+		return send(ctx, c.leases(c.REST.Post()), &lease)
+	}
+	return send(ctx, c.leases(c.REST.Put()).Name(lease.Name), &lease)
+}
+
+// DeleteLease deletes a Lease, unless it has changed since it was read.
+func (c APIServer) DeleteLease(ctx context.Context, lease coordinationv1.Lease) error {
+	return send(ctx, c.leases(c.REST.Delete()).Name(lease.Name), &metav1.DeleteOptions{
+		TypeMeta:      metav1.TypeMeta{APIVersion: "v1", Kind: "DeleteOptions"},
+		Preconditions: &metav1.Preconditions{ResourceVersion: &lease.ResourceVersion},
+	})
+}

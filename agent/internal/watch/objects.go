@@ -1,0 +1,99 @@
+package watch
+
+import (
+	"maps"
+	"net/netip"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/gpuwitness/gpuwitness/internal/model"
+)
+
+func nodeOf(node *corev1.Node) model.Node {
+	return model.Node{
+		// GPU Feature Discovery writes both labels.
+		MPS:        node.Labels["nvidia.com/gpu.sharing-strategy"] == "mps" || node.Labels["nvidia.com/mps.capable"] == "true",
+		PausedBy:   pausingLabel(node.Labels),
+		Scheduling: schedulingOf(node),
+	}
+}
+
+// pausingLabel finds a label by which the GPU Operator has sent its own clients
+// of the driver away, or by which the MIG manager says that it is about to.
+func pausingLabel(labels map[string]string) string {
+	for _, key := range slices.Sorted(maps.Keys(labels)) {
+		value := labels[key]
+		isPaused := strings.HasPrefix(key, "nvidia.com/gpu.deploy.") && strings.Contains(value, "paused-for-")
+		isMIGPending := key == "nvidia.com/mig.config.state" && value == "pending"
+		if isPaused || isMIGPending {
+			return key + "=" + value
+		}
+	}
+	return ""
+}
+
+func podOf(pod *corev1.Pod) model.Pod {
+	seen := model.Pod{
+		Namespace: pod.Namespace, Name: pod.Name, UID: string(pod.UID),
+		Owner:     ownerOf(pod),
+		Finished:  isFinished(pod),
+		Addresses: addressesOf(pod),
+		Granted:   annotatedGrants(pod),
+
+		Fractional:    model.AsksForGPUFraction(pod.Annotations),
+		PluginTrouble: pluginTrouble(pod),
+	}
+	for _, status := range slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses, pod.Status.EphemeralContainerStatuses) {
+		seen.Containers = append(seen.Containers, model.Container{Name: status.Name, Runs: runsOf(status), ProbeWithin: probeWithin(pod, status)})
+	}
+	return seen
+}
+
+func isFinished(pod *corev1.Pod) bool {
+	return pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed
+}
+
+// addressesOf gives none for a finished pod. Its status keeps them, but they may
+// be another pod's by now.
+func addressesOf(pod *corev1.Pod) (addresses []netip.Addr) {
+	if isFinished(pod) {
+		return nil
+	}
+	for _, listed := range pod.Status.PodIPs {
+		if address, err := netip.ParseAddr(listed.IP); err == nil {
+			addresses = append(addresses, address.Unmap())
+		}
+	}
+	return addresses
+}
+
+func runsOf(status corev1.ContainerStatus) (runs []model.Run) {
+	for _, state := range [...]corev1.ContainerState{status.LastTerminationState, status.State} {
+		if ended := state.Terminated; ended != nil && !ended.FinishedAt.IsZero() {
+			runs = append(runs, model.Run{ContainerID: bareID(ended.ContainerID), Started: ended.StartedAt.Time, Finished: ended.FinishedAt.Time})
+		} else if state.Running != nil {
+			runs = append(runs, model.Run{ContainerID: bareID(status.ContainerID), Started: state.Running.StartedAt.Time})
+		}
+	}
+	return runs
+}
+
+// bareID drops the runtime's name from "containerd://1f2e…", as cgroups do.
+func bareID(containerID string) string {
+	return containerID[strings.LastIndexByte(containerID, '/')+1:]
+}
+
+func ownerOf(pod *corev1.Pod) model.Owner {
+	controller := metav1.GetControllerOfNoCopy(pod)
+	if controller == nil || controller.Kind == "Node" { // a static pod
+		return model.Owner{}
+	}
+	owner := model.Owner{APIVersion: controller.APIVersion, Kind: controller.Kind, Name: controller.Name, UID: string(controller.UID)}
+	if name, ok := strings.CutSuffix(owner.Name, "-"+pod.Labels["pod-template-hash"]); ok && owner.Kind == "ReplicaSet" {
+		owner.Deployment = name
+	}
+	return owner
+}

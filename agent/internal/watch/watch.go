@@ -1,0 +1,172 @@
+// Package watch follows this node, its pods and their DRA claims in the API server. It
+// reports them as observations, and caches what the writers compare with.
+package watch
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/client-go/tools/cache"
+	"k8s.io/klog/v2"
+
+	"github.com/gpuwitness/gpuwitness/agent/internal/kube"
+	"github.com/gpuwitness/gpuwitness/internal/model"
+)
+
+var errConnecting = errors.New("connecting")
+
+// A Watcher is a client with a cache of this node and its pods, which Watch fills.
+type Watcher struct {
+	*kube.Client
+	cache  objectCache
+	grants *grantCache
+	// claimVersion is the index in claimVersions that answered last. Only the
+	// goroutine that reads claims uses it.
+	claimVersion int
+}
+
+// New returns a Watcher that has seen nothing yet.
+func New(client *kube.Client) *Watcher { return &Watcher{Client: client, grants: newGrantCache()} }
+
+// Watch reports this node, its pods and their DRA grants until ctx ends. It rides out
+// the API server's absence by itself, so that it need not list them again.
+func (w *Watcher) Watch(ctx context.Context, report func(model.Observation)) error {
+	ctx = klog.NewContext(ctx, klog.Logger{}) // failures are reported as the source's state
+	status := &watchStatus{report: report, pods: errConnecting, nodes: errConnecting}
+
+	pods := store[*corev1.Pod]{
+		changed: func(pod *corev1.Pod) {
+			w.cache.setPod(pod)
+			report(podOf(pod))
+			w.grants.setPod(pod) // last, so that a pod's grants never come before it
+		},
+		gone: func(uid string) {
+			w.cache.dropPod(uid)
+			w.grants.drop(func(other string) bool { return other == uid })
+			report(model.PodGone{UID: uid})
+		},
+		listed: func(uids map[string]bool) {
+			w.cache.listedPods(uids)
+			w.grants.drop(func(uid string) bool { return !uids[uid] })
+			report(model.PodList{UIDs: uids})
+		},
+	}
+	nodes := store[*corev1.Node]{
+		changed: func(node *corev1.Node) {
+			w.cache.setNode(node)
+			report(nodeOf(node))
+			status.set(&status.node, nil)
+		},
+		gone: func(string) { w.cache.setNode(nil); status.set(&status.node, w.noSuchNode()) },
+		listed: func(uids map[string]bool) {
+			w.cache.listedNodes(uids)
+			if len(uids) == 0 {
+				status.set(&status.node, w.noSuchNode())
+			}
+		},
+	}
+
+	var wg sync.WaitGroup
+	follow := func(resource, field string, example runtime.Object, into cache.ReflectorStore, outcome *error) {
+		source := w.listWatch(resource, field, func(err error) {
+			if ctx.Err() == nil {
+				status.set(outcome, w.explain(resource, err))
+			}
+		})
+		reflector := cache.NewReflectorWithOptions(source, example, into, cache.ReflectorOptions{Name: resource})
+		wg.Go(func() { reflector.RunWithContext(ctx) })
+	}
+	follow("pods", "spec.nodeName", &corev1.Pod{}, pods, &status.pods)
+	follow("nodes", "metadata.name", &corev1.Node{}, nodes, &status.nodes)
+	kube.Reconcile(ctx, w.grants.changed, func(ctx context.Context) time.Time { return w.readGrants(ctx, report, status.warn) })
+	wg.Wait()
+	return nil
+}
+
+// listWatch tells observe of every failure, and of every watch that opens.
+func (w *Watcher) listWatch(resource, field string, observe func(error)) cache.ListerWatcher {
+	direct := cache.NewFilteredListWatchFromClient(w.REST, resource, metav1.NamespaceAll, func(options *metav1.ListOptions) {
+		options.FieldSelector = field + "=" + w.NodeName
+	})
+	return cache.ToListWatcherWithWatchListSemantics(&cache.ListWatch{
+		ListWithContextFunc: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
+			list, err := direct.ListWithContext(ctx, options)
+			if err != nil {
+				observe(err)
+			}
+			return list, err
+		},
+		WatchFuncWithContext: func(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
+			watcher, err := direct.WatchWithContext(ctx, options)
+			observe(err)
+			return watcher, err
+		},
+	}, listFirst{})
+}
+
+// listFirst turns off client-go's streamed lists, so that an open watch means
+// that the list before it is complete. One node's pods are few.
+type listFirst struct{}
+
+func (listFirst) IsWatchListSemanticsUnSupported() bool { return true }
+
+func (w *Watcher) explain(resource string, err error) error {
+	switch {
+	case err == nil:
+		return nil
+	case apierrors.IsForbidden(err), apierrors.IsUnauthorized(err):
+		return fmt.Errorf("the agent may not list and watch %s (%w): apply its ClusterRole and binding", resource, err)
+	default:
+		return fmt.Errorf("the API server at %s does not answer (%w): probes go on working, and Events wait", w.Host, err)
+	}
+}
+
+func (w *Watcher) noSuchNode() error {
+	return fmt.Errorf("the cluster has no node %q: set --node-name to this node's name", w.NodeName)
+}
+
+// A watchStatus makes one source's state of two watches.
+type watchStatus struct {
+	report func(model.Observation)
+
+	mu                sync.Mutex
+	pods, nodes, node error
+	warning           string // the detail while the watches work
+	reported          model.SourceStatus
+}
+
+func (s *watchStatus) set(field *error, err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	*field = err
+	s.reportLocked()
+}
+
+func (s *watchStatus) warn(warning string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.warning = warning
+	s.reportLocked()
+}
+
+func (s *watchStatus) reportLocked() {
+	status := model.SourceStatus{Source: model.Kubernetes, State: model.SourceOK, Detail: s.warning}
+	if first := cmp.Or(s.pods, s.nodes, s.node); errors.Is(first, errConnecting) {
+		return
+	} else if first != nil {
+		status.State, status.Detail = model.SourceDown, first.Error()
+	}
+	if status != s.reported {
+		s.reported = status
+		s.report(status)
+	}
+}
