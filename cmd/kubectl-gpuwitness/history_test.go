@@ -171,3 +171,32 @@ func TestHistoryRefusesWhatCouldMatchNothing(t *testing.T) {
 	}
 	wantInOrder(t, outputOf(t, c, "history", "typo"), "No incidents found of Pod/typo in namespace default", "There is no Pod/typo")
 }
+
+func TestHistoryDatesEachFaultOfAnIncident(t *testing.T) {
+	incident := pastIncident("both", 3, 1, 79, "ml train-0 Job/train")
+	first := incident.FirstSeen.UTC()
+	lost := first.Add(21 * time.Second)
+	incident.Count, incident.Faults = 5, []api.Tally{
+		{Kind: "xid", Code: 31, Count: 2, FirstSeen: first},
+		{Kind: "xid", Code: 48, Count: 1, FirstSeen: lost.Add(-time.Second)},
+		{Kind: "xid", Code: 79, Count: 1, FirstSeen: lost},
+		{Kind: "xid", Code: 45, Count: 1, FirstSeen: lost},
+	}
+	c := watchedFleet(t, 1)
+	c.Agents["agent-n0"] = agentWith(incident)
+	wantInOrder(t, outputOf(t, c, "history", "-o", "wide"), "Incidents",
+		"hardware Xid 79, with Xid 48 ml/train-0 (victim) 3 reboot-node "+lost.Format(time.RFC3339),
+		"application Xid 31 (GPU memory page fault), 2 times", "2 restart-application "+first.Format(time.RFC3339))
+}
+
+func TestHistoryDoesNotCountBystandersAsHit(t *testing.T) {
+	incident := pastIncident("shared", 1, 1, 31, "ml idle-0 Job/idle", "ml buggy Job/buggy", "ml idle-1 Job/idle")
+	for i, role := range []string{"bystander", "culprit", "bystander"} {
+		incident.Containers[i].Role = role
+	}
+	c := watchedFleet(t, 1)
+	c.Agents["agent-n0"] = agentWith(incident)
+	if output := outputOf(t, c, "history"); !strings.HasSuffix(strings.TrimSpace(output), "ml/buggy (culprit)") {
+		t.Errorf("want the culprit alone:\n%s", output)
+	}
+}

@@ -189,3 +189,29 @@ func TestStatusRefusesWhatNamesNoGPUNode(t *testing.T) {
 		wantOneError(t, want, slices.Concat([]string{"status"}, args, c.Flags())...)
 	}
 }
+
+func TestStatusGivesAWordForAPluginThatNothingIsKnownOf(t *testing.T) {
+	c := fakecluster.Start(t, fleetNode("bare", 0), fleetNode("new", 0), fakecluster.AgentPod("new"))
+	c.Agents["agent-new"] = answering(api.GPUs{DevicePlugin: api.DevicePlugin{State: "unknown"}})
+	wantInOrder(t, outputOf(t, c, "status"), "Plugins 2 unknown Agents")
+	for _, node := range answerOf[fleet.Status](t, c, "status").Nodes {
+		if node.DevicePlugin != "unknown" {
+			t.Errorf("the plugin of %s is %q", node.Name, node.DevicePlugin)
+		}
+	}
+}
+
+func TestStatusShowsAnyProblemOfTheAgentOnce(t *testing.T) {
+	c := fakecluster.Start(t, fleetNode("a", 8), fakecluster.AgentPod("a"))
+	c.Agents["agent-a"] = answering(api.GPUs{
+		GPUs: []api.GPU{{UUID: historyUUID(1), State: "degraded", Reasons: []string{"It is hot."}}},
+		Problems: []api.Problem{
+			{Code: "too-hot", Subject: api.Subject{Kind: "gpu"}, State: "degraded", Message: "It is hot."},
+			{Code: "port-down", Subject: api.Subject{Kind: "nic"}, State: "failed", Message: "A port is down."},
+		},
+	})
+	wantInOrder(t, outputOf(t, c, "status", "a"), "a: "+historyUUID(1)+" is degraded.", "port-down: 1 node a: A port is down.")
+	if got := answerOf[fleet.Status](t, c, "status", "a").Nodes[0].Problems; !slices.Equal(got, []string{"gpu-degraded", "port-down"}) {
+		t.Errorf("the problems are %q", got)
+	}
+}

@@ -80,12 +80,13 @@ func (i Incident) with(other Incident) Incident {
 }
 
 // IncidentOf returns the incident that a GPUXidError or GPUSXidError Event tells
-// of. One without the annotation gives only what its message says.
+// of. Other programs write these Events too, in Flyte's grammar and without the
+// annotation. Theirs give only the grammar's fields.
 func IncidentOf(event *corev1.Event) (Incident, bool) {
 	if event.Reason != api.ReasonXid && event.Reason != api.ReasonSXid {
 		return Incident{}, false
 	}
-	fields := messageFields(event.Message)
+	fields := MessageFields(event.Message)
 	incident := Incident{Node: cmp.Or(event.Source.Host, fields["node"], event.ReportingInstance)}
 	if json.Unmarshal([]byte(event.Annotations[api.AnnotationIncident]), &incident.Incident) != nil || incident.ID == "" {
 		var ok bool
@@ -98,8 +99,8 @@ func IncidentOf(event *corev1.Event) (Incident, bool) {
 	return incident, true
 }
 
-// messageFields returns the key=value words that end a message.
-func messageFields(message string) map[string]string {
+// MessageFields returns the key=value words that end a message.
+func MessageFields(message string) map[string]string {
 	fields := map[string]string{}
 	for _, word := range slices.Backward(strings.Fields(message)) {
 		key, value, ok := strings.Cut(word, "=")
@@ -112,10 +113,11 @@ func messageFields(message string) map[string]string {
 }
 
 var (
-	headline = regexp.MustCompile(`^\[gpu-health\] \[\w+\] (S?Xid \d+(?: \(.*?\))?) on `)
-	whoIsHit = regexp.MustCompile(`It hit container ([a-z0-9-]+)(?: of pod ([a-z0-9.-]+),)?`)
+	// title is the start of a message in Flyte's grammar.
+	title = regexp.MustCompile(`^\[gpu-health\] \[\w+\] (S?Xid \d+(?: \(.*?\))?) on `)
 
 	reachOfSeverity = map[string]model.Reach{"user": model.ReachesCulprit, "critical": model.ReachesHolders}
+	roleOfSeverity  = map[string]model.Role{"user": model.Culprit, "critical": model.Victim}
 )
 
 func incidentInMessage(event *corev1.Event, fields map[string]string) (api.Incident, bool) {
@@ -137,28 +139,32 @@ func incidentInMessage(event *corev1.Event, fields map[string]string) (api.Incid
 	if index, err := strconv.Atoi(fields["gpu_index"]); err == nil {
 		incident.GPUIndex = &index
 	}
-	if match := headline.FindStringSubmatch(event.Message); match != nil {
+	if match := title.FindStringSubmatch(event.Message); match != nil {
 		incident.Cause = match[1]
 	}
-	if event.InvolvedObject.Kind != "Node" && fields["severity"] != "warn" {
-		incident.Containers = []api.Involved{involvedIn(event, fields["severity"] == "user")}
+	if on := event.InvolvedObject; on.Kind == "Pod" {
+		hit := api.Container{Namespace: cmp.Or(on.Namespace, event.Namespace), Pod: on.Name, UID: string(on.UID)}
+		incident.Containers = []api.Involved{{Container: hit, Role: roleOfSeverity[fields["severity"]].String()}}
 	}
 	return incident, true
 }
 
-func involvedIn(event *corev1.Event, isOwnBug bool) api.Involved {
-	on := event.InvolvedObject
-	hit := api.Involved{Container: api.Container{Namespace: on.Namespace}, Role: model.Victim.String()}
-	if isOwnBug {
-		hit.Role = model.Culprit.String()
-	}
-	if match := whoIsHit.FindStringSubmatch(event.Message); match != nil {
-		hit.Container.Container, hit.Pod = match[1], match[2]
-	}
-	if on.Kind == "Pod" {
-		hit.Pod, hit.UID = on.Name, string(on.UID)
+// NameOfGPU puts together a GPU's name from the fields of an incident or a GPUChange.
+func NameOfGPU(id string, index *int) (name model.GPUName) {
+	if pci, isPCI := model.ParsePCI(id); isPCI {
+		name.PCI = pci
 	} else {
-		hit.Owner = on.Kind + "/" + on.Name
+		name.UUID = id
 	}
-	return hit
+	if index != nil {
+		name.Index = model.Some(*index)
+	}
+	return name
+}
+
+// GPUName names the GPU or NVSwitch of the incident.
+func (i *Incident) GPUName() model.GPUName {
+	name := NameOfGPU(i.GPU, i.GPUIndex)
+	name.PCI, name.Switch = cmp.Or(model.PCI(i.PCI), name.PCI), i.Switch
+	return name
 }

@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"fmt"
 	"testing"
 	"time"
 
@@ -11,7 +12,7 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/api"
 )
 
-func TestEventsWithoutTheAnnotationStillTellOfOneIncident(t *testing.T) {
+func TestAnotherWritersEventsAreReadByTheirFieldsAlone(t *testing.T) {
 	at := time.Date(2026, 1, 2, 3, 4, 5, 0, time.UTC)
 	event := func(kind, name, hit string) corev1.Event {
 		return corev1.Event{
@@ -29,7 +30,7 @@ func TestEventsWithoutTheAnnotationStillTellOfOneIncident(t *testing.T) {
 	want := []Incident{{"gpu-17", api.Incident{
 		ID: "GPU-76dd/31/2026-01-02T03:04:05Z", FirstSeen: at, LastSeen: at, GPU: "GPU-76dd", GPUIndex: new(2), PCI: "0000:43:00",
 		Codes: []int{31}, Count: 3, Cause: "Xid 31 (GPU memory page fault)", Reach: "culprit", Lines: []string{},
-		Containers: []api.Involved{{Container: api.Container{Namespace: "ml", Pod: "train-0", Container: "main", Owner: "Job/train"}, Role: "culprit"}},
+		Containers: []api.Involved{{Container: api.Container{Namespace: "ml", Pod: "train-0"}, Role: "culprit"}},
 	}}}
 	if diff := cmp.Diff(want, got); diff != "" {
 		t.Error(diff)
@@ -51,5 +52,15 @@ func TestTheNodesEventGivesTheRootCause(t *testing.T) {
 		if got := IncidentsOf(events); len(got) != 1 || got[0].Cause != "Xid 79" || got[0].Count != 9 || len(got[0].Containers) != 2 {
 			t.Errorf("got %+v", got)
 		}
+	}
+}
+
+func TestEachGPUInAMessageIsNamedOnce(t *testing.T) {
+	var got []string
+	for _, gpu := range GPUsNamedIn("GPU 2 GPU-0000000a broke: GPU 2 is hot. GPU GPU-0000000b, GPU 4 and GPU at PCI 0000:43:00.0 too. A GPU.") {
+		got = append(got, fmt.Sprint(gpu.Index.Value, " ", gpu.ID()))
+	}
+	if diff := cmp.Diff([]string{"2 GPU-0000000a", "0 GPU-0000000b", "4 ", "0 0000:43:00"}, got); diff != "" {
+		t.Error(diff)
 	}
 }

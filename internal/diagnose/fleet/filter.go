@@ -53,7 +53,8 @@ func (f Filter) coversNode(node string) bool {
 func (f Filter) isByPod() bool { return f.Namespace != "" || f.Workload != nil }
 
 func (f Filter) matches(incident *cluster.Incident) bool {
-	if !f.coversNode(incident.Node) || incident.LastSeen.Before(f.Since) || f.GPU != "" && !gpuOf(&incident.Incident).Matches(f.GPU) {
+	coversGPU := f.GPU == "" || incident.GPUName().Matches(f.GPU)
+	if !f.coversNode(incident.Node) || !coversGPU || incident.LastSeen.Before(f.Since) {
 		return false
 	}
 	return !f.isByPod() || slices.ContainsFunc(incident.Containers, func(c api.Involved) bool {

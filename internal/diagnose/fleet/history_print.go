@@ -11,6 +11,7 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
 	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/xid"
 )
 
 const roomForGPUs, roomForIncidents = 5, 15
@@ -68,16 +69,21 @@ func (v View) incidents(incidents []Incident) {
 		shown = slices.DeleteFunc(slices.Clone(shown), func(i Incident) bool { return !i.Drill && i.Action == model.NoAction.String() })
 		shown = shown[:min(len(shown), roomForIncidents)]
 	}
+	var entries []entry
+	for _, incident := range shown {
+		entries = append(entries, entriesOf(incident)...)
+	}
+	slices.SortStableFunc(entries, func(a, b entry) int { return b.FirstSeen.Compare(a.FirstSeen) })
 	var rows [][]show.Span
-	for i := range shown {
-		incident := &shown[i].Incident.Incident
-		gpu, class := gpuOf(incident), classOf(incident)
-		row := show.Cells(show.Age(incident.FirstSeen, v.Now), shown[i].Node, indexOf(gpu), classNames[class], incident.Cause, v.whoWasHit(incident))
+	for _, e := range entries {
+		incident := &e.Incident.Incident
+		gpu, class := incident.GPUName(), classOf(&incident.Incident)
+		row := show.Cells(show.Age(e.FirstSeen, v.Now), e.Node, indexOf(gpu), classNames[class], e.Cause+e.more, v.whoWasHit(&incident.Incident))
 		if class == failure {
 			row[3] = show.Bad.Text(classNames[class])
 		}
 		if v.Wide {
-			row = append(row, show.Cells(strconv.Itoa(incident.Count), incident.Action, incident.FirstSeen.UTC().Format(time.RFC3339), gpu.UUID, shown[i].From)...)
+			row = append(row, show.Cells(strconv.Itoa(e.Count), e.Action, e.FirstSeen.UTC().Format(time.RFC3339), gpu.UUID, e.From)...)
 		}
 		rows = append(rows, row)
 	}
@@ -85,6 +91,51 @@ func (v View) incidents(incidents []Incident) {
 	v.Linef(show.Bold, "Incidents")
 	v.Table("", v.headings([]string{"AGE", "NODE", "GPU", "KIND", "CAUSE", "HIT"}, "COUNT", "ACTION", "FIRST SEEN", "UUID", "FROM"), rows)
 	v.more(len(incidents) - len(shown))
+}
+
+// sameMoment is how far apart the lines that one fault prints may be.
+const sameMoment = 5 * time.Second
+
+// An entry is one row of the table: an incident, or one of its faults.
+type entry struct {
+	Incident
+	// more follows the cause: how often it came, and what came with it.
+	more string
+}
+
+// entriesOf dates an incident by its cause, and gives a row to each other fault that came at
+// another moment. Faults that ask for no action, such as the driver's clean-up, are left out.
+func entriesOf(incident Incident) []entry {
+	signalOf := func(f api.Tally) model.Signal { return model.Signal{Kind: model.FaultKind(f.Kind), Code: f.Code} }
+	at := slices.IndexFunc(incident.Faults, func(f api.Tally) bool { // a title starts with its signal
+		return strings.HasPrefix(incident.Cause+" ", signalOf(f).String()+" ")
+	})
+	if at < 0 {
+		return []entry{{Incident: incident}}
+	}
+	entryOf := func(f api.Tally) entry {
+		e := entry{Incident: incident}
+		if e.FirstSeen = cmp.Or(f.FirstSeen, e.FirstSeen); f.Count > 1 {
+			e.more = fmt.Sprintf(", %d times", f.Count)
+		}
+		return e
+	}
+	main := entryOf(incident.Faults[at])
+	var others []entry
+	for i, f := range incident.Faults {
+		known, e := xid.Policy{}.Diagnose(model.Fault{Signal: signalOf(f)}, ""), entryOf(f)
+		switch {
+		case i == at, known.Action == model.NoAction:
+		case e.FirstSeen.Sub(main.FirstSeen).Abs() <= sameMoment:
+			main.more += ", with " + known.Signal.String()
+		default:
+			e.Cause, e.Codes, e.Count, e.Containers = known.Title(), []int{f.Code}, f.Count, nil
+			e.Reach, e.State, e.Action = known.Reach.String(), known.State.String(), known.Action.String()
+			main.Count -= f.Count
+			others = append(others, e)
+		}
+	}
+	return append(others, main)
 }
 
 func (v View) headings(always []string, ifWide ...string) []string {
@@ -100,7 +151,7 @@ func (v View) more(left int) {
 	}
 }
 
-// whoWasHit names culprits first.
+// whoWasHit names culprits first. Bystanders were not harmed, so only the wide view has them.
 func (v View) whoWasHit(incident *api.Incident) string {
 	if incident.Historic {
 		return "(before the agent started)"
@@ -108,7 +159,7 @@ func (v View) whoWasHit(incident *api.Incident) string {
 	var names []string
 	for _, role := range []model.Role{model.Culprit, model.Victim, model.Bystander} {
 		for _, c := range incident.Containers {
-			if c.Role == role.String() {
+			if c.Role == role.String() && (v.Wide || role != model.Bystander) {
 				name := cmp.Or(strings.Trim(c.Namespace+"/"+cmp.Or(c.Pod, c.UID), "/"), "a pod")
 				names = append(names, name+" ("+c.Role+")")
 			}

@@ -9,6 +9,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/gpuwitness/gpuwitness/internal/api"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
@@ -36,8 +37,12 @@ var checks = []check{
 	{"journal-down", "Journal not written", show.Warning, journalDown, nil},
 }
 
+// rankOf puts a cause that only the agent knows after those of checks.
 func rankOf(cause string) int {
-	return slices.IndexFunc(checks, func(c check) bool { return c.cause == cause })
+	if rank := slices.IndexFunc(checks, func(c check) bool { return c.cause == cause }); rank >= 0 {
+		return rank
+	}
+	return len(checks)
 }
 
 func (s *site) problems() (problems []Problem) {
@@ -48,6 +53,23 @@ func (s *site) problems() (problems []Problem) {
 		if problem := check.find(s); problem != nil {
 			problem.Node, problem.Cause, problem.Since = s.Name, check.cause, problem.Since.UTC()
 			problems = append(problems, *problem)
+		}
+	}
+	return append(problems, s.otherProblems()...)
+}
+
+// otherProblems returns those of the agent's that no check covers, with their codes as causes.
+// So a check that is added to the agent needs nothing here.
+func (s *site) otherProblems() (problems []Problem) {
+	if s.details == nil {
+		return nil
+	}
+	for _, p := range s.details.Problems {
+		// A GPU's problems are the reasons for its state.
+		isCovered := p.Subject.Kind == string(model.SubjectGPU) || p.Code == "blind" || rankOf(p.Code) < len(checks)
+		if !isCovered && p.State != model.Healthy.String() {
+			fix := []string{logsOf(s.agent.Pod)} // the message says what to do
+			problems = append(problems, Problem{Node: s.Name, Cause: p.Code, Since: p.Since.UTC(), Summary: p.Message, Fix: fix})
 		}
 	}
 	return problems
@@ -70,7 +92,7 @@ func gpuFailed(s *site) *Problem {
 	}
 	problem.Fix = append(problem.Fix, show.Shell("kubectl", "gpuwitness", "history", "node/"+s.Name))
 	// A drain ends the healthy GPUs' work too, so it is offered only for a reboot.
-	if slices.ContainsFunc(failed, func(gpu api.GPU) bool { return actionNamed(gpu.Action) == model.RebootNode }) {
+	if slices.ContainsFunc(failed, func(gpu api.GPU) bool { return model.ParseAction(gpu.Action) == model.RebootNode }) {
 		problem.Fix = append(problem.Fix, show.Shell("kubectl", "drain", s.Name, "--ignore-daemonsets", "--delete-emptydir-data"))
 	}
 	return problem
@@ -81,13 +103,17 @@ func describeGPUs(gpus []api.GPU) string {
 	if len(gpus) == 0 {
 		return ""
 	}
-	worst := slices.MaxFunc(gpus, func(a, b api.GPU) int { return cmp.Compare(actionNamed(a.Action), actionNamed(b.Action)) })
-	sentences := []string{strings.Replace(nameOf(worst).Short()+" is "+worst.State+".", "is failed", "has failed", 1)}
+	worst := slices.MaxFunc(gpus, func(a, b api.GPU) int { return cmp.Compare(model.ParseAction(a.Action), model.ParseAction(b.Action)) })
+	state := " is " + worst.State + "."
+	if worst.State == model.Failed.String() {
+		state = " has failed."
+	}
+	sentences := []string{show.GPU(nameOf(worst)) + state}
 	sentences = append(sentences, worst.Reasons[:min(len(worst.Reasons), 1)]...)
 	var others []string
 	for _, gpu := range gpus {
 		if nameOf(gpu) != nameOf(worst) {
-			others = append(others, nameOf(gpu).Short())
+			others = append(others, show.GPU(nameOf(gpu)))
 		}
 	}
 	if len(others) > 0 {
@@ -179,9 +205,12 @@ func gpuDegraded(s *site) *Problem {
 // unansweredDegradation returns a GPUDegraded Event whose GPU has not recovered since.
 func (s *site) unansweredDegradation() *corev1.Event {
 	for _, degraded := range s.events {
-		gpu, _, _ := strings.Cut(degraded.Message, " on node ")
+		change, _ := cluster.GPUChangeOf(degraded)
 		isRecovery := func(later *corev1.Event) bool {
-			return later.Reason == api.ReasonRecovered && strings.HasPrefix(later.Message, gpu+" on node ") && !later.FirstTimestamp.Before(&degraded.FirstTimestamp)
+			recovery, _ := cluster.GPUChangeOf(later)
+			isSameGPU := cluster.NameOfGPU(recovery.GPU, recovery.GPUIndex).Matches(change.GPU) ||
+				change.GPUIndex != nil && recovery.GPUIndex != nil && *change.GPUIndex == *recovery.GPUIndex
+			return later.Reason == api.ReasonRecovered && isSameGPU && !later.FirstTimestamp.Before(&degraded.FirstTimestamp)
 		}
 		if degraded.Reason == api.ReasonDegraded && !slices.ContainsFunc(s.events, isRecovery) {
 			return degraded

@@ -34,7 +34,7 @@ func rank(incidents []Incident) []Record {
 	places := map[[2]string]int{}
 	for i := range incidents {
 		incident := &incidents[i].Incident
-		name := gpuOf(&incident.Incident)
+		name := incident.GPUName()
 		key := [2]string{name.UUID}
 		if name.UUID == "" { // every node has the same addresses
 			key = [2]string{incident.GPU, incident.Node}
@@ -47,7 +47,7 @@ func rank(incidents []Incident) []Record {
 	}
 	records = slices.DeleteFunc(records, func(r Record) bool { return r.Hardware == 0 })
 	slices.SortStableFunc(records, func(a, b Record) int {
-		return cmp.Or(b.Failures-a.Failures, b.Hardware-a.Hardware, cmp.Compare(actionNamed(b.Action), actionNamed(a.Action)))
+		return cmp.Or(b.Failures-a.Failures, b.Hardware-a.Hardware, cmp.Compare(model.ParseAction(b.Action), model.ParseAction(a.Action)))
 	})
 	return records
 }
@@ -63,7 +63,7 @@ func (r *Record) add(incident *api.Incident) {
 		r.Failures++
 	case warning:
 	}
-	if r.Hardware++; r.Hardware == 1 || actionNamed(incident.Action) > actionNamed(r.Action) {
+	if r.Hardware++; r.Hardware == 1 || model.ParseAction(incident.Action) > model.ParseAction(r.Action) {
 		r.Cause, r.Action = incident.Cause, incident.Action
 	}
 	if incident.LastSeen.After(r.LastSeen) {
@@ -96,7 +96,7 @@ func classOf(incident *api.Incident) class {
 		return harmless
 	case incident.State == model.Failed.String(), !isOwnBug && incident.Reach != model.ReachesNobody.String():
 		return failure
-	case !isUnharmed, actionNamed(incident.Action) >= model.Inspect:
+	case !isUnharmed, incident.Action != "" && model.ParseAction(incident.Action) >= model.Inspect:
 		return warning
 	case isOwnBug:
 		return applicationBug

@@ -25,6 +25,9 @@ const (
 	agentUnknown  = "unknown"
 )
 
+// pluginUnknown is how JSON and people spell model.PluginUnknown, which is empty.
+const pluginUnknown model.PluginState = "unknown"
+
 // startupGrace is how long a new agent may be unready, so that an upgrade is no alarm.
 const startupGrace = time.Minute
 
@@ -78,7 +81,7 @@ func (s *site) failed() int64 {
 	}
 	// An agent that has just started, or is blind, leaves the condition as it is. So does this.
 	if problem := s.condition(api.NodeGPUProblem); problem.Status == corev1.ConditionTrue {
-		return max(int64(strings.Count(problem.Message, " has failed.")), 1)
+		return max(int64(len(cluster.GPUsNamedIn(problem.Message))), 1)
 	}
 	return 0
 }
@@ -114,16 +117,20 @@ func (s *site) isClosed() bool {
 }
 
 func (s *site) pluginState() model.PluginState {
+	var said model.PluginState
+	if s.details != nil {
+		said = model.PluginState(s.details.DevicePlugin.State)
+	}
 	isWatched := s.agentState() != agentMissing && s.agentState() != agentDown
 	switch offers := s.Allocatable.GPUs() > 0; {
-	case s.details != nil && s.details.DevicePlugin.State != string(model.PluginUnknown):
-		return model.PluginState(s.details.DevicePlugin.State)
+	case said == model.PluginRegistered, said == model.PluginDown:
+		return said
 	case s.condition(api.NodePluginProblem).Status == corev1.ConditionTrue && (isWatched || !offers): // or else it was left behind
 		return model.PluginDown
 	case offers && s.isReady():
 		return model.PluginRegistered
 	default:
-		return model.PluginUnknown
+		return pluginUnknown
 	}
 }
 

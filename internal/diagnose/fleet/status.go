@@ -102,6 +102,6 @@ func (s *Status) addNode(node Node, problems []Problem) {
 // sortWorstFirst puts the newest of a cause first: the old ones are known.
 func sortWorstFirst(problems []Problem) {
 	slices.SortStableFunc(problems, func(a, b Problem) int {
-		return cmp.Or(cmp.Compare(rankOf(a.Cause), rankOf(b.Cause)), b.Since.Compare(a.Since))
+		return cmp.Or(cmp.Compare(rankOf(a.Cause), rankOf(b.Cause)), cmp.Compare(a.Cause, b.Cause), b.Since.Compare(a.Since))
 	})
 }

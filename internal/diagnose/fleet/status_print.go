@@ -72,7 +72,10 @@ func (v View) headline(s *Status) {
 // problems prints those of one cause: a few in full, and the rest by name.
 func (v View) problems(group []Problem, room int) {
 	const longestSummary = 400
-	check := checks[rankOf(group[0].Cause)]
+	check := check{title: group[0].Cause, style: show.Warning}
+	if rank := rankOf(group[0].Cause); rank < len(checks) {
+		check = checks[rank]
+	}
 	v.Line()
 	v.Linef(check.style, "%s: %s", check.title, show.Count(len(group), "node"))
 	var others []string
@@ -106,7 +109,7 @@ func (v View) totals(s *Status) {
 	gpus := fmt.Sprintf("%d present, %d offered, %s in use, %s free, %d failed", s.GPUs.Present, s.GPUs.Offered, known(s.GPUs.InUse), known(s.GPUs.Free), s.GPUs.Failed)
 	v.total("GPUs", gpus)
 	v.total("Nodes", tally(nodes, "ready", "cordoned", "not ready"))
-	v.total("Plugins", tally(plugins, string(model.PluginRegistered), string(model.PluginDown), string(model.PluginUnknown)))
+	v.total("Plugins", tally(plugins, string(model.PluginRegistered), string(model.PluginDown), string(pluginUnknown)))
 	v.total("Agents", tally(agents, agentReady, agentStarting, agentBlind, agentDown, agentMissing, agentUnknown))
 }
 
@@ -139,7 +142,7 @@ func (v View) waiting(s *Status) {
 func (v View) nodes(nodes []Node) {
 	rank := func(node Node) int {
 		if len(node.Problems) == 0 {
-			return len(checks)
+			return len(checks) + 1
 		}
 		return rankOf(node.Problems[0])
 	}
@@ -228,5 +231,5 @@ func known(count *int64) string {
 
 // indexOf is the shortest way to tell a node's GPUs apart in a table.
 func indexOf(gpu model.GPUName) string {
-	return strings.TrimPrefix(strings.TrimPrefix(gpu.Short(), "GPU "), "at PCI ")
+	return strings.TrimPrefix(strings.TrimPrefix(show.GPU(gpu), "GPU "), "at PCI ")
 }

@@ -47,7 +47,7 @@ func (r run) isHitBy(f *fault) bool {
 	switch {
 	case f.Historic, named != "" && named != c.Name:
 		return false
-	case f.witness == byTermination:
+	case f.source == byTermination:
 		return r.isOver
 	case !r.isOver:
 		// What came as the run began, to the second, belongs to the one before.
@@ -58,7 +58,7 @@ func (r run) isHitBy(f *fault) bool {
 	default:
 		// An application that faults in every run keeps one incident open. But a dying
 		// run's last Xids can come after the next has begun, and do not hit that.
-		mayRepeat := f.is(model.Culprit) || f.witness == byProbe
+		mayRepeat := f.is(model.Culprit) || f.source == byProbe
 		return mayRepeat && r.meets(f.FirstSeen, f.LastSeen) && r.end.Sub(f.LastSeen) < longestHang &&
 			(f.LastSeen.After(r.start.Add(lag)) || r.end.Sub(r.start) < 2*lag)
 	}
@@ -136,13 +136,10 @@ func repair(action, gpu string) []string {
 	case model.ResetWhenIdle.String():
 		return []string{"# Let running work finish, then reset the GPU.", cordon, reset}
 	}
-	steps := []string{seeHistory}
-	for known := model.Watch; known <= model.ReplaceGPU; known++ {
-		if known.String() == action {
-			steps = slices.Insert(steps, 0, "# "+known.Advice())
-		}
+	if known := model.ParseAction(action); action != "" && known != model.NoAction {
+		return []string{"# " + known.Advice(), seeHistory}
 	}
-	return steps
+	return []string{seeHistory}
 }
 
 // blame makes a lead of the weightiest of a run's faults.
@@ -159,7 +156,10 @@ func (p *podCase) blame(c container, faults []*fault) lead {
 		d.fix = slices.Concat([]string{"# The node may have been repaired since. Go on only if this still lists it:", "kubectl gpuwitness status"}, d.fix)
 	}
 	l := p.aboutContainer(c, d, recovery...)
-	l.fault, l.at = worst, worst.FirstSeen
+	l.fault, l.at, l.detail = worst, worst.FirstSeen, worst.Cause
+	if d.layer == model.LayerHardware {
+		l.detail += worst.gpuKey()
+	}
 	if capacity.IsFinished(p.pod) { // it holds no GPU, and its log would go with it
 		l.Fix = slices.DeleteFunc(l.Fix, isAboutMoving)
 	}
@@ -168,6 +168,9 @@ func (p *podCase) blame(c container, faults []*fault) lead {
 		if key := f.Cause + f.gpuName(); !told[key] && f.isHarm() {
 			l.Evidence, told[key] = append(l.Evidence, f.evidence()), true
 		}
+	}
+	if worst.isRoleAssumed && worst.is(model.Culprit) {
+		l.Evidence = append(l.Evidence, fact(time.Time{}, "The message gives no role. Under MPS, the bug may be a neighbour's."))
 	}
 	if d.cause == causeNeighbourFault {
 		l.Evidence = append(l.Evidence, p.culpritsOf(worst)...)
@@ -180,7 +183,7 @@ func (f *fault) evidence() finding.Evidence {
 	if f.GPUIndex != nil && f.GPU != "" {
 		place += " (" + f.GPU + ")"
 	}
-	return fact(f.FirstSeen, "%s on %s, according to %s. %s", f.Cause, place, f.witness, f.Meaning)
+	return fact(f.FirstSeen, "%s on %s, according to %s. %s", f.Cause, place, f.source, f.Meaning)
 }
 
 // recoveryAfter returns the evidence that a fault's GPU is well again, or nil.
@@ -197,9 +200,9 @@ func (p *podCase) recoveryAfter(f *fault) []finding.Evidence {
 	if c := p.nodeCondition(api.NodeGPUProblem); c != nil && c.Status == corev1.ConditionFalse && c.LastTransitionTime.After(f.FirstSeen) && !f.FirstSeen.IsZero() {
 		return []finding.Evidence{fact(c.LastTransitionTime.Time, "Node %s has had no failed GPU since.", f.Node)}
 	}
-	news := p.stateEvents()[f.GPU]
-	if news != nil && news.Reason == api.ReasonRecovered && lastSeen(news).After(f.FirstSeen) {
-		return []finding.Evidence{told(news)}
+	latest := p.latestStates()[f.GPU].event
+	if latest != nil && latest.Reason == api.ReasonRecovered && lastSeen(latest).After(f.FirstSeen) {
+		return []finding.Evidence{told(latest)}
 	}
 	return nil
 }
@@ -226,8 +229,14 @@ func (p *podCase) noFault() (notes []string) {
 	case p.Now.IsZero():
 		p.unread = append(p.unread, "the pod's events: not in the file, so a GPU fault is not ruled out")
 	}
+	noted := map[string]bool{} // sources date one fault differently
 	for _, f := range p.podFaults {
+		key := f.Cause + f.gpuName()
+		if f.Drill {
+			key = string(model.Pretend)
+		}
 		switch {
+		case noted[key]:
 		case f.Drill:
 			notes = append(notes, "A GPU fault: the one"+when(f.FirstSeen)+" was a drill.")
 		case f.isHarm():
@@ -235,29 +244,20 @@ func (p *podCase) noFault() (notes []string) {
 		default:
 			notes = append(notes, fmt.Sprintf("%s on %s%s: it did this pod no known harm.", f.Cause, f.gpuName(), when(f.FirstSeen)))
 		}
+		noted[key] = true
 	}
 	var others []string
 	for _, f := range p.faults {
 		isOwn := slices.ContainsFunc(p.podFaults, func(own *fault) bool { return own.GPU == f.GPU && own.Cause == f.Cause })
-		if f.Node == node && node != "" && !isOwn && !f.Drill && !f.Historic && f.LastSeen.After(p.pod.CreationTimestamp.Time) {
+		wasThere := node != "" && f.Node == node && !f.Historic && f.LastSeen.After(p.pod.CreationTimestamp.Time)
+		if wasThere && !isOwn && !f.Drill {
 			others = append(others, f.Cause+" on "+f.gpuName())
 		}
 	}
 	if len(others) > 0 {
 		notes = append(notes, "Other faults on the node, which are not known to have hit this pod: "+show.Some(distinct(others), 3)+".")
 	}
-	return firstOfEach(notes)
-}
-
-// firstOfEach keeps one note of a fault that several witnesses date differently.
-func firstOfEach(notes []string) []string {
-	seen := map[string]bool{}
-	return slices.DeleteFunc(notes, func(note string) bool {
-		what, _, _ := strings.Cut(note, " at 2")
-		isRepeat := seen[what]
-		seen[what] = true
-		return isRepeat
-	})
+	return notes
 }
 
 func when(at time.Time) string {

@@ -212,7 +212,7 @@ func merge(reports []report) report {
 func group(leads []lead) (grouped []lead) {
 	places := map[string]int{}
 	for _, l := range leads {
-		key := l.Cause
+		key := l.Cause + l.detail
 		if l.Layer == model.LayerHardware && len(l.Fix) > 0 {
 			key += l.Fix[0] // each node needs its own repair
 		}

@@ -70,8 +70,11 @@ func (p *podCase) crash(c container) []lead {
 		l := &leads[i]
 		l.Evidence = slices.Concat(p.startOf(r), l.Evidence, p.endOf(r, ended))
 		l.at, l.standing = cmp.Or(l.at, r.end), max(l.standing, standing)
-		if c.isRunning() {
-			l.Summary += " It has been restarted, and is running."
+		switch {
+		case c.isRunning() && (c.status.Ready || c.isInit):
+			l.Summary += " It has been restarted, and is running again."
+		case c.isRunning():
+			l.Summary += " It has been restarted, but is not ready."
 		}
 	}
 	return leads

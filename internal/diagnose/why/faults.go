@@ -2,32 +2,33 @@ package why
 
 import (
 	"cmp"
-	"regexp"
-	"strconv"
-	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 	"github.com/gpuwitness/gpuwitness/internal/xid"
 )
 
-// A fault is one witness's account of one container's part in an incident. With
-// no pod in who, it is of an incident that is not known to have hit any.
+// A fault is one container's part in an incident, as one source reports it. With no
+// pod in who, it is an incident that is not known to have hit any.
 type fault struct {
 	cluster.Incident
 	who api.Involved
-	// witness says where the account is from.
-	witness string
+	// source says where the report is from.
+	source string
+	// isRoleAssumed says that the source gave no role, so who has the usual one for the Xid.
+	isRoleAssumed bool
 }
 
-// The witnesses that are told apart.
+// The sources that are told apart.
 const (
 	byAgent       = "the agent"
 	byTermination = "the termination message"
 	byProbe       = "the probe"
+	byCondition   = "the pod's condition " + api.PodGPUFault
 )
 
 func (f *fault) is(role model.Role) bool { return f.who.Role == role.String() }
@@ -39,22 +40,13 @@ func (f *fault) isHarm() bool {
 
 func (f *fault) isApplications() bool { return f.Reach == model.ReachesCulprit.String() }
 
-func (f *fault) gpuName() string {
-	if f.Switch {
-		return "NVSwitch " + f.GPU
-	}
-	return gpuName(f.GPUIndex, f.GPU)
-}
+func (f *fault) gpuName() string { return nameGPU(f.GPUName()) }
 
-func gpuName(index *int, id string) string {
-	switch {
-	case index != nil:
-		return "GPU " + strconv.Itoa(*index)
-	case id != "":
-		return "GPU " + id
-	default:
+func nameGPU(name model.GPUName) string {
+	if name == (model.GPUName{}) {
 		return "a GPU"
 	}
+	return show.GPU(name)
 }
 
 // place names the GPU across the cluster.
@@ -65,14 +57,14 @@ func (f *fault) place() string {
 	return f.gpuName() + " of node " + f.Node
 }
 
-// faultsIn returns the accounts of the agents, and then those of their Events.
+// faultsIn returns the faults that the agents report, and then those in Events.
 func faultsIn(facts *Facts) (faults []*fault) {
-	add := func(incident cluster.Incident, witness string) {
+	add := func(incident cluster.Incident, source string) {
 		if len(incident.Containers) == 0 {
-			faults = append(faults, &fault{Incident: incident, witness: witness})
+			faults = append(faults, &fault{Incident: incident, source: source})
 		}
 		for _, who := range incident.Containers {
-			faults = append(faults, &fault{incident, who, witness})
+			faults = append(faults, &fault{Incident: incident, who: who, source: source})
 		}
 	}
 	for _, incident := range facts.Incidents {
@@ -85,7 +77,7 @@ func faultsIn(facts *Facts) (faults []*fault) {
 			continue
 		}
 		if incident.Action == "" { // it had no annotation
-			fillFromMessage(&incident, event)
+			completeFromCatalog(&incident, event)
 		}
 		if lastSeen(event).After(incident.LastSeen) {
 			incident.LastSeen = lastSeen(event)
@@ -95,76 +87,46 @@ func faultsIn(facts *Facts) (faults []*fault) {
 	return faults
 }
 
-var (
-	namedOnNode = regexp.MustCompile(`([a-z0-9-]+)/([a-z0-9.-]+)/([a-z0-9-]*) \((culprit|victim)\)`)
-	severity    = regexp.MustCompile(` severity=(\w+)`)
-)
-
-// fillFromMessage adds what the catalog and an Event's sentences say.
-func fillFromMessage(incident *cluster.Incident, event *corev1.Event) {
-	message, on := event.Message, about(event)
-	fillFromCatalog(&incident.Incident, message)
-	if on.Kind == "Node" {
-		incident.Node, incident.Containers = cmp.Or(incident.Node, on.Name), nil
-		for _, name := range namedOnNode.FindAllStringSubmatch(message, -1) {
-			incident.Containers = append(incident.Containers, api.Involved{Container: api.Container{Namespace: name[1], Pod: name[2], Container: name[3]}, Role: name[4]})
-		}
-		return
+// completeFromCatalog adds what an Event of another writer lacks.
+func completeFromCatalog(incident *cluster.Incident, event *corev1.Event) {
+	signal := model.Signal{Kind: model.Xid, Code: incident.Codes[0]}
+	if event.Reason == api.ReasonSXid {
+		signal.Kind = model.SXid
 	}
-	if len(incident.Containers) == 0 {
-		if on.Kind != kindPod {
-			return
-		}
-		incident.Containers = []api.Involved{{Container: api.Container{Pod: on.Name, UID: string(event.InvolvedObject.UID)}}}
+	known := lookUp(signal)
+	setDiagnosis(&incident.Incident, known)
+	if on := about(event); on.Kind == "Node" {
+		incident.Node = cmp.Or(incident.Node, on.Name)
 	}
-	who := &incident.Containers[0]
-	who.Namespace, who.Role = on.Namespace, roleIn(&incident.Incident, message).String()
+	severity := cluster.MessageFields(event.Message)["severity"]
+	for i := range incident.Containers {
+		role := usualRole(known)
+		switch {
+		case severity == "warn":
+			role = model.Bystander
+		case severity == "critical" && role == model.Culprit:
+			role = model.Victim
+		}
+		incident.Containers[i].Role = role.String()
+	}
 }
 
-// fillFromCatalog explains an incident by its code. The agent's own advice, if
-// words have it, allows for its policy and for the fault's details.
-func fillFromCatalog(incident *api.Incident, words string) {
-	known := model.Diagnosis{Reach: model.ReachesHolders, State: model.Failed, Action: model.RebootNode} // a GPU that is lost
-	code, _, _ := strings.Cut(incident.Cause, " (")
-	if signal, ok := xid.ParseSignal(code, model.Xid); ok {
-		known = xid.Policy{}.Diagnose(model.Fault{Signal: signal}, "")
-		incident.Codes = []int{signal.Code}
-		if code == incident.Cause {
-			incident.Cause = known.Title()
-		}
-	}
-	for action := model.NoAction; action <= model.ReplaceGPU; action++ {
-		if strings.Contains(words, action.Advice()) {
-			known.Action = action
-		}
-	}
-	incident.Meaning, incident.Reach, incident.State = known.Meaning, known.Reach.String(), known.State.String()
-	incident.Action, incident.Advice = known.Action.String(), known.Action.Advice()
+// lookUp returns what a signal means under the default policy.
+func lookUp(signal model.Signal) model.Diagnosis {
+	return xid.Policy{}.Diagnose(model.Fault{Signal: signal}, "")
 }
 
-// roleIn reads a container's part from the agent's sentence about it. Another
-// writer of the same Events gives only a severity.
-func roleIn(incident *api.Incident, words string) model.Role {
-	ofApplication := model.Diagnosis{Reach: model.ReachesCulprit}
-	said := ""
-	if match := severity.FindStringSubmatch(words); match != nil {
-		said = match[1]
-	}
-	switch {
-	case strings.Contains(words, model.Culprit.Explain(ofApplication)):
-		incident.Reach = model.ReachesCulprit.String()
-		return model.Culprit
-	case strings.Contains(words, model.Victim.Explain(ofApplication)):
-		incident.Reach = model.ReachesCulprit.String()
-		return model.Victim
-	case strings.Contains(words, model.Victim.Explain(model.Diagnosis{})):
-		if incident.Reach == model.ReachesCulprit.String() { // by the catalog, which a policy has overridden
-			incident.Reach = model.ReachesHolders.String()
-		}
-		return model.Victim
-	case strings.Contains(words, model.Bystander.Explain(ofApplication)), said == "warn", incident.Reach == model.ReachesNobody.String():
+func setDiagnosis(incident *api.Incident, d model.Diagnosis) {
+	incident.Cause, incident.Meaning, incident.Codes = d.Title(), d.Meaning, []int{d.Code}
+	incident.Reach, incident.State, incident.Action = d.Reach.String(), d.State.String(), d.Action.String()
+}
+
+// usualRole is the most likely role of a container that is told of a fault.
+func usualRole(d model.Diagnosis) model.Role {
+	switch d.Reach {
+	case model.ReachesNobody:
 		return model.Bystander
-	case incident.Reach == model.ReachesCulprit.String() && said != "critical":
+	case model.ReachesCulprit:
 		return model.Culprit
 	default:
 		return model.Victim

@@ -22,7 +22,7 @@ func TestAnyOneWitnessTellsOwnBugFromNeighbourFromHardware(t *testing.T) {
 		"the condition": func(b blow) {
 			b.pod.Status.Conditions = []corev1.PodCondition{{
 				Type: api.PodGPUFault, Status: corev1.ConditionTrue, LastTransitionTime: at(b.minute),
-				Message: fmt.Sprintf("%s on GPU 2 %s hit container main. %s", b.cause.Title(), uuid(2), b.role.Explain(b.cause)),
+				Message: b.probeReason(),
 			}}
 		},
 	}
@@ -49,6 +49,41 @@ func TestAnyOneWitnessTellsOwnBugFromNeighbourFromHardware(t *testing.T) {
 			})
 		}
 	}
+}
+
+func TestAMessageWithoutFieldsIsStillThatXid(t *testing.T) {
+	ended := func(s *scene, code int, role model.Role) blow {
+		hit := s.hit(4.9, code, 2, role)
+		s.crashed(143, 1, 5).Message = hit.reasonWithoutFields()
+		return hit
+	}
+	tell(t, chat, []story{
+		{"a lost GPU", func(s *scene) { ended(s, 79, model.Victim) }, "hardware hardware-fault", []string{"Xid 79", "GPU 2 of", "drain n1"}},
+		{"a bug", func(s *scene) { ended(s, 31, model.Culprit) }, "application own-gpu-fault", []string{"Xid 31", "gives no role"}},
+		{"whose role the agent knows", func(s *scene) { ended(s, 31, model.Bystander).toAgent() }, "kubelet probe-fails-on-any", nil},
+		{"in the pod's condition", func(s *scene) {
+			s.crashed(143, 1, 5)
+			s.Status.Conditions = []corev1.PodCondition{{
+				Type: api.PodGPUFault, Status: corev1.ConditionTrue, LastTransitionTime: at(4.9),
+				Message: "Xid 79 (GPU has fallen off the bus) on GPU 2 " + uuid(2) + " hit container main.",
+			}}
+		}, "hardware hardware-fault", []string{"Xid 79", "GPU 2 of"}},
+	})
+}
+
+func TestTheAgentsFieldsOutrankTheCatalog(t *testing.T) {
+	tell(t, chat, []story{
+		{"in a probe's message", func(s *scene) {
+			hit := s.hit(4.9, 31, 2, model.Victim)
+			hit.cause.Action = model.ResetGPU
+			s.crashed(143, 1, 5).Message = hit.probeReason()
+		}, "hardware hardware-fault", []string{"--gpu-reset"}},
+		{"in a GPU's Event, which may have no index", func(s *scene) {
+			s.event(2, api.ReasonFailed, "Reworded.").Annotations = map[string]string{
+				api.AnnotationGPU: `{"gpu": "` + uuid(3) + `", "state": "failed", "action": "replace-gpu"}`,
+			}
+		}, "hardware gpu-failed", []string{"has " + uuid(3) + " of node n1", "replaced", "!GPU GPU-"}},
+	})
 }
 
 func TestOnlyAFaultThatHitThisRunIsBlamed(t *testing.T) {
@@ -115,6 +150,11 @@ func TestOnlyAFaultThatHitThisRunIsBlamed(t *testing.T) {
 			s.crashed(143, 1, 5)
 			s.runsSince(5)
 		}, "application own-gpu-fault", []string{"has been restarted", "!still running"}},
+		{"and the next is not called running until it is ready", func(s *scene) {
+			s.hit(5, 79, 2, model.Victim).onPod()
+			s.crashed(143, 1, 5)
+			s.runsSince(5).status().Ready = false
+		}, "hardware hardware-fault", []string{"restarted, but is not ready", "!is running"}},
 		{"on a run that lives on", func(s *scene) { s.hit(5, 48, 2, model.Victim).onPod() }, "hardware hardware-fault", []string{"still running"}},
 		{"on a run that then exited 0", func(s *scene) {
 			s.hit(5, 48, 2, model.Victim).onPod()

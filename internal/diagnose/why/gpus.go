@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -12,11 +13,12 @@ import (
 
 	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
-const causeGPUFailed = "gpu-failed"
+const causeGPUFailed, causeGPUDegraded = "gpu-failed", "gpu-degraded"
 
 // heldGPUs returns what the agent says of the GPUs that the pod holds.
 func (p *podCase) heldGPUs() (held []api.GPU) {
@@ -57,17 +59,22 @@ func (p *podCase) holdsAllGPUs() bool {
 	return asked > 0 && asked == all && (count == "" || count == fmt.Sprint(all))
 }
 
-// stateEvents returns the latest news of each GPU's state, on the pod or its node.
-func (p *podCase) stateEvents() map[string]*corev1.Event {
-	news := map[string]*corev1.Event{}
+// A gpuState is what an Event or a condition says of one GPU.
+type gpuState struct {
+	api.GPUChange
+	event *corev1.Event // nil for the node's condition
+}
+
+// latestStates returns the last state that the Events of the pod and its node give each GPU.
+func (p *podCase) latestStates() map[string]gpuState {
+	states := map[string]gpuState{}
 	for _, event := range slices.Concat(p.nodeEvents(), p.podEvents) {
-		uuid := gpuUUID.FindString(event.Message)
-		isState := slices.Contains([]string{api.ReasonFailed, api.ReasonDegraded, api.ReasonRecovered}, event.Reason)
-		if known := news[uuid]; isState && (known == nil || !lastSeen(event).Before(lastSeen(known))) {
-			news[uuid] = event
+		change, ok := cluster.GPUChangeOf(event)
+		if known := states[change.GPU].event; ok && (known == nil || !lastSeen(event).Before(lastSeen(known))) {
+			states[change.GPU] = gpuState{change, event}
 		}
 	}
-	return news
+	return states
 }
 
 // addGPUStates adds the pod's GPUs that are not healthy. A failed one comes before
@@ -107,11 +114,12 @@ func (p *podCase) endedAt() (last time.Time) {
 // gpuStates asks the agent, and else the Events, the probe and the device plugin.
 func (p *podCase) gpuStates() (leads []lead) {
 	for _, gpu := range p.heldGPUs() {
-		name := gpuName(gpu.Index, cmp.Or(gpu.UUID, gpu.PCI))
-		if gpu.State != model.Healthy.String() && gpu.State != model.Unseen.String() {
-			leads = append(leads, p.onSickGPU(name, gpu.UUID, gpu.State == model.Failed.String(), gpu.Action,
-				fact(time.Time{}, "The agent says that %s (%s) is %s. %s", name, gpu.UUID, gpu.State, quote(strings.Join(gpu.Reasons, " ")))))
+		if gpu.State == model.Healthy.String() || gpu.State == model.Unseen.String() {
+			continue
 		}
+		state := api.GPUChange{GPU: cmp.Or(gpu.UUID, gpu.PCI), GPUIndex: gpu.Index, State: gpu.State, Action: gpu.Action, Reasons: gpu.Reasons}
+		said := fact(time.Time{}, "The agent says that the state of %s is %s. %s", state.GPU, gpu.State, quote(strings.Join(gpu.Reasons, " ")))
+		leads = append(leads, p.onUnhealthyGPU(state, said))
 	}
 	if len(p.heldGPUs()) == 0 {
 		leads = p.statesInEvents()
@@ -129,44 +137,60 @@ func (p *podCase) gpuStates() (leads []lead) {
 	return leads
 }
 
+// failedGPUInProbe matches a failed probe whose output starts with a GPU's name. The
+// agent answers so only for a failed GPU, and for as long as it is failed.
+var failedGPUInProbe = regexp.MustCompile(`probe failed:\s+(GPU \d+ |GPU )?GPU-[[:xdigit:]]{8}`)
+
+// statesInEvents is for a pod whose agent was not asked.
 func (p *podCase) statesInEvents() (leads []lead) {
-	news := p.stateEvents()
-	for _, event := range p.podEvents {
-		// The readiness probe says the same, for as long as it is true.
-		uuid := gpuUUID.FindString(event.Message)
-		if event.Reason == "Unhealthy" && uuid != "" && strings.Contains(event.Message, uuid+" has failed.") && news[uuid] == nil && !p.isReady() {
-			news[uuid] = event
-		}
-	}
-	if c := p.nodeCondition(api.NodeGPUProblem); c != nil && c.Status == corev1.ConditionTrue {
-		for _, uuid := range gpuUUID.FindAllString(c.Message, -1) {
-			if before, _, hasFailed := strings.Cut(c.Message, uuid+" has failed."); hasFailed && news[uuid] == nil {
-				news[uuid] = &corev1.Event{Reason: api.NodeGPUProblem, Message: c.Message[max(strings.LastIndex(before, "GPU "), 0):], FirstTimestamp: c.LastTransitionTime}
+	states := p.latestStates()
+	addFailed := func(gpus []model.GPUName, event *corev1.Event) {
+		for _, gpu := range gpus {
+			if _, isKnown := states[gpu.UUID]; !isKnown && gpu.UUID != "" {
+				failed := api.GPUChange{GPU: gpu.UUID, GPUIndex: gpu.Index.Pointer(), State: model.Failed.String(), Action: model.RebootNode.String()}
+				states[gpu.UUID] = gpuState{failed, event}
 			}
 		}
 	}
-	for _, uuid := range slices.Sorted(maps.Keys(news)) {
-		event := news[uuid]
-		isOwn := slices.ContainsFunc(p.podEvents, func(e *corev1.Event) bool { return e == event || uuid != "" && strings.Contains(e.Message, uuid) }) ||
-			slices.ContainsFunc(p.podFaults, func(f *fault) bool { return uuid != "" && f.GPU == uuid }) || p.holds(uuid)
-		isFailed := event.Reason != api.ReasonDegraded
-		problem := p.nodeCondition(api.NodeGPUProblem)
-		isOver := isFailed && problem != nil && problem.Status == corev1.ConditionFalse && problem.LastTransitionTime.After(lastSeen(event))
-		if !isOwn || isOver || event.Reason == api.ReasonRecovered {
+	for _, event := range p.podEvents {
+		if event.Reason == "Unhealthy" && failedGPUInProbe.MatchString(event.Message) && !p.isReady() {
+			addFailed(cluster.GPUsNamedIn(event.Message), event)
+		}
+	}
+	problem := cmp.Or(p.nodeCondition(api.NodeGPUProblem), &corev1.NodeCondition{})
+	if problem.Status == corev1.ConditionTrue {
+		addFailed(cluster.GPUsNamedIn(problem.Message), nil)
+	}
+	for _, id := range slices.Sorted(maps.Keys(states)) {
+		state := states[id]
+		if state.State == model.Healthy.String() || !p.isOwnGPU(state) {
 			continue
 		}
-		f, evidence := p.newFault("", "", event.Message, event.Message), told(event)
-		if event.Reason == api.NodeGPUProblem {
-			evidence = p.nodeTrouble(api.NodeGPUProblem)[0]
+		if state.event == nil {
+			l := p.onUnhealthyGPU(state.GPUChange, p.nodeTrouble(api.NodeGPUProblem)[0])
+			l.at = problem.LastTransitionTime.Time
+			leads = append(leads, l)
+			continue
 		}
-		if !isFailed && !strings.Contains(event.Message, f.Advice) {
-			f.Action = model.Inspect.String()
+		isClearedSince := problem.Status == corev1.ConditionFalse && problem.LastTransitionTime.After(lastSeen(state.event))
+		if state.State != model.Failed.String() || !isClearedSince {
+			l := p.onUnhealthyGPU(state.GPUChange, told(state.event))
+			l.at = firstSeen(state.event)
+			leads = append(leads, l)
 		}
-		l := p.onSickGPU(f.gpuName(), uuid, isFailed, f.Action, evidence)
-		l.at = firstSeen(event)
-		leads = append(leads, l)
 	}
 	return leads
+}
+
+func (p *podCase) isOwnGPU(state gpuState) bool {
+	if slices.Contains(p.podEvents, state.event) || p.holds(state.GPU) {
+		return true
+	}
+	isAboutIt := func(event *corev1.Event) bool {
+		return strings.Contains(event.Message+event.Annotations[api.AnnotationGPU], state.GPU)
+	}
+	hitIt := func(f *fault) bool { return f.GPU == state.GPU }
+	return state.GPU != "" && (slices.ContainsFunc(p.podEvents, isAboutIt) || slices.ContainsFunc(p.podFaults, hitIt))
 }
 
 func (p *podCase) isReady() bool {
@@ -174,9 +198,16 @@ func (p *podCase) isReady() bool {
 	return isWell
 }
 
-func (p *podCase) onSickGPU(name, uuid string, isFailed bool, action string, evidence finding.Evidence) lead {
-	if isFailed {
-		return p.about(diagnosis{model.LayerHardware, causeGPUFailed, "has " + name + " of node {node}, which has failed.", repair(action, uuid)}, evidence)
+func (p *podCase) onUnhealthyGPU(state api.GPUChange, evidence finding.Evidence) lead {
+	name := cluster.NameOfGPU(state.GPU, state.GPUIndex)
+	d := diagnosis{model.LayerHardware, causeGPUFailed, "has " + nameGPU(name) + " of node {node}, which ", repair(state.Action, name.UUID)}
+	if state.State == model.Failed.String() {
+		d.says += "has failed."
+	} else {
+		// Only the summary is printed of most findings, and degraded GPUs differ in their reasons.
+		d.cause, d.says = causeGPUDegraded, d.says+"still works but is degraded. "+quote(strings.Join(state.Reasons, " "))
 	}
-	return p.about(diagnosis{model.LayerHardware, "gpu-degraded", "has " + name + " of node {node}, which still works but is degraded.", repair(action, uuid)}, evidence)
+	l := p.about(d, evidence)
+	l.Summary, l.detail = strings.TrimSpace(l.Summary), p.pod.Spec.NodeName+" "+name.String()
+	return l
 }

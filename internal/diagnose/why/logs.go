@@ -31,7 +31,7 @@ func (p *podCase) logOfEnd(c container, ended *corev1.ContainerStateTerminated) 
 	if p.GivenLog != "" && c.Name == p.containerOfGivenLog() {
 		log = p.GivenLog
 	}
-	if probeReason.MatchString(ended.Message) {
+	if _, _, isFromProbe := hitIn(ended.Message); isFromProbe {
 		return log
 	}
 	// With FallbackToLogsOnError, the message is the end of the log.

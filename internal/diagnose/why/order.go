@@ -43,13 +43,31 @@ func (in *inquiry) age(leads []lead, pods []*corev1.Pod, isComplete bool) {
 		pod := in.pods[Target{kindPod, namespace, name}]
 		return pod == nil || capacity.IsFinished(pod) || l.fault != nil && l.fault.who.UID != "" && l.fault.who.UID != string(pod.UID)
 	}
-	isStillBroken := slices.ContainsFunc(leads, func(l lead) bool { return l.standing == current && !isFinished(l) })
+	isStillBroken := slices.ContainsFunc(leads, func(l lead) bool { return l.standing == current && l.Cause != causeGPUDegraded && !isFinished(l) })
 	for i, l := range leads {
 		isOld := l.at.Before(began) && !l.at.IsZero() || isOver && !isStillBroken && (isComplete || in.now.Sub(l.at) > longestHang)
 		if l.standing == current && isOld && isFinished(l) && l.Cause != causeFalselyComplete {
 			leads[i].standing = past
 		}
 	}
+}
+
+// rankWorkload orders the findings of a workload's pods. A degraded GPU has broken no run,
+// so it comes after all that did, unless those only show that a peer was slow or lost.
+func rankWorkload(leads []lead) []lead {
+	var degraded, others []lead
+	for _, l := range leads {
+		if l.Cause == causeGPUDegraded {
+			degraded = append(degraded, l)
+		} else {
+			others = append(others, l)
+		}
+	}
+	others = inOrderOfFailure(others)
+	if len(others) > 0 && isSymptom(others[0]) {
+		return append(degraded, others...)
+	}
+	return append(others, degraded...)
 }
 
 // inOrderOfFailure puts first the pod that failed first, and folds into it those

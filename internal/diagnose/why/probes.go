@@ -39,10 +39,10 @@ var (
 func (p *podCase) probeKill(r run, ended *corev1.ContainerStateTerminated, faults []*fault) (lead, bool) {
 	c := r.container
 	for _, f := range faults {
-		isFromProbe := f.witness == byTermination || f.witness == byProbe
+		isFromProbe := f.source == byTermination || f.source == byProbe
 		switch {
 		case f.Drill && (isFromProbe || wiring.Asks(c.LivenessProbe) && r.end.Sub(f.FirstSeen) < p.gracePeriod()+2*time.Minute):
-			return p.aboutContainer(c, drillKill, fact(f.FirstSeen, "A drill failed its probe, according to %s.", f.witness)), true
+			return p.aboutContainer(c, drillKill, fact(f.FirstSeen, "A drill failed its probe, according to %s.", f.source)), true
 		case !f.isHarm() && isFromProbe:
 			return p.aboutContainer(c, bystanderKill, f.evidence()), true
 		}

@@ -161,37 +161,54 @@ func (b blow) incident() api.Incident {
 	}
 	return api.Incident{
 		ID: fmt.Sprint(b.gpu, b.minute), FirstSeen: at(b.minute).Time, LastSeen: at(b.minute).Time, GPU: uuid(b.gpu), GPUIndex: &b.gpu,
-		Cause: b.cause.Title(), Reach: b.cause.Reach.String(), State: b.cause.State.String(), Action: b.cause.Action.String(),
+		Codes: []int{b.cause.Code}, Cause: b.cause.Title(), Reach: b.cause.Reach.String(), State: b.cause.State.String(), Action: b.cause.Action.String(),
 		Containers: []api.Involved{{Container: who, Role: b.role.String()}},
 	}
 }
 
-func (b blow) message(who string) string {
+// message is in Flyte's grammar, as another program writes it.
+func (b blow) message() string {
 	severity := map[model.Role]string{model.Culprit: "user", model.Victim: "critical"}[b.role]
-	return fmt.Sprintf("[gpu-health] [%s] %s on GPU %d %s. %s It hit %s. %s xid=%d severity=%s gpu_uuid=%[4]s gpu_index=%[3]d node=n1",
-		strings.ToUpper(severity), b.cause.Title(), b.gpu, uuid(b.gpu), b.cause.Meaning, who, b.cause.Action.Advice(), b.cause.Code, severity)
+	return fmt.Sprintf("[gpu-health] [%s] %s on GPU %d %s. xid=%d severity=%s gpu_uuid=%[4]s gpu_index=%[3]d node=n1",
+		strings.ToUpper(severity), b.cause.Title(), b.gpu, uuid(b.gpu), b.cause.Code, severity)
 }
 
+// probeReason has none of the agent's sentences, since only its fields may be read.
 func (b blow) probeReason() string {
-	return fmt.Sprintf("%s on GPU %d: %s. %s %s %s GPU %[2]d is %[7]s.", b.cause.Signal, b.gpu, b.cause.Name, b.cause.Meaning, b.role.Explain(b.cause), b.cause.Action.Advice(), uuid(b.gpu))
+	fields := model.HitFields{Signal: b.cause.Signal, Role: b.role, Action: b.cause.Action, GPUUUID: uuid(b.gpu)}
+	return fmt.Sprintf("Reworded, about GPU %d. %s", b.gpu, fields)
+}
+
+// reasonWithoutFields is a probe's message from the first release.
+func (b blow) reasonWithoutFields() string {
+	return fmt.Sprintf("%s on GPU %d: %s. %s GPU %[2]d is %[5]s.", b.cause.Signal, b.gpu, b.cause.Name, b.cause.Meaning, uuid(b.gpu))
 }
 
 func (b blow) toAgent() {
 	b.pod.scene.facts.Incidents = append(b.pod.scene.facts.Incidents, cluster.Incident{Node: "n1", Incident: b.incident()})
 }
 
-func (b blow) onPod() *corev1.Event {
-	return b.pod.event(b.minute, api.ReasonXid, b.message("container main. "+strings.TrimSuffix(b.role.Explain(b.cause), ".")))
-}
+func (b blow) onPod() *corev1.Event { return b.pod.event(b.minute, api.ReasonXid, b.message()) }
 
-func (b blow) onNode() {
-	b.pod.scene.nodeEvent(b.minute, api.ReasonXid, b.message(fmt.Sprintf("ml/%s/main (%s)", b.pod.Name, b.role)))
-}
+func (b blow) onNode() { b.annotatedOn(corev1.ObjectReference{Kind: "Node", Name: "n1"}) }
 
 func (b blow) annotated() {
+	b.annotatedOn(corev1.ObjectReference{Kind: "Pod", Namespace: "ml", Name: b.pod.Name, UID: b.pod.UID})
+}
+
+func (b blow) annotatedOn(object corev1.ObjectReference) {
 	text, _ := json.Marshal(b.incident())
-	event := b.pod.event(b.minute, api.ReasonXid, "Reworded.")
+	event := b.pod.scene.eventOn(object, b.minute, api.ReasonXid, "Reworded.")
 	event.Annotations, event.Source.Host = map[string]string{api.AnnotationIncident: string(text)}, "n1"
+}
+
+// holds makes the agent say that the pod holds a GPU in some state.
+func (p *testPod) holds(gpu int, state model.State, reason string) {
+	agents := p.scene.facts.Agents
+	agents["n1"] = append(agents["n1"], api.GPU{
+		Index: &gpu, UUID: uuid(gpu), State: state.String(), Action: model.Inspect.String(), Reasons: []string{reason},
+		Holders: []api.Holder{{Container: api.Container{Namespace: "ml", Pod: p.Name}}},
+	})
 }
 
 func (s *scene) remove(pods ...*testPod) {

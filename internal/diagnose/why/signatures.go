@@ -57,7 +57,7 @@ var (
 
 	askTheWorkload = []string{"# Ask about the whole workload, to find the pod that failed first:", "kubectl gpuwitness why -n {ns} {workload}"}
 
-	lostDevice = signature{anyOf(`Failed to initialize NVML: Unknown Error`, `has lost access to its GPU`), diagnosis{
+	lostDevice = signature{anyOf(`Failed to initialize NVML: Unknown Error`), diagnosis{
 		model.LayerKubelet, "device-access-lost", "lost access to its GPU while it ran, as after a systemd reload on the node. The GPU itself is probably fine.", []string{
 			"# A new container has access again.",
 			"{replace}",

@@ -114,6 +114,8 @@ type lead struct {
 	// isAside marks what does not answer the question, so that the good news comes first.
 	isAside bool
 	fault   *fault
+	// detail tells apart the findings of one cause that must not be merged, such as those of two GPUs.
+	detail string
 }
 
 // A report is an Answer in the making.

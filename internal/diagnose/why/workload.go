@@ -39,7 +39,7 @@ func (in *inquiry) explainWorkload(workload Target) (report, error) {
 	}
 	found.leads = append(found.leads, gone...)
 	in.age(found.leads, pods, isComplete)
-	found.leads = slices.Concat(in.notCreated(family), group(inOrderOfFailure(found.leads)), jobLeads(workload, job))
+	found.leads = slices.Concat(in.notCreated(family), group(rankWorkload(found.leads)), jobLeads(workload, job))
 	found.sort()
 	switch name := workload.Kind + " " + workload.Name; {
 	case len(found.leads) > 0 && found.leads[0].standing == past && (isComplete || in.allReady(pods)):

@@ -10,7 +10,6 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
@@ -64,8 +63,7 @@ func TestAWorkloadNamesThePodThatFailedFirst(t *testing.T) {
 		}, "kubelet image-not-found", nil},
 		{"one that is gone, by the workload's Event", func(s *scene) {
 			pods := s.ranks()
-			b := pods[1].hit(10, 79, 5, model.Victim)
-			s.eventOn(corev1.ObjectReference{Kind: "Job", Namespace: "ml", Name: "train"}, 10, api.ReasonXid, b.message("container main of pod train-1, on node n1"))
+			pods[1].hit(10, 79, 5, model.Victim).annotatedOn(corev1.ObjectReference{Kind: "Job", Namespace: "ml", Name: "train"})
 			s.remove(pods...)
 		}, "hardware hardware-fault", []string{"pod train-1 lost", "gone", "!delete pod"}},
 		{"one that is gone, by the agent", func(s *scene) {
@@ -75,6 +73,19 @@ func TestAWorkloadNamesThePodThatFailedFirst(t *testing.T) {
 			pods[2].finished(1, 11)
 			s.remove(pods[1])
 		}, "hardware hardware-fault", []string{followed}},
+		{"one that is gone, before a peer's hot GPU", func(s *scene) {
+			pods := s.ranks()
+			pods[0].holds(6, model.Degraded, "It is too hot.")
+			pods[2].hit(10, 79, 5, model.Victim).toAgent()
+			s.remove(pods[2])
+		}, "hardware hardware-fault", []string{"Xid 79", "gpu-degraded"}},
+		{"but not if that was yesterday", func(s *scene) {
+			pods := s.ranks()
+			pods[0].holds(6, model.Degraded, "It is too hot.")
+			pods[2].hit(10, 79, 5, model.Victim).toAgent()
+			s.remove(pods[2])
+			s.savedAt(24 * 60)
+		}, "hardware gpu-degraded", nil},
 		{"not last week's", func(s *scene) {
 			pods := s.ranks()
 			pods[1].hit(10, 48, 5, model.Victim).toAgent()
@@ -113,6 +124,23 @@ func TestAWorkloadNamesThePodThatFailedFirst(t *testing.T) {
 			s.jobIs(batchv1.JobFailed, batchv1.JobReasonDeadlineExceeded)
 		}, "application job-deadline-exceeded", nil},
 	})
+}
+
+func TestEachDegradedGPUOfAWorkloadGivesItsOwnReason(t *testing.T) {
+	s := newScene(t)
+	reasons := []string{"Its PCIe link is narrow.", "It is too hot.", "Two NVLinks are down."}
+	for i, pod := range s.ranks() {
+		pod.holds(i, model.Degraded, reasons[i])
+	}
+	answer, err := Explain(train, s.gather())
+	if err != nil || len(answer.Findings) != len(reasons) {
+		t.Fatalf("got %+v, %v; want a finding for each GPU", answer, err)
+	}
+	for i, found := range answer.Findings {
+		if !strings.HasSuffix(found.Summary, reasons[i]) {
+			t.Errorf("%q lacks its reason, %q", found.Summary, reasons[i])
+		}
+	}
 }
 
 func TestAnyOwnerIsFoundThroughReferences(t *testing.T) {
