@@ -76,7 +76,7 @@ func conditionEvidence(node *candidate, condition corev1.NodeCondition) finding.
 // finds a lost GPU, so it is gone from the node's capacity too.
 func (q *inquiry) failedGPUs(node *candidate) int64 {
 	for _, said := range q.sounding(gpuAlarm, node) {
-		return int64(max(strings.Count(said.Text, " has failed"), 1))
+		return int64(max(len(cluster.GPUsNamedIn(said.Text)), 1))
 	}
 	return 0
 }
