@@ -26,7 +26,8 @@ func ParseRepairCondition(text string) (RepairCondition, error) {
 	name, status, _ := strings.Cut(text, "=")
 	name, status = strings.TrimSpace(name), strings.ToLower(strings.TrimSpace(status))
 	if status != "true" && status != "false" || len(validation.IsQualifiedName(name)) > 0 {
-		return RepairCondition{}, fmt.Errorf("%q is not TYPE=True or TYPE=False: give the condition as it reads on a broken node, such as AcceleratedHardwareReady=False", text)
+		return RepairCondition{}, fmt.Errorf("%q is not TYPE=True or TYPE=False: "+
+			"give the condition as it reads on a broken node, such as AcceleratedHardwareReady=False", text)
 	}
 	reserved := []corev1.NodeConditionType{
 		corev1.NodeReady, corev1.NodeMemoryPressure, corev1.NodeDiskPressure, corev1.NodePIDPressure, corev1.NodeNetworkUnavailable,
@@ -37,7 +38,8 @@ func ParseRepairCondition(text string) (RepairCondition, error) {
 	}
 	for _, taken := range reserved {
 		if strings.EqualFold(name, string(taken)) {
-			return RepairCondition{}, fmt.Errorf("%s is already written by Kubernetes or by the agent: choose another type, such as AcceleratedHardwareReady=False", taken)
+			return RepairCondition{}, fmt.Errorf("%s is already written by Kubernetes or by the agent: "+
+				"choose another type, such as AcceleratedHardwareReady=False", taken)
 		}
 	}
 	return RepairCondition{corev1.NodeConditionType(name), status == "true"}, nil

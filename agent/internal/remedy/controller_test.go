@@ -91,7 +91,7 @@ func TestANewAgentLiftsTheTaintOnlyOnceItSeesAndIsThenSilent(t *testing.T) {
 		old.stop()
 
 		starting := twoGPUs(model.Healthy)
-		starting.Sources[model.NVML] = model.SourceStatus{State: model.SourceDown, Detail: model.Starting}
+		starting.Sources[model.KernelLog] = model.SourceStatus{State: model.SourceDown, Starting: true}
 		m := f.start("n0", both, starting)
 		f.wantLater(ages, "n0")
 		m.change(func() { m.snapshot = twoGPUs(model.Healthy) })

@@ -53,12 +53,15 @@ func TestDecisions(t *testing.T) {
 			f.pods["a"] = a
 		}
 	}
-	down := func(detail string, names ...model.SourceName) func(*facts) {
+	down := func(names ...model.SourceName) func(*facts) {
 		return func(f *facts) {
 			for _, name := range names {
-				f.snapshot.Sources[name] = model.SourceStatus{State: model.SourceDown, Detail: detail}
+				f.snapshot.Sources[name] = model.SourceStatus{State: model.SourceDown}
 			}
 		}
+	}
+	starting := func(f *facts) {
+		f.snapshot.Sources[model.KernelLog] = model.SourceStatus{State: model.SourceDown, Starting: true}
 	}
 	onFault := func(value string) func(*facts) { return pod(func(p *watch.Pod) { p.OnFault = value }) }
 	var (
@@ -98,7 +101,7 @@ func TestDecisions(t *testing.T) {
 		"taint alone evicts nobody":        {onlyTaint, edits{failed, tainted, withheld, optsIn, hit}, "", ""},
 		"no budget, no taint":              {both, edits{failed, noBudget}, "", ""},
 		"no budget, no eviction":           {both, edits{failed, tainted, withheld, optsIn, hit, noBudget}, "", ""},
-		"a stale watch stops everything":   {both, edits{failed, withheld, down("", model.Kubernetes)}, "", ""},
+		"a stale watch stops everything":   {both, edits{failed, withheld, down(model.Kubernetes)}, "", ""},
 		"a name is not enough":             {both, edits{failed, tainted, namesake}, "", ""},
 		"a pod that is going is left":      {both, edits{failed, tainted, ending}, "", ""},
 
@@ -130,10 +133,10 @@ func TestDecisions(t *testing.T) {
 		"recovered":             {both, edits{tainted, hasSlot, noBudget}, "untaint", ""},
 		"the slot goes last":    {both, edits{hasSlot}, "release", ""},
 		"the slot stays":        {onlyEvict, edits{failed, ending, hasSlot}, "", ""},
-		"starting is not well":  {both, edits{tainted, hasSlot, down(model.Starting, model.NVML)}, "", ""},
-		"blind is not well":     {both, edits{tainted, hasSlot, down("", model.KernelLog, model.NVML)}, "", ""},
-		"blind keeps the slot":  {both, edits{hasSlot, down("", model.KernelLog, model.NVML)}, "", ""},
-		"a taint is no failure": {both, edits{tainted, down(model.Starting, model.NVML), withheld}, "", ""},
+		"starting is not well":  {both, edits{tainted, hasSlot, starting}, "", ""},
+		"blind is not well":     {both, edits{tainted, hasSlot, down(model.KernelLog, model.NVML)}, "", ""},
+		"blind keeps the slot":  {both, edits{hasSlot, down(model.KernelLog, model.NVML)}, "", ""},
+		"a taint is no failure": {both, edits{tainted, starting, withheld}, "", ""},
 	} {
 		f := facts{snapshot: twoGPUs(model.Healthy), judge: failsFor("", false), pods: map[string]watch.Pod{"a": deploymentPod("a"), "b": deploymentPod("b")}}
 		for _, edit := range test.edits {
