@@ -1,8 +1,11 @@
 package blackbox
 
 import (
+	"slices"
 	"strings"
 	"testing"
+
+	corev1 "k8s.io/api/core/v1"
 
 	"github.com/gpuwitness/gpuwitness/test/simnode"
 )
@@ -39,4 +42,28 @@ func TestEventsReachTheCulpritAndTheNodeThroughAnOutage(t *testing.T) {
 		t.Errorf("the bystander got %+v", events)
 	}
 	n.want("fail", "live", "chat") // by the pod's status, with no age
+}
+
+func TestAGPUThatIsFirstKnownByItsAddressGetsOneEvent(t *testing.T) {
+	n := newNode(t, simnode.Options{LogFile: true, NoDriverFiles: true})
+	gpu := n.GPUs[1]
+	n.must(n.Log("NVRM: GPU " + gpu.BusID() + ": GPU has fallen off the bus."))
+	cluster := n.startAPIServer(nil)
+	awaitEventNaming := func(name string) {
+		n.await("GPUDegraded for "+name, func() bool {
+			namesIt := func(event corev1.Event) bool { return strings.Contains(event.Message, name) }
+			return slices.ContainsFunc(cluster.eventsOn(simnode.Name, "GPUDegraded"), namesIt)
+		})
+	}
+	n.startReady([]string{"kmsg", "kubernetes"}, append(cluster.flags, "--nvml-library=off")...)
+	awaitEventNaming(gpu.BusID())
+	n.stop()
+	n.startReady(allSources, cluster.flags...)
+	awaitEventNaming(gpu.UUID)
+
+	events := cluster.eventsOn(simnode.Name, "GPUDegraded")
+	if len(events) != 1 {
+		t.Fatalf("got %+v", events)
+	}
+	wantContains(t, events[0].Annotations["gpuwitness.io/gpu"], `"gpu":"`+gpu.UUID+`"`, `"state":"degraded"`)
 }
