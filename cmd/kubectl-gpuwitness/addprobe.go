@@ -3,17 +3,12 @@ package main
 import (
 	"errors"
 	"fmt"
-	"io"
 	"os"
-	"strings"
-	"unicode"
 
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
 	"github.com/gpuwitness/gpuwitness/internal/inject"
-	"github.com/gpuwitness/gpuwitness/internal/model"
-	"github.com/gpuwitness/gpuwitness/internal/plain"
 	"github.com/gpuwitness/gpuwitness/internal/version"
 )
 
@@ -37,35 +32,22 @@ has to leave alone, it names on standard error.`,
 			return nil
 		},
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			if err := checkProbeOptions(options); err != nil {
+			if err := options.Validate(); err != nil {
 				return err
 			}
 			return addProbe(cmd, options)
 		},
 	}
 	flags := cmd.Flags()
-	flags.StringVar(&options.Image, "image", "gpuwitness:"+version.Version, "the gpuwitness image, which the init container copies the probe from")
+	flags.StringVar(&options.Image, "image", "gpuwitness:"+version.Version,
+		"the gpuwitness image, which the init container copies the probe from")
 	flags.StringVar(&options.FailOn, "fail-on", "", "which faults fail the probe: fatal, hardware, any or none (default: the agent's setting)")
 	flags.BoolVar(&options.Readiness, "readiness", false, "also keep the container unready while its GPU is failed")
 	flags.IntVar(&options.Port, "agent-port", 0, "the agent's port, if it is not 9479")
-	flags.BoolVar(&options.AssignedUser, "assigned-user", false, "give the init container no runAsUser, for a platform that assigns one, as OpenShift does")
-	_ = cmd.RegisterFlagCompletionFunc("fail-on", cobra.FixedCompletions([]string{"fatal", "hardware", "any", "none"}, cobra.ShellCompDirectiveNoFileComp))
+	flags.BoolVar(&options.AssignedUser, "assigned-user", false,
+		"give the init container no runAsUser, for a platform that assigns one, as OpenShift does")
+	completeFlag(cmd, "fail-on", oneOf("fatal", "hardware", "any", "none"))
 	return cmd
-}
-
-func checkProbeOptions(options inject.Options) error {
-	if options.FailOn != "" {
-		if _, err := model.ParseFailOn(options.FailOn); err != nil {
-			return fmt.Errorf("--fail-on: %w", err)
-		}
-	}
-	if options.Port < 0 || options.Port > 65535 {
-		return fmt.Errorf("--agent-port is %d; want 1 to 65535", options.Port)
-	}
-	if options.Image == "" || strings.ContainsFunc(options.Image, unicode.IsSpace) {
-		return fmt.Errorf("--image is %q; want a name such as registry.example.com/gpuwitness:%s", options.Image, version.Version)
-	}
-	return nil
 }
 
 func addProbe(cmd *cobra.Command, options inject.Options) error {
@@ -76,12 +58,5 @@ func addProbe(cmd *cobra.Command, options inject.Options) error {
 	if err != nil {
 		return fmt.Errorf("standard input: %w", err)
 	}
-	if result.GPUContainers == 0 {
-		result.Warnings = append(result.Warnings, "no container in the input asks for a GPU, so nothing was changed")
-	}
-	for _, warning := range result.Warnings {
-		fmt.Fprintln(cmd.ErrOrStderr(), "warning:", plain.Line(warning))
-	}
-	_, err = io.WriteString(cmd.OutOrStdout(), result.Text)
-	return err
+	return result.Print(cmd.OutOrStdout(), cmd.ErrOrStderr())
 }

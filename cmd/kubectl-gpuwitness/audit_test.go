@@ -8,7 +8,7 @@ import (
 	"testing"
 )
 
-const soundCluster = "internal/audit/testdata/sound.yaml"
+const soundCluster = "../../internal/diagnose/audit/testdata/sound.yaml"
 
 func TestAuditsExitStatusSuitsCI(t *testing.T) {
 	sound, err := os.ReadFile(soundCluster)

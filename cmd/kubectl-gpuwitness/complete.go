@@ -33,25 +33,32 @@ func completeFlag(cmd *cobra.Command, name string, complete cobra.CompletionFunc
 	cobra.CheckErr(cmd.RegisterFlagCompletionFunc(name, complete))
 }
 
+func oneOf(choices ...string) cobra.CompletionFunc {
+	return cobra.FixedCompletions(choices, cobra.ShellCompDirectiveNoFileComp)
+}
+
 func completeKubectlFlags(root *cobra.Command, kubectl *genericclioptions.ConfigFlags) {
 	completeFlag(root, "namespace", completeNames(kubectl, cluster.Namespaces))
-	completeFlag(root, "context", completeFromKubeconfig(kubectl, func(c clientcmdapi.Config) map[string]*clientcmdapi.Context { return c.Contexts }))
-	completeFlag(root, "cluster", completeFromKubeconfig(kubectl, func(c clientcmdapi.Config) map[string]*clientcmdapi.Cluster { return c.Clusters }))
-	completeFlag(root, "user", completeFromKubeconfig(kubectl, func(c clientcmdapi.Config) map[string]*clientcmdapi.AuthInfo { return c.AuthInfos }))
+	completeFlag(root, "context",
+		completeFromKubeconfig(kubectl, func(c clientcmdapi.Config) map[string]*clientcmdapi.Context { return c.Contexts }))
+	completeFlag(root, "cluster",
+		completeFromKubeconfig(kubectl, func(c clientcmdapi.Config) map[string]*clientcmdapi.Cluster { return c.Clusters }))
+	completeFlag(root, "user",
+		completeFromKubeconfig(kubectl, func(c clientcmdapi.Config) map[string]*clientcmdapi.AuthInfo { return c.AuthInfos }))
 }
 
 func completeFromKubeconfig[Entry any](kubectl *genericclioptions.ConfigFlags, section func(clientcmdapi.Config) map[string]Entry) cobra.CompletionFunc {
 	return func(_ *cobra.Command, _ []string, typed string) ([]string, cobra.ShellCompDirective) {
-		config, _ := kubectl.ToRawKubeConfigLoader().RawConfig() // a Tab key is no place for errors
+		config, _ := kubectl.ToRawKubeConfigLoader().RawConfig() // completion cannot show an error
 		return offer(slices.Sorted(maps.Keys(section(config))), nil, typed)
 	}
 }
 
 // completeNames completes the names of a kind's objects, in the namespace if it has any.
 func completeNames(kubectl *genericclioptions.ConfigFlags, kind cluster.Query) cobra.CompletionFunc {
-	const patience = 5 * time.Second
+	const timeout = 5 * time.Second
 	return func(cmd *cobra.Command, given []string, typed string) ([]string, cobra.ShellCompDirective) {
-		ctx, cancel := context.WithTimeout(cmd.Context(), patience)
+		ctx, cancel := context.WithTimeout(cmd.Context(), timeout)
 		defer cancel()
 		var names []string
 		if client, err := cluster.Connect(kubectl, io.Discard); err == nil {

@@ -20,13 +20,13 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/version"
 )
 
-// An exitCode ends the program without another word: the output has said it all.
+// An exitCode ends the program with no error message, since the output has already explained it.
 type exitCode int //nolint:errname // it is no failure of the program
 
 func (c exitCode) Error() string { return fmt.Sprintf("exit code %d", int(c)) }
 
 func main() {
-	// client-go logs what it also returns, and what is no business of the user's.
+	// client-go logs what it also returns, and details that are of no use to the user.
 	klog.SetSlogLogger(slog.New(slog.DiscardHandler))
 	if os.Getenv("GOGC") == "" {
 		debug.SetGCPercent(200) // most of what it reads stays in use until it ends
@@ -67,7 +67,8 @@ func newRootCommand() *cobra.Command {
 	})
 	kubectl := genericclioptions.NewConfigFlags(true)
 	kubectl.AddFlags(root.PersistentFlags())
-	root.AddCommand(newWhyCommand(kubectl), newStatusCommand(kubectl), newHistoryCommand(kubectl), newAuditCommand(kubectl), newAddProbeCommand())
+	root.AddCommand(newWhyCommand(kubectl), newStatusCommand(kubectl), newHistoryCommand(kubectl), newAuditCommand(kubectl),
+		newAddProbeCommand())
 	root.AddCommand(newVersionCommand(), newOptionsCommand())
 	completeKubectlFlags(root, kubectl)
 	shortenHelp(root)

@@ -49,7 +49,7 @@ func newStatusCommand(kubectl *genericclioptions.ConfigFlags) *cobra.Command {
 		if format.IsData() {
 			return show.Data(cmd.OutOrStdout(), format, status)
 		}
-		view := fleet.View{Printer: show.NewPrinter(cmd.OutOrStdout()), Wide: format.IsWide() || len(args) > 0, Now: now, Aim: client.Aim}
+		view := fleet.View{Printer: show.NewPrinter(cmd.OutOrStdout()), Wide: format.IsWide() || len(args) > 0, Now: now, Aim: client.WithClusterFlags}
 		view.Status(status)
 		return view.Err()
 	}

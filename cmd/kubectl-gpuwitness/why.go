@@ -112,7 +112,7 @@ func (q question) askCluster(cmd *cobra.Command, kubectl *genericclioptions.Conf
 		}
 	}
 	for i, found := range answer.Findings {
-		answer.Findings[i].Fix = client.Aim(found.Fix)
+		answer.Findings[i].Fix = client.WithClusterFlags(found.Fix)
 	}
 	return answer, err
 }

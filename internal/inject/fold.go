@@ -62,7 +62,8 @@ func (f *filter) add(ch check, c container, spec *corev1.PodSpec) error {
 		probe.Get("exec").Set("command", splice.Strings(command...))
 		c.written.Set(ch.field, probe)
 		if f.group == kubeRay {
-			f.warn(c.written, "container "+c.Name+" loses the "+ch.field+" that KubeRay adds where there is none; deploy/recipes/kuberay.yaml keeps both")
+			f.warn(c.written,
+				"container "+c.Name+" loses the "+ch.field+" that KubeRay adds where there is none; deploy/recipes/kuberay.yaml keeps both")
 		}
 		return nil
 	}
@@ -76,7 +77,8 @@ func (f *filter) add(ch check, c container, spec *corev1.PodSpec) error {
 	}
 	c.written.Get(ch.field).Set("timeoutSeconds", splice.Literal(strconv.Itoa(timeout)))
 	if ch.verb == "live" && ch.own.FailureThreshold == 1 {
-		f.warn(c.written.Get(ch.field), "container "+c.Name+" keeps its failureThreshold of 1, so one probe that a busy node starts late restarts it; 2 is safer")
+		f.warn(c.written.Get(ch.field),
+			"container "+c.Name+" keeps its failureThreshold of 1, so one probe that a busy node starts late restarts it; 2 is safer")
 	}
 	return nil
 }

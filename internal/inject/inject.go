@@ -10,12 +10,15 @@ import (
 	"io"
 	"slices"
 	"strings"
+	"unicode"
 
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/gpuwitness/gpuwitness/internal/inject/splice"
 	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/plain"
 	"github.com/gpuwitness/gpuwitness/internal/textfile"
+	"github.com/gpuwitness/gpuwitness/internal/version"
 )
 
 // largestInput bounds memory: the input and the result are held whole, so that
@@ -34,6 +37,22 @@ type Options struct {
 	AssignedUser bool
 }
 
+// Validate names the flag of an option that cannot be used.
+func (o Options) Validate() error {
+	if o.FailOn != "" {
+		if _, err := model.ParseFailOn(o.FailOn); err != nil {
+			return fmt.Errorf("--fail-on: %w", err)
+		}
+	}
+	if o.Port < 0 || o.Port > 65535 {
+		return fmt.Errorf("--agent-port is %d; want 1 to 65535", o.Port)
+	}
+	if o.Image == "" || strings.ContainsFunc(o.Image, unicode.IsSpace) {
+		return fmt.Errorf("--image is %q; want a name such as registry.example.com/gpuwitness:%s", o.Image, version.Version)
+	}
+	return nil
+}
+
 // A Result is the changed manifest, and what there is to say about it.
 type Result struct {
 	Text string
@@ -41,6 +60,18 @@ type Result struct {
 	GPUContainers int
 	// Warnings start with a line number of the input.
 	Warnings []string
+}
+
+// Print writes the manifest to out, and the warnings to stderr.
+func (r Result) Print(out, stderr io.Writer) error {
+	for _, warning := range r.Warnings {
+		fmt.Fprintln(stderr, "warning:", plain.Line(warning))
+	}
+	if r.GPUContainers == 0 {
+		fmt.Fprintln(stderr, "warning: no container in the input asks for a GPU, so nothing was changed")
+	}
+	_, err := io.WriteString(out, r.Text)
+	return err
 }
 
 // Filter reads YAML or JSON, and returns it with the probe added.
@@ -67,7 +98,7 @@ type filter struct {
 	kind, name, group string
 }
 
-// The API groups whose operators need a word.
+// The API groups whose operators call for a warning.
 const (
 	kubeRay = "ray.io"
 	knative = "serving.knative.dev"
@@ -146,18 +177,18 @@ func (f *filter) unreadable(spec *splice.Value, err error) error {
 	place, problem := spec, err.Error()
 	if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
 		problem = fmt.Sprintf("%s cannot be a %s", wrong.Field, wrong.Value)
-		place = placeOf(spec, wrong.Field)
+		place = findField(spec, wrong.Field)
 	}
 	if f.isBuiltIn() {
-		return errors.New(f.about(place, "not a valid pod spec: "+problem))
+		return errors.New(f.describe(place, "not a valid pod spec: "+problem))
 	}
 	f.warn(place, "left alone: not a valid pod spec: "+problem)
 	return nil
 }
 
-// placeOf follows the path of a field that could not be read, as far as it can.
+// findField follows the path of a field that could not be read, as far as it can.
 // The path does not say which container it goes through, so each is read to see.
-func placeOf(spec *splice.Value, path string) *splice.Value {
+func findField(spec *splice.Value, path string) *splice.Value {
 	isUnreadable := func(c *splice.Value) bool { return splice.Decode(c, new(corev1.Container)) != nil }
 	place := spec
 	for key := range strings.SplitSeq(path, ".") {
@@ -173,9 +204,9 @@ func placeOf(spec *splice.Value, path string) *splice.Value {
 }
 
 func (f *filter) warn(place *splice.Value, text string) {
-	f.Warnings = append(f.Warnings, f.about(place, text))
+	f.Warnings = append(f.Warnings, f.describe(place, text))
 }
 
-func (f *filter) about(place *splice.Value, text string) string {
+func (f *filter) describe(place *splice.Value, text string) string {
 	return fmt.Sprintf("line %d: %s/%s: %s", place.Line, f.kind, f.name, text)
 }

@@ -29,8 +29,8 @@ volumeMounts:
     mountPath: ` + wiring.Directory
 
 // installer makes the init container. It asks for the resources of a container
-// that it precedes, which costs nothing, and so fares as that one does with the
-// pod's QoS class, a quota and a LimitRange.
+// that it precedes, which costs nothing, keeps the pod's QoS class, and satisfies
+// any quota or LimitRange that the container does.
 func (f *filter) installer(like container, spec *corev1.PodSpec) *splice.Value {
 	installer := splice.Literal(installerTemplate)
 	installer.Set("image", splice.String(f.Image))
@@ -60,10 +60,11 @@ func (f *filter) installer(like container, spec *corev1.PodSpec) *splice.Value {
 func mayBePinned(resources corev1.ResourceRequirements) bool {
 	limit := resources.Limits.Cpu().MilliValue()
 	request, hasRequest := resources.Requests[corev1.ResourceCPU]
-	return limit > 1000 && limit%1000 == 0 && (!hasRequest || request.MilliValue() == limit)
+	isWholeCPUs := limit > 1000 && limit%1000 == 0
+	return isWholeCPUs && (!hasRequest || request.MilliValue() == limit)
 }
 
-// userOf prefers the workload's own user, which whatever polices users allows.
+// userOf prefers the workload's own user, since admission policies already allow it.
 func userOf(c container, spec *corev1.PodSpec) int64 {
 	if own := c.SecurityContext; own != nil && own.RunAsUser != nil && *own.RunAsUser > 0 {
 		return *own.RunAsUser

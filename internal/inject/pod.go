@@ -59,7 +59,7 @@ func (f *filter) pod(pod *splice.Value) error {
 	return nil
 }
 
-// annotationsOf takes a number for its text, since a fraction is often written as one.
+// annotationsOf reads a number as text, since a fraction is often written as one.
 func annotationsOf(pod *splice.Value) map[string]string {
 	written, annotations := pod.Get("metadata", "annotations"), map[string]string{}
 	for _, key := range written.Keys() {
@@ -75,7 +75,7 @@ func markSafeToEvict(annotations *splice.Value) {
 	}
 }
 
-// mayHaveGPU spares other pods from being read strictly: they are not ours to judge.
+// mayHaveGPU is a loose first test, so that a mistake in a pod without GPUs is no error.
 func mayHaveGPU(spec *splice.Value) bool {
 	containers := spec.Get("containers")
 	if containers.IsMapping() || containers.Text() != "" {
@@ -86,7 +86,7 @@ func mayHaveGPU(spec *splice.Value) bool {
 	})
 }
 
-// gpuContainers leaves out init containers but sidecars, which cannot have probes.
+// gpuContainers leaves out init containers, which cannot have probes, unless they are sidecars.
 func gpuContainers(spec *corev1.PodSpec, annotations map[string]string, written *splice.Value) []container {
 	var all []container
 	for i, c := range written.Get("initContainers").Items() {
@@ -109,8 +109,8 @@ func hasVolume(spec *corev1.PodSpec) bool {
 	return slices.ContainsFunc(spec.Volumes, func(v corev1.Volume) bool { return v.Name == wiring.Volume })
 }
 
-// obstacle says why a container cannot be given the probe's program, if it cannot.
-func (f *filter) obstacle(c container, spec *corev1.PodSpec) string {
+// whyUnwirable says why a container cannot be given the probe's program, if it cannot.
+func (f *filter) whyUnwirable(c container, spec *corev1.PodSpec) string {
 	takesName := func(v corev1.Volume) bool { return v.Name == wiring.Volume && v.EmptyDir == nil }
 	takesPath := func(m corev1.VolumeMount) bool {
 		return !isOurMount(m) && strings.HasPrefix(path.Clean(m.MountPath)+"/", wiring.Directory+"/")
@@ -141,14 +141,15 @@ func (f *filter) wire(c container, spec *corev1.PodSpec) bool {
 	if len(checks) == 0 {
 		return false
 	}
-	if obstacle := f.obstacle(c, spec); obstacle != "" {
-		f.warn(c.written, fmt.Sprintf("container %s is left without the probe: %s", c.Name, obstacle))
+	if whyUnwirable := f.whyUnwirable(c, spec); whyUnwirable != "" {
+		f.warn(c.written, fmt.Sprintf("container %s is left without the probe: %s", c.Name, whyUnwirable))
 		return false
 	}
 	changed := false
 	for _, check := range checks {
 		if err := f.add(check, c, spec); err != nil {
-			f.warn(c.written.Get(check.field), fmt.Sprintf("the %s of container %s is left as it is, and will not see GPU faults: %v", check.field, c.Name, err))
+			f.warn(c.written.Get(check.field),
+				fmt.Sprintf("the %s of container %s is left as it is, and will not see GPU faults: %v", check.field, c.Name, err))
 			continue
 		}
 		changed = true

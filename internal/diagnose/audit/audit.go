@@ -1,5 +1,5 @@
-// Package audit says whether a cluster's GPU pool is fenced and watched. It does
-// no I/O, and its work grows in step with the number of objects.
+// Package audit says whether a cluster's GPU pool is fenced and watched. Its work
+// is linear in the number of objects.
 package audit
 
 import (
@@ -26,23 +26,11 @@ type Options struct {
 	Now   time.Time
 }
 
-// Queries lists what Run needs from a live cluster.
-func Queries(namespace string) []cluster.Query {
-	namespaces := cluster.Namespaces
-	if namespace != "" {
-		namespaces = namespaces.Named(namespace)
-	}
-	return []cluster.Query{
-		cluster.Nodes, namespaces,
-		cluster.UnfinishedPods.In(namespace), cluster.DaemonSets.In(namespace), cluster.Budgets.In(namespace),
-	}
-}
-
 // Run makes every check that the objects allow, and names those that they do not.
 func Run(objects *cluster.Objects, options Options) *Report {
-	e := newEstate(objects, options)
-	report := &Report{Namespace: options.Namespace, GPUNodes: len(e.gpuNodes), Findings: []Finding{}, Incomplete: []Gap{}}
-	for _, pod := range e.pods {
+	index := newClusterIndex(objects, options)
+	report := &Report{Namespace: options.Namespace, GPUNodes: len(index.gpuNodes), Findings: []Finding{}, Incomplete: []Gap{}}
+	for _, pod := range index.pods {
 		if capacity.AsksForGPU(pod) {
 			report.GPUPods++
 		}
@@ -52,18 +40,18 @@ func Run(objects *cluster.Objects, options Options) *Report {
 			continue
 		}
 		for _, need := range c.needs {
-			report.noteGap(e.lack(need), c.name)
+			report.noteGap(index.whyMissing(need), c.name)
 		}
-		// The others can only miss findings. These would make some up.
+		// With some pods missing, such a check would report what is not so.
 		if slices.Contains(c.needs, allPods) && !objects.HasAllPods {
 			continue
 		}
-		found := findings{check: c, places: map[place]*Subject{}}
-		c.find(e, &found)
+		found := findings{check: c, subjects: map[subjectKey]*Subject{}}
+		c.find(index, &found)
 		report.Findings = append(report.Findings, found.bySeverity()...)
 	}
 	slices.SortStableFunc(report.Findings, func(a, b Finding) int { return a.Severity.rank() - b.Severity.rank() })
-	if options.Saved && len(objects.Budgets) == 0 && e.lack(budgets) == "" {
+	if options.Saved && len(objects.Budgets) == 0 && index.whyMissing(budgets) == "" {
 		report.Assumed = append(report.Assumed, "the file has no PodDisruptionBudgets, so the cluster is taken to have none")
 	}
 	return report
@@ -80,25 +68,25 @@ func (r *Report) noteGap(reason, check string) {
 	r.Incomplete[i].Checks = append(r.Incomplete[i].Checks, check)
 }
 
-// A source is something that a check reads.
-type source string
+// An input is a kind of object that a check reads.
+type input string
 
 const (
-	nodes        source = "nodes"
-	pods         source = "pods"
-	daemonSets   source = "daemonsets"
-	budgets      source = "poddisruptionbudgets"
-	allPods      source = "the pods of every namespace"
-	wholeCluster source = "no -n"
+	nodes        input = "nodes"
+	pods         input = "pods"
+	daemonSets   input = "daemonsets"
+	budgets      input = "poddisruptionbudgets"
+	allPods      input = "the pods of every namespace"
+	wholeCluster input = "no -n"
 )
 
-// lack says why a source is missing or partial, or nothing if it is whole.
-func (e *estate) lack(need source) string {
-	if e.Saved {
-		absent := map[source]bool{
-			nodes: len(e.Nodes) == 0, pods: len(e.Pods) == 0, allPods: !e.HasAllPods, daemonSets: len(e.DaemonSets) == 0,
+// whyMissing says why a source is missing or partial, or nothing if it is whole.
+func (index *clusterIndex) whyMissing(need input) string {
+	if index.Saved {
+		absent := map[input]bool{
+			nodes: len(index.Nodes) == 0, pods: len(index.Pods) == 0, allPods: !index.HasAllPods, daemonSets: len(index.DaemonSets) == 0,
 			// Many clusters have no budget. Whoever saved DaemonSets is taken to have saved all.
-			budgets: len(e.Budgets) == 0 && len(e.DaemonSets) == 0,
+			budgets: len(index.Budgets) == 0 && len(index.DaemonSets) == 0,
 		}
 		if absent[need] {
 			return "the file does not have " + string(need)
@@ -108,7 +96,7 @@ func (e *estate) lack(need source) string {
 	if need == allPods {
 		need = pods
 	}
-	for _, note := range e.Unread {
+	for _, note := range index.Unread {
 		if strings.HasPrefix(note, string(need)) {
 			return "could not read " + note
 		}
@@ -119,10 +107,10 @@ func (e *estate) lack(need source) string {
 // findings gathers one check's subjects. A workload's pods become one subject.
 type findings struct {
 	check
-	places map[place]*Subject
+	subjects map[subjectKey]*Subject
 }
 
-type place struct {
+type subjectKey struct {
 	severity              Severity
 	kind, namespace, name string
 }
@@ -131,21 +119,21 @@ type place struct {
 func (f *findings) add(s Subject) { f.addAt(f.severity, s) }
 
 func (f *findings) addAt(severity Severity, s Subject) {
-	key := place{severity, s.Kind, s.Namespace, s.Name}
-	if known := f.places[key]; known != nil {
+	key := subjectKey{severity, s.Kind, s.Namespace, s.Name}
+	if known := f.subjects[key]; known != nil {
 		known.Pods += s.Pods
 	} else {
-		f.places[key] = &s
+		f.subjects[key] = &s
 	}
 }
 
 func (f *findings) bySeverity() []Finding {
-	subjects := map[Severity][]Subject{}
-	for key, subject := range f.places {
-		subjects[key.severity] = append(subjects[key.severity], *subject)
+	grouped := map[Severity][]Subject{}
+	for key, subject := range f.subjects {
+		grouped[key.severity] = append(grouped[key.severity], *subject)
 	}
 	var all []Finding
-	for severity, list := range subjects {
+	for severity, list := range grouped {
 		slices.SortFunc(list, func(a, b Subject) int {
 			return cmp.Or(b.Pods-a.Pods, cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Name, b.Name), cmp.Compare(a.Kind, b.Kind))
 		})

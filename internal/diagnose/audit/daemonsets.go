@@ -24,11 +24,11 @@ var infrastructure = regexp.MustCompile(`nvidia|gpu|dcgm|device-plugin|node-feat
 	`fluent|filebeat|promtail|node-exporter|node-problem-detector`)
 
 // neededDaemonSets yields each that GPU nodes need, with those that it selects.
-func (e *estate) neededDaemonSets() iter.Seq2[*appsv1.DaemonSet, []*capacity.Node] {
+func (index *clusterIndex) neededDaemonSets() iter.Seq2[*appsv1.DaemonSet, []*capacity.Node] {
 	return func(yield func(*appsv1.DaemonSet, []*capacity.Node) bool) {
-		for i := range e.DaemonSets {
-			set := &e.DaemonSets[i]
-			if !e.inScope(set) {
+		for i := range index.DaemonSets {
+			set := &index.DaemonSets[i]
+			if !index.inScope(set) {
 				continue
 			}
 			spec := &set.Spec.Template.Spec
@@ -37,8 +37,8 @@ func (e *estate) neededDaemonSets() iter.Seq2[*appsv1.DaemonSet, []*capacity.Nod
 				matches, _ := affinity.Match(node.Node) // a selector with a mistake selects nothing
 				return matches
 			}
-			selected := slices.DeleteFunc(slices.Clone(e.gpuNodes), func(node *capacity.Node) bool { return !selects(node) })
-			isForGPUNodes := len(e.cpuNodes) > 0 && !slices.ContainsFunc(e.cpuNodes, selects)
+			selected := slices.DeleteFunc(slices.Clone(index.gpuNodes), func(node *capacity.Node) bool { return !selects(node) })
+			isForGPUNodes := len(index.cpuNodes) > 0 && !slices.ContainsFunc(index.cpuNodes, selects)
 			isNeeded := isForGPUNodes || spec.PriorityClassName == "system-node-critical" || infrastructure.MatchString(set.Name)
 			if len(selected) > 0 && isNeeded && !yield(set, selected) {
 				return
@@ -47,12 +47,12 @@ func (e *estate) neededDaemonSets() iter.Seq2[*appsv1.DaemonSet, []*capacity.Nod
 	}
 }
 
-func daemonSetsFencedOut(e *estate, found *findings) {
-	taintsOf := make(map[*capacity.Node][]corev1.Taint, len(e.gpuNodes))
-	for _, node := range e.gpuNodes {
+func daemonSetsLackingPoolToleration(index *clusterIndex, found *findings) {
+	taintsOf := make(map[*capacity.Node][]corev1.Taint, len(index.gpuNodes))
+	for _, node := range index.gpuNodes {
 		taintsOf[node] = poolTaints(node)
 	}
-	for set, selected := range e.neededDaemonSets() {
+	for set, selected := range index.neededDaemonSets() {
 		tolerations := set.Spec.Template.Spec.Tolerations
 		var blocking []corev1.Taint // the first of each node that it is kept off
 		var untainted *capacity.Node
@@ -64,17 +64,18 @@ func daemonSetsFencedOut(e *estate, found *findings) {
 			}
 		}
 		if len(blocking) > 0 {
-			found.add(daemonSetSubject(set, blocking[0], fmt.Sprintf("%s keeps it off %s", blocking[0].ToString(), show.Count(len(blocking), "GPU node"))))
+			found.add(daemonSetSubject(set, blocking[0],
+				fmt.Sprintf("%s keeps it off %s", blocking[0].ToString(), show.Count(len(blocking), "GPU node"))))
 		} else if untainted != nil && !capacity.Tolerates(tolerations, usualTaint(untainted)) {
 			found.addAt(Note, daemonSetSubject(set, usualTaint(untainted), "it will need one once the nodes are tainted"))
 		}
 	}
 }
 
-func daemonSetsLockedOutByFailure(e *estate, found *findings) {
+func daemonSetsLackingFailureToleration(index *clusterIndex, found *findings) {
 	taint := corev1.Taint{Key: api.TaintGPUFailed, Effect: corev1.TaintEffectNoSchedule}
-	remedyIsOn := e.agentsTaint()
-	for set, selected := range e.neededDaemonSets() {
+	remedyIsOn := index.agentsTaint()
+	for set, selected := range index.neededDaemonSets() {
 		if capacity.Tolerates(set.Spec.Template.Spec.Tolerations, taint) {
 			continue
 		}
@@ -92,8 +93,8 @@ func daemonSetsLockedOutByFailure(e *estate, found *findings) {
 var taintRemedy = regexp.MustCompile(`(--remedy|GPUWITNESS_REMEDY)[= ]\S*taint`)
 
 // agentsTaint says whether any agent runs with --remedy=taint.
-func (e *estate) agentsTaint() bool {
-	for _, agent := range e.agents {
+func (index *clusterIndex) agentsTaint() bool {
+	for _, agent := range index.agents {
 		for _, container := range agent.Pod.Spec.Containers {
 			settings := slices.Concat(container.Command, container.Args)
 			for _, variable := range container.Env {
@@ -108,7 +109,9 @@ func (e *estate) agentsTaint() bool {
 }
 
 func daemonSetSubject(set *appsv1.DaemonSet, taint corev1.Taint, detail string) Subject {
-	toleration, _ := json.Marshal(corev1.Toleration{Key: taint.Key, Operator: corev1.TolerationOpExists, Effect: taint.Effect}) // strings cannot fail
+	toleration, _ := json.Marshal(corev1.Toleration{
+		Key: taint.Key, Operator: corev1.TolerationOpExists, Effect: taint.Effect,
+	}) // strings cannot fail
 	patch := `[{"op":"add","path":"/spec/template/spec/tolerations/-","value":` + string(toleration) + `}]`
 	if len(set.Spec.Template.Spec.Tolerations) == 0 {
 		// The test keeps a second such fix from undoing the first.

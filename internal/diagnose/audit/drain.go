@@ -14,17 +14,17 @@ import (
 )
 
 // drained lists the pods that draining the GPU nodes would evict.
-func (e *estate) drained() []*corev1.Pod {
-	return slices.DeleteFunc(slices.Clone(e.pods), func(pod *corev1.Pod) bool {
-		return e.gpuNode[pod.Spec.NodeName] == nil || capacity.IsNodeService(pod)
+func (index *clusterIndex) drained() []*corev1.Pod {
+	return slices.DeleteFunc(slices.Clone(index.pods), func(pod *corev1.Pod) bool {
+		return index.gpuNode[pod.Spec.NodeName] == nil || capacity.IsNodeService(pod)
 	})
 }
 
-func barePods(e *estate, found *findings) {
-	for _, pod := range e.drained() {
+func barePods(index *clusterIndex, found *findings) {
+	for _, pod := range index.drained() {
 		switch {
 		case controllerOf(pod) != nil:
-		case hasFailed(e.gpuNode[pod.Spec.NodeName]):
+		case hasFailed(index.gpuNode[pod.Spec.NodeName]):
 			found.addAt(Error, workloadSubject(pod, "on "+pod.Spec.NodeName+", which has a GPU problem now"))
 		default:
 			found.add(workloadSubject(pod, "on "+pod.Spec.NodeName))
@@ -32,35 +32,36 @@ func barePods(e *estate, found *findings) {
 	}
 }
 
-func blockingBudgets(e *estate, found *findings) {
-	index := indexBudgets(e.Budgets)
-	for _, pod := range e.drained() {
+func blockingBudgets(index *clusterIndex, found *findings) {
+	byLabel := indexBudgets(index.Budgets)
+	for _, pod := range index.drained() {
 		if pod.Status.Phase == corev1.PodPending {
 			continue // it is evicted whatever its budget says
 		}
-		covering := index.covering(pod)
+		covering := byLabel.covering(pod)
 		for _, b := range covering {
-			severity, detail := blockage(b.PodDisruptionBudget, pod)
+			severity, detail := whyEvictionIsRefused(b.PodDisruptionBudget, pod)
 			if len(covering) > 1 {
 				severity, detail = Warning, "another budget selects "+pod.Name+" too, so it cannot be evicted at all"
 			}
 			if detail == "" {
 				continue
 			}
-			if hasFailed(e.gpuNode[pod.Spec.NodeName]) {
+			if hasFailed(index.gpuNode[pod.Spec.NodeName]) {
 				severity, detail = Error, detail+"; "+pod.Spec.NodeName+" has a GPU problem now"
 			}
 			s := Subject{Kind: "PodDisruptionBudget", Namespace: b.Namespace, Name: b.Name, Pods: 1, Detail: detail}
 			if len(covering) == 1 && !evictsUnready(b.PodDisruptionBudget) {
-				s.Fix = show.Shell("kubectl", "-n", b.Namespace, "patch", "pdb", b.Name, "--type=merge", "-p", `{"spec":{"unhealthyPodEvictionPolicy":"AlwaysAllow"}}`)
+				s.Fix = show.Shell("kubectl", "-n", b.Namespace, "patch", "pdb", b.Name, "--type=merge", "-p",
+					`{"spec":{"unhealthyPodEvictionPolicy":"AlwaysAllow"}}`)
 			}
 			found.addAt(severity, s)
 		}
 	}
 }
 
-// blockage says why the eviction API would refuse a pod that has one budget.
-func blockage(b *policyv1.PodDisruptionBudget, pod *corev1.Pod) (Severity, string) {
+// whyEvictionIsRefused says why the eviction API would refuse a pod that has one budget.
+func whyEvictionIsRefused(b *policyv1.PodDisruptionBudget, pod *corev1.Pod) (Severity, string) {
 	isReady := slices.ContainsFunc(pod.Status.Conditions, func(c corev1.PodCondition) bool {
 		return c.Type == corev1.PodReady && c.Status == corev1.ConditionTrue
 	})
@@ -104,7 +105,7 @@ func indexBudgets(all []policyv1.PodDisruptionBudget) budgetIndex {
 			}
 		}
 	}
-	index := budgetIndex{}
+	byLabel := budgetIndex{}
 	for i := range all {
 		b := &all[i]
 		selector, err := metav1.LabelSelectorAsSelector(b.Spec.Selector)
@@ -117,15 +118,15 @@ func indexBudgets(all []policyv1.PodDisruptionBudget) budgetIndex {
 				rarest = label
 			}
 		}
-		index[rarest] = append(index[rarest], budget{b, selector})
+		byLabel[rarest] = append(byLabel[rarest], budget{b, selector})
 	}
-	return index
+	return byLabel
 }
 
-func (index budgetIndex) covering(pod *corev1.Pod) []budget {
-	candidates := slices.Clone(index[namespacedLabel{namespace: pod.Namespace}])
+func (byLabel budgetIndex) covering(pod *corev1.Pod) []budget {
+	candidates := slices.Clone(byLabel[namespacedLabel{namespace: pod.Namespace}])
 	for key, value := range pod.Labels {
-		candidates = append(candidates, index[namespacedLabel{pod.Namespace, key, value}]...)
+		candidates = append(candidates, byLabel[namespacedLabel{pod.Namespace, key, value}]...)
 	}
 	return slices.DeleteFunc(candidates, func(b budget) bool { return !b.selector.Matches(labels.Set(pod.Labels)) })
 }

@@ -12,9 +12,9 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
-func untaintedNodes(e *estate, found *findings) {
-	nowhereElse := e.hasOnlyGPUWorkers()
-	for _, node := range e.gpuNodes {
+func untaintedNodes(index *clusterIndex, found *findings) {
+	nowhereElse := index.hasOnlyGPUWorkers()
+	for _, node := range index.gpuNodes {
 		if len(poolTaints(node)) > 0 || slices.ContainsFunc(node.Spec.Taints, isRoleTaint) {
 			continue
 		}
@@ -31,8 +31,8 @@ func untaintedNodes(e *estate, found *findings) {
 	}
 }
 
-func mismatchedTaints(e *estate, found *findings) {
-	for _, node := range e.gpuNodes {
+func mismatchedTaints(index *clusterIndex, found *findings) {
+	for _, node := range index.gpuNodes {
 		taints, usual, offered := poolTaints(node), usualTaint(node), node.Capacity.GPUNames()
 		// More taints beside one that matches are meant. With several resources, no key suits all.
 		matches := func(t corev1.Taint) bool {
@@ -48,8 +48,8 @@ func mismatchedTaints(e *estate, found *findings) {
 	}
 }
 
-func strandedGPUs(e *estate, found *findings) {
-	for _, node := range e.gpuNodes {
+func strandedGPUs(index *clusterIndex, found *findings) {
+	for _, node := range index.gpuNodes {
 		stranded := node.Stranded()
 		if stranded == 0 {
 			continue
@@ -60,35 +60,36 @@ func strandedGPUs(e *estate, found *findings) {
 			}
 			return max(of(corev1.ResourceCPU), of(corev1.ResourceMemory))
 		}
-		takers := node.CPUOnly()
-		slices.SortStableFunc(takers, func(a, b capacity.Pod) int { return cmp.Compare(share(b), share(a)) })
-		names := make([]string, len(takers))
-		for i, pod := range takers {
+		cpuOnly := node.CPUOnly()
+		slices.SortStableFunc(cpuOnly, func(a, b capacity.Pod) int { return cmp.Compare(share(b), share(a)) })
+		names := make([]string, len(cpuOnly))
+		for i, pod := range cpuOnly {
 			names[i] = fmt.Sprintf("%s/%s (%s CPU, %s)", pod.Namespace, pod.Name,
-				capacity.Format(corev1.ResourceCPU, pod.Requests[corev1.ResourceCPU]), capacity.Format(corev1.ResourceMemory, pod.Requests[corev1.ResourceMemory]))
+				capacity.Format(corev1.ResourceCPU, pod.Requests[corev1.ResourceCPU]), capacity.Format(corev1.ResourceMemory,
+					pod.Requests[corev1.ResourceMemory]))
 		}
 		found.add(nodeSubject(node, show.Count(stranded, "GPU")+" stranded by "+show.Some(names, 2)))
 	}
 }
 
-// isFenced says that a pod has no business on a GPU node.
-func (e *estate) isFenced(pod *corev1.Pod) bool {
-	return !capacity.AsksForGPU(pod) && !capacity.IsNodeService(pod) && !e.exempt[pod.Namespace]
+// belongsOffGPUNodes says that a pod does not belong on a GPU node.
+func (index *clusterIndex) belongsOffGPUNodes(pod *corev1.Pod) bool {
+	return !capacity.AsksForGPU(pod) && !capacity.IsNodeService(pod) && !index.exempt[pod.Namespace]
 }
 
-func cpuPodsOnGPUNodes(e *estate, found *findings) {
-	if e.hasOnlyGPUWorkers() {
+func cpuPodsOnGPUNodes(index *clusterIndex, found *findings) {
+	if index.hasOnlyGPUWorkers() {
 		return
 	}
-	for _, pod := range e.pods {
-		if e.gpuNode[pod.Spec.NodeName] != nil && e.isFenced(pod) {
+	for _, pod := range index.pods {
+		if index.gpuNode[pod.Spec.NodeName] != nil && index.belongsOffGPUNodes(pod) {
 			found.add(workloadSubject(pod, "on "+pod.Spec.NodeName))
 		}
 	}
 }
 
-func idleTolerations(e *estate, found *findings) {
-	own := e.ownFenceTaints()
+func tolerationsWithoutGPU(index *clusterIndex, found *findings) {
+	own := index.ownFenceTaints()
 	opensFence := func(t corev1.Toleration) bool {
 		switch {
 		case t.Key == "":
@@ -101,8 +102,8 @@ func idleTolerations(e *estate, found *findings) {
 			return model.IsGPUResource(t.Key) || own[t.Key+"="+t.Value]
 		}
 	}
-	for _, pod := range e.pods {
-		if i := slices.IndexFunc(pod.Spec.Tolerations, opensFence); i >= 0 && e.isFenced(pod) {
+	for _, pod := range index.pods {
+		if i := slices.IndexFunc(pod.Spec.Tolerations, opensFence); i >= 0 && index.belongsOffGPUNodes(pod) {
 			found.add(workloadSubject(pod, "tolerates "+cmp.Or(pod.Spec.Tolerations[i].Key, "every taint")))
 		}
 	}
@@ -110,14 +111,14 @@ func idleTolerations(e *estate, found *findings) {
 
 // ownFenceTaints holds, as KEY and as KEY=VALUE, the taints such as sku=gpu that
 // alone fence a GPU node, and that no other kind of node has.
-func (e *estate) ownFenceTaints() map[string]bool {
+func (index *clusterIndex) ownFenceTaints() map[string]bool {
 	own := map[string]bool{}
-	for _, node := range e.gpuNodes {
+	for _, node := range index.gpuNodes {
 		if taints := poolTaints(node); len(taints) == 1 {
 			own[taints[0].Key], own[taints[0].Key+"="+taints[0].Value] = true, true
 		}
 	}
-	for _, node := range e.cpuNodes {
+	for _, node := range index.cpuNodes {
 		for _, taint := range node.Spec.Taints {
 			own[taint.Key], own[taint.Key+"="+taint.Value] = false, false
 		}

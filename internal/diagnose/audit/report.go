@@ -53,9 +53,9 @@ type Severity string
 
 // The severities.
 const (
-	// Error is doing harm now, or will at the next hiccup.
+	// Error is doing harm now, or will at the next small delay or restart.
 	Error Severity = "error"
-	// Warning is a hole in the fence or the watch.
+	// Warning lets the wrong pods onto GPU nodes, or leaves faults unnoticed.
 	Warning Severity = "warning"
 	// Note may well be meant.
 	Note Severity = "note"

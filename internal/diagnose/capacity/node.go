@@ -34,7 +34,9 @@ func Index(nodes []corev1.Node, pods []corev1.Pod) []*Node {
 		if byName[node.Name] != nil {
 			continue
 		}
-		byName[node.Name] = &Node{Node: node, Capacity: AmountsOf(node.Status.Capacity), Allocatable: AmountsOf(node.Status.Allocatable), Used: Amounts{}}
+		byName[node.Name] = &Node{
+			Node: node, Capacity: AmountsOf(node.Status.Capacity), Allocatable: AmountsOf(node.Status.Allocatable), Used: Amounts{},
+		}
 		index = append(index, byName[node.Name])
 	}
 	for i := range pods {
@@ -46,7 +48,7 @@ func Index(nodes []corev1.Node, pods []corev1.Pod) []*Node {
 	return index
 }
 
-// Add charges a pod to the node.
+// Add counts a pod's requests against the node.
 func (n *Node) Add(pod *corev1.Pod) {
 	requests := Requests(pod)
 	n.Pods = append(n.Pods, Pod{pod, requests})

@@ -39,7 +39,7 @@ type Client struct {
 // request. Long reads show their progress on stderr, if that is a terminal.
 func Connect(flags *genericclioptions.ConfigFlags, stderr io.Writer) (*Client, error) {
 	config, err := flags.ToRESTConfig()
-	if clientcmd.IsEmptyConfig(err) || err == nil && isGuess(flags, config.Host) {
+	if clientcmd.IsEmptyConfig(err) || err == nil && isDefaultHost(flags, config.Host) {
 		return nil, errors.New("no cluster is configured: set KUBECONFIG, or give --kubeconfig or --context")
 	}
 	if err != nil {
@@ -62,9 +62,9 @@ func Connect(flags *genericclioptions.ConfigFlags, stderr io.Writer) (*Client, e
 	return c, nil
 }
 
-// isGuess reports whether host is only where client-go turns when it is told of no
-// cluster. Whatever listens there, it is not what the user meant.
-func isGuess(flags *genericclioptions.ConfigFlags, host string) bool {
+// isDefaultHost reports whether host is only the default that client-go uses when no
+// cluster is configured. Whatever listens there, it is not what the user meant.
+func isDefaultHost(flags *genericclioptions.ConfigFlags, host string) bool {
 	if host != "http://localhost:8080" || flags.APIServer != nil && *flags.APIServer != "" {
 		return false
 	}
@@ -86,13 +86,14 @@ func (c *Client) get(resource schema.GroupVersionResource, namespace string) *re
 	return c.rest.Get().AbsPath(root, resource.Version).NamespaceIfScoped(namespace, namespace != "").Resource(resource.Resource)
 }
 
-// explain words an error that leaves nothing to go on.
+// explain adds what to check to an error that ends the command.
 func (c *Client) explain(doing string, err error) error {
 	if errors.Is(err, context.Canceled) {
 		return context.Canceled
 	}
 	if apierrors.IsUnauthorized(err) {
-		return fmt.Errorf("the API server at %s does not accept your credentials (%d): log in again, or check --context", c.config.Host, http.StatusUnauthorized)
+		return fmt.Errorf("the API server at %s does not accept your credentials (%d): log in again, or check --context", c.config.Host,
+			http.StatusUnauthorized)
 	}
 	if failed, ok := errors.AsType[*url.Error](err); ok {
 		return fmt.Errorf("cannot reach the API server at %s (%w): check your kubeconfig, --context and network", c.config.Host, failed.Err)

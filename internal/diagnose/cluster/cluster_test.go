@@ -122,7 +122,7 @@ func TestAgentThatHangsCostsOnlyItsDeadline(t *testing.T) {
 
 func TestCommandsAreAimedAtTheClusterThatWasRead(t *testing.T) {
 	client := &Client{flags: &genericclioptions.ConfigFlags{Context: new("prod east"), BearerToken: new("secret")}}
-	got := client.Aim([]string{"# kubectl", "kubectl exec p -- ls", "kubectl gpuwitness why p"})
+	got := client.WithClusterFlags([]string{"# kubectl", "kubectl exec p -- ls", "kubectl gpuwitness why p"})
 	want := []string{"# kubectl", "kubectl --context 'prod east' exec p -- ls", "kubectl gpuwitness --context 'prod east' why p"}
 	if diff := cmp.Diff(want, got); diff != "" {
 		t.Error(diff)

@@ -22,8 +22,8 @@ import (
 // forward makes one request of an agent through pods/portforward. It opens no
 // local port, which any other user of this machine could call.
 func (c *Client) forward(ctx context.Context, agent Agent, route *url.URL) ([]byte, error) {
-	refusal := &refusalWatch{}
-	dialer, err := c.dialer(agent, refusal)
+	recorder := &statusRecorder{}
+	dialer, err := c.dialer(agent, recorder)
 	if err != nil {
 		return nil, err
 	}
@@ -35,7 +35,7 @@ func (c *Client) forward(ctx context.Context, agent Agent, route *url.URL) ([]by
 	done := make(chan outcome, 1)
 	go func() {
 		conn, _, err := dialer.Dial(portforward.PortForwardProtocolV1Name)
-		if refusal.isForbidden {
+		if recorder.isForbidden {
 			err = ErrForbidden
 		}
 		if err != nil {
@@ -56,29 +56,29 @@ func (c *Client) forward(ctx context.Context, agent Agent, route *url.URL) ([]by
 }
 
 // dialer tries WebSockets and then SPDY, as kubectl does.
-func (c *Client) dialer(agent Agent, refusal *refusalWatch) (httpstream.Dialer, error) {
+func (c *Client) dialer(agent Agent, recorder *statusRecorder) (httpstream.Dialer, error) {
 	target := c.get(Pods.resource, agent.Pod.Namespace).Name(agent.Pod.Name).SubResource("portforward").URL()
 	tunnel, err := portforward.NewSPDYOverWebsocketDialerForStreaming(target, c.config)
 	if err != nil {
 		return nil, err
 	}
 	var upgrader spdy.Upgrader
-	if refusal.next, upgrader, err = spdy.RoundTripperFor(c.config); err != nil {
+	if recorder.next, upgrader, err = spdy.RoundTripperFor(c.config); err != nil {
 		return nil, err
 	}
-	direct := spdy.NewDialerForStreaming(upgrader, &http.Client{Transport: refusal}, http.MethodPost, target)
+	direct := spdy.NewDialerForStreaming(upgrader, &http.Client{Transport: recorder}, http.MethodPost, target)
 	return portforward.NewFallbackDialerForStreaming(tunnel, direct, func(err error) bool {
 		return httpstream.IsUpgradeFailure(err) || httpstream.IsHTTPSProxyError(err)
 	}), nil
 }
 
-// A refusalWatch keeps the status code, which the dialer turns into mere words.
-type refusalWatch struct {
+// A statusRecorder keeps the status code, which the dialer reports only as text.
+type statusRecorder struct {
 	next        http.RoundTripper
 	isForbidden bool
 }
 
-func (w *refusalWatch) RoundTrip(request *http.Request) (*http.Response, error) {
+func (w *statusRecorder) RoundTrip(request *http.Request) (*http.Response, error) {
 	response, err := w.next.RoundTrip(request)
 	w.isForbidden = err == nil && response.StatusCode == http.StatusForbidden
 	return response, err
@@ -93,15 +93,15 @@ func exchange(conn httpstream.Connection, port int, route *url.URL) ([]byte, err
 		headers.Set(corev1.PortForwardRequestIDHeader, "0")
 		return conn.CreateStream(headers)
 	}
-	complaints, err := open(corev1.StreamTypeError)
+	errorStream, err := open(corev1.StreamTypeError)
 	if err != nil {
 		return nil, err
 	}
-	complaints.Close() // only our half of it
-	complaint := make(chan string, 1)
+	errorStream.Close() // only our half of it
+	runtimeError := make(chan string, 1)
 	go func() {
-		text, _ := io.ReadAll(io.LimitReader(complaints, 1<<10))
-		if complaint <- string(text); len(text) > 0 {
+		text, _ := io.ReadAll(io.LimitReader(errorStream, 1<<10))
+		if runtimeError <- string(text); len(text) > 0 {
 			conn.Close()
 		}
 	}()
@@ -111,7 +111,7 @@ func exchange(conn httpstream.Connection, port int, route *url.URL) ([]byte, err
 	}
 	response, err := roundTrip(data, route)
 	if err != nil {
-		return nil, explainForward(port, <-complaint, err)
+		return nil, explainForward(port, <-runtimeError, err)
 	}
 	body, err := io.ReadAll(io.LimitReader(response.Body, largestAnswer))
 	if response.StatusCode != http.StatusOK {
@@ -128,13 +128,13 @@ func roundTrip(stream io.ReadWriter, route *url.URL) (*http.Response, error) {
 	return http.ReadResponse(bufio.NewReader(stream), request)
 }
 
-// explainForward prefers the container runtime's complaint, without its sandbox IDs.
-func explainForward(port int, complaint string, err error) error {
+// explainForward prefers the container runtime's error, without its sandbox IDs.
+func explainForward(port int, runtimeError string, err error) error {
 	switch {
-	case strings.Contains(strings.ToLower(complaint), "connection refused"):
+	case strings.Contains(strings.ToLower(runtimeError), "connection refused"):
 		return fmt.Errorf("nothing listens on its port %d", port)
-	case complaint != "":
-		return errors.New(complaint)
+	case runtimeError != "":
+		return errors.New(runtimeError)
 	default:
 		return err
 	}

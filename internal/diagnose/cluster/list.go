@@ -22,11 +22,11 @@ type object[Item any] interface {
 	runtime.Object
 }
 
-func fetchItems[Item any, Pointer object[Item]](ctx context.Context, r *reading, q Query) ([]Item, error) {
+func fetchItems[Item any, Pointer object[Item]](ctx context.Context, r *batchRead, q Query) ([]Item, error) {
 	if q.name != "" {
 		items := make([]Item, 1)
 		err := r.get(q.resource, q.namespace).Name(q.name).Do(ctx).Into(Pointer(&items[0]))
-		lighten(Pointer(&items[0]))
+		dropUnusedFields(Pointer(&items[0]))
 		return items, err
 	}
 	var items []Item
@@ -42,7 +42,7 @@ func fetchItems[Item any, Pointer object[Item]](ctx context.Context, r *reading,
 		}
 		err = meta.EachListItem(page, func(found runtime.Object) error {
 			if item, ok := found.(Pointer); ok {
-				lighten(item)
+				dropUnusedFields(item)
 				items = append(items, *item)
 				r.count.Add(1)
 			}
@@ -57,8 +57,8 @@ func fetchItems[Item any, Pointer object[Item]](ctx context.Context, r *reading,
 	}
 }
 
-// lighten drops the bulky fields that no command reads.
-func lighten(found metav1.Object) {
+// dropUnusedFields drops the bulky fields that no command reads.
+func dropUnusedFields(found metav1.Object) {
 	found.SetManagedFields(nil)
 	if node, ok := found.(*corev1.Node); ok {
 		node.Status.Images = nil

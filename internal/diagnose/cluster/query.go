@@ -17,21 +17,25 @@ import (
 // A Query asks for objects of one kind. Each of these asks for all in the cluster,
 // until its methods narrow it: Events.In("ml").Where("involvedObject.name", "chat-0").
 var (
-	Pods           = namespaced(corev1.SchemeGroupVersion, "pods", func(o *Objects) *[]corev1.Pod { return &o.Pods })
-	Events         = namespaced(corev1.SchemeGroupVersion, "events", func(o *Objects) *[]corev1.Event { return &o.Events })
-	VolumeClaims   = namespaced(corev1.SchemeGroupVersion, "persistentvolumeclaims", func(o *Objects) *[]corev1.PersistentVolumeClaim { return &o.VolumeClaims })
-	ResourceClaims = namespaced(resourcev1.SchemeGroupVersion, "resourceclaims", func(o *Objects) *[]resourcev1.ResourceClaim { return &o.ResourceClaims })
-	Budgets        = namespaced(policyv1.SchemeGroupVersion, "poddisruptionbudgets", func(o *Objects) *[]policyv1.PodDisruptionBudget { return &o.Budgets })
-	DaemonSets     = namespaced(appsv1.SchemeGroupVersion, "daemonsets", func(o *Objects) *[]appsv1.DaemonSet { return &o.DaemonSets })
-	Deployments    = namespaced(appsv1.SchemeGroupVersion, "deployments", func(o *Objects) *[]appsv1.Deployment { return &o.Deployments })
-	ReplicaSets    = namespaced(appsv1.SchemeGroupVersion, "replicasets", func(o *Objects) *[]appsv1.ReplicaSet { return &o.ReplicaSets })
-	StatefulSets   = namespaced(appsv1.SchemeGroupVersion, "statefulsets", func(o *Objects) *[]appsv1.StatefulSet { return &o.StatefulSets })
-	Jobs           = namespaced(batchv1.SchemeGroupVersion, "jobs", func(o *Objects) *[]batchv1.Job { return &o.Jobs })
+	Pods         = namespaced(corev1.SchemeGroupVersion, "pods", func(o *Objects) *[]corev1.Pod { return &o.Pods })
+	Events       = namespaced(corev1.SchemeGroupVersion, "events", func(o *Objects) *[]corev1.Event { return &o.Events })
+	VolumeClaims = namespaced(corev1.SchemeGroupVersion, "persistentvolumeclaims",
+		func(o *Objects) *[]corev1.PersistentVolumeClaim { return &o.VolumeClaims })
+	ResourceClaims = namespaced(resourcev1.SchemeGroupVersion, "resourceclaims",
+		func(o *Objects) *[]resourcev1.ResourceClaim { return &o.ResourceClaims })
+	Budgets = namespaced(policyv1.SchemeGroupVersion, "poddisruptionbudgets",
+		func(o *Objects) *[]policyv1.PodDisruptionBudget { return &o.Budgets })
+	DaemonSets   = namespaced(appsv1.SchemeGroupVersion, "daemonsets", func(o *Objects) *[]appsv1.DaemonSet { return &o.DaemonSets })
+	Deployments  = namespaced(appsv1.SchemeGroupVersion, "deployments", func(o *Objects) *[]appsv1.Deployment { return &o.Deployments })
+	ReplicaSets  = namespaced(appsv1.SchemeGroupVersion, "replicasets", func(o *Objects) *[]appsv1.ReplicaSet { return &o.ReplicaSets })
+	StatefulSets = namespaced(appsv1.SchemeGroupVersion, "statefulsets", func(o *Objects) *[]appsv1.StatefulSet { return &o.StatefulSets })
+	Jobs         = namespaced(batchv1.SchemeGroupVersion, "jobs", func(o *Objects) *[]batchv1.Job { return &o.Jobs })
 
 	Nodes          = global(corev1.SchemeGroupVersion, "nodes", func(o *Objects) *[]corev1.Node { return &o.Nodes })
 	Namespaces     = global(corev1.SchemeGroupVersion, "namespaces", func(o *Objects) *[]corev1.Namespace { return &o.Namespaces })
 	Volumes        = global(corev1.SchemeGroupVersion, "persistentvolumes", func(o *Objects) *[]corev1.PersistentVolume { return &o.Volumes })
-	StorageClasses = global(storagev1.SchemeGroupVersion, "storageclasses", func(o *Objects) *[]storagev1.StorageClass { return &o.StorageClasses })
+	StorageClasses = global(storagev1.SchemeGroupVersion, "storageclasses",
+		func(o *Objects) *[]storagev1.StorageClass { return &o.StorageClasses })
 
 	// UnfinishedPods are those that hold, or wait for, a node's resources.
 	UnfinishedPods = Pods.selecting(unfinished)
@@ -50,11 +54,11 @@ type Query struct {
 	namespace, name string
 	fields, labels  string
 	// fetch returns a function that adds what it found to Objects.
-	fetch func(context.Context, *reading, Query) (func(*Objects), error)
+	fetch func(context.Context, *batchRead, Query) (func(*Objects), error)
 }
 
 func global[Item any, Pointer object[Item]](version schema.GroupVersion, resource string, field func(*Objects) *[]Item) Query {
-	fetch := func(ctx context.Context, r *reading, q Query) (func(*Objects), error) {
+	fetch := func(ctx context.Context, r *batchRead, q Query) (func(*Objects), error) {
 		items, err := fetchItems[Item, Pointer](ctx, r, q)
 		return func(o *Objects) { *field(o) = merge[Item, Pointer](*field(o), items) }, err
 	}
@@ -65,6 +69,16 @@ func namespaced[Item any, Pointer object[Item]](version schema.GroupVersion, res
 	q := global[Item, Pointer](version, resource, field)
 	q.isNamespaced = true
 	return q
+}
+
+// DeviceClassesInto asks for the cluster's DeviceClasses, which Read adds to classes.
+func DeviceClassesInto(classes *[]resourcev1.DeviceClass) Query {
+	return global(resourcev1.SchemeGroupVersion, "deviceclasses", func(*Objects) *[]resourcev1.DeviceClass { return classes })
+}
+
+// OfResource returns a query for a namespaced resource of any kind. It is only for Names.
+func OfResource(resource schema.GroupVersionResource) Query {
+	return Query{resource: resource, isNamespaced: true}
 }
 
 // In narrows a query to a namespace. The empty one is all.
@@ -102,7 +116,8 @@ func (q Query) selecting(selector string) Query {
 }
 
 func (q Query) coversAllPods() bool {
-	return q.resource == Pods.resource && q.namespace+q.name+q.labels == "" && (q.fields == "" || q.fields == unfinished)
+	isNarrowed := q.namespace+q.name+q.labels != "" || q.fields != "" && q.fields != unfinished
+	return q.resource == Pods.resource && !isNarrowed
 }
 
 // CouldNotRead reports whether Unread names the query's kind.

@@ -12,10 +12,10 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
 )
 
-const mostReadsAtOnce = 16
+const maxParallelReads = 16
 
-// A reading is one call of Read.
-type reading struct {
+// A batchRead is one call of Read.
+type batchRead struct {
 	*Client
 	count atomic.Int64
 }
@@ -24,11 +24,11 @@ type reading struct {
 // once. What is forbidden across the cluster is read in the client's namespace.
 // What is forbidden, or not served, is noted in Unread, and is no error.
 func (c *Client) Read(ctx context.Context, objects *Objects, queries ...Query) error {
-	r := &reading{Client: c}
+	r := &batchRead{Client: c}
 	defer show.Progress(c.stderr, func() string { return fmt.Sprintf("Reading the cluster: %d objects so far", r.count.Load()) })()
 	additions := make([]func(*Objects), len(queries))
 	group, ctx := errgroup.WithContext(ctx)
-	group.SetLimit(mostReadsAtOnce)
+	group.SetLimit(maxParallelReads)
 	for i, query := range queries {
 		group.Go(func() (err error) {
 			additions[i], err = r.run(ctx, query)
@@ -44,7 +44,7 @@ func (c *Client) Read(ctx context.Context, objects *Objects, queries ...Query) e
 	return nil
 }
 
-func (r *reading) run(ctx context.Context, q Query) (func(*Objects), error) {
+func (r *batchRead) run(ctx context.Context, q Query) (func(*Objects), error) {
 	add, err := q.fetch(ctx, r, q)
 	what := q.resource.Resource
 	if apierrors.IsForbidden(err) && q.isNamespaced && q.namespace == "" {
@@ -87,13 +87,13 @@ func merge[Item any, Pointer object[Item]](known, items []Item) []Item {
 		return items
 	}
 	key := func(item Pointer) [2]string { return [2]string{item.GetNamespace(), item.GetName()} }
-	places := make(map[[2]string]int, len(known))
+	indexes := make(map[[2]string]int, len(known))
 	for i := range known {
-		places[key(&known[i])] = i
+		indexes[key(&known[i])] = i
 	}
 	for i := range items {
-		if place, ok := places[key(&items[i])]; ok {
-			known[place] = items[i]
+		if at, ok := indexes[key(&items[i])]; ok {
+			known[at] = items[i]
 		} else {
 			known = append(known, items[i])
 		}

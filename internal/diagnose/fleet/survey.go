@@ -47,7 +47,7 @@ func Survey(ctx context.Context, client *cluster.Client, selection Selection, no
 	for _, site := range sites {
 		problems := site.problems()
 		for i := range problems {
-			problems[i].Fix = client.Aim(problems[i].Fix)
+			problems[i].Fix = client.WithClusterFlags(problems[i].Fix)
 		}
 		status.addNode(site.summary(), problems)
 	}

@@ -16,11 +16,11 @@ import (
 )
 
 // resourceClaimName is empty for a claim that has yet to be made from its template.
-func (q *inquiry) resourceClaimName(claim corev1.PodResourceClaim) string {
+func (a *analyzer) resourceClaimName(claim corev1.PodResourceClaim) string {
 	if claim.ResourceClaimName != nil {
 		return *claim.ResourceClaimName
 	}
-	for _, status := range q.pod.Status.ResourceClaimStatuses {
+	for _, status := range a.pod.Status.ResourceClaimStatuses {
 		if status.Name == claim.Name && status.ResourceClaimName != nil {
 			return *status.ResourceClaimName
 		}
@@ -31,12 +31,12 @@ func (q *inquiry) resourceClaimName(claim corev1.PodResourceClaim) string {
 // comesFromDRA says that on this node the scheduler meets a request with a claim, which
 // only it can judge. It does so wherever nothing is allocatable, but on a node that shows
 // a device plugin the cause is that plugin.
-func (q *inquiry) comesFromDRA(node *candidate, name corev1.ResourceName) bool {
-	namesClass := strings.HasPrefix(string(name), resourcev1.ResourceDeviceClassPrefix) && q.said.count(clauseInsufficient, name) == 0
+func (a *analyzer) comesFromDRA(node *candidate, name corev1.ResourceName) bool {
+	namesClass := strings.HasPrefix(string(name), resourcev1.ResourceDeviceClassPrefix) && a.attempt.count(clauseInsufficient, name) == 0
 	if namesClass {
 		return true
 	}
-	if !q.backedByDRA[name] || node.Allocatable[name] > 0 || node.Capacity[name] > 0 {
+	if !a.backedByDRA[name] || node.Allocatable[name] > 0 || node.Capacity[name] > 0 {
 		return false
 	}
 	return pluginOn(node) == nil && !isTrue(node.condition(api.NodePluginProblem))
@@ -46,25 +46,27 @@ var missingResourceClaim = regexp.MustCompile(`(?i)could not find ResourceClaim|
 
 // explainMissingClaims tells of a DRA claim that does not exist. The scheduler does
 // not try such a pod, and usually says nothing of it.
-func (q *inquiry) explainMissingClaims() []finding.Finding {
-	if q.said.text != "" && !missingResourceClaim.MatchString(q.said.text) {
+func (a *analyzer) explainMissingClaims() []finding.Finding {
+	if a.attempt.text != "" && !missingResourceClaim.MatchString(a.attempt.text) {
 		return nil
 	}
-	for _, claim := range q.pod.Spec.ResourceClaims {
+	for _, claim := range a.pod.Spec.ResourceClaims {
 		var found finding.Finding
-		switch name := q.resourceClaimName(claim); {
+		switch name := a.resourceClaimName(claim); {
 		case name == "" && claim.ResourceClaimTemplateName != nil:
-			found = scheduler(causeClaimMissing, "The pod waits for a ResourceClaim that has not been made from the template %s.", *claim.ResourceClaimTemplateName)
-		case named(q.objects.ResourceClaims, q.pod.Namespace, name) == nil && (q.said.text != "" || !q.objects.CouldNotRead(cluster.ResourceClaims)):
-			found = scheduler(causeClaimMissing, "The pod waits for the ResourceClaim %s, which was not found in the namespace %s.", name, q.pod.Namespace)
+			found = scheduler(causeClaimMissing, "The pod waits for a ResourceClaim that has not been made from the template %s.",
+				*claim.ResourceClaimTemplateName)
+		case named(a.objects.ResourceClaims, a.pod.Namespace, name) == nil && (a.attempt.text != "" || !a.objects.CouldNotRead(cluster.ResourceClaims)):
+			found = scheduler(causeClaimMissing, "The pod waits for the ResourceClaim %s, which was not found in the namespace %s.", name,
+				a.pod.Namespace)
 		default:
 			continue
 		}
-		if event := latest(q.events, withReason("FailedResourceClaimCreation")); event != nil {
+		if event := latest(a.events, withReason("FailedResourceClaimCreation")); event != nil {
 			found.Evidence = append(found.Evidence, eventEvidence(event))
 		}
-		found.Fix = slices.Concat([]string{kubectl("get", "resourceclaims,resourceclaimtemplates", "-n", q.pod.Namespace)},
-			q.change("Create it in the pod's namespace, or correct its name"))
+		found.Fix = slices.Concat([]string{kubectl("get", "resourceclaims,resourceclaimtemplates", "-n", a.pod.Namespace)},
+			a.change("Create it in the pod's namespace, or correct its name"))
 		return []finding.Finding{found}
 	}
 	return nil
@@ -72,21 +74,26 @@ func (q *inquiry) explainMissingClaims() []finding.Finding {
 
 var missingClass = regexp.MustCompile(`device class (\S+) does not exist`)
 
-func (q *inquiry) heardClaims(said statement) finding.Finding {
-	found := scheduler(causeClaimUnmet, "The pod's DRA claims cannot be met: %s.", said.text)
-	found.Fix = []string{"# No ResourceSlice means that the DRA driver is not running. Otherwise, see who holds the devices:", kubectl("get", "resourceslices"), kubectl("get", "resourceclaims", "-A")}
-	if strings.Contains(said.text, "cannot allocate all claims") {
+func (a *analyzer) explainDRAClause(clause parsedClause) finding.Finding {
+	found := scheduler(causeClaimUnmet, "The pod's DRA claims cannot be met: %s.", clause.text)
+	found.Fix = []string{
+		"# No ResourceSlice means that the DRA driver is not running. Otherwise, see who holds the devices:",
+		kubectl("get", "resourceslices"), kubectl("get", "resourceclaims", "-A"),
+	}
+	if strings.Contains(clause.text, "cannot allocate all claims") {
 		found.Summary = "No node has free devices that match the pod's DRA claims: they are in use, the claim's selectors match none, or the DRA driver has published none."
 	}
-	if q.backedByDRA[q.gpu] {
-		found.Evidence = facts("A DeviceClass stands behind %s, so on a node with no device plugin the scheduler makes a DRA claim of the pod's request.", q.gpu)
+	if a.backedByDRA[a.gpu] {
+		found.Evidence = facts(
+			"A DeviceClass stands behind %s, so on a node with no device plugin the scheduler makes a DRA claim of the pod's request.", a.gpu)
 	}
-	if match := missingClass.FindStringSubmatch(said.text); match != nil {
-		found.Summary = fmt.Sprintf("The pod's DRA claim asks for the device class %s, which does not exist: the name is wrong, or its driver is not installed.", match[1])
+	if match := missingClass.FindStringSubmatch(clause.text); match != nil {
+		found.Summary = fmt.Sprintf(
+			"The pod's DRA claim asks for the device class %s, which does not exist: the name is wrong, or its driver is not installed.", match[1])
 		found.Fix = []string{kubectl("get", "deviceclasses")}
 	}
-	for _, wanted := range q.pod.Spec.ResourceClaims {
-		if claim := named(q.objects.ResourceClaims, q.pod.Namespace, q.resourceClaimName(wanted)); claim != nil {
+	for _, wanted := range a.pod.Spec.ResourceClaims {
+		if claim := named(a.objects.ResourceClaims, a.pod.Namespace, a.resourceClaimName(wanted)); claim != nil {
 			found.Evidence = append(found.Evidence, facts("The claim %s %s.", claim.Name, describeClaim(claim))...)
 			found.Fix = append(found.Fix, kubectl("describe", "resourceclaim", "-n", claim.Namespace, claim.Name))
 		}
@@ -102,7 +109,7 @@ func describeClaim(claim *resourcev1.ResourceClaim) string {
 		}
 		text := "is allocated"
 		if allocation.NodeSelector != nil {
-			text += " on nodes with " + describeTerms(demandsOf(allocation.NodeSelector))
+			text += " on nodes with " + describeTerms(labelRulesOf(allocation.NodeSelector))
 		}
 		if len(parts) > 0 {
 			text += ", and reserved for " + show.Some(parts, fewNames)

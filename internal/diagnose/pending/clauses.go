@@ -38,7 +38,10 @@ var wordings = []struct {
 	{clauseTaint, regexp.MustCompile(`(?i)^node\(s\) had (untolerated )?taint`)},
 	{clauseOther, regexp.MustCompile(`(?i)^node\(s\) didn't satisfy plugin`)},
 	{clauseVolume, regexp.MustCompile(`(?i)persistentvolume|ReadWriteOncePod|CSI driver|^PVC |pvc\(s\)`)},
-	{clauseDRA, regexp.MustCompile(`(?i)resource ?claim|cannot allocate all claims|device ?class|allocate devices|resource pools|^claim \S+, request `)},
+	{
+		clauseDRA,
+		regexp.MustCompile(`(?i)resource ?claim|cannot allocate all claims|device ?class|allocate devices|resource pools|^claim \S+, request `),
+	},
 	{clauseVolume, regexp.MustCompile(`(?i)volume (node affinity|count|zone)|persistent volumes|free storage|no available disk|storageclass`)},
 	{clauseSelector, regexp.MustCompile(`(?i)node affinity|node selector|pod affinity terms conflict`)},
 	{clauseAntiAffinity, regexp.MustCompile(`(?i)anti-affinity rules`)},
@@ -61,23 +64,23 @@ var (
 // cutMark ends an Event's message that was cut to 1,024 bytes.
 const cutMark = " ..."
 
-// A statement is a clause with the scheduler's own words.
-type statement struct {
+// A parsedClause is a clause with the scheduler's own words.
+type parsedClause struct {
 	Clause
 	text string
 }
 
 // A message is what the scheduler said.
 type message struct {
-	nodes      int // how many the cluster had
-	statements []statement
+	nodes   int // how many the cluster had
+	clauses []parsedClause
 	// isCut says that clauses are missing from its end.
 	isCut bool
 }
 
 // Clauses parses the scheduler's message, in the wording of any version. One that
 // lists no nodes has no clauses.
-func Clauses(text string) []Clause { return parse(text).clauses() }
+func Clauses(text string) []Clause { return parse(text).publicClauses() }
 
 func parse(text string) message {
 	text = strings.Join(strings.Fields(text), " ")
@@ -85,23 +88,23 @@ func parse(text string) message {
 	if found == nil || strings.Contains(text[:found[0]], "preemption:") {
 		return message{}
 	}
-	var said message
-	said.nodes, _ = strconv.Atoi(text[found[2]:found[3]])
+	var clause message
+	clause.nodes, _ = strconv.Atoi(text[found[2]:found[3]])
 	list, wasCut := strings.CutSuffix(text[found[1]:], cutMark)
 	if end := tail.FindStringIndex(list); end != nil {
 		list, wasCut = list[:end[0]], false
 	}
 	parts := splitClauses(strings.TrimRight(list, ". "))
-	if said.isCut = wasCut; wasCut && len(parts) > 0 {
-		// Half a clause could name the wrong resource. A taint is a taint.
-		if last := said.read(parts[len(parts)-1]); last.Cause == clauseOther || last.Cause == clauseInsufficient {
+	if clause.isCut = wasCut; wasCut && len(parts) > 0 {
+		// Half a clause could name the wrong resource. Half a taint is still known to be one.
+		if last := clause.read(parts[len(parts)-1]); last.Cause == clauseOther || last.Cause == clauseInsufficient {
 			parts = parts[:len(parts)-1]
 		}
 	}
 	for _, part := range parts {
-		said.statements = append(said.statements, said.read(part))
+		clause.clauses = append(clause.clauses, clause.read(part))
 	}
-	return said
+	return clause
 }
 
 // splitClauses cuts at each comma that is followed by a count, and is not inside
@@ -127,30 +130,30 @@ func splitClauses(list string) []string {
 
 // read gives a clause its cause. One without a count turned the pod away before
 // any node was tried, so it is about all of them.
-func (m message) read(text string) statement {
+func (m message) read(text string) parsedClause {
 	nodes := m.nodes
 	if found := counted.FindStringSubmatch(text); found != nil {
 		nodes, _ = strconv.Atoi(found[1])
 		text = found[2]
 	}
 	if found := insufficient.FindStringSubmatch(text); found != nil {
-		return statement{Clause{nodes, clauseInsufficient, found[1]}, text}
+		return parsedClause{Clause{nodes, clauseInsufficient, found[1]}, text}
 	}
 	if strings.EqualFold(text, "Too many pods") {
-		return statement{Clause{nodes, clauseInsufficient, "pods"}, text}
+		return parsedClause{Clause{nodes, clauseInsufficient, "pods"}, text}
 	}
 	for _, wording := range wordings {
 		if wording.pattern.MatchString(text) {
-			return statement{Clause{Nodes: nodes, Cause: wording.cause}, text}
+			return parsedClause{Clause{Nodes: nodes, Cause: wording.cause}, text}
 		}
 	}
-	return statement{Clause{Nodes: nodes, Cause: clauseOther}, text}
+	return parsedClause{Clause{Nodes: nodes, Cause: clauseOther}, text}
 }
 
-func (m message) clauses() []Clause {
-	clauses := make([]Clause, len(m.statements))
-	for i, statement := range m.statements {
-		clauses[i] = statement.Clause
+func (m message) publicClauses() []Clause {
+	clauses := make([]Clause, len(m.clauses))
+	for i, clause := range m.clauses {
+		clauses[i] = clause.Clause
 	}
 	return clauses
 }

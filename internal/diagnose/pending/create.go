@@ -30,7 +30,7 @@ func NotCreated(owners []corev1.ObjectReference, objects *cluster.Objects) []fin
 			findings = append(findings, found)
 		}
 	}
-	return tidy(findings)
+	return deduplicate(findings)
 }
 
 // lastRefusal returns the API server's answer to an owner that still lacks pods.
@@ -45,7 +45,8 @@ func lastRefusal(owner corev1.ObjectReference, objects *cluster.Objects) finding
 	}
 	events := objects.EventsAbout(owner.Kind, owner.Namespace, owner.Name, owner.UID)
 	failed, succeeded := latest(events, withReason("FailedCreate")), latest(events, withReason("SuccessfulCreate"))
-	if failed == nil || succeeded != nil && cluster.EventTime(succeeded).After(cluster.EventTime(failed)) || hasItsPods(owner, objects) {
+	isFailing := failed != nil && (succeeded == nil || !cluster.EventTime(succeeded).After(cluster.EventTime(failed)))
+	if !isFailing || hasItsPods(owner, objects) {
 		return finding.Evidence{}
 	}
 	return finding.Evidence{Time: cluster.EventTime(failed), Text: failed.Message}
@@ -87,19 +88,32 @@ var refusals = []struct {
 	lookAt     string
 	namespaced bool
 }{
-	{regexp.MustCompile(`violates PodSecurity`), "Change the pod as the message says, or the namespace's pod-security.kubernetes.io/enforce label.", "", false},
-	{regexp.MustCompile(`ValidatingAdmissionPolicy`), "Change the pod as the policy says, or ask its owner for an exemption.", "validatingadmissionpolicies", false},
-	{regexp.MustCompile(`webhook`), "Change the pod as the webhook says. If it could not be called, check its Service and pods.", "validatingwebhookconfigurations,mutatingwebhookconfigurations", false},
+	{
+		regexp.MustCompile(`violates PodSecurity`),
+		"Change the pod as the message says, or the namespace's pod-security.kubernetes.io/enforce label.", "", false,
+	},
+	{
+		regexp.MustCompile(`ValidatingAdmissionPolicy`), "Change the pod as the policy says, or ask its owner for an exemption.",
+		"validatingadmissionpolicies", false,
+	},
+	{
+		regexp.MustCompile(`webhook`), "Change the pod as the webhook says. If it could not be called, check its Service and pods.",
+		"validatingwebhookconfigurations,mutatingwebhookconfigurations", false,
+	},
 	{regexp.MustCompile(`(?i)service ?account`), "Create the ServiceAccount, or correct serviceAccountName.", "serviceaccounts", true},
 	{regexp.MustCompile(`RuntimeClass`), "Create the RuntimeClass, or correct runtimeClassName.", "runtimeclasses", false},
 	{regexp.MustCompile(`PriorityClass`), "Create the PriorityClass, or correct priorityClassName.", "priorityclasses", false},
-	{regexp.MustCompile(`(usage|ratio) per (Container|Pod)`), "Keep the pod's resources within the namespace's LimitRange.", "limitranges", true},
+	{
+		regexp.MustCompile(`(usage|ratio) per (Container|Pod)`), "Keep the pod's resources within the namespace's LimitRange.",
+		"limitranges", true,
+	},
 }
 
 func explainRefusal(owner corev1.ObjectReference, message string, objects *cluster.Objects) finding.Finding {
 	who := owner.Kind + " " + owner.Name
 	if match := overQuota.FindStringSubmatch(message); match != nil {
-		found := scheduler(causeQuota, "%s cannot create a pod, because the quota %s is used up: the pod needs %s, with %s in use and a limit of %s.", who, match[1], match[2], match[3], match[4])
+		found := scheduler(causeQuota,
+			"%s cannot create a pod, because the quota %s is used up: the pod needs %s, with %s in use and a limit of %s.", who, match[1], match[2], match[3], match[4])
 		found.Evidence = quotaHolders(owner.Namespace, match[2], objects)
 		found.Fix = []string{
 			kubectl("describe", "resourcequota", "-n", owner.Namespace, match[1]),
@@ -107,14 +121,19 @@ func explainRefusal(owner corev1.ObjectReference, message string, objects *clust
 			kubectl("edit", "resourcequota", "-n", owner.Namespace, match[1]),
 		}
 		if exceeds(match[2], match[4]) {
-			found.Summary = fmt.Sprintf("%s cannot create a pod, because one pod alone is over the quota %s: it needs %s, and the limit is %s.", who, match[1], match[2], match[4])
+			found.Summary = fmt.Sprintf(
+				"%s cannot create a pod, because one pod alone is over the quota %s: it needs %s, and the limit is %s.", who, match[1], match[2], match[4])
 			found.Evidence, found.Fix[1] = nil, "# Waiting will not help. Ask for less, or have an administrator raise it:"
 		}
 		return found
 	}
 	if match := quotaNeeds.FindStringSubmatch(message); match != nil {
-		found := scheduler(causeQuotaNeeds, "%s cannot create a pod, because the quota %s requires it to set %s.", who, match[1], quotation(match[2]))
-		found.Fix = []string{"# Set them on every container, init containers too, or add a LimitRange with defaults.", kubectl("describe", "resourcequota", "-n", owner.Namespace, match[1])}
+		found := scheduler(causeQuotaNeeds, "%s cannot create a pod, because the quota %s requires it to set %s.", who, match[1],
+			quotation(match[2]))
+		found.Fix = []string{
+			"# Set them on every container, init containers too, or add a LimitRange with defaults.",
+			kubectl("describe", "resourcequota", "-n", owner.Namespace, match[1]),
+		}
 		return found
 	}
 	reason := strings.TrimRight(preamble.ReplaceAllString(quotation(message), ""), ". ")

@@ -16,26 +16,27 @@ import (
 )
 
 // checkGPUs tells apart all that the scheduler calls "Insufficient nvidia.com/gpu".
-func (q *inquiry) checkGPUs(node *candidate, name corev1.ResourceName) {
-	need, size := q.needs[name], node.size(name)
+func (a *analyzer) checkGPUs(node *candidate, name corev1.ResourceName) {
+	need, size := a.needs[name], node.size(name)
 	switch {
 	case node.Free(name) >= need:
 		return
-	case !q.hasGPUs(node):
-		node.block(noGPUs, "")
+	case !a.hasGPUs(node):
+		node.reject(noGPUs, "")
 		return
-	case q.goesByAnotherName(node, name):
-		node.block(unknownResource, name)
+	case a.offersAnotherName(node, name):
+		node.reject(unknownResource, name)
 		return
-	case size > 0 && size+q.failedGPUs(node) < need:
-		node.block(tooFewGPUs, name)
+	case size > 0 && size+a.failedGPUs(node) < need:
+		node.reject(tooFewGPUs, name)
 	case size >= need && size-node.Used[name] < need && !node.has(notReady):
-		node.block(busy, name)
+		node.reject(gpusInUse, name)
 	}
 	// Lost GPUs are a cause only if the pod would fit with them, or cannot without.
 	offered := node.Allocatable[name]
-	if !node.has(notReady) && (offered == 0 || !node.has(tooFewGPUs) && (offered < need || !node.has(busy))) {
-		q.checkPlugin(node, name)
+	lossMatters := !node.has(tooFewGPUs) && (offered < need || !node.has(gpusInUse))
+	if !node.has(notReady) && (offered == 0 || lossMatters) {
+		a.checkPlugin(node, name)
 	}
 }
 
@@ -59,9 +60,9 @@ func (c *candidate) physicalGPUs(name corev1.ResourceName) int64 {
 	return c.size(name)
 }
 
-// goesByAnotherName says that the node would not offer the resource even with a
+// offersAnotherName says that the node would not offer the resource even with a
 // working plugin.
-func (q *inquiry) goesByAnotherName(node *candidate, name corev1.ResourceName) bool {
+func (a *analyzer) offersAnotherName(node *candidate, name corev1.ResourceName) bool {
 	if node.Capacity[name] > 0 || node.Allocatable[name] > 0 {
 		return false
 	}
@@ -76,38 +77,41 @@ func (q *inquiry) goesByAnotherName(node *candidate, name corev1.ResourceName) b
 			return true
 		}
 	}
-	return name != capacity.GPU && !q.offered[name] && (q.offered[capacity.GPU] || !strings.HasPrefix(string(name), "nvidia.com/mig-"))
+	// Where no node offers whole GPUs, a MIG name may be right, and the plugin missing.
+	isPlausibleMIG := strings.HasPrefix(string(name), "nvidia.com/mig-") && !a.offered[capacity.GPU]
+	return name != capacity.GPU && !a.offered[name] && !isPlausibleMIG
 }
 
-// doubtSilentNodes takes a node that does not say how many GPUs it has for one like
-// the others, if they are all too small. Otherwise one dead plugin would be blamed
-// for a request that no node could meet.
-func (q *inquiry) doubtSilentNodes() {
-	selected := where(q.pool, func(node *candidate) bool {
-		return node.isSelected && !node.has(unknownResource) && !q.comesFromDRA(node, q.gpu)
+// rejectNodesOfUnknownSize assumes that a node with an unknown number of GPUs is too small,
+// if all the others are. Otherwise one dead plugin would be blamed for a request that
+// no node could meet.
+func (a *analyzer) rejectNodesOfUnknownSize() {
+	selected := where(a.pool, func(node *candidate) bool {
+		return node.isSelected && !node.has(unknownResource) && !a.comesFromDRA(node, a.gpu)
 	})
-	sized := where(selected, func(node *candidate) bool { return node.size(q.gpu) > 0 })
+	sized := where(selected, func(node *candidate) bool { return node.size(a.gpu) > 0 })
 	if len(sized) > 0 && !slices.ContainsFunc(sized, func(node *candidate) bool { return !node.has(tooFewGPUs) }) {
 		for _, node := range selected {
-			node.block(tooFewGPUs, q.gpu)
+			node.reject(tooFewGPUs, a.gpu)
 		}
 	}
 }
 
-func (q *inquiry) explainNoGPUs(g group) finding.Finding {
-	if q.hasAutoscaler() {
+func (a *analyzer) explainNoGPUs(g group) finding.Finding {
+	if a.hasAutoscaler() {
 		found := scheduler(causeNoGPUNodes, "The cluster has no GPU node now, so the pod waits for the autoscaler to add one.")
-		found.Fix = []string{"# Check that a node group has GPUs, room to grow, and labels and taints that suit the pod:", q.podEvents()}
+		found.Fix = []string{"# Check that a node group has GPUs, room to grow, and labels and taints that suit the pod:", a.podEvents()}
 		return found
 	}
 	found := newFinding(model.LayerDevicePlugin, causeNoGPUsOffered,
-		"No node offers %s, or is labelled as having GPUs: the device plugin has never registered, or the cluster has no GPU node.", q.gpu)
+		"No node offers %s, or is labelled as having GPUs: the device plugin has never registered, or the cluster has no GPU node.", a.gpu)
 	found.Evidence = append(facts("No GPU resource is in the capacity of %s.", nodeNames(g.nodes)), pluginEvidence(g.nodes[0])...)
-	found.Fix = slices.Concat([]string{"# If nvidia-smi works on a node, install NVIDIA's device plugin or the GPU Operator."}, pluginFix(g.nodes[0]))
+	found.Fix = slices.Concat([]string{"# If nvidia-smi works on a node, install NVIDIA's device plugin or the GPU Operator."},
+		pluginFix(g.nodes[0]))
 	return found
 }
 
-func (q *inquiry) explainUnknownResource(g group) finding.Finding {
+func (a *analyzer) explainUnknownResource(g group) finding.Finding {
 	name, instead := g.resource, capacity.Amounts{}
 	for _, node := range g.nodes {
 		for other, count := range node.Allocatable {
@@ -120,11 +124,14 @@ func (q *inquiry) explainUnknownResource(g group) finding.Finding {
 	for _, other := range instead.Names() {
 		names = append(names, string(other))
 	}
-	found := scheduler(causeWrongResource, "The pod asks for %s, which no node offers: the name is wrong, or its device plugin is not running.", name)
-	found.Fix = slices.Concat([]string{kubectl("get", "node", g.nodes[0].Name, "-o", "jsonpath={.status.allocatable}")}, q.change("Ask for a resource that is listed there"))
-	if len(names) > 0 && (name == q.gpu || model.IsGPUResource(name)) {
-		found.Summary = fmt.Sprintf("The pod asks for %s, but the GPUs on %s are offered as %s.", name, nodeNames(g.nodes), show.Some(names, fewFacts))
-		found.Fix = q.change("Ask for %s in place of %s", strings.Join(firstFew(names), " or "), name)
+	found := scheduler(causeWrongResource,
+		"The pod asks for %s, which no node offers: the name is wrong, or its device plugin is not running.", name)
+	found.Fix = slices.Concat([]string{kubectl("get", "node", g.nodes[0].Name, "-o", "jsonpath={.status.allocatable}")},
+		a.change("Ask for a resource that is listed there"))
+	if len(names) > 0 && (name == a.gpu || model.IsGPUResource(name)) {
+		found.Summary = fmt.Sprintf("The pod asks for %s, but the GPUs on %s are offered as %s.", name, nodeNames(g.nodes),
+			show.Some(names, fewFacts))
+		found.Fix = a.change("Ask for %s in place of %s", strings.Join(firstFew(names), " or "), name)
 		found.Evidence = perNode(g.nodes, func(node *candidate) []finding.Evidence {
 			var offers []string
 			for _, other := range node.Allocatable.GPUNames() {
@@ -136,31 +143,32 @@ func (q *inquiry) explainUnknownResource(g group) finding.Finding {
 	return found
 }
 
-func (q *inquiry) explainTooFewGPUs(g group) finding.Finding {
+func (a *analyzer) explainTooFewGPUs(g group) finding.Finding {
 	name := g.resource
 	largest := most(g.nodes, func(node *candidate) int64 { return node.size(name) })
-	found := scheduler(causeTooLarge, "The pod asks for %s, more than any node that it may use has: the largest, %s, has %d, and a pod cannot span nodes.",
-		amount(name, q.needs[name]), largest.Name, largest.size(name))
+	found := scheduler(causeTooLarge,
+		"The pod asks for %s, more than any node that it may use has: the largest, %s, has %d, and a pod cannot span nodes.",
+		amount(name, a.needs[name]), largest.Name, largest.size(name))
 	found.Evidence = perNode(g.nodes, func(node *candidate) []finding.Evidence {
 		if node.size(name) == 0 {
 			return facts("%s offers none, and does not say how many it has.", node.Name)
 		}
 		return facts("%s has %s.", node.Name, amount(name, node.size(name)))
 	})
-	if asking := where(q.pod.Spec.Containers, func(c corev1.Container) bool { return capacity.ContainerAsksForGPU(&c) }); len(asking) > 1 {
+	if asking := where(a.pod.Spec.Containers, func(c corev1.Container) bool { return capacity.ContainerAsksForGPU(&c) }); len(asking) > 1 {
 		found.Evidence = append(found.Evidence, facts("The requests of %d containers add up: they cannot share a GPU.", len(asking))...)
 	}
-	found.Fix = q.change("Ask for at most %d and split the work over several pods, or add a larger node", largest.size(name))
+	found.Fix = a.change("Ask for at most %d and split the work over several pods, or add a larger node", largest.size(name))
 	return found
 }
 
-func (q *inquiry) explainBusy(g group) finding.Finding {
-	name, need := g.resource, q.needs[g.resource]
+func (a *analyzer) explainGPUsInUse(g group) finding.Finding {
+	name, need := g.resource, a.needs[g.resource]
 	var free int64
 	var holders []capacity.Pod
 	for _, node := range g.nodes {
 		holders = append(holders, node.Holders(name)...)
-		if len(node.obstacles) == len(g.nodes[0].obstacles) { // not what a cordon, say, would still withhold
+		if len(node.failures) == len(g.nodes[0].failures) { // not what a cordon, say, would still withhold
 			free += node.Free(name)
 		}
 	}
@@ -170,24 +178,29 @@ func (q *inquiry) explainBusy(g group) finding.Finding {
 	found.Fix = []string{"# Wait for one of them to finish, or ask its owner. A higher priorityClassName would preempt them."}
 	switch {
 	case free >= need:
-		found = scheduler(causeFragmented, "The free GPUs are fragmented: %s free across %s, but the pod needs %d on one node, and the most is %d, on %s.",
-			isOrAre(free), show.Count(len(where(g.nodes, func(node *candidate) bool { return node.Free(name) > 0 })), "node"), need, roomiest.Free(name), roomiest.Name)
-		if !q.objects.HasAllPods {
+		found = scheduler(causeFragmented,
+			"The free GPUs are fragmented: %s free across %s, but the pod needs %d on one node, and the most is %d, on %s.",
+			isOrAre(free), show.Count(len(where(g.nodes, func(node *candidate) bool { return node.Free(name) > 0 })),
+				"node"), need, roomiest.Free(name), roomiest.Name)
+		if !a.objects.HasAllPods {
 			found.Summary += " Pods that could not be read may hold more."
 		}
 		found.Fix = []string{
-			fmt.Sprintf("# Free %d more on %s by moving pods that can be interrupted, or ask for %d.", need-roomiest.Free(name), roomiest.Name, roomiest.Free(name)),
+			fmt.Sprintf("# Free %d more on %s by moving pods that can be interrupted, or ask for %d.", need-roomiest.Free(name),
+				roomiest.Name, roomiest.Free(name)),
 			"# The scheduler's MostAllocated scoring packs small pods together, which keeps whole nodes free.",
 		}
 	case roomiest.Free(name) > 0:
-		found.Summary = fmt.Sprintf("The pod needs %d GPUs on one node, and too many on %s are in use, by %s.", need, nodeNames(g.nodes), holdings(holders, name))
+		found.Summary = fmt.Sprintf("The pod needs %d GPUs on one node, and too many on %s are in use, by %s.", need, nodeNames(g.nodes),
+			holdings(holders, name))
 	}
 	found.Evidence = perNode(g.nodes, func(node *candidate) []finding.Evidence {
 		return facts("%s: %d of %s held, by %s.", node.Name, node.Used[name], amount(name, node.size(name)), holdings(node.Holders(name), name))
 	})
 	found.Fix = append(found.Fix, podsOn(roomiest))
 	if i := slices.IndexFunc(holders, isIdleHolder); i >= 0 {
-		found.Fix = append(found.Fix, "# A pod that is not running holds its GPUs too:", kubectl("gpuwitness", "why", "-n", holders[i].Namespace, holders[i].Name))
+		found.Fix = append(found.Fix, "# A pod that is not running holds its GPUs too:",
+			kubectl("gpuwitness", "why", "-n", holders[i].Namespace, holders[i].Name))
 	}
 	return found
 }

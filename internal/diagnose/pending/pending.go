@@ -2,9 +2,9 @@
 // It does no I/O.
 //
 // The scheduler's message gives only each node's first refusal, so the package
-// puts the pod to every node again (survey.go), decides which obstacles matter
-// (rank.go), and words each one. The message fills in for what cannot be seen
-// (hearsay.go).
+// runs the scheduler's filters on every node again (filter.go), decides which
+// failures matter (rank.go), and explains each one. The message fills in for what
+// cannot be seen (message.go).
 package pending
 
 import (
@@ -28,12 +28,12 @@ type Answer struct {
 	RuledOut []string
 }
 
-// An inquiry is one pod's case.
-type inquiry struct {
+// An analyzer works out why one pod waits.
+type analyzer struct {
 	pod     *corev1.Pod
 	objects *cluster.Objects
 	events  []*corev1.Event // the pod's, oldest first
-	said    report
+	attempt schedulingAttempt
 
 	needs capacity.Amounts
 	// gpu is the GPU resource that the pod asks for, if it does.
@@ -47,61 +47,61 @@ type inquiry struct {
 	backedByDRA map[corev1.ResourceName]bool
 	unexplained map[corev1.ResourceName]int // what unexplainedShortage has counted
 	nodeEvents  map[string][]*corev1.Event
-	neighbours  neighbourhood
+	affinity    podAffinityState
 	spreads     []spread
 	volumes     []boundVolume
 }
 
 // Explain says why a pod has not been given a node. It has at least one finding.
 func Explain(pod *corev1.Pod, objects *cluster.Objects, classes []resourcev1.DeviceClass) Answer {
-	q := &inquiry{pod: pod, objects: objects, needs: capacity.Requests(pod), unexplained: map[corev1.ResourceName]int{}}
-	q.backedByDRA = capacity.BackedByDRA(classes, objects.Pods)
-	q.events = objects.EventsAbout("Pod", pod.Namespace, pod.Name, pod.UID)
-	q.said = readReport(pod, q.events)
-	answer := Answer{Clauses: q.said.clauses()}
-	if q.isGated() {
+	a := &analyzer{pod: pod, objects: objects, needs: capacity.Requests(pod), unexplained: map[corev1.ResourceName]int{}}
+	a.backedByDRA = capacity.BackedByDRA(classes, objects.Pods)
+	a.events = objects.EventsAbout("Pod", pod.Namespace, pod.Name, pod.UID)
+	a.attempt = lastAttempt(pod, a.events)
+	answer := Answer{Clauses: a.attempt.publicClauses()}
+	if a.isGated() {
 		// Whoever lifts a gate may also add selectors and tolerations, so the nodes say nothing yet.
-		answer.Findings = tidy([]finding.Finding{q.explainGates()})
+		answer.Findings = deduplicate([]finding.Finding{a.explainGates()})
 		return answer
 	}
-	q.survey()
-	ranked := q.rank()
-	findings := slices.Concat(q.explainNomination(), q.explainVolumeClaims(), q.explainMissingClaims())
-	if len(findings) == 0 || q.hasOwnScheduler() {
-		findings = append(findings, q.explainSilence(ranked)...)
+	a.runFilters()
+	ranked := a.rank()
+	findings := slices.Concat(a.explainNomination(), a.explainVolumeClaims(), a.explainMissingClaims())
+	if len(findings) == 0 || a.hasOwnScheduler() {
+		findings = append(findings, a.explainNotAttempted(ranked)...)
 	}
-	findings = append(findings, q.explainNodes(ranked)...)
+	findings = append(findings, a.explainNodes(ranked)...)
 	if len(findings) == 0 {
-		findings = append(findings, q.explainNoObstacle(ranked))
+		findings = append(findings, a.explainFitsNow(ranked))
 	}
-	findings = append(findings, q.explainRoomElsewhere(ranked)...)
-	findings = q.withAutoscaler(findings)
-	if q.said.text != "" {
-		findings[0].Evidence = append(findings[0].Evidence, q.said.evidence())
+	findings = append(findings, a.explainRoomElsewhere(ranked)...)
+	findings = a.withAutoscaler(findings)
+	if a.attempt.text != "" {
+		findings[0].Evidence = append(findings[0].Evidence, a.attempt.evidence())
 	}
-	answer.Findings, answer.RuledOut = tidy(findings), q.ruledOut(ranked)
+	answer.Findings, answer.RuledOut = deduplicate(findings), a.ruledOut(ranked)
 	return answer
 }
 
 // explainNodes puts what was seen on the nodes and what the scheduler says of them
-// in one order. Its word comes first where a node looks fit for the pod.
-func (q *inquiry) explainNodes(ranked ranking) []finding.Finding {
+// in one order. The scheduler comes first where a node looks fit for the pod.
+func (a *analyzer) explainNodes(ranked ranking) []finding.Finding {
 	var seen []finding.Finding
 	for _, group := range ranked.groups {
-		seen = append(seen, q.explain(group))
+		seen = append(seen, a.explain(group))
 	}
-	heard := q.explainHearsay(ranked.open)
+	fromMessage := a.explainSchedulerMessage(ranked.feasible)
 	switch {
-	case len(q.nodes) > 0 && len(ranked.open) == 0:
-		return append(seen, heard...)
-	case len(heard) > 0:
-		return append(heard, seen...)
+	case len(a.nodes) > 0 && len(ranked.feasible) == 0:
+		return append(seen, fromMessage...)
+	case len(fromMessage) > 0:
+		return append(fromMessage, seen...)
 	}
 	return nil // a fault on one node is no cause while another would take the pod
 }
 
-// tidy keeps the first finding of each cause, and leaves no list null in JSON.
-func tidy(findings []finding.Finding) []finding.Finding {
+// deduplicate keeps the first finding of each cause, and leaves no list null in JSON.
+func deduplicate(findings []finding.Finding) []finding.Finding {
 	var kept []finding.Finding
 	for _, next := range findings {
 		if slices.ContainsFunc(kept, func(earlier finding.Finding) bool { return earlier.Cause == next.Cause }) {

@@ -16,21 +16,21 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
-// An alarm is something that the agent says of a node: in a condition, and in the
+// A nodeAlert is a problem that the agent reports on a node: in a condition, and in the
 // Events that begin and end it.
-type alarm struct {
+type nodeAlert struct {
 	condition    corev1.NodeConditionType
 	began, ended string
 }
 
 var (
-	gpuAlarm    = alarm{api.NodeGPUProblem, api.ReasonFailed, api.ReasonRecovered}
-	pluginAlarm = alarm{api.NodePluginProblem, api.ReasonPluginDown, api.ReasonPluginRecovered}
+	gpuAlert    = nodeAlert{api.NodeGPUProblem, api.ReasonFailed, api.ReasonRecovered}
+	pluginAlert = nodeAlert{api.NodePluginProblem, api.ReasonPluginDown, api.ReasonPluginRecovered}
 )
 
 // nodeEventsIn lists, by node and oldest first, the agent's Events that bear on what is offered.
 func nodeEventsIn(objects *cluster.Objects) map[string][]*corev1.Event {
-	matters := withReason(gpuAlarm.began, gpuAlarm.ended, pluginAlarm.began, pluginAlarm.ended, api.ReasonWithheld)
+	matters := withReason(gpuAlert.began, gpuAlert.ended, pluginAlert.began, pluginAlert.ended, api.ReasonWithheld)
 	byNode := map[string][]*corev1.Event{}
 	for i := range objects.Events {
 		if event := &objects.Events[i]; event.InvolvedObject.Kind == "Node" && matters(event) {
@@ -43,22 +43,22 @@ func nodeEventsIn(objects *cluster.Objects) map[string][]*corev1.Event {
 	return byNode
 }
 
-// standing returns the Event that began the alarm, unless a later one ended it.
-func (a alarm) standing(events []*corev1.Event) *corev1.Event {
+// activeEvent returns the Event that began the alert, unless a later one ended it.
+func (a nodeAlert) activeEvent(events []*corev1.Event) *corev1.Event {
 	if event := latest(events, withReason(a.began, a.ended)); event != nil && event.Reason == a.began {
 		return event
 	}
 	return nil
 }
 
-// sounding returns the agent's words while an alarm is on. The condition decides,
+// alertEvidence returns the agent's message while an alert is active. The condition decides,
 // if the node has it.
-func (q *inquiry) sounding(a alarm, node *candidate) []finding.Evidence {
-	condition := node.condition(a.condition)
+func (a *analyzer) alertEvidence(alert nodeAlert, node *candidate) []finding.Evidence {
+	condition := node.condition(alert.condition)
 	if isTrue(condition) {
 		return []finding.Evidence{conditionEvidence(node, condition)}
 	}
-	if event := a.standing(q.nodeEvents[node.Name]); event != nil && condition.Type == "" {
+	if event := alert.activeEvent(a.nodeEvents[node.Name]); event != nil && condition.Type == "" {
 		return []finding.Evidence{eventEvidence(event)}
 	}
 	return nil
@@ -74,37 +74,37 @@ func conditionEvidence(node *candidate, condition corev1.NodeCondition) finding.
 
 // failedGPUs counts those that the agent names. A plugin that restarts no longer
 // finds a lost GPU, so it is gone from the node's capacity too.
-func (q *inquiry) failedGPUs(node *candidate) int64 {
-	for _, said := range q.sounding(gpuAlarm, node) {
-		return int64(max(len(cluster.GPUsNamedIn(said.Text)), 1))
+func (a *analyzer) failedGPUs(node *candidate) int64 {
+	for _, evidence := range a.alertEvidence(gpuAlert, node) {
+		return int64(max(len(cluster.GPUsNamedIn(evidence.Text)), 1))
 	}
 	return 0
 }
 
 // checkPlugin says why a node offers fewer GPUs than it has.
-func (q *inquiry) checkPlugin(node *candidate, name corev1.ResourceName) {
+func (a *analyzer) checkPlugin(node *candidate, name corev1.ResourceName) {
 	_, wasOffered := node.Capacity[name]
 	reason := node.condition(api.NodePluginProblem).Reason
 	plugin := pluginOn(node)
-	failed := q.failedGPUs(node)
+	failed := a.failedGPUs(node)
 	// A dead plugin leaves its capacity behind for five minutes, which looks the same
 	// as one whose devices are all unhealthy.
-	podLooksWell := plugin != nil && pluginTrouble(plugin) == "" && q.sounding(pluginAlarm, node) == nil
+	podLooksWell := plugin != nil && pluginTrouble(plugin) == "" && a.alertEvidence(pluginAlert, node) == nil
 	offersSome := node.Allocatable.GPUs() > 0
 	isAlive := offersSome || reason == "AllDevicesUnhealthy" || node.Capacity[name] > 0 && podLooksWell
 	if failed > 0 {
-		node.block(gpuFailed, "")
+		node.reject(gpuFailed, "")
 	}
 	// A failed GPU does not explain why the others are not offered, whatever the agent knows of the plugin so far.
 	node.withholdsGoodGPUs = !offersSome && failed > 0 && failed < node.physicalGPUs(name)
 	switch {
 	case isAlive && failed > 0 && !node.withholdsGoodGPUs:
 	case offersSome, reason == "AllDevicesUnhealthy", isAlive && failed == 0:
-		node.block(unhealthy, name)
-	case reason == "NeverRegistered" || !wasOffered && q.sounding(pluginAlarm, node) == nil:
-		node.block(pluginAbsent, name)
+		node.reject(unhealthy, name)
+	case reason == "NeverRegistered" || !wasOffered && a.alertEvidence(pluginAlert, node) == nil:
+		node.reject(pluginAbsent, name)
 	default:
-		node.block(pluginDown, name)
+		node.reject(pluginDown, name)
 	}
 }
 
@@ -119,7 +119,7 @@ func pluginOn(node *candidate) *corev1.Pod {
 	return nil
 }
 
-// pluginTrouble says why the plugin's pod is not at work. It is empty if it is.
+// pluginTrouble says why the plugin's pod is not working. It is empty if it is.
 func pluginTrouble(pod *corev1.Pod) string {
 	for _, status := range slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses) {
 		waiting, ended := status.State.Waiting, cmp.Or(status.State.Terminated, status.LastTerminationState.Terminated)
@@ -148,7 +148,8 @@ func pluginEvidence(node *candidate) []finding.Evidence {
 	}
 	for _, label := range []string{"nvidia.com/gpu.deploy.device-plugin", "nvidia.com/gpu.deploy.operands"} {
 		if value := node.Labels[label]; value != "" && value != "true" {
-			evidence = append(evidence, facts("%s has the label %s=%s, which keeps the GPU Operator's plugin off it.", node.Name, label, value)...)
+			evidence = append(evidence,
+				facts("%s has the label %s=%s, which keeps the GPU Operator's plugin off it.", node.Name, label, value)...)
 		}
 	}
 	return evidence
@@ -166,67 +167,78 @@ func pluginFix(node *candidate) []string {
 	if pluginTrouble(pod) != "" {
 		return []string{"# Find out why the plugin does not run:", kubectl("gpuwitness", "why", "-n", pod.Namespace, pod.Name), logs}
 	}
-	return []string{logs, "# Once the GPUs answer nvidia-smi, restart the plugin. Running pods keep their GPUs.", kubectl("delete", "pod", "-n", pod.Namespace, pod.Name)}
+	return []string{
+		logs, "# Once the GPUs answer nvidia-smi, restart the plugin. Running pods keep their GPUs.",
+		kubectl("delete", "pod", "-n", pod.Namespace, pod.Name),
+	}
 }
 
 // offerEvidence says what a node offers, and all that is known of why.
-func (q *inquiry) offerEvidence(node *candidate) []finding.Evidence {
-	name := cmp.Or(q.gpu, capacity.GPU)
+func (a *analyzer) offerEvidence(node *candidate) []finding.Evidence {
+	name := cmp.Or(a.gpu, capacity.GPU)
 	evidence := facts("%s has never listed %s.", node.Name, name)
 	if _, isListed := node.Capacity[name]; isListed {
-		evidence = facts("%s has a capacity of %s, of which it offers %d.", node.Name, amount(name, node.Capacity[name]), node.Allocatable[name])
+		evidence = facts("%s has a capacity of %s, of which it offers %d.", node.Name, amount(name, node.Capacity[name]),
+			node.Allocatable[name])
 	}
-	return slices.Concat(evidence, q.sounding(gpuAlarm, node), q.sounding(pluginAlarm, node), pluginEvidence(node))
+	return slices.Concat(evidence, a.alertEvidence(gpuAlert, node), a.alertEvidence(pluginAlert, node), pluginEvidence(node))
 }
 
-func (q *inquiry) explainPluginDown(g group) finding.Finding {
+func (a *analyzer) explainPluginDown(g group) finding.Finding {
 	first := g.nodes[0]
-	found := newFinding(model.LayerDevicePlugin, causePluginDown, "The GPU device plugin is down on %s, so the scheduler sees no GPU there.", nodeNames(g.nodes))
+	found := newFinding(model.LayerDevicePlugin, causePluginDown, "The GPU device plugin is down on %s, so the scheduler sees no GPU there.",
+		nodeNames(g.nodes))
 	switch plugin := pluginOn(first); {
 	case plugin != nil && pluginTrouble(plugin) != "":
-		found.Summary = fmt.Sprintf("The GPU device plugin is down on %s: its pod %s/%s %s.", nodeNames(g.nodes), plugin.Namespace, plugin.Name, pluginTrouble(plugin))
-	case first.Capacity[g.resource] > 0 && q.sounding(pluginAlarm, first) == nil:
-		found.Summary = fmt.Sprintf("No GPU is offered on %s: the device plugin is down, or has marked every GPU there unhealthy.", nodeNames(g.nodes))
+		found.Summary = fmt.Sprintf("The GPU device plugin is down on %s: its pod %s/%s %s.", nodeNames(g.nodes), plugin.Namespace,
+			plugin.Name, pluginTrouble(plugin))
+	case first.Capacity[g.resource] > 0 && a.alertEvidence(pluginAlert, first) == nil:
+		found.Summary = fmt.Sprintf("No GPU is offered on %s: the device plugin is down, or has marked every GPU there unhealthy.",
+			nodeNames(g.nodes))
 	}
-	found.Evidence, found.Fix = perNode(g.nodes, q.offerEvidence), pluginFix(first)
+	found.Evidence, found.Fix = perNode(g.nodes, a.offerEvidence), pluginFix(first)
 	return found
 }
 
-func (q *inquiry) explainPluginAbsent(g group) finding.Finding {
+func (a *analyzer) explainPluginAbsent(g group) finding.Finding {
 	found := newFinding(model.LayerDevicePlugin, causePluginAbsent,
 		"The GPU device plugin has never registered on %s, so the scheduler sees no GPU there.", nodeNames(g.nodes))
-	found.Evidence = perNode(g.nodes, q.offerEvidence)
+	found.Evidence = perNode(g.nodes, a.offerEvidence)
 	if joined := g.nodes[0].CreationTimestamp; !joined.IsZero() {
-		found.Evidence = append(found.Evidence, finding.Evidence{Time: joined.UTC(), Text: g.nodes[0].Name + " joined. A new node takes some minutes to install its driver."})
+		found.Evidence = append(found.Evidence,
+			finding.Evidence{Time: joined.UTC(), Text: g.nodes[0].Name + " joined. A new node takes some minutes to install its driver."})
 	}
 	found.Fix = pluginFix(g.nodes[0])
 	return found
 }
 
-func (q *inquiry) explainUnhealthy(g group) finding.Finding {
+func (a *analyzer) explainUnhealthy(g group) finding.Finding {
 	var withheld, total int64
 	for _, node := range g.nodes {
 		withheld += node.size(g.resource) - node.Allocatable[g.resource]
 		total += node.size(g.resource)
 	}
 	found := newFinding(model.LayerDevicePlugin, causeUnhealthy,
-		"The device plugin has marked %d of %s on %s unhealthy, which leaves too few for the pod.", withheld, amount(g.resource, total), nodeNames(g.nodes))
+		"The device plugin has marked %d of %s on %s unhealthy, which leaves too few for the pod.", withheld, amount(g.resource,
+			total), nodeNames(g.nodes))
 	found.Evidence = perNode(g.nodes, func(node *candidate) []finding.Evidence {
-		evidence := q.offerEvidence(node)
-		if event := latest(q.nodeEvents[node.Name], withReason(api.ReasonWithheld)); event != nil {
+		evidence := a.offerEvidence(node)
+		if event := latest(a.nodeEvents[node.Name], withReason(api.ReasonWithheld)); event != nil {
 			evidence = append(evidence, eventEvidence(event))
 		}
 		return evidence
 	})
-	found.Fix = slices.Concat([]string{"# See what happened to them. The plugin takes a GPU back only when it restarts.", historyOf(g.nodes[0])}, pluginFix(g.nodes[0]))
+	found.Fix = slices.Concat([]string{
+		"# See what happened to them. The plugin takes a GPU back only when it restarts.", historyOf(g.nodes[0]),
+	}, pluginFix(g.nodes[0]))
 	return found
 }
 
-func (q *inquiry) explainFailedGPU(g group) finding.Finding {
+func (a *analyzer) explainFailedGPU(g group) finding.Finding {
 	first := g.nodes[0]
 	found := newFinding(model.LayerHardware, causeGPUFailed, "The pod cannot run on %s, because a GPU there has failed.", nodeNames(g.nodes))
 	found.Evidence = perNode(g.nodes, func(node *candidate) []finding.Evidence {
-		evidence := q.offerEvidence(node)
+		evidence := a.offerEvidence(node)
 		for _, taint := range node.untolerated {
 			if taint.Key == api.TaintGPUFailed || taint.Key == corev1.TaintNodeUnschedulable {
 				evidence = append(evidence, taintEvidence(node, taint))

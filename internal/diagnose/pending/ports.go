@@ -29,8 +29,8 @@ func collide(a, b corev1.ContainerPort) bool {
 }
 
 // takenPort returns a host port of the pod's that others hold on the node, and who.
-func (q *inquiry) takenPort(node *candidate) (int32, []capacity.Pod) {
-	for _, wanted := range hostPorts(q.pod) {
+func (a *analyzer) takenPort(node *candidate) (int32, []capacity.Pod) {
+	for _, wanted := range hostPorts(a.pod) {
 		holders := where(node.Pods, func(other capacity.Pod) bool {
 			return slices.ContainsFunc(hostPorts(other.Pod), func(held corev1.ContainerPort) bool { return collide(wanted, held) })
 		})
@@ -41,19 +41,19 @@ func (q *inquiry) takenPort(node *candidate) (int32, []capacity.Pod) {
 	return 0, nil
 }
 
-func (q *inquiry) checkPorts(node *candidate) {
-	if port, _ := q.takenPort(node); port != 0 {
-		node.block(portTaken, "")
+func (a *analyzer) checkPorts(node *candidate) {
+	if port, _ := a.takenPort(node); port != 0 {
+		node.reject(portTaken, "")
 	}
 }
 
-func (q *inquiry) explainPorts(g group) finding.Finding {
-	port, _ := q.takenPort(g.nodes[0])
+func (a *analyzer) explainPorts(g group) finding.Finding {
+	port, _ := a.takenPort(g.nodes[0])
 	found := scheduler(causePorts, "The pod needs the host's port %d, which is taken on %s.", port, nodeNames(g.nodes))
 	found.Evidence = perNode(g.nodes, func(node *candidate) []finding.Evidence {
-		port, holders := q.takenPort(node)
+		port, holders := a.takenPort(node)
 		return facts("On %s, %s holds port %d.", node.Name, podNames(holders), port)
 	})
-	found.Fix = q.change("Use another port, or a Service. With hostNetwork, every containerPort is a host port")
+	found.Fix = a.change("Use another port, or a Service. With hostNetwork, every containerPort is a host port")
 	return found
 }

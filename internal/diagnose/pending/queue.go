@@ -12,34 +12,38 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
 )
 
-func (q *inquiry) isGated() bool {
-	return len(q.pod.Spec.SchedulingGates) > 0 || q.said.reason == corev1.PodReasonSchedulingGated
+func (a *analyzer) isGated() bool {
+	return len(a.pod.Spec.SchedulingGates) > 0 || a.attempt.reason == corev1.PodReasonSchedulingGated
 }
 
-func (q *inquiry) explainGates() finding.Finding {
+func (a *analyzer) explainGates() finding.Finding {
 	var gates []string
-	for _, gate := range q.pod.Spec.SchedulingGates {
+	for _, gate := range a.pod.Spec.SchedulingGates {
 		gates = append(gates, gate.Name)
 	}
-	found := scheduler(causeGated, "A scheduling gate holds the pod, so the scheduler has not tried to place it: %s.", cmp.Or(strings.Join(gates, ", "), "it has just been lifted, or was not saved"))
-	if q.said.text != "" {
-		found.Evidence = append(found.Evidence, q.said.evidence())
+	found := scheduler(causeGated, "A scheduling gate holds the pod, so the scheduler has not tried to place it: %s.",
+		cmp.Or(strings.Join(gates, ", "), "it has just been lifted, or was not saved"))
+	if a.attempt.text != "" {
+		found.Evidence = append(found.Evidence, a.attempt.evidence())
 	}
 	if slices.ContainsFunc(gates, func(gate string) bool { return strings.HasPrefix(gate, "kueue.x-k8s.io/") }) {
-		found.Fix = []string{"# Kueue lifts its gate when the queue has quota. The Workload says what it waits for:", kubectl("describe", "workloads.kueue.x-k8s.io", "-n", q.pod.Namespace)}
+		found.Fix = []string{
+			"# Kueue lifts its gate when the queue has quota. The Workload says what it waits for:",
+			kubectl("describe", "workloads.kueue.x-k8s.io", "-n", a.pod.Namespace),
+		}
 		return found
 	}
 	found.Fix = []string{
 		"# The controller that set the gate should lift it: check that it runs. To go ahead without it:",
-		kubectl("patch", "-n", q.pod.Namespace, "pod/"+q.pod.Name, "--type=merge", "-p", `{"spec":{"schedulingGates":null}}`),
+		kubectl("patch", "-n", a.pod.Namespace, "pod/"+a.pod.Name, "--type=merge", "-p", `{"spec":{"schedulingGates":null}}`),
 	}
 	return found
 }
 
-func (q *inquiry) explainNomination() []finding.Finding {
-	name := q.pod.Status.NominatedNodeName
-	at := slices.IndexFunc(q.nodes, func(node *candidate) bool { return node.Name == name })
-	if name == "" || at >= 0 && slices.ContainsFunc(q.nodes[at].obstacles, func(o obstacle) bool { return o.kind <= cordoned }) {
+func (a *analyzer) explainNomination() []finding.Finding {
+	name := a.pod.Status.NominatedNodeName
+	at := slices.IndexFunc(a.nodes, func(node *candidate) bool { return node.Name == name })
+	if name == "" || at >= 0 && slices.ContainsFunc(a.nodes[at].failures, func(o filterFailure) bool { return o.kind <= cordoned }) {
 		return nil // no eviction will make that node fit
 	}
 	found := scheduler(causeNominated, "The scheduler has chosen %s for the pod, and waits for it to have room.", name)
@@ -47,57 +51,69 @@ func (q *inquiry) explainNomination() []finding.Finding {
 	if at < 0 {
 		return []finding.Finding{found}
 	}
-	if leaving := where(q.nodes[at].Pods, func(pod capacity.Pod) bool { return pod.DeletionTimestamp != nil }); len(leaving) > 0 {
+	if leaving := where(a.nodes[at].Pods, func(pod capacity.Pod) bool { return pod.DeletionTimestamp != nil }); len(leaving) > 0 {
 		found.Summary = fmt.Sprintf("The pod has preempted others on %s, and waits for them to end: %s.", name, podNames(leaving))
 		for _, pod := range firstFew(leaving) {
-			found.Evidence = append(found.Evidence, finding.Evidence{Time: pod.DeletionTimestamp.UTC(), Text: fmt.Sprintf("The grace period of %s/%s ends.", pod.Namespace, pod.Name)})
+			found.Evidence = append(found.Evidence,
+				finding.Evidence{
+					Time: pod.DeletionTimestamp.UTC(), Text: fmt.Sprintf("The grace period of %s/%s ends.", pod.Namespace, pod.Name),
+				})
 		}
-		found.Fix = []string{"# If it is still there after its grace period:", kubectl("gpuwitness", "why", "-n", leaving[0].Namespace, leaving[0].Name)}
+		found.Fix = []string{
+			"# If it is still there after its grace period:", kubectl("gpuwitness", "why", "-n", leaving[0].Namespace, leaving[0].Name),
+		}
 	}
 	return []finding.Finding{found}
 }
 
-func (q *inquiry) hasOwnScheduler() bool {
-	return cmp.Or(q.pod.Spec.SchedulerName, corev1.DefaultSchedulerName) != corev1.DefaultSchedulerName
+func (a *analyzer) hasOwnScheduler() bool {
+	return cmp.Or(a.pod.Spec.SchedulerName, corev1.DefaultSchedulerName) != corev1.DefaultSchedulerName
 }
 
-// explainSilence tells of a pod that no scheduler has tried. With the default one,
-// that is most often a pod a moment old, so an obstacle on the nodes is the better answer.
-func (q *inquiry) explainSilence(ranked ranking) []finding.Finding {
-	if q.said.text != "" || q.said.reason != "" || !q.hasOwnScheduler() && len(ranked.open) == 0 && len(q.nodes) > 0 {
+// explainNotAttempted tells of a pod that no scheduler has tried. With the default one,
+// that is most often a pod a moment old, so a failed filter is the better answer.
+func (a *analyzer) explainNotAttempted(ranked ranking) []finding.Finding {
+	wasTried := a.attempt.text != "" || a.attempt.reason != ""
+	fitsNoNode := len(a.nodes) > 0 && len(ranked.feasible) == 0
+	if wasTried || fitsNoNode && !a.hasOwnScheduler() {
 		return nil
 	}
-	name := q.pod.Spec.SchedulerName
+	name := a.pod.Spec.SchedulerName
 	found := scheduler(CauseSilent, "The scheduler has said nothing of this pod: it is very new, or the scheduler is down or far behind.")
-	found.Fix = []string{q.podEvents(), kubectl("get", "lease", "-n", "kube-system", "kube-scheduler", "-o", "yaml")}
-	if q.hasOwnScheduler() {
-		found.Summary = fmt.Sprintf("The pod names the scheduler %s, which has said nothing of it: check that one of that name is running.", name)
-		found.Fix = slices.Concat([]string{kubectl("get", "deployments", "-A")}, q.change("Start that scheduler, or remove schedulerName"))
-		if slices.ContainsFunc(q.objects.Pods, func(other corev1.Pod) bool { return other.Spec.SchedulerName == name && other.Spec.NodeName != "" }) {
-			found.Summary = fmt.Sprintf("The pod's scheduler, %s, has placed other pods and has said nothing of this one: it is queued there, or that scheduler has stopped.", name)
-			found.Fix = []string{"# A batch scheduler reports on the pod's group or queue:", kubectl("get", "events", "-n", q.pod.Namespace)}
+	found.Fix = []string{a.podEvents(), kubectl("get", "lease", "-n", "kube-system", "kube-scheduler", "-o", "yaml")}
+	if a.hasOwnScheduler() {
+		found.Summary = fmt.Sprintf("The pod names the scheduler %s, which has said nothing of it: check that one of that name is running.",
+			name)
+		found.Fix = slices.Concat([]string{kubectl("get", "deployments", "-A")}, a.change("Start that scheduler, or remove schedulerName"))
+		if slices.ContainsFunc(a.objects.Pods, func(other corev1.Pod) bool { return other.Spec.SchedulerName == name && other.Spec.NodeName != "" }) {
+			found.Summary = fmt.Sprintf(
+				"The pod's scheduler, %s, has placed other pods and has said nothing of this one: it is queued there, or that scheduler has stopped.", name)
+			found.Fix = []string{"# A batch scheduler reports on the pod's group or queue:", kubectl("get", "events", "-n", a.pod.Namespace)}
 		}
 	}
-	if created := q.pod.CreationTimestamp; !created.IsZero() {
-		found.Evidence = []finding.Evidence{{Time: created.UTC(), Text: "The pod was created. It has no PodScheduled condition and no FailedScheduling Event."}}
+	if created := a.pod.CreationTimestamp; !created.IsZero() {
+		found.Evidence = []finding.Evidence{{
+			Time: created.UTC(), Text: "The pod was created. It has no PodScheduled condition and no FailedScheduling Event.",
+		}}
 	}
 	return []finding.Finding{found}
 }
 
-// explainNoObstacle is the answer when nothing else is.
-func (q *inquiry) explainNoObstacle(ranked ranking) finding.Finding {
-	if len(ranked.open) == 0 {
+// explainFitsNow is the answer when nothing else is.
+func (a *analyzer) explainFitsNow(ranked ranking) finding.Finding {
+	if len(ranked.feasible) == 0 {
 		found := scheduler(causeRefused, "The scheduler could not place the pod, and did not say why.")
-		found.Fix = []string{q.podEvents()}
+		found.Fix = []string{a.podEvents()}
 		return found
 	}
-	found := scheduler(causeFitsNow, "The pod would now fit on %s, so the scheduler's message looks out of date.", nodeNames(ranked.open))
-	if !q.objects.HasAllPods {
-		found.Summary = fmt.Sprintf("The scheduler's reasons no longer hold for %s, unless pods that could not be read are in the way.", nodeNames(ranked.open))
+	found := scheduler(causeFitsNow, "The pod would now fit on %s, so the scheduler's message looks out of date.", nodeNames(ranked.feasible))
+	if !a.objects.HasAllPods {
+		found.Summary = fmt.Sprintf("The scheduler's reasons no longer hold for %s, unless pods that could not be read are in the way.",
+			nodeNames(ranked.feasible))
 	}
 	found.Fix = []string{
 		"# The scheduler tries again within five minutes. If the pod stays, check the scheduler.",
-		kubectl("get", "pod", "-n", q.pod.Namespace, q.pod.Name, "--watch"),
+		kubectl("get", "pod", "-n", a.pod.Namespace, a.pod.Name, "--watch"),
 	}
 	return found
 }

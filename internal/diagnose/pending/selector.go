@@ -20,54 +20,58 @@ var productLabels = []string{
 	"eks.amazonaws.com/instance-gpu-name", "k8s.amazonaws.com/accelerator",
 }
 
-// A demand is one thing that a selector requires of a node.
-type demand struct {
+// A labelRule is one thing that a selector requires of a node.
+type labelRule struct {
 	corev1.NodeSelectorRequirement
 	selector *nodeaffinity.LazyErrorNodeSelector
 }
 
-// demandsOf returns a selector's terms. A node must meet all the demands of one.
-func demandsOf(selector *corev1.NodeSelector) [][]demand {
+// labelRulesOf returns a selector's terms. A node must meet all the requirements of one.
+func labelRulesOf(selector *corev1.NodeSelector) [][]labelRule {
 	if selector == nil {
 		return nil
 	}
 	single := func(term corev1.NodeSelectorTerm) *nodeaffinity.LazyErrorNodeSelector {
 		return nodeaffinity.NewLazyErrorNodeSelector(&corev1.NodeSelector{NodeSelectorTerms: []corev1.NodeSelectorTerm{term}})
 	}
-	terms := make([][]demand, len(selector.NodeSelectorTerms))
+	terms := make([][]labelRule, len(selector.NodeSelectorTerms))
 	for i, term := range selector.NodeSelectorTerms {
 		for j, requirement := range term.MatchExpressions {
-			terms[i] = append(terms[i], demand{requirement, single(corev1.NodeSelectorTerm{MatchExpressions: term.MatchExpressions[j : j+1]})})
+			terms[i] = append(terms[i],
+				labelRule{requirement, single(corev1.NodeSelectorTerm{MatchExpressions: term.MatchExpressions[j : j+1]})})
 		}
 		for j, requirement := range term.MatchFields {
-			terms[i] = append(terms[i], demand{requirement, single(corev1.NodeSelectorTerm{MatchFields: term.MatchFields[j : j+1]})})
+			terms[i] = append(terms[i], labelRule{requirement, single(corev1.NodeSelectorTerm{MatchFields: term.MatchFields[j : j+1]})})
 		}
 	}
 	return terms
 }
 
-// demands joins the pod's nodeSelector to each term of its required node affinity.
-func (q *inquiry) demands() [][]demand {
+// labelRules joins the pod's nodeSelector to each term of its required node affinity.
+func (a *analyzer) labelRules() [][]labelRule {
 	var labels []corev1.NodeSelectorRequirement
-	for _, key := range slices.Sorted(maps.Keys(q.pod.Spec.NodeSelector)) {
-		labels = append(labels, corev1.NodeSelectorRequirement{Key: key, Operator: corev1.NodeSelectorOpIn, Values: []string{q.pod.Spec.NodeSelector[key]}})
+	for _, key := range slices.Sorted(maps.Keys(a.pod.Spec.NodeSelector)) {
+		labels = append(labels,
+			corev1.NodeSelectorRequirement{Key: key, Operator: corev1.NodeSelectorOpIn, Values: []string{a.pod.Spec.NodeSelector[key]}})
 	}
 	terms := []corev1.NodeSelectorTerm{{}}
-	if affinity := q.pod.Spec.Affinity; affinity != nil && affinity.NodeAffinity != nil && affinity.NodeAffinity.RequiredDuringSchedulingIgnoredDuringExecution != nil {
-		terms = slices.Clone(affinity.NodeAffinity.RequiredDuringSchedulingIgnoredDuringExecution.NodeSelectorTerms)
+	if affinity := a.pod.Spec.Affinity; affinity != nil && affinity.NodeAffinity != nil {
+		if required := affinity.NodeAffinity.RequiredDuringSchedulingIgnoredDuringExecution; required != nil {
+			terms = slices.Clone(required.NodeSelectorTerms)
+		}
 	}
 	for i := range terms {
 		terms[i].MatchExpressions = slices.Concat(labels, terms[i].MatchExpressions)
 	}
-	return demandsOf(&corev1.NodeSelector{NodeSelectorTerms: terms})
+	return labelRulesOf(&corev1.NodeSelector{NodeSelectorTerms: terms})
 }
 
-func (d demand) isMetBy(node *candidate) bool {
+func (d labelRule) isMetBy(node *candidate) bool {
 	isMet, _ := d.selector.Match(node.Node.Node)
 	return isMet
 }
 
-func (d demand) String() string {
+func (d labelRule) String() string {
 	switch {
 	case d.Operator == corev1.NodeSelectorOpExists:
 		return "the label " + d.Key
@@ -79,8 +83,8 @@ func (d demand) String() string {
 	return fmt.Sprintf("%s %s (%s)", d.Key, strings.ToLower(string(d.Operator)), strings.Join(d.Values, ", "))
 }
 
-// valueOn returns what the node has under the demand's key.
-func (d demand) valueOn(node *candidate) (string, bool) {
+// valueOn returns what the node has under the requirement's key.
+func (d labelRule) valueOn(node *candidate) (string, bool) {
 	if d.Key == metav1.ObjectNameField {
 		return node.Name, true
 	}
@@ -89,17 +93,17 @@ func (d demand) valueOn(node *candidate) (string, bool) {
 }
 
 // unmet returns what the node fails of the term that it comes closest to.
-func unmet(terms [][]demand, node *candidate) []demand {
-	var fewest []demand
+func unmet(terms [][]labelRule, node *candidate) []labelRule {
+	var fewest []labelRule
 	for _, term := range terms {
-		if failed := where(term, func(d demand) bool { return !d.isMetBy(node) }); len(failed) > 0 && (fewest == nil || len(failed) < len(fewest)) {
+		if failed := where(term, func(d labelRule) bool { return !d.isMetBy(node) }); len(failed) > 0 && (fewest == nil || len(failed) < len(fewest)) {
 			fewest = failed
 		}
 	}
 	return fewest
 }
 
-func describeTerms(terms [][]demand) string {
+func describeTerms(terms [][]labelRule) string {
 	var alternatives []string
 	for _, term := range terms {
 		var parts []string
@@ -111,58 +115,61 @@ func describeTerms(terms [][]demand) string {
 	return strings.Join(alternatives, ", or ")
 }
 
-// blame returns the demand to name, and the nodes that fail no more than it takes.
+// mainMismatch returns the unmet requirement to name, and the nodes that come closest to matching.
 // Of two that keep the pod from as many nodes, it is the one that fewer nodes meet.
-func (q *inquiry) blame(terms [][]demand, nodes []*candidate) (demand, []*candidate) {
+func (a *analyzer) mainMismatch(terms [][]labelRule, nodes []*candidate) (labelRule, []*candidate) {
 	fewest := len(unmet(terms, most(nodes, func(node *candidate) int64 { return -int64(len(unmet(terms, node))) })))
 	closest := where(nodes, func(node *candidate) bool { return len(unmet(terms, node)) == fewest })
-	suspects := map[string]demand{}
+	suspects := map[string]labelRule{}
 	for _, node := range closest {
 		for _, d := range unmet(terms, node) {
 			suspects[d.String()] = d
 		}
 	}
 	if len(suspects) == 0 {
-		return demand{}, nil
+		return labelRule{}, nil
 	}
-	blamed := suspects[most(slices.Sorted(maps.Keys(suspects)), func(name string) int64 { return -int64(len(where(q.pool, suspects[name].isMetBy))) })]
-	return blamed, where(closest, func(node *candidate) bool { return !blamed.isMetBy(node) })
+	rarity := func(name string) int64 { return -int64(len(where(a.pool, suspects[name].isMetBy))) }
+	mismatch := suspects[most(slices.Sorted(maps.Keys(suspects)), rarity)]
+	return mismatch, where(closest, func(node *candidate) bool { return !mismatch.isMetBy(node) })
 }
 
-func (q *inquiry) explainSelector(g group) finding.Finding {
-	terms := q.demands()
-	blamed, nodes := q.blame(terms, g.nodes)
+func (a *analyzer) explainSelector(g group) finding.Finding {
+	terms := a.labelRules()
+	mismatch, nodes := a.mainMismatch(terms, g.nodes)
 	if len(nodes) == 0 {
 		found := scheduler(causeSelector, "The pod's required node affinity has only empty terms, which match no node.")
-		found.Fix = q.change("Fill in or remove nodeSelectorTerms")
+		found.Fix = a.change("Fill in or remove nodeSelectorTerms")
 		return found
 	}
 	values := map[string]bool{}
 	for _, node := range nodes {
-		if value, has := blamed.valueOn(node); has {
+		if value, has := mismatch.valueOn(node); has {
 			values[value] = true
 		}
 	}
 	have := show.Some(slices.Sorted(maps.Keys(values)), fewFacts)
-	found := scheduler(causeSelector, "The pod selects nodes with %s, but on %s that is %s.", blamed, nodeNames(nodes), have)
-	found.Fix = q.change("Correct the selector, or add a node that matches it")
-	switch isProduct := slices.Contains(productLabels, blamed.Key); {
+	found := scheduler(causeSelector, "The pod selects nodes with %s, but on %s that is %s.", mismatch, nodeNames(nodes), have)
+	found.Fix = a.change("Correct the selector, or add a node that matches it")
+	switch isProduct := slices.Contains(productLabels, mismatch.Key); {
 	case len(values) == 0:
-		found.Summary = fmt.Sprintf("The pod selects nodes with %s, and there is no such label on %s.", blamed, nodeNames(nodes))
-		found.Fix = append(found.Fix, labelFix(blamed, nodes[0])...)
+		found.Summary = fmt.Sprintf("The pod selects nodes with %s, and there is no such label on %s.", mismatch, nodeNames(nodes))
+		found.Fix = append(found.Fix, labelFix(mismatch, nodes[0])...)
 	case isProduct:
-		found = scheduler(causeProduct, "The pod asks for the GPU model %s, but on %s the model is %s.", blamed, nodeNames(nodes), have)
-		found.Fix = q.change("The name must match to the letter, and sharing or MIG adds a suffix to it. Use a name that the nodes have")
+		found = scheduler(causeProduct, "The pod asks for the GPU model %s, but on %s the model is %s.", mismatch, nodeNames(nodes), have)
+		found.Fix = a.change("The name must match to the letter, and sharing or MIG adds a suffix to it. Use a name that the nodes have")
 	}
 	found.Evidence = facts("The pod requires %s.", describeTerms(terms))
-	if matching := where(q.nodes, func(node *candidate) bool { return node.isSelected && !q.hasGPUs(node) }); len(matching) > 0 && q.gpu != "" {
-		found.Evidence = append(found.Evidence, facts("That matches %s, where no GPU is offered. If there should be one, the device plugin has not registered.", nodeNames(matching))...)
+	if matching := where(a.nodes, func(node *candidate) bool { return node.isSelected && !a.hasGPUs(node) }); len(matching) > 0 && a.gpu != "" {
+		found.Evidence = append(found.Evidence,
+			facts("That matches %s, where no GPU is offered. If there should be one, the device plugin has not registered.",
+				nodeNames(matching))...)
 	}
-	found.Fix = append([]string{kubectl("get", "nodes", "-L", blamed.Key)}, found.Fix...)
+	found.Fix = append([]string{kubectl("get", "nodes", "-L", mismatch.Key)}, found.Fix...)
 	return found
 }
 
-func labelFix(d demand, node *candidate) []string {
+func labelFix(d labelRule, node *candidate) []string {
 	switch {
 	case strings.HasPrefix(d.Key, "nvidia.com/"):
 		return []string{"# GPU Feature Discovery writes the nvidia.com/ labels: check that it runs there.", podsOn(node)}

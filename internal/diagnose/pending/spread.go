@@ -21,12 +21,14 @@ type spread struct {
 	most int32
 }
 
-func (q *inquiry) countSpreads() []spread {
-	hard := where(q.pod.Spec.TopologySpreadConstraints, func(c corev1.TopologySpreadConstraint) bool { return c.WhenUnsatisfiable == corev1.DoNotSchedule })
-	labelled := where(q.nodes, func(node *candidate) bool { return missingKey(hard, node) == "" })
+func (a *analyzer) countSpreads() []spread {
+	hard := where(a.pod.Spec.TopologySpreadConstraints, func(c corev1.TopologySpreadConstraint) bool {
+		return c.WhenUnsatisfiable == corev1.DoNotSchedule
+	})
+	labelled := where(a.nodes, func(node *candidate) bool { return missingKey(hard, node) == "" })
 	spreads := make([]spread, len(hard))
 	for i, constraint := range hard {
-		spreads[i] = q.countSpread(constraint, labelled)
+		spreads[i] = a.countSpread(constraint, labelled)
 	}
 	return spreads
 }
@@ -40,10 +42,10 @@ func missingKey(constraints []corev1.TopologySpreadConstraint, node *candidate) 
 	return ""
 }
 
-func (q *inquiry) countSpread(constraint corev1.TopologySpreadConstraint, nodes []*candidate) spread {
+func (a *analyzer) countSpread(constraint corev1.TopologySpreadConstraint, nodes []*candidate) spread {
 	selector := selectorOf(constraint.LabelSelector)
 	for _, key := range constraint.MatchLabelKeys {
-		if value, has := q.pod.Labels[key]; has {
+		if value, has := a.pod.Labels[key]; has {
 			same, _ := labels.SelectorFromValidatedSet(labels.Set{key: value}).Requirements()
 			selector = selector.Add(same...)
 		}
@@ -59,7 +61,8 @@ func (q *inquiry) countSpread(constraint corev1.TopologySpreadConstraint, nodes 
 		}
 		var count int32
 		for _, other := range node.Pods {
-			if other.Namespace == q.pod.Namespace && other.DeletionTimestamp == nil && !selector.Empty() && selector.Matches(labels.Set(other.Labels)) {
+			isCountable := other.Namespace == a.pod.Namespace && other.DeletionTimestamp == nil
+			if isCountable && !selector.Empty() && selector.Matches(labels.Set(other.Labels)) {
 				count++
 			}
 		}
@@ -68,7 +71,7 @@ func (q *inquiry) countSpread(constraint corev1.TopologySpreadConstraint, nodes 
 	if len(s.pods) > 0 && !s.lacksDomains() {
 		s.most += s.pods[s.emptiest()]
 	}
-	if selector.Matches(labels.Set(q.pod.Labels)) {
+	if selector.Matches(labels.Set(a.pod.Labels)) {
 		s.most--
 	}
 	return s
@@ -87,28 +90,29 @@ func (s spread) isUnlabelled(node *candidate) bool {
 
 func (s spread) isFull(node *candidate) bool { return s.pods[node.Labels[s.TopologyKey]] > s.most }
 
-func (q *inquiry) checkSpread(node *candidate) {
-	for _, s := range q.spreads {
+func (a *analyzer) checkSpread(node *candidate) {
+	for _, s := range a.spreads {
 		switch {
 		case s.isUnlabelled(node):
-			node.block(noTopologyLabel, "")
-		case s.isFull(node) && (q.objects.HasAllPods || q.said.mentions(clauseSpread)):
-			node.block(skewed, "")
+			node.reject(noTopologyLabel, "")
+		case s.isFull(node) && (a.objects.HasAllPods || a.attempt.mentions(clauseSpread)):
+			node.reject(skewed, "")
 		}
 	}
 }
 
-func (q *inquiry) explainNoTopologyLabel(g group) finding.Finding {
-	key := where(q.spreads, func(s spread) bool { return s.isUnlabelled(g.nodes[0]) })[0].TopologyKey
+func (a *analyzer) explainNoTopologyLabel(g group) finding.Finding {
+	key := where(a.spreads, func(s spread) bool { return s.isUnlabelled(g.nodes[0]) })[0].TopologyKey
 	found := scheduler(causeSpread, "The pod's topology spread is by the label %s, which is missing on %s.", key, nodeNames(g.nodes))
-	found.Fix = slices.Concat([]string{kubectl("get", "nodes", "-L", key)}, q.change("Label the nodes, or correct the topologyKey"))
+	found.Fix = slices.Concat([]string{kubectl("get", "nodes", "-L", key)}, a.change("Label the nodes, or correct the topologyKey"))
 	return found
 }
 
-func (q *inquiry) explainSkew(g group) finding.Finding {
-	s := where(q.spreads, func(s spread) bool { return s.isFull(g.nodes[0]) })[0]
+func (a *analyzer) explainSkew(g group) finding.Finding {
+	s := where(a.spreads, func(s spread) bool { return s.isFull(g.nodes[0]) })[0]
 	unit := unitOf(s.TopologyKey)
-	found := scheduler(causeSpread, "Topology spread (maxSkew %d) keeps the pod off %s until the %s %s has more replicas, and no node there can take it.",
+	found := scheduler(causeSpread,
+		"Topology spread (maxSkew %d) keeps the pod off %s until the %s %s has more replicas, and no node there can take it.",
 		s.MaxSkew, nodeNames(g.nodes), unit, s.emptiest())
 	if s.lacksDomains() {
 		found.Summary = fmt.Sprintf("Topology spread asks for at least %s (minDomains), and with %d it allows no more replicas on %s.",
@@ -122,6 +126,6 @@ func (q *inquiry) explainSkew(g group) finding.Finding {
 	found.Fix = slices.Concat([]string{
 		"# A " + unit + " counts even if its nodes have no GPU or are tainted, unless a node selector or nodeTaintsPolicy: Honor leaves them out.",
 		kubectl("get", "nodes", "-L", s.TopologyKey),
-	}, q.change("Make room there, or raise maxSkew, or set whenUnsatisfiable: ScheduleAnyway"))
+	}, a.change("Make room there, or raise maxSkew, or set whenUnsatisfiable: ScheduleAnyway"))
 	return found
 }

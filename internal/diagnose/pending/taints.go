@@ -14,9 +14,9 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
-// stateTaints say what has become of a node, not whom it is for. A toleration is
-// never their cure.
-var stateTaints = map[string]kind{
+// stateTaints describe a node's state, and do not reserve it. A toleration is
+// never the fix for them.
+var stateTaints = map[string]failureKind{
 	api.TaintGPUFailed:                               gpuFailed,
 	corev1.TaintNodeNotReady:                         notReady,
 	corev1.TaintNodeUnreachable:                      notReady,
@@ -44,7 +44,7 @@ func taintsOf(node *corev1.Node) []corev1.Taint {
 	return node.Spec.Taints
 }
 
-func kindOf(taint corev1.Taint) kind {
+func kindOf(taint corev1.Taint) failureKind {
 	if k, isState := stateTaints[taint.Key]; isState {
 		return k
 	}
@@ -55,17 +55,17 @@ func isControlPlane(taint corev1.Taint) bool {
 	return taint.Key == "node-role.kubernetes.io/control-plane" || taint.Key == "node-role.kubernetes.io/master" || taint.Key == "CriticalAddonsOnly"
 }
 
-func (c *candidate) taints(k kind) []corev1.Taint {
+func (c *candidate) taints(k failureKind) []corev1.Taint {
 	return where(c.untolerated, func(taint corev1.Taint) bool { return kindOf(taint) == k })
 }
 
-func (q *inquiry) checkTaints(node *candidate) {
+func (a *analyzer) checkTaints(node *candidate) {
 	for _, taint := range node.untolerated {
 		k := kindOf(taint)
-		if k == cordoned && q.failedGPUs(node) > 0 {
+		if k == cordoned && a.failedGPUs(node) > 0 {
 			k = gpuFailed // to uncordon it would be the wrong fix
 		}
-		node.block(k, "")
+		node.reject(k, "")
 	}
 }
 
@@ -77,7 +77,7 @@ func taintEvidence(node *candidate, taint corev1.Taint) finding.Evidence {
 	return evidence
 }
 
-func taintFacts(k kind) func(*candidate) []finding.Evidence {
+func taintFacts(k failureKind) func(*candidate) []finding.Evidence {
 	return func(node *candidate) (evidence []finding.Evidence) {
 		for _, taint := range node.taints(k) {
 			evidence = append(evidence, taintEvidence(node, taint))
@@ -86,25 +86,25 @@ func taintFacts(k kind) func(*candidate) []finding.Evidence {
 	}
 }
 
-func (q *inquiry) explainTaints(g group) finding.Finding {
-	best := most(g.nodes, q.invitation)
+func (a *analyzer) explainTaints(g group) finding.Finding {
+	best := most(g.nodes, a.poolLikelihood)
 	taints := best.taints(tainted)
 	alike := where(g.nodes, func(node *candidate) bool { return taintNames(node.taints(tainted)) == taintNames(taints) })
-	found := scheduler(causeTaint, "The pod does not tolerate the taint %s on %s%s.", taintNames(taints), nodeNames(alike), q.nearMiss(taints))
+	found := scheduler(causeTaint, "The pod does not tolerate the taint %s on %s%s.", taintNames(taints), nodeNames(alike), a.nearMiss(taints))
 	found.Evidence = perNode(g.nodes, taintFacts(tainted))
-	if !capacity.AsksForGPU(q.pod) && q.hasGPUs(best) {
-		found.Fix = q.change("The taint keeps pods that ask for no GPU off GPU nodes. Ask for one, or make room on a CPU node")
+	if !capacity.AsksForGPU(a.pod) && a.hasGPUs(best) {
+		found.Fix = a.change("The taint keeps pods that ask for no GPU off GPU nodes. Ask for one, or make room on a CPU node")
 		return found
 	}
-	found.Fix = q.tolerate(taints)
+	found.Fix = a.tolerate(taints)
 	return found
 }
 
-// invitation scores how likely it is that a tainted node is where the pod belongs.
-func (q *inquiry) invitation(node *candidate) int64 {
+// poolLikelihood scores how likely it is that a tainted node is where the pod belongs.
+func (a *analyzer) poolLikelihood(node *candidate) int64 {
 	taints := node.taints(tainted)
-	score := -int64(len(node.obstacles) + len(taints))
-	if q.nearMiss(taints) != "" {
+	score := -int64(len(node.failures) + len(taints))
+	if a.nearMiss(taints) != "" {
 		score += 100
 	}
 	if slices.ContainsFunc(taints, isControlPlane) {
@@ -115,9 +115,9 @@ func (q *inquiry) invitation(node *candidate) int64 {
 
 // nearMiss describes a toleration that was meant for one of the taints, as the end
 // of a sentence.
-func (q *inquiry) nearMiss(taints []corev1.Taint) string {
+func (a *analyzer) nearMiss(taints []corev1.Taint) string {
 	for _, taint := range taints {
-		for _, toleration := range q.pod.Spec.Tolerations {
+		for _, toleration := range a.pod.Spec.Tolerations {
 			switch {
 			case toleration.Key != taint.Key && strings.EqualFold(toleration.Key, taint.Key):
 				return fmt.Sprintf(": its toleration has the key %s, and letter case counts", toleration.Key)
@@ -142,9 +142,9 @@ func taintNames(taints []corev1.Taint) string {
 
 // tolerate gives the patch that adds tolerations. A patch replaces the list, so it
 // repeats those that are there.
-func (q *inquiry) tolerate(taints []corev1.Taint) []string {
-	owner := q.owner()
-	tolerations := where(q.pod.Spec.Tolerations, func(toleration corev1.Toleration) bool {
+func (a *analyzer) tolerate(taints []corev1.Taint) []string {
+	owner := a.owner()
+	tolerations := where(a.pod.Spec.Tolerations, func(toleration corev1.Toleration) bool {
 		isDefault := stateTaints[toleration.Key] == notReady && toleration.TolerationSeconds != nil && *toleration.TolerationSeconds == 300
 		return !isDefault || !owner.isEditable // a pod may not lose one; a template never had it
 	})
@@ -160,16 +160,16 @@ func (q *inquiry) tolerate(taints []corev1.Taint) []string {
 	if owner.isEditable {
 		return []string{
 			"# If the pod belongs on those nodes, add the toleration. This replaces the workload's running pods too.",
-			kubectl("patch", "-n", q.pod.Namespace, owner.name, "-p", `{"spec":{"template":`+spec+`}}`),
+			kubectl("patch", "-n", a.pod.Namespace, owner.name, "-p", `{"spec":{"template":`+spec+`}}`),
 		}
 	}
 	return []string{
 		"# If the pod belongs on those nodes, add the toleration here, and to its manifest for next time.",
-		kubectl("patch", "-n", q.pod.Namespace, "pod/"+q.pod.Name, "-p", spec),
+		kubectl("patch", "-n", a.pod.Namespace, "pod/"+a.pod.Name, "-p", spec),
 	}
 }
 
-func (q *inquiry) explainCordon(g group) finding.Finding {
+func (a *analyzer) explainCordon(g group) finding.Finding {
 	found := scheduler(causeCordoned, "A cordon keeps the pod off %s.", nodeNames(g.nodes))
 	found.Evidence = perNode(g.nodes, taintFacts(cordoned))
 	first := g.nodes[0]
@@ -178,11 +178,14 @@ func (q *inquiry) explainCordon(g group) finding.Finding {
 		found.Fix = []string{"# Wait for the node that replaces it:", kubectl("get", "nodes", "--watch")}
 		return found
 	}
-	found.Fix = []string{"# Find out who cordoned it, and why:", kubectl("describe", "node", first.Name), "# If that work is done:", kubectl("uncordon", first.Name)}
+	found.Fix = []string{
+		"# Find out who cordoned it, and why:", kubectl("describe", "node", first.Name), "# If that work is done:",
+		kubectl("uncordon", first.Name),
+	}
 	return found
 }
 
-func (q *inquiry) explainNotReady(g group) finding.Finding {
+func (a *analyzer) explainNotReady(g group) finding.Finding {
 	found := newFinding(model.LayerKubelet, causeNotReady, "The pod could use %s, which is not ready or cannot be reached.", g.nodes[0].Name)
 	if len(g.nodes) > 1 {
 		found.Summary = fmt.Sprintf("The pod could use %s, which are not ready or cannot be reached.", nodeNames(g.nodes))
@@ -197,11 +200,13 @@ func (q *inquiry) explainNotReady(g group) finding.Finding {
 	return found
 }
 
-func (q *inquiry) explainPressure(g group) finding.Finding {
+func (a *analyzer) explainPressure(g group) finding.Finding {
 	first := g.nodes[0]
 	pressure := strings.ReplaceAll(strings.TrimPrefix(first.taints(underPressure)[0].Key, "node.kubernetes.io/"), "-", " ")
 	found := newFinding(model.LayerKubelet, causePressure, "The kubelet takes no new pods on %s, because of %s.", nodeNames(g.nodes), pressure)
 	found.Evidence = perNode(g.nodes, taintFacts(underPressure))
-	found.Fix = []string{"# The taint lifts by itself once the node has room again. See what fills it:", kubectl("describe", "node", first.Name)}
+	found.Fix = []string{
+		"# The taint lifts by itself once the node has room again. See what fills it:", kubectl("describe", "node", first.Name),
+	}
 	return found
 }

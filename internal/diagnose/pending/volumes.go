@@ -19,54 +19,54 @@ type boundVolume struct {
 }
 
 // claimNames lists the PersistentVolumeClaims that the pod mounts.
-func (q *inquiry) claimNames() []string {
+func (a *analyzer) claimNames() []string {
 	var names []string
-	for _, volume := range q.pod.Spec.Volumes {
+	for _, volume := range a.pod.Spec.Volumes {
 		if volume.PersistentVolumeClaim != nil {
 			names = append(names, volume.PersistentVolumeClaim.ClaimName)
 		} else if volume.Ephemeral != nil {
-			names = append(names, q.pod.Name+"-"+volume.Name)
+			names = append(names, a.pod.Name+"-"+volume.Name)
 		}
 	}
 	return names
 }
 
-func (q *inquiry) volumeClaims() []*corev1.PersistentVolumeClaim {
+func (a *analyzer) volumeClaims() []*corev1.PersistentVolumeClaim {
 	var claims []*corev1.PersistentVolumeClaim
-	for _, name := range q.claimNames() {
-		if claim := named(q.objects.VolumeClaims, q.pod.Namespace, name); claim != nil {
+	for _, name := range a.claimNames() {
+		if claim := named(a.objects.VolumeClaims, a.pod.Namespace, name); claim != nil {
 			claims = append(claims, claim)
 		}
 	}
 	return claims
 }
 
-func (q *inquiry) boundVolumes() []boundVolume {
+func (a *analyzer) boundVolumes() []boundVolume {
 	var volumes []boundVolume
-	for _, claim := range q.volumeClaims() {
-		if volume := named(q.objects.Volumes, "", claim.Spec.VolumeName); volume != nil && volume.Spec.NodeAffinity != nil {
+	for _, claim := range a.volumeClaims() {
+		if volume := named(a.objects.Volumes, "", claim.Spec.VolumeName); volume != nil && volume.Spec.NodeAffinity != nil {
 			volumes = append(volumes, boundVolume{claim.Name, volume})
 		}
 	}
 	return volumes
 }
 
-func (q *inquiry) outOfReach(node *candidate) []boundVolume {
-	return where(q.volumes, func(volume boundVolume) bool {
+func (a *analyzer) outOfReach(node *candidate) []boundVolume {
+	return where(a.volumes, func(volume boundVolume) bool {
 		return volumehelpers.CheckNodeAffinity(volume.PersistentVolume, node.Labels) != nil
 	})
 }
 
-func (q *inquiry) checkVolumes(node *candidate) {
-	if len(q.outOfReach(node)) > 0 {
-		node.block(volumeElsewhere, "")
+func (a *analyzer) checkVolumes(node *candidate) {
+	if len(a.outOfReach(node)) > 0 {
+		node.reject(volumeElsewhere, "")
 	}
 }
 
-func (q *inquiry) explainVolumeElsewhere(g group) finding.Finding {
-	volume := q.outOfReach(g.nodes[0])[0]
+func (a *analyzer) explainVolumeElsewhere(g group) finding.Finding {
+	volume := a.outOfReach(g.nodes[0])[0]
 	found := scheduler(causeVolumeConflict, "The pod's volume claim %s can be used only on nodes with %s, which rules out %s.",
-		volume.claim, describeTerms(demandsOf(volume.Spec.NodeAffinity.Required)), nodeNames(g.nodes))
+		volume.claim, describeTerms(labelRulesOf(volume.Spec.NodeAffinity.Required)), nodeNames(g.nodes))
 	found.Evidence = facts("The claim %s is bound to the PersistentVolume %s.", volume.claim, volume.Name)
 	found.Fix = []string{
 		kubectl("describe", "pv", volume.Name),
@@ -79,16 +79,17 @@ func (q *inquiry) explainVolumeElsewhere(g group) finding.Finding {
 var missingVolumeClaim = regexp.MustCompile(`persistentvolumeclaim "([^"]+)" not found`)
 
 // explainVolumeClaims tells of a claim that holds the pod up on every node.
-func (q *inquiry) explainVolumeClaims() []finding.Finding {
-	if match := missingVolumeClaim.FindStringSubmatch(q.said.text); match != nil && named(q.objects.VolumeClaims, q.pod.Namespace, match[1]) == nil {
-		found := scheduler(causeVolumeUnbound, "The pod mounts the PersistentVolumeClaim %s, which does not exist in the namespace %s.", match[1], q.pod.Namespace)
-		found.Fix = slices.Concat([]string{kubectl("get", "pvc", "-n", q.pod.Namespace)}, q.change("Create the claim, or correct its name"))
+func (a *analyzer) explainVolumeClaims() []finding.Finding {
+	if match := missingVolumeClaim.FindStringSubmatch(a.attempt.text); match != nil && named(a.objects.VolumeClaims, a.pod.Namespace, match[1]) == nil {
+		found := scheduler(causeVolumeUnbound, "The pod mounts the PersistentVolumeClaim %s, which does not exist in the namespace %s.",
+			match[1], a.pod.Namespace)
+		found.Fix = slices.Concat([]string{kubectl("get", "pvc", "-n", a.pod.Namespace)}, a.change("Create the claim, or correct its name"))
 		return []finding.Finding{found}
 	}
-	for _, claim := range q.volumeClaims() {
-		if trouble := q.claimTrouble(claim); trouble != "" {
+	for _, claim := range a.volumeClaims() {
+		if trouble := a.claimTrouble(claim); trouble != "" {
 			found := scheduler(causeVolumeUnbound, "The pod waits for its PersistentVolumeClaim %s, which %s.", claim.Name, trouble)
-			if events := q.objects.EventsAbout("PersistentVolumeClaim", claim.Namespace, claim.Name, claim.UID); len(events) > 0 {
+			if events := a.objects.EventsAbout("PersistentVolumeClaim", claim.Namespace, claim.Name, claim.UID); len(events) > 0 {
 				found.Evidence = append(found.Evidence, eventEvidence(events[len(events)-1]))
 			}
 			found.Fix = []string{kubectl("describe", "pvc", "-n", claim.Namespace, claim.Name), kubectl("get", "storageclasses,pv")}
@@ -100,9 +101,9 @@ func (q *inquiry) explainVolumeClaims() []finding.Finding {
 
 // claimTrouble is empty for a claim that is bound, or that only waits for its pod
 // to get a node: that is an effect, and no cause.
-func (q *inquiry) claimTrouble(claim *corev1.PersistentVolumeClaim) string {
+func (a *analyzer) claimTrouble(claim *corev1.PersistentVolumeClaim) string {
 	className := volumehelpers.GetPersistentVolumeClaimClass(claim)
-	class := named(q.objects.StorageClasses, "", className)
+	class := named(a.objects.StorageClasses, "", className)
 	waitsForPod := class != nil && class.VolumeBindingMode != nil && *class.VolumeBindingMode == storagev1.VolumeBindingWaitForFirstConsumer
 	switch node := claim.Annotations[volumehelpers.AnnSelectedNode]; {
 	case claim.DeletionTimestamp != nil:
@@ -117,9 +118,9 @@ func (q *inquiry) claimTrouble(claim *corev1.PersistentVolumeClaim) string {
 		return "is unbound: it names the volume " + claim.Spec.VolumeName + ", and has not been given it"
 	case className == "":
 		return "is unbound: it has no StorageClass, and no PersistentVolume matches it"
-	case waitsForPod || class == nil && !q.said.mentions(clauseVolume):
+	case waitsForPod || class == nil && !a.attempt.mentions(clauseVolume):
 		return ""
-	case class == nil && len(q.objects.StorageClasses) > 0:
+	case class == nil && len(a.objects.StorageClasses) > 0:
 		return fmt.Sprintf("is unbound: its StorageClass %s does not exist", className)
 	}
 	return fmt.Sprintf("is unbound: the StorageClass %s has not provided a volume", className)
@@ -127,11 +128,13 @@ func (q *inquiry) claimTrouble(claim *corev1.PersistentVolumeClaim) string {
 
 var unboundWording = regexp.MustCompile(`(?i)unbound|to bind|binding volumes|persistentvolumeclaim "|non-existent|free storage`)
 
-func (q *inquiry) heardVolume(said statement) finding.Finding {
-	found := scheduler(causeVolumeConflict, "The pod's volumes keep it off the nodes that could take it: %s.", said.text)
-	if unboundWording.MatchString(said.text) {
-		found = scheduler(causeVolumeUnbound, "A volume claim of the pod's is unbound: %s.", said.text)
+func (a *analyzer) explainVolumeClause(clause parsedClause) finding.Finding {
+	found := scheduler(causeVolumeConflict, "The pod's volumes keep it off the nodes that could take it: %s.", clause.text)
+	if unboundWording.MatchString(clause.text) {
+		found = scheduler(causeVolumeUnbound, "A volume claim of the pod's is unbound: %s.", clause.text)
 	}
-	found.Fix = []string{kubectl(append([]string{"describe", "pvc", "-n", q.pod.Namespace}, q.claimNames()...)...), kubectl("get", "storageclasses,pv")}
+	found.Fix = []string{
+		kubectl(append([]string{"describe", "pvc", "-n", a.pod.Namespace}, a.claimNames()...)...), kubectl("get", "storageclasses,pv"),
+	}
 	return found
 }

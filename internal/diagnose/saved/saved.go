@@ -118,7 +118,10 @@ var mistakes = []struct {
 }{
 	{regexp.MustCompile(`(?m)^Name: +\S+\s*\n(Namespace|Roles|Labels): +\S`), "the text of `kubectl describe`"},
 	{regexp.MustCompile(`(?m)^(NAMESPACE|NAME|LAST SEEN) {2,}[A-Z]`), "a table from `kubectl get`"},
-	{regexp.MustCompile(`(?m)^(Error from server|error: |No resources found|The connection to|Unable to connect)`), "an error message from kubectl"},
+	{
+		regexp.MustCompile(`(?m)^(Error from server|error: |No resources found|The connection to|Unable to connect)`),
+		"an error message from kubectl",
+	},
 	{regexp.MustCompile(`^(\x1f|PK\x03\x04)`), "compressed data"},
 }
 

@@ -131,8 +131,9 @@ func (r *rewriter) parse(text string, aliasBudget *int) ([]*yaml.Node, error) {
 		} else if err != nil {
 			return nil, syntaxError(err, text)
 		}
-		if alias := spend(&document, aliasBudget, false); alias != nil {
-			return nil, fmt.Errorf("line %d: the alias *%s contains itself, or aliases stand for more than %d values", alias.Line, alias.Value, mostAliased)
+		if alias := countAliased(&document, aliasBudget, false); alias != nil {
+			return nil, fmt.Errorf("line %d: the alias *%s contains itself, or aliases stand for more than %d values", alias.Line,
+				alias.Value, mostAliased)
 		}
 		documents = append(documents, document.Content...)
 	}
@@ -153,20 +154,20 @@ func syntaxError(err error, text string) error {
 	return fmt.Errorf("line %d: %s", 1+strings.Count(text[:max(offset, 0)], "\n"), problem)
 }
 
-// spend counts the values that aliases stand for, and returns the alias at which
+// countAliased counts the values that aliases stand for, and returns the alias at which
 // the budget runs out.
-func spend(node *yaml.Node, budget *int, aliased bool) *yaml.Node {
+func countAliased(node *yaml.Node, budget *int, aliased bool) *yaml.Node {
 	if aliased {
 		*budget--
 	}
 	if node.Kind == yaml.AliasNode {
-		if *budget < 0 || spend(node.Alias, budget, true) != nil {
+		if *budget < 0 || countAliased(node.Alias, budget, true) != nil {
 			return node
 		}
 		return nil
 	}
 	for _, child := range node.Content {
-		if alias := spend(child, budget, aliased); alias != nil {
+		if alias := countAliased(child, budget, aliased); alias != nil {
 			return alias
 		}
 	}

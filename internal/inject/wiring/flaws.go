@@ -11,22 +11,22 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
-// A Harm is what a flaw does to the workload.
-type Harm int
+// An Effect is what a flaw does to the workload.
+type Effect int
 
-// The harms.
+// The effects.
 const (
-	// Blind means that the probe passes whatever happens to the GPU.
-	Blind Harm = iota
-	// Hasty means that the kubelet may count a slow agent as a failure.
-	Hasty
-	// Loops means that the container may restart again and again.
-	Loops
+	// AlwaysPasses means that the probe passes whatever happens to the GPU.
+	AlwaysPasses Effect = iota
+	// TimesOutEarly means that the kubelet may count a slow agent as a failure.
+	TimesOutEarly
+	// RestartLoop means that the container may restart again and again.
+	RestartLoop
 )
 
 // A Flaw is one mistake in a probe.
 type Flaw struct {
-	Harm Harm
+	Effect Effect
 	// Problem is a clause: "its livenessProbe has no address for the agent".
 	// It can hold text from the pod.
 	Problem string
@@ -36,47 +36,47 @@ type Flaw struct {
 
 func (c call) flaws(field string, container *corev1.Container) []Flaw {
 	var flaws []Flaw
-	add := func(harm Harm, problem, fix string) {
-		flaws = append(flaws, Flaw{harm, "its " + field + " " + problem, fix})
+	add := func(effect Effect, problem, fix string) {
+		flaws = append(flaws, Flaw{effect, "its " + field + " " + problem, fix})
 	}
 	if timeout := cmp.Or(c.TimeoutSeconds, 1); timeout < MinTimeoutSeconds {
-		add(Hasty, fmt.Sprintf("times out after %d s, so a slow agent counts as a failure", timeout),
+		add(TimesOutEarly, fmt.Sprintf("times out after %d s, so a slow agent counts as a failure", timeout),
 			fmt.Sprintf("Set the probe's timeoutSeconds to %d.", MinTimeoutSeconds))
 	}
 	switch {
 	case c.verb == "ready" && field == "livenessProbe":
-		add(Loops, "asks `ready`, which fails for as long as the GPU does", "Use `live` in the livenessProbe.")
+		add(RestartLoop, "asks `ready`, which fails for as long as the GPU does", "Use `live` in the livenessProbe.")
 	case c.verb == "check":
-		add(Loops, "runs `check`, which fails whenever the agent is down", "Use `live` or `ready`.")
+		add(RestartLoop, "runs `check`, which fails whenever the agent is down", "Use `live` or `ready`.")
 	case c.verb != "live" && c.verb != "ready":
-		add(Blind, "runs neither `live` nor `ready`", "Use `live` or `ready`.")
+		add(AlwaysPasses, "runs neither `live` nor `ready`", "Use `live` or `ready`.")
 	}
 	if failOn := c.options.Get("fail-on"); failOn != "" && !strings.Contains(failOn, "$") {
 		if _, err := model.ParseFailOn(failOn); err != nil {
-			add(c.harmOfTypo(), fmt.Sprintf("has fail-on %q", failOn), "Set fail-on to fatal, hardware, any or none.")
+			add(c.effectOfTypo(), fmt.Sprintf("has fail-on %q", failOn), "Set fail-on to fatal, hardware, any or none.")
 		}
 	}
 	if c.HTTPGet != nil {
 		if !c.options.Has("scope") && !c.options.Has("uid") && !c.options.Has("pod") {
-			add(Blind, "does not say which pod is asking", "Add scope=node to the path, or use the exec probe.")
+			add(AlwaysPasses, "does not say which pod is asking", "Add scope=node to the path, or use the exec probe.")
 		}
 		return flaws
 	}
 	if !c.hasAddress(container) {
-		add(Blind, "has no address for the agent", "Set "+HostVariable+" in the container's env, from fieldRef status.hostIP.")
+		add(AlwaysPasses, "has no address for the agent", "Set "+HostVariable+" in the container's env, from fieldRef status.hostIP.")
 	}
 	if strings.HasPrefix(c.program, Directory+"/") && !mounts(container, Directory) {
-		add(Blind, "runs "+c.program+", but no volume is mounted there", "Mount the probe's volume at "+Directory+".")
+		add(AlwaysPasses, "runs "+c.program+", but no volume is mounted there", "Mount the probe's volume at "+Directory+".")
 	}
 	return flaws
 }
 
-// harmOfTypo differs because the kubelet fails an httpGet that gets a 400.
-func (c call) harmOfTypo() Harm {
+// effectOfTypo differs because the kubelet fails an httpGet that gets a 400.
+func (c call) effectOfTypo() Effect {
 	if c.HTTPGet != nil {
-		return Loops
+		return RestartLoop
 	}
-	return Blind
+	return AlwaysPasses
 }
 
 // hasAddress gives the benefit of the doubt to envFrom, which it cannot see into.

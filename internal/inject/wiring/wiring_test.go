@@ -35,7 +35,7 @@ func TestFlawsAreNamed(t *testing.T) {
 	for _, c := range []struct {
 		container string
 		wired     bool
-		harms     []Harm
+		effects   []Effect
 		words     string
 	}{
 		{container: ""},
@@ -45,27 +45,27 @@ func TestFlawsAreNamed(t *testing.T) {
 		{container: host + exec(`sh, -c, 'exec gpuwitness-probe live --pod "$POD"'`), wired: true},
 		{container: exec("gpuwitness-probe, live, --agent=127.0.0.1"), wired: true},
 		{"envFrom: [{configMapRef: {name: a}}]\n" + exec("gpuwitness-probe, live"), true, nil, ""},
-		{exec("gpuwitness-probe, live"), true, []Harm{Blind}, "no address"},
-		{host + exec("gpuwitness-probe, live, --agent, $(GPUWITNESS_HOST)"), true, []Harm{Blind}, "no address"},
-		{host + exec("/gpuwitness/gpuwitness-probe, live"), true, []Harm{Blind}, "no volume"},
-		{host + exec("gpuwitness-probe, ready"), true, []Harm{Loops}, "as long as"},
-		{host + exec("gpuwitness-probe, check"), true, []Harm{Loops}, "agent is down"},
-		{host + exec("gpuwitness-probe, alive"), true, []Harm{Blind}, "neither"},
-		{host + exec("gpuwitness-probe, live, --fail-on=all"), true, []Harm{Blind}, `"all"`},
-		{host + "livenessProbe: {exec: {command: [gpuwitness-probe, live]}}", true, []Harm{Hasty}, "after 1 s"},
-		{"livenessProbe: {timeoutSeconds: 5, httpGet: {path: /probe/live, port: 9479}}", true, []Harm{Blind}, "which pod"},
-		{"livenessProbe: {timeoutSeconds: 5, httpGet: {path: '/probe/live?scope=node&fail-on=all', port: 1}}", true, []Harm{Loops}, `"all"`},
+		{exec("gpuwitness-probe, live"), true, []Effect{AlwaysPasses}, "no address"},
+		{host + exec("gpuwitness-probe, live, --agent, $(GPUWITNESS_HOST)"), true, []Effect{AlwaysPasses}, "no address"},
+		{host + exec("/gpuwitness/gpuwitness-probe, live"), true, []Effect{AlwaysPasses}, "no volume"},
+		{host + exec("gpuwitness-probe, ready"), true, []Effect{RestartLoop}, "as long as"},
+		{host + exec("gpuwitness-probe, check"), true, []Effect{RestartLoop}, "agent is down"},
+		{host + exec("gpuwitness-probe, alive"), true, []Effect{AlwaysPasses}, "neither"},
+		{host + exec("gpuwitness-probe, live, --fail-on=all"), true, []Effect{AlwaysPasses}, `"all"`},
+		{host + "livenessProbe: {exec: {command: [gpuwitness-probe, live]}}", true, []Effect{TimesOutEarly}, "after 1 s"},
+		{"livenessProbe: {timeoutSeconds: 5, httpGet: {path: /probe/live, port: 9479}}", true, []Effect{AlwaysPasses}, "which pod"},
+		{"livenessProbe: {timeoutSeconds: 5, httpGet: {path: '/probe/live?scope=node&fail-on=all', port: 1}}", true, []Effect{RestartLoop}, `"all"`},
 	} {
 		var container corev1.Container
 		if err := yaml.UnmarshalStrict([]byte(c.container), &container); err != nil {
 			t.Fatal(err)
 		}
 		got := Of(&container)
-		sameHarms := slices.EqualFunc(got.Flaws, c.harms, func(flaw Flaw, harm Harm) bool {
-			return flaw.Harm == harm && strings.Contains(flaw.Problem, c.words)
+		sameHarms := slices.EqualFunc(got.Flaws, c.effects, func(flaw Flaw, effect Effect) bool {
+			return flaw.Effect == effect && strings.Contains(flaw.Problem, c.words)
 		})
 		if got.Liveness != c.wired || !sameHarms {
-			t.Errorf("%s\ngot %+v, want wired %t and harms %v with %q", c.container, got, c.wired, c.harms, c.words)
+			t.Errorf("%s\ngot %+v, want wired %t and harms %v with %q", c.container, got, c.wired, c.effects, c.words)
 		}
 	}
 }

@@ -12,31 +12,31 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/plain"
 )
 
-// A report is the scheduler's latest word on the pod.
-type report struct {
+// A schedulingAttempt is the result of the scheduler's latest attempt to place the pod.
+type schedulingAttempt struct {
 	message
 	text, reason string
 	time         time.Time
 }
 
-// readReport prefers the pod's condition: the Event expires, and is cut short.
-func readReport(pod *corev1.Pod, events []*corev1.Event) report {
-	var said report
+// lastAttempt prefers the pod's condition: the Event expires, and is cut short.
+func lastAttempt(pod *corev1.Pod, events []*corev1.Event) schedulingAttempt {
+	var attempt schedulingAttempt
 	for _, condition := range pod.Status.Conditions {
 		if condition.Type == corev1.PodScheduled && condition.Status != corev1.ConditionTrue {
-			said = report{text: condition.Message, reason: condition.Reason, time: condition.LastTransitionTime.UTC()}
+			attempt = schedulingAttempt{text: condition.Message, reason: condition.Reason, time: condition.LastTransitionTime.UTC()}
 		}
 	}
-	event := latest(events, func(event *corev1.Event) bool { return event.Reason == "FailedScheduling" && !isKarpenters(event) })
-	if event != nil && (said.text == "" || said.text == event.Message) {
+	event := latest(events, func(event *corev1.Event) bool { return event.Reason == "FailedScheduling" && !isFromKarpenter(event) })
+	if event != nil && (attempt.text == "" || attempt.text == event.Message) {
 		// The condition's time is that of the first refusal, whatever it says now.
-		said.text, said.time = event.Message, cluster.EventTime(event)
+		attempt.text, attempt.time = event.Message, cluster.EventTime(event)
 	}
-	said.message = parse(said.text)
-	return said
+	attempt.message = parse(attempt.text)
+	return attempt
 }
 
-func (r report) evidence() finding.Evidence {
+func (r schedulingAttempt) evidence() finding.Evidence {
 	text, _, _ := strings.Cut(r.text, " preemption: 0/")
 	text = strings.TrimSuffix(strings.TrimSuffix(text, " no new claims to deallocate,"), " still not schedulable,")
 	text = "The scheduler said: " + quotation(text)
@@ -49,9 +49,9 @@ func (r report) evidence() finding.Evidence {
 // count adds up the nodes of the clauses with this cause and resource.
 func (m message) count(cause string, resource corev1.ResourceName) int {
 	nodes := 0
-	for _, statement := range m.statements {
-		if statement.Cause == cause && statement.Resource == string(resource) {
-			nodes += statement.Nodes
+	for _, clause := range m.clauses {
+		if clause.Cause == cause && clause.Resource == string(resource) {
+			nodes += clause.Nodes
 		}
 	}
 	return nodes

@@ -6,9 +6,9 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
 )
 
-// Aim points the kubectl commands among lines at the cluster that was read. Pasted
+// WithClusterFlags points the kubectl commands among lines at the cluster that was read. Pasted
 // without the --context that this run was given, they would act on another.
-func (c *Client) Aim(lines []string) []string {
+func (c *Client) WithClusterFlags(lines []string) []string {
 	var flags []string
 	for _, flag := range []struct {
 		name  string
@@ -24,9 +24,9 @@ func (c *Client) Aim(lines []string) []string {
 			flags = append(flags, flag.name, *flag.value)
 		}
 	}
-	aimed := make([]string, len(lines))
+	result := make([]string, len(lines))
 	for i, line := range lines {
-		aimed[i] = line
+		result[i] = line
 		if len(flags) == 0 || !strings.HasPrefix(line, "kubectl ") {
 			continue
 		}
@@ -35,7 +35,7 @@ func (c *Client) Aim(lines []string) []string {
 		if strings.HasPrefix(line, "kubectl gpuwitness ") {
 			program = "kubectl gpuwitness "
 		}
-		aimed[i] = program + show.Shell(flags...) + " " + strings.TrimPrefix(line, program)
+		result[i] = program + show.Shell(flags...) + " " + strings.TrimPrefix(line, program)
 	}
-	return aimed
+	return result
 }

@@ -6,13 +6,13 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
 )
 
-// A kind is a way in which a node can be unfit for a pod.
-type kind int
+// A failureKind is a way in which a node can be unfit for a pod.
+type failureKind int
 
 const (
 	// These say that the node is not one that the pod is meant for. Each narrows
 	// the nodes that the next is asked about.
-	notSelected kind = iota
+	notSelected failureKind = iota
 	noGPUs
 	unknownResource
 	tooFewGPUs
@@ -30,61 +30,61 @@ const (
 	notReady
 	underPressure
 	cordoned
-	repelled
+	antiAffinityUnmet
 	skewed
 	portTaken
 	stranded
 	short
-	busy
+	gpusInUse
 )
 
-// An obstacle keeps the pod off a node. Some kinds are about a resource.
-type obstacle struct {
-	kind     kind
+// A filterFailure is a reason that keeps the pod off a node. Some kinds are about a resource.
+type filterFailure struct {
+	kind     failureKind
 	resource corev1.ResourceName
 }
 
-func (k kind) isLasting() bool { return k <= affinityUnmet }
+func (k failureKind) isPermanent() bool { return k <= affinityUnmet }
 
 // isFault says that something is broken, which is worth saying wherever it is found.
-func (k kind) isFault() bool { return gpuFailed <= k && k <= unhealthy }
+func (k failureKind) isFault() bool { return gpuFailed <= k && k <= unhealthy }
 
 // isRoutine says that a healthy cluster has this every day.
-func (k kind) isRoutine() bool { return k == busy || k == cordoned }
+func (k failureKind) isRoutine() bool { return k == gpusInUse || k == cordoned }
 
-// A group is the nodes that share an obstacle, those with fewest obstacles first.
+// A group is the nodes that share a failure, those with fewest failures first.
 type group struct {
-	obstacle
+	filterFailure
 	nodes []*candidate
 }
 
-// explainers words each kind of obstacle.
-var explainers = map[kind]func(*inquiry, group) finding.Finding{
-	notSelected:     (*inquiry).explainSelector,
-	noGPUs:          (*inquiry).explainNoGPUs,
-	unknownResource: (*inquiry).explainUnknownResource,
-	tooFewGPUs:      (*inquiry).explainTooFewGPUs,
-	tainted:         (*inquiry).explainTaints,
-	tooSmall:        (*inquiry).explainTooSmall,
-	volumeElsewhere: (*inquiry).explainVolumeElsewhere,
-	noTopologyLabel: (*inquiry).explainNoTopologyLabel,
-	affinityUnmet:   (*inquiry).explainAffinity,
-	gpuFailed:       (*inquiry).explainFailedGPU,
-	pluginDown:      (*inquiry).explainPluginDown,
-	pluginAbsent:    (*inquiry).explainPluginAbsent,
-	unhealthy:       (*inquiry).explainUnhealthy,
-	notReady:        (*inquiry).explainNotReady,
-	underPressure:   (*inquiry).explainPressure,
-	cordoned:        (*inquiry).explainCordon,
-	repelled:        (*inquiry).explainAntiAffinity,
-	skewed:          (*inquiry).explainSkew,
-	portTaken:       (*inquiry).explainPorts,
-	stranded:        (*inquiry).explainStranded,
-	short:           (*inquiry).explainShortage,
-	busy:            (*inquiry).explainBusy,
+// explainers explains each kind of failure.
+var explainers = map[failureKind]func(*analyzer, group) finding.Finding{
+	notSelected:       (*analyzer).explainSelector,
+	noGPUs:            (*analyzer).explainNoGPUs,
+	unknownResource:   (*analyzer).explainUnknownResource,
+	tooFewGPUs:        (*analyzer).explainTooFewGPUs,
+	tainted:           (*analyzer).explainTaints,
+	tooSmall:          (*analyzer).explainTooSmall,
+	volumeElsewhere:   (*analyzer).explainVolumeElsewhere,
+	noTopologyLabel:   (*analyzer).explainNoTopologyLabel,
+	affinityUnmet:     (*analyzer).explainAffinity,
+	gpuFailed:         (*analyzer).explainFailedGPU,
+	pluginDown:        (*analyzer).explainPluginDown,
+	pluginAbsent:      (*analyzer).explainPluginAbsent,
+	unhealthy:         (*analyzer).explainUnhealthy,
+	notReady:          (*analyzer).explainNotReady,
+	underPressure:     (*analyzer).explainPressure,
+	cordoned:          (*analyzer).explainCordon,
+	antiAffinityUnmet: (*analyzer).explainAntiAffinity,
+	skewed:            (*analyzer).explainSkew,
+	portTaken:         (*analyzer).explainPorts,
+	stranded:          (*analyzer).explainStranded,
+	short:             (*analyzer).explainShortage,
+	gpusInUse:         (*analyzer).explainGPUsInUse,
 }
 
-func (q *inquiry) explain(g group) finding.Finding { return explainers[g.kind](q, g) }
+func (a *analyzer) explain(g group) finding.Finding { return explainers[g.kind](a, g) }
 
 // CauseSilent is the cause for a pod that no scheduler has tried.
 const CauseSilent = "scheduler-silent"

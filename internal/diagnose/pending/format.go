@@ -134,8 +134,8 @@ func podsOn(node *candidate) string {
 	return kubectl("get", "pods", "-A", "--field-selector", "spec.nodeName="+node.Name)
 }
 
-func (q *inquiry) podEvents() string {
-	return kubectl("events", "-n", q.pod.Namespace, "--for", "pod/"+q.pod.Name)
+func (a *analyzer) podEvents() string {
+	return kubectl("events", "-n", a.pod.Namespace, "--for", "pod/"+a.pod.Name)
 }
 
 // An owner is where the pod's spec comes from, as kubectl names it.
@@ -145,12 +145,12 @@ type owner struct {
 	isEditable bool
 }
 
-func (q *inquiry) owner() owner {
-	controller := metav1.GetControllerOf(q.pod)
+func (a *analyzer) owner() owner {
+	controller := metav1.GetControllerOf(a.pod)
 	if controller == nil {
-		return owner{name: "pod/" + q.pod.Name}
+		return owner{name: "pod/" + a.pod.Name}
 	}
-	hash := q.pod.Labels[appsv1.DefaultDeploymentUniqueLabelKey]
+	hash := a.pod.Labels[appsv1.DefaultDeploymentUniqueLabelKey]
 	if deployment, isDeployed := strings.CutSuffix(controller.Name, "-"+hash); controller.Kind == "ReplicaSet" && hash != "" && isDeployed {
 		return owner{"deployment/" + deployment, true}
 	}
@@ -159,10 +159,10 @@ func (q *inquiry) owner() owner {
 }
 
 // change gives advice about the pod's spec, and the way to follow it.
-func (q *inquiry) change(format string, args ...any) []string {
-	advice, owner := "# "+plain.Line(fmt.Sprintf(format, args...)), q.owner()
+func (a *analyzer) change(format string, args ...any) []string {
+	advice, owner := "# "+plain.Line(fmt.Sprintf(format, args...)), a.owner()
 	if owner.isEditable {
-		return []string{advice + ":", kubectl("edit", "-n", q.pod.Namespace, owner.name)}
+		return []string{advice + ":", kubectl("edit", "-n", a.pod.Namespace, owner.name)}
 	}
-	return []string{advice + ". A change to its spec means creating it again:", kubectl("get", "-n", q.pod.Namespace, owner.name, "-o", "yaml")}
+	return []string{advice + ". A change to its spec means creating it again:", kubectl("get", "-n", a.pod.Namespace, owner.name, "-o", "yaml")}
 }

@@ -15,9 +15,9 @@ import (
 // timeToStart is how long a new node, or a new agent, has before it is missed.
 const timeToStart = 5 * time.Minute
 
-func unwatchedNodes(e *estate, found *findings) {
-	for _, node := range e.gpuNodes {
-		agent, exists := e.agents[node.Name]
+func nodesWithoutAgent(index *clusterIndex, found *findings) {
+	for _, node := range index.gpuNodes {
+		agent, exists := index.agents[node.Name]
 		if exists && agent.IsRunning() {
 			continue
 		}
@@ -25,11 +25,11 @@ func unwatchedNodes(e *estate, found *findings) {
 		if exists {
 			s.Detail, since = "its agent "+agent.Pod.Name+" is not running", agent.Pod.CreationTimestamp
 			s.Fix = show.Shell("kubectl", "-n", agent.Pod.Namespace, "describe", "pod", agent.Pod.Name)
-		} else if len(e.agents) > 0 {
+		} else if len(index.agents) > 0 {
 			s.Fix = show.Shell("kubectl", "label", "node", node.Name, "gpuwitness.io/enabled=true")
 		}
 		switch {
-		case e.Now.Sub(since.Time) < timeToStart && len(e.agents) > 0:
+		case index.Now.Sub(since.Time) < timeToStart && len(index.agents) > 0:
 			s.Detail += " yet"
 			found.addAt(Note, s)
 		case hasCondition(node, corev1.NodeReady, corev1.ConditionFalse, corev1.ConditionUnknown):
@@ -40,23 +40,24 @@ func unwatchedNodes(e *estate, found *findings) {
 	}
 }
 
-func nodesThatHideClaims(e *estate, found *findings) {
-	for _, pod := range e.pods {
-		node := e.gpuNode[pod.Spec.NodeName]
+func nodesThatHideClaims(index *clusterIndex, found *findings) {
+	for _, pod := range index.pods {
+		node := index.gpuNode[pod.Spec.NodeName]
 		if node == nil || capacity.IsNodeService(pod) {
 			continue
 		}
-		if slices.ContainsFunc(lastingGPUContainers(pod), func(c *corev1.Container) bool { return capacity.MayHideGPUsOf(node.Node, c) }) {
-			found.add(nodeSubject(node, "its kubelet is "+node.Status.NodeInfo.KubeletVersion+", and pod "+pod.Namespace+"/"+pod.Name+" has a claim"))
+		if slices.ContainsFunc(longRunningGPUContainers(pod), func(c *corev1.Container) bool { return capacity.MayHideGPUsOf(node.Node, c) }) {
+			found.add(nodeSubject(node,
+				"its kubelet is "+node.Status.NodeInfo.KubeletVersion+", and pod "+pod.Namespace+"/"+pod.Name+" has a claim"))
 		}
 	}
 }
 
 // eachGPUContainer reports a pod once, for the first of its long-running GPU
 // containers in which inspect finds a problem.
-func (e *estate) eachGPUContainer(found *findings, inspect func(*corev1.Pod, *corev1.Container) (problem string)) {
-	for _, pod := range e.pods {
-		for _, container := range lastingGPUContainers(pod) {
+func (index *clusterIndex) eachGPUContainer(found *findings, inspect func(*corev1.Pod, *corev1.Container) (problem string)) {
+	for _, pod := range index.pods {
+		for _, container := range longRunningGPUContainers(pod) {
 			if problem := inspect(pod, container); problem != "" {
 				found.add(workloadSubject(pod, "container "+container.Name+problem))
 				break
@@ -65,8 +66,8 @@ func (e *estate) eachGPUContainer(found *findings, inspect func(*corev1.Pod, *co
 	}
 }
 
-// lastingGPUContainers leaves out init containers, but for sidecars.
-func lastingGPUContainers(pod *corev1.Pod) []*corev1.Container {
+// longRunningGPUContainers leaves out init containers, but for sidecars.
+func longRunningGPUContainers(pod *corev1.Pod) []*corev1.Container {
 	spec := &pod.Spec
 	var containers []*corev1.Container
 	for i := range spec.Containers {
@@ -80,8 +81,8 @@ func lastingGPUContainers(pod *corev1.Pod) []*corev1.Container {
 	return slices.DeleteFunc(containers, func(c *corev1.Container) bool { return !capacity.GetsGPU(pod, c) })
 }
 
-func missingProbes(e *estate, found *findings) {
-	e.eachGPUContainer(found, func(pod *corev1.Pod, container *corev1.Container) string {
+func missingProbes(index *clusterIndex, found *findings) {
+	index.eachGPUContainer(found, func(pod *corev1.Pod, container *corev1.Container) string {
 		// A pod with the annotation has said what a fault should do to it.
 		if capacity.IsNodeService(pod) || pod.Annotations[api.AnnotationOnFault] != "" || wiring.Of(container).Liveness {
 			return ""
@@ -93,14 +94,18 @@ func missingProbes(e *estate, found *findings) {
 	})
 }
 
-func hastyProbes(e *estate, found *findings) { e.flawedProbes(found, wiring.Hasty) }
+func shortProbeTimeouts(index *clusterIndex, found *findings) {
+	index.flawedProbes(found, wiring.TimesOutEarly)
+}
 
-func miswiredProbes(e *estate, found *findings) { e.flawedProbes(found, wiring.Blind, wiring.Loops) }
+func miswiredProbes(index *clusterIndex, found *findings) {
+	index.flawedProbes(found, wiring.AlwaysPasses, wiring.RestartLoop)
+}
 
-func (e *estate) flawedProbes(found *findings, harms ...wiring.Harm) {
-	e.eachGPUContainer(found, func(_ *corev1.Pod, container *corev1.Container) string {
+func (index *clusterIndex) flawedProbes(found *findings, effects ...wiring.Effect) {
+	index.eachGPUContainer(found, func(_ *corev1.Pod, container *corev1.Container) string {
 		for _, flaw := range wiring.Of(container).Flaws {
-			if slices.Contains(harms, flaw.Harm) {
+			if slices.Contains(effects, flaw.Effect) {
 				return ": " + flaw.Problem + ". " + flaw.Fix
 			}
 		}
@@ -108,8 +113,8 @@ func (e *estate) flawedProbes(found *findings, harms ...wiring.Harm) {
 	})
 }
 
-func missingMemoryRequests(e *estate, found *findings) {
-	e.eachGPUContainer(found, func(pod *corev1.Pod, container *corev1.Container) string {
+func missingMemoryRequests(index *clusterIndex, found *findings) {
+	index.eachGPUContainer(found, func(pod *corev1.Pod, container *corev1.Container) string {
 		if capacity.IsNodeService(pod) || reservesMemory(&container.Resources) || reservesMemory(pod.Spec.Resources) {
 			return ""
 		}

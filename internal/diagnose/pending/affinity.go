@@ -27,16 +27,16 @@ type term struct {
 	labelled labels.Selector
 }
 
-// A neighbourhood says where the pods are that this one must join or avoid.
-type neighbourhood struct {
+// A podAffinityState says where the pods are that this one must join or avoid.
+type podAffinityState struct {
 	wants, avoids []term
 	// wanted has the domains with a pod that meets all of wants.
 	wanted map[domain]bool
-	// avoided has the pods that this one shuns, and shunning those that shun it.
-	avoided, shunning map[domain][]capacity.Pod
-	// repellingKeys has the topology keys of both.
-	repellingKeys map[string]bool
-	// mayBeFirst says that the pod is one of those that it wants, and there is none yet.
+	// avoided has the pods that this one must avoid, and avoidedBy those that must avoid it.
+	avoided, avoidedBy map[domain][]capacity.Pod
+	// antiAffinityKeys has the topology keys of both.
+	antiAffinityKeys map[string]bool
+	// mayBeFirst says that the pod matches its own affinity and no other pod does yet.
 	mayBeFirst bool
 }
 
@@ -84,40 +84,40 @@ func (t term) String() string {
 	return "a pod labelled " + t.pods.String()
 }
 
-func (q *inquiry) findNeighbours() neighbourhood {
+func (a *analyzer) indexPodAffinity() podAffinityState {
 	namespaces := namespaceLabels{}
-	for _, namespace := range q.objects.Namespaces {
+	for _, namespace := range a.objects.Namespaces {
 		namespaces[namespace.Name] = namespace.Labels
 	}
-	n := neighbourhood{
-		avoids: antiAffinityOf(q.pod), wanted: map[domain]bool{}, repellingKeys: map[string]bool{},
-		avoided: map[domain][]capacity.Pod{}, shunning: map[domain][]capacity.Pod{},
+	n := podAffinityState{
+		avoids: antiAffinityOf(a.pod), wanted: map[domain]bool{}, antiAffinityKeys: map[string]bool{},
+		avoided: map[domain][]capacity.Pod{}, avoidedBy: map[domain][]capacity.Pod{},
 	}
-	if affinity := q.pod.Spec.Affinity; affinity != nil && affinity.PodAffinity != nil {
-		n.wants = termsOf(q.pod, affinity.PodAffinity.RequiredDuringSchedulingIgnoredDuringExecution)
+	if affinity := a.pod.Spec.Affinity; affinity != nil && affinity.PodAffinity != nil {
+		n.wants = termsOf(a.pod, affinity.PodAffinity.RequiredDuringSchedulingIgnoredDuringExecution)
 	}
 	isWanted := func(pod *corev1.Pod) bool {
 		return !slices.ContainsFunc(n.wants, func(t term) bool { return !t.matches(pod, namespaces) })
 	}
-	for _, node := range q.nodes {
+	for _, node := range a.nodes {
 		for _, other := range node.Pods {
 			for _, t := range n.wants {
 				if at, isLabelled := node.domain(t.topologyKey); isLabelled && isWanted(other.Pod) {
 					n.wanted[at] = true
 				}
 			}
-			note := func(repelling map[domain][]capacity.Pod, terms []term, target *corev1.Pod) {
+			note := func(firstConflict map[domain][]capacity.Pod, terms []term, target *corev1.Pod) {
 				for _, t := range terms {
 					if at, isLabelled := node.domain(t.topologyKey); isLabelled && t.matches(target, namespaces) {
-						repelling[at], n.repellingKeys[at.key] = append(repelling[at], other), true
+						firstConflict[at], n.antiAffinityKeys[at.key] = append(firstConflict[at], other), true
 					}
 				}
 			}
 			note(n.avoided, n.avoids, other.Pod)
-			note(n.shunning, antiAffinityOf(other.Pod), q.pod)
+			note(n.avoidedBy, antiAffinityOf(other.Pod), a.pod)
 		}
 	}
-	n.mayBeFirst = len(n.wanted) == 0 && isWanted(q.pod)
+	n.mayBeFirst = len(n.wanted) == 0 && isWanted(a.pod)
 	return n
 }
 
@@ -126,9 +126,9 @@ func (c *candidate) domain(key string) (domain, bool) {
 	return domain{key, value}, has
 }
 
-// repelling returns the first of the node's domains that has pods in the map.
-func (n neighbourhood) repelling(node *candidate, pods map[domain][]capacity.Pod) (domain, []capacity.Pod) {
-	for _, key := range slices.Sorted(maps.Keys(n.repellingKeys)) {
+// firstConflict returns the first of the node's domains that has pods in the map.
+func (n podAffinityState) firstConflict(node *candidate, pods map[domain][]capacity.Pod) (domain, []capacity.Pod) {
+	for _, key := range slices.Sorted(maps.Keys(n.antiAffinityKeys)) {
 		if at, isLabelled := node.domain(key); isLabelled && len(pods[at]) > 0 {
 			return at, pods[at]
 		}
@@ -136,19 +136,21 @@ func (n neighbourhood) repelling(node *candidate, pods map[domain][]capacity.Pod
 	return domain{}, nil
 }
 
-func (q *inquiry) checkNeighbours(node *candidate) {
-	n := q.neighbours
+func (a *analyzer) checkPodAffinity(node *candidate) {
+	n := a.affinity
 	// That a wanted pod is not here says little, unless all are known or the scheduler agrees.
-	canTell := q.objects.HasAllPods || q.said.mentions(clauseAffinity)
+	canTell := a.objects.HasAllPods || a.attempt.mentions(clauseAffinity)
 	for _, t := range n.wants {
-		if at, isLabelled := node.domain(t.topologyKey); !isLabelled || canTell && !n.wanted[at] && !n.mayBeFirst {
-			node.block(affinityUnmet, "")
+		at, isLabelled := node.domain(t.topologyKey)
+		lacksPeer := canTell && !n.wanted[at] && !n.mayBeFirst
+		if !isLabelled || lacksPeer {
+			node.reject(affinityUnmet, "")
 		}
 	}
-	_, avoided := n.repelling(node, n.avoided)
-	_, shunning := n.repelling(node, n.shunning)
-	if len(avoided)+len(shunning) > 0 {
-		node.block(repelled, "")
+	_, avoided := n.firstConflict(node, n.avoided)
+	_, avoidedBy := n.firstConflict(node, n.avoidedBy)
+	if len(avoided)+len(avoidedBy) > 0 {
+		node.reject(antiAffinityUnmet, "")
 	}
 }
 
@@ -170,16 +172,18 @@ func placeOf(node *candidate, at domain) string {
 	return fmt.Sprintf("The %s of %s", unitOf(at.key), node.Name)
 }
 
-func (q *inquiry) explainAffinity(g group) finding.Finding {
-	n := q.neighbours
+func (a *analyzer) explainAffinity(g group) finding.Finding {
+	n := a.affinity
 	rule := n.wants[0]
-	found := scheduler(causeAffinity, "The pod must share a %s with %s, and there is none that does for %s.", unitOf(rule.topologyKey), rule, nodeNames(g.nodes))
+	found := scheduler(causeAffinity, "The pod must share a %s with %s, and there is none that does for %s.", unitOf(rule.topologyKey), rule,
+		nodeNames(g.nodes))
 	for _, t := range n.wants {
 		scope := "the namespaces that it selects"
 		if len(t.namespaces) > 0 {
 			scope = "the namespace " + strings.Join(t.namespaces, " or ")
 		}
-		found.Evidence = append(found.Evidence, facts("Its required pod affinity asks for %s, in %s, with the same %s.", t, scope, t.topologyKey)...)
+		found.Evidence = append(found.Evidence,
+			facts("Its required pod affinity asks for %s, in %s, with the same %s.", t, scope, t.topologyKey)...)
 		if _, isLabelled := g.nodes[0].domain(t.topologyKey); !isLabelled {
 			found.Evidence = append(found.Evidence, facts("%s has no label %s.", g.nodes[0].Name, t.topologyKey)...)
 		}
@@ -190,35 +194,40 @@ func (q *inquiry) explainAffinity(g group) finding.Finding {
 	}
 	slices.Sort(places)
 	if len(places) > 0 {
-		found.Summary = fmt.Sprintf("The pod must share a %s with %s, which runs only at %s, away from %s.", unitOf(rule.topologyKey), rule, show.Some(places, fewNames), nodeNames(g.nodes))
-	} else if q.objects.HasAllPods && !n.mayBeFirst {
-		found.Summary = fmt.Sprintf("The pod's required affinity says to share a %s with %s, and no such pod is on one.", unitOf(rule.topologyKey), rule)
+		found.Summary = fmt.Sprintf("The pod must share a %s with %s, which runs only at %s, away from %s.", unitOf(rule.topologyKey), rule,
+			show.Some(places, fewNames), nodeNames(g.nodes))
+	} else if a.objects.HasAllPods && !n.mayBeFirst {
+		found.Summary = fmt.Sprintf("The pod's required affinity says to share a %s with %s, and no such pod is on one.",
+			unitOf(rule.topologyKey), rule)
 	}
 	found.Fix = slices.Concat([]string{kubectl("get", "pods", "-A", "-o", "wide", "-l", rule.pods.String())},
-		q.change("Start that pod where this one can run, or correct the rule, or make it preferred"))
+		a.change("Start that pod where this one can run, or correct the rule, or make it preferred"))
 	return found
 }
 
-func (q *inquiry) explainAntiAffinity(g group) finding.Finding {
-	n := q.neighbours
+func (a *analyzer) explainAntiAffinity(g group) finding.Finding {
+	n := a.affinity
 	found := scheduler(causeAntiAffinity, "Required anti-affinity keeps the pod off %s.", nodeNames(g.nodes))
 	found.Evidence = perNode(g.nodes, func(node *candidate) []finding.Evidence {
-		if at, pods := n.repelling(node, n.avoided); len(pods) > 0 {
+		if at, pods := n.firstConflict(node, n.avoided); len(pods) > 0 {
 			return facts("%s has %s.", placeOf(node, at), podNames(pods))
 		}
-		at, pods := n.repelling(node, n.shunning)
+		at, pods := n.firstConflict(node, n.avoidedBy)
 		return facts("%s has %s, whose own rule shuns this pod.", placeOf(node, at), podNames(pods))
 	})
-	at, avoided := n.repelling(g.nodes[0], n.avoided)
+	at, avoided := n.firstConflict(g.nodes[0], n.avoided)
 	if len(avoided) == 0 {
-		_, shunning := n.repelling(g.nodes[0], n.shunning)
-		found.Summary = fmt.Sprintf("The required anti-affinity of %s keeps this pod off %s.", podNames(shunning), nodeNames(g.nodes))
-		found.Fix = []string{"# Change that rule or this pod's labels, or add a node:", kubectl("get", "pod", "-n", shunning[0].Namespace, shunning[0].Name, "-o", "jsonpath={.spec.affinity.podAntiAffinity}")}
+		_, avoidedBy := n.firstConflict(g.nodes[0], n.avoidedBy)
+		found.Summary = fmt.Sprintf("The required anti-affinity of %s keeps this pod off %s.", podNames(avoidedBy), nodeNames(g.nodes))
+		found.Fix = []string{
+			"# Change that rule or this pod's labels, or add a node:",
+			kubectl("get", "pod", "-n", avoidedBy[0].Namespace, avoidedBy[0].Name, "-o", "jsonpath={.spec.affinity.podAntiAffinity}"),
+		}
 		return found
 	}
 	found.Summary = fmt.Sprintf("The pod's required anti-affinity keeps it off %s, away from %s.", nodeNames(g.nodes), podNames(avoided))
-	found.Fix = q.change("Add a %s, or make the rule preferred, or use topologySpreadConstraints", unitOf(at.key))
-	if slices.ContainsFunc(n.avoids, func(t term) bool { return t.topologyKey == at.key && t.matches(q.pod, nil) }) {
+	found.Fix = a.change("Add a %s, or make the rule preferred, or use topologySpreadConstraints", unitOf(at.key))
+	if slices.ContainsFunc(n.avoids, func(t term) bool { return t.topologyKey == at.key && t.matches(a.pod, nil) }) {
 		taken := map[domain]bool{}
 		for _, node := range g.nodes {
 			if at, _ := node.domain(at.key); len(n.avoided[at]) > 0 {

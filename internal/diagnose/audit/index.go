@@ -17,8 +17,8 @@ const fenceLabel, fenceExempt = "gpuwitness.io/fence", "exempt"
 // systemNamespaces are those that deploy/fence.yaml exempts.
 var systemNamespaces = []string{"kube-system", "gpuwitness", "gpu-operator", "nvidia-gpu-operator"}
 
-// An estate is the objects, indexed once for all the checks.
-type estate struct {
+// A clusterIndex holds the objects, indexed once for all the checks.
+type clusterIndex struct {
 	*cluster.Objects
 	Options
 	// pods are those in scope that have not finished, and are not being deleted.
@@ -29,48 +29,49 @@ type estate struct {
 	exempt             map[string]bool // namespaces whose pods may be on GPU nodes
 }
 
-func newEstate(objects *cluster.Objects, options Options) *estate {
-	e := &estate{Objects: objects, Options: options, gpuNode: map[string]*capacity.Node{}, exempt: map[string]bool{}}
+func newClusterIndex(objects *cluster.Objects, options Options) *clusterIndex {
+	index := &clusterIndex{Objects: objects, Options: options, gpuNode: map[string]*capacity.Node{}, exempt: map[string]bool{}}
 	for i := range objects.Pods {
-		if pod := &objects.Pods[i]; e.inScope(pod) && !capacity.IsFinished(pod) && pod.DeletionTimestamp == nil {
-			e.pods = append(e.pods, pod)
+		if pod := &objects.Pods[i]; index.inScope(pod) && !capacity.IsFinished(pod) && pod.DeletionTimestamp == nil {
+			index.pods = append(index.pods, pod)
 		}
 	}
 	for _, node := range capacity.Index(objects.Nodes, objects.Pods) {
 		if capacity.IsGPUNode(node.Node) {
-			e.gpuNodes, e.gpuNode[node.Name] = append(e.gpuNodes, node), node
+			index.gpuNodes, index.gpuNode[node.Name] = append(index.gpuNodes, node), node
 		} else {
-			e.cpuNodes = append(e.cpuNodes, node)
+			index.cpuNodes = append(index.cpuNodes, node)
 		}
 	}
 	for _, name := range systemNamespaces {
-		e.exempt[name] = true
+		index.exempt[name] = true
 	}
 	for i := range objects.Namespaces {
 		if namespace := &objects.Namespaces[i]; namespace.Labels[fenceLabel] == fenceExempt {
-			e.exempt[namespace.Name] = true
+			index.exempt[namespace.Name] = true
 		}
 	}
-	e.agents = cluster.AgentsAmong(objects.Pods)
-	return e
+	index.agents = cluster.AgentsAmong(objects.Pods)
+	return index
 }
 
-func (e *estate) inScope(object metav1.Object) bool {
-	return e.Namespace == "" || object.GetNamespace() == e.Namespace
+func (index *clusterIndex) inScope(object metav1.Object) bool {
+	return index.Namespace == "" || object.GetNamespace() == index.Namespace
 }
 
 // hasOnlyGPUWorkers says that CPU-only pods have nowhere else to go.
-func (e *estate) hasOnlyGPUWorkers() bool {
-	return !slices.ContainsFunc(e.cpuNodes, func(node *capacity.Node) bool { return !slices.ContainsFunc(node.Spec.Taints, isRoleTaint) })
+func (index *clusterIndex) hasOnlyGPUWorkers() bool {
+	return !slices.ContainsFunc(index.cpuNodes, func(node *capacity.Node) bool { return !slices.ContainsFunc(node.Spec.Taints, isRoleTaint) })
 }
 
 func controllerOf(pod *corev1.Pod) *metav1.OwnerReference { return metav1.GetControllerOfNoCopy(pod) }
 
-// passingTaints begin the keys that say what state a node is in, and not what it is for.
-var passingTaints = []string{
+// stateTaints begin the keys that say what state a node is in, and not what it is for.
+var stateTaints = []string{
 	"node.kubernetes.io/", "node.cloudprovider.kubernetes.io/", "node.cilium.io/", "gpuwitness.io/",
 	"ToBeDeletedByClusterAutoscaler", "DeletionCandidateOfClusterAutoscaler", "karpenter.sh/",
-	"startup-taint.cluster-autoscaler.kubernetes.io/", "status-taint.cluster-autoscaler.kubernetes.io/", "ignore-taint.cluster-autoscaler.kubernetes.io/",
+	"startup-taint.cluster-autoscaler.kubernetes.io/", "status-taint.cluster-autoscaler.kubernetes.io/",
+	"ignore-taint.cluster-autoscaler.kubernetes.io/",
 	"cloud.google.com/impending-node-termination", "aws-node-termination-handler/",
 }
 
@@ -82,9 +83,9 @@ func isRoleTaint(taint corev1.Taint) bool {
 // poolTaints lists the taints that set a node aside for some pods.
 func poolTaints(node *capacity.Node) []corev1.Taint {
 	return slices.DeleteFunc(slices.Clone(node.Spec.Taints), func(taint corev1.Taint) bool {
-		isPassing := strings.HasSuffix(taint.Key, "/agent-not-ready") ||
-			slices.ContainsFunc(passingTaints, func(prefix string) bool { return strings.HasPrefix(taint.Key, prefix) })
-		return isPassing || isRoleTaint(taint) || taint.Effect == corev1.TaintEffectPreferNoSchedule
+		isState := strings.HasSuffix(taint.Key, "/agent-not-ready") ||
+			slices.ContainsFunc(stateTaints, func(prefix string) bool { return strings.HasPrefix(taint.Key, prefix) })
+		return isState || isRoleTaint(taint) || taint.Effect == corev1.TaintEffectPreferNoSchedule
 	})
 }
 

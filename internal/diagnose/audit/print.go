@@ -1,8 +1,10 @@
 package audit
 
 import (
+	"io"
 	"strings"
 
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
 )
 
@@ -11,12 +13,16 @@ const mostSubjects = 5
 
 var styles = map[Severity]show.Style{Error: show.Bad, Warning: show.Warning, Note: show.Faint}
 
-// Print writes the report for people.
-func (r *Report) Print(p *show.Printer, wide bool) {
+// Print writes the report in a format of --output.
+func (r *Report) Print(out io.Writer, format *show.Format) error {
+	if format.IsData() {
+		return show.Data(out, format, r)
+	}
+	p := show.NewPrinter(out)
 	r.printHeadline(p)
 	for _, finding := range r.Findings {
 		p.Line()
-		finding.print(p, wide)
+		finding.print(p, format.IsWide())
 	}
 	for _, gap := range r.Incomplete {
 		p.Line()
@@ -27,6 +33,7 @@ func (r *Report) Print(p *show.Printer, wide bool) {
 		p.Line()
 		p.Paragraph("Assumed: ", show.Faint, assumed+".")
 	}
+	return p.Err()
 }
 
 func (r *Report) printHeadline(p *show.Printer) {
@@ -88,12 +95,12 @@ func (s Subject) String() string {
 	return text
 }
 
-// Aim passes each command through aim, which points it at the cluster.
-func (r *Report) Aim(aim func(commands []string) []string) {
+// addClusterFlags points each fix at the cluster that was read.
+func (r *Report) addClusterFlags(client *cluster.Client) {
 	for _, finding := range r.Findings {
 		for i, s := range finding.Subjects {
 			if s.Fix != "" {
-				finding.Subjects[i].Fix = aim([]string{s.Fix})[0]
+				finding.Subjects[i].Fix = client.WithClusterFlags([]string{s.Fix})[0]
 			}
 		}
 	}
