@@ -2,7 +2,13 @@
 // the names of its Events. Fields and names may be added, and never changed.
 package api
 
-import "time"
+import (
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/gpuwitness/gpuwitness/internal/model"
+)
 
 // The reasons of Events.
 const (
@@ -51,18 +57,25 @@ type Subject struct {
 }
 
 // Sources is the state of everything that the agent reads.
-type Sources struct {
-	Kmsg         Source `json:"kmsg"`
-	NVML         Source `json:"nvml"`
-	DCGM         Source `json:"dcgm"`
-	PodResources Source `json:"podresources"`
-	Kubernetes   Source `json:"kubernetes"`
+type Sources map[model.SourceName]Source
+
+// Names lists the sources in the order to show them in: those of Xids first, and new ones last.
+func (s Sources) Names() []model.SourceName {
+	names := []model.SourceName{model.KernelLog, model.NVML, model.DCGM, model.PodResources, model.Kubernetes}
+	for _, name := range slices.Sorted(maps.Keys(s)) {
+		if !slices.Contains(names, name) {
+			names = append(names, name)
+		}
+	}
+	return names
 }
 
 // A Source is "ok", "down" or "off".
 type Source struct {
 	State  string `json:"state"`
 	Detail string `json:"detail"`
+	// Released says that it is off only while the agent has let go of the driver.
+	Released bool `json:"released,omitempty"`
 }
 
 // DevicePlugin is "registered", "down" or "unknown".

@@ -20,20 +20,21 @@ const (
 
 // GPUsOf returns a snapshot as /gpus shows it.
 func GPUsOf(node string, snapshot *model.Snapshot, audience Audience) GPUs {
-	source := func(name model.SourceName) Source {
-		return Source{string(snapshot.Sources[name].State), snapshot.Sources[name].Detail}
-	}
 	answer := GPUs{
 		Node:          node,
 		DriverVersion: snapshot.DriverVersion,
-		Sources: Sources{
-			source(model.KernelLog), source(model.NVML), source(model.DCGM),
-			source(model.PodResources), source(model.Kubernetes),
-		},
-		Journal:      source(model.Journal),
-		DevicePlugin: pluginOf(snapshot.Plugin, audience),
-		Problems:     []Problem{},
-		GPUs:         []GPU{},
+		Sources:       Sources{},
+		DevicePlugin:  pluginOf(snapshot.Plugin, audience),
+		Problems:      []Problem{},
+		GPUs:          []GPU{},
+	}
+	for name, status := range snapshot.Sources {
+		source := Source{string(status.State), status.Detail, status.Released}
+		if name == model.Journal {
+			answer.Journal = source
+		} else {
+			answer.Sources[name] = source
+		}
 	}
 	for _, problem := range snapshot.Problems {
 		answer.Problems = append(answer.Problems, problemOf(problem, audience))

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/gpuwitness/gpuwitness/internal/api"
+	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
 // GPUs prints a node's GPUs as a table, followed by what is wrong and the state of each source.
@@ -79,26 +80,21 @@ func printGPUTable(out io.Writer, gpus []api.GPU) error {
 }
 
 func printSources(out io.Writer, answer api.GPUs) {
-	sources := []struct {
-		name string
-		api.Source
-	}{
-		{"kmsg", answer.Sources.Kmsg},
-		{"nvml", answer.Sources.NVML},
-		{"dcgm", answer.Sources.DCGM},
-		{"podresources", answer.Sources.PodResources},
-		{"kubernetes", answer.Sources.Kubernetes},
-		{"journal", answer.Journal},
-	}
-	var states []string
-	for _, source := range sources {
-		states = append(states, source.name+" "+source.State)
-	}
-	Line(out, "Sources on", answer.Node+":", strings.Join(states, ", "))
-	for _, source := range sources {
-		if source.Detail != "" {
-			Line(out, " ", source.name+":", source.Detail)
+	var states, details []string
+	add := func(name model.SourceName, source api.Source) {
+		states = append(states, string(name)+" "+source.State)
+		isTurnedOff := source.State == string(model.SourceOff) && !source.Released
+		if source.Detail != "" && !isTurnedOff {
+			details = append(details, string(name)+": "+source.Detail)
 		}
+	}
+	for _, name := range answer.Sources.Names() {
+		add(name, answer.Sources[name])
+	}
+	add(model.Journal, answer.Journal)
+	Line(out, "Sources on", answer.Node+":", strings.Join(states, ", "))
+	for _, detail := range details {
+		Line(out, " ", detail)
 	}
 }
 

@@ -6,6 +6,7 @@ import (
 	"maps"
 	"os"
 	"os/exec"
+	"slices"
 	"syscall"
 	"time"
 
@@ -131,10 +132,9 @@ func (i *instance) agentReady(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	s := node.Sources
-	for _, source := range [...]api.Source{s.Kmsg, s.NVML, s.DCGM, s.PodResources, s.Kubernetes, node.Journal} {
+	for _, source := range append(slices.Collect(maps.Values(node.Sources)), node.Journal) {
 		if source.State == "down" {
-			return fmt.Errorf("a source is down: %+v, journal %+v", s, node.Journal)
+			return fmt.Errorf("a source is down: %+v, journal %+v", node.Sources, node.Journal)
 		}
 	}
 	held := 0

@@ -111,7 +111,7 @@ func TestChaosHungNVMLHoldsUpNoProbe(t *testing.T) {
 	// With no journal either, the agent has never had a word from the library.
 	n.startReady([]string{"kmsg"}, "--state-dir="+t.TempDir())
 	whileHung(simnode.Xid{GPU: 1, Code: 48}, "trainer")
-	if nvml := n.gpus().Sources.NVML; nvml.State != "down" {
+	if nvml := n.gpus().Sources["nvml"]; nvml.State != "down" {
 		t.Errorf("a library that has never answered is %+v", nvml)
 	}
 	n.stop()

@@ -155,7 +155,7 @@ func TestChaosRingOverrunIsSaidAndFailsNobody(t *testing.T) {
 	n.startReady(bothSources)
 	awaitLoss := func(records string) {
 		t.Helper()
-		n.await(records+" to be lost", func() bool { return strings.Contains(n.gpus().Sources.Kmsg.Detail, "overwrote "+records) })
+		n.await(records+" to be lost", func() bool { return strings.Contains(n.gpus().Sources["kmsg"].Detail, "overwrote "+records) })
 		n.await("the log to say so", func() bool { return strings.Contains(n.logged(), "overwrote "+records) })
 		n.want("ok", "live", "neighbour", oldRun)
 	}

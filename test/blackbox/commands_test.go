@@ -98,3 +98,20 @@ func TestWrongSettingGetsOneLine(t *testing.T) {
 		}
 	}
 }
+
+func TestCurlGetsTheTableThatTheCommandPrints(t *testing.T) {
+	n := newNode(t, simnode.Options{GPUs: 2})
+	n.addPod("chat", n.GPUs[1].UUID)
+	n.startPlugin()
+	n.startReady(bothSources)
+	n.awaitPlugin("registered")
+
+	table := n.get("/gpus?format=table").body
+	if printed := n.order(0, "gpus", "--agent", n.url); table != printed {
+		t.Errorf("curl gets\n%s\nand the command prints\n%s", table, printed)
+	}
+	wantContains(t, table, "HOLDERS", "ml/chat/main", "kmsg ok, nvml ok, dcgm off, podresources ok, kubernetes off, journal ok")
+	if refusal := n.get("/gpus?format=yaml"); refusal.status != 400 || !strings.Contains(refusal.body, "use json or table") {
+		t.Errorf("an unknown format gets %+v", refusal)
+	}
+}

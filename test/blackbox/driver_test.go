@@ -101,7 +101,7 @@ func TestHungDriverIsKilledAndHidesNoLoggedFault(t *testing.T) {
 func TestDriverThatDoesNotStartIsExplainedUntilItDoes(t *testing.T) {
 	n := newNode(t, simnode.Options{GPUs: 1})
 	awaitDetail := func(cause, cure string) {
-		n.await("nvml to say "+cause, func() bool { return strings.Contains(n.gpus().Sources.NVML.Detail, cause) })
+		n.await("nvml to say "+cause, func() bool { return strings.Contains(n.gpus().Sources["nvml"].Detail, cause) })
 		wantContains(t, n.awaitSource("nvml", "down").Detail, cure)
 	}
 	n.must(n.Fail(simnode.InitCall, simnode.DriverNotLoaded))
@@ -174,14 +174,14 @@ func TestReleaseFreesTheDriverAndOutlastsARestart(t *testing.T) {
 	wantContains(t, n.order(0, "release"), "released until", "DCGM's host engine holds the driver too")
 	n.wantDriverUsers(0)
 	released := n.gpus().Sources
-	if released.NVML.State != "off" || released.DCGM != released.NVML || !strings.Contains(released.NVML.Detail, "released until") {
+	if released["nvml"].State != "off" || released["dcgm"] != released["nvml"] || !strings.Contains(released["nvml"].Detail, "released until") {
 		t.Errorf("sources = %+v", released)
 	}
 
 	n.sigkill()
 	n.startReady([]string{"kmsg"}, n.DCGMFlags()...)
-	if got := n.awaitSource("nvml", "off"); got != released.NVML {
-		t.Errorf("after a restart nvml is %+v, want %+v", got, released.NVML)
+	if got := n.awaitSource("nvml", "off"); got != released["nvml"] {
+		t.Errorf("after a restart nvml is %+v, want %+v", got, released["nvml"])
 	}
 	n.must(n.Raise(simnode.Xid{GPU: 0, Code: 31, PID: pid, Via: simnode.ViaAll}))
 	n.awaitFailure("chat")
@@ -207,7 +207,7 @@ func TestReleaseOfTheOnlySourceIsQuietAndEndsByItself(t *testing.T) {
 	n.order(0, "release", "--for=2s")
 	n.await("the agent to come back", func() bool {
 		n.wantReady()
-		return n.gpus().Sources.NVML.State == "ok"
+		return n.gpus().Sources["nvml"].State == "ok"
 	})
 	n.must(n.Raise(simnode.Xid{GPU: 0, Code: 48}))
 	n.awaitFailure("chat")

@@ -157,7 +157,7 @@ func startAgent(t *testing.T, log *kernelLog) agent {
 	}
 	eventually(t, "the agent reads the driver", func() bool {
 		node, err := client.GPUs(t.Context())
-		return err == nil && node.Sources.NVML.State == "ok" && (log == nil || node.Sources.Kmsg.State == "ok") &&
+		return err == nil && node.Sources["nvml"].State == "ok" && (log == nil || node.Sources["kmsg"].State == "ok") &&
 			slices.ContainsFunc(node.GPUs, func(gpu api.GPU) bool { return !gpu.ReadAt.IsZero() })
 	})
 	return agent{client}

@@ -38,8 +38,9 @@ func (s *Server) incidents(w http.ResponseWriter, request *http.Request) {
 			return
 		}
 	}
-	setJSONHeaders(w)
-	_ = writeIncidents(w, newestFirst(s.Agent.Snapshot().Incidents, archive), wanted, audience) // it fails only if the caller has gone
+	setContentType(w, "application/json")
+	incidents := newestFirst(s.Agent.Snapshot().Incidents, archive)
+	_ = writeIncidents(w, incidents, wanted, audience) // it fails only if the caller has gone
 }
 
 // newestFirst merges the incidents in memory with those of the journal, which may
@@ -97,8 +98,8 @@ func writeIncidents(w io.Writer, incidents iter.Seq[*model.Incident], wanted fil
 	return out.Flush()
 }
 
-func setJSONHeaders(w http.ResponseWriter) {
-	w.Header().Set("Content-Type", "application/json")
+func setContentType(w http.ResponseWriter, contentType string) {
+	w.Header().Set("Content-Type", contentType)
 	w.Header().Set("X-Content-Type-Options", "nosniff")
 }
 

@@ -13,12 +13,14 @@ import (
 	"net"
 	"net/http"
 	"net/netip"
+	"strings"
 	"time"
 
 	"golang.org/x/time/rate"
 
 	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/clock"
+	"github.com/gpuwitness/gpuwitness/internal/display"
 	"github.com/gpuwitness/gpuwitness/internal/health"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 	"github.com/gpuwitness/gpuwitness/probe"
@@ -182,7 +184,16 @@ func (s *Server) readyz(w http.ResponseWriter, _ *http.Request) {
 }
 
 func (s *Server) gpus(w http.ResponseWriter, request *http.Request) {
-	setJSONHeaders(w)
 	answer := api.GPUsOf(s.Node, &s.Agent.Snapshot().Snapshot, connOf(request).audience())
-	_ = newEncoder(w, "").Encode(answer) // it fails only if the caller has gone
+	// Writing fails only if the caller has gone.
+	switch format := request.URL.Query().Get("format"); strings.ToLower(strings.TrimSpace(format)) {
+	case "", "json":
+		setContentType(w, "application/json")
+		_ = newEncoder(w, "").Encode(answer)
+	case "table":
+		setContentType(w, "text/plain; charset=utf-8")
+		_ = display.GPUs(w, answer)
+	default:
+		http.Error(w, "format="+quote(format)+" is unknown: use json or table", http.StatusBadRequest)
+	}
 }

@@ -30,6 +30,7 @@ func smallAgent() stuckAgent {
 	return stuckAgent{
 		snapshot: model.Snapshot{
 			GPUs:       []model.GPU{{Device: device, Holders: []model.Holder{{ContainerRef: ref, Owner: owner}}}},
+			Problems:   []model.Problem{{Message: "The plugin is down.", Private: "Its pod is secret-plugin."}},
 			Unresolved: []model.Claim{{Container: ref}},
 			Incidents: []*model.Incident{{
 				Serial: 3, ID: "third", GPU: device.Name(), Last: time.Now().Add(-time.Hour), Comm: "secret-process", Lines: []string{"secret <line>"},
@@ -43,7 +44,7 @@ func smallAgent() stuckAgent {
 func TestOnlyCallersOnTheNodeLearnNames(t *testing.T) {
 	p := listen(t, smallAgent())
 	for from, isTold := range map[string]bool{node: true, tenant: false} {
-		for _, path := range []string{"/gpus", "/incidents", "/metrics"} {
+		for _, path := range []string{"/gpus", "/gpus?format=table", "/incidents", "/metrics"} {
 			_, body := p.get(from, path, "X-Forwarded-For: "+node, "Authorization: Bearer")
 			if strings.Contains(body, "secret") != isTold || !strings.Contains(body, "GPU-2f") {
 				t.Errorf("%s from %s: %s", path, from, body)

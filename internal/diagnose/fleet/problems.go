@@ -226,7 +226,7 @@ func agentIsBlind(s *site) *Problem {
 	problem := &Problem{Since: s.agentReadiness().LastTransitionTime.Time, Summary: "Its agent is not ready, so faults may go unseen.", Fix: []string{logsOf(s.agent.Pod)}}
 	if s.details != nil {
 		sources := s.details.Sources
-		for _, source := range []api.Source{sources.Kmsg, sources.NVML, sources.DCGM, sources.PodResources} {
+		for _, source := range []api.Source{sources[model.KernelLog], sources[model.NVML], sources[model.DCGM], sources[model.PodResources]} {
 			if source.State == string(model.SourceDown) {
 				problem.Summary += " " + strings.TrimSuffix(source.Detail, ".") + "."
 			}
