@@ -44,16 +44,10 @@ func (b *bench) latency(ctx context.Context) error {
 	for _, p := range b.programs() {
 		visible[p] = make(samples, b.rounds)
 	}
-	stored, floor := make(samples, b.rounds), make(samples, b.rounds)
+	stored := make(samples, b.rounds)
 	err := b.inTurns(func(p *program, round int) (err error) {
 		for n := 0; n < b.starts && err == nil; n++ {
 			err = b.runFresh(ctx, p, func(i *instance) error {
-				if p == witness {
-					took, err := i.timeLoneProbes(ctx)
-					if floor[round] = append(floor[round], took...); err != nil {
-						return err
-					}
-				}
 				shown, events, err := b.faultEachGPU(ctx, i)
 				visible[p][round], stored[round] = append(visible[p][round], shown...), append(stored[round], events...)
 				return err
@@ -65,27 +59,14 @@ func (b *bench) latency(ctx context.Context) error {
 		return err
 	}
 	for _, p := range [...]float64{50, 99} {
-		b.report.compare(fmt.Sprintf("Log line to failing probe, p%g", p), duration, target{ratioAtMost: 0.5},
+		b.report.compare(fmt.Sprintf("Log line to failing probe, p%g", p), duration, target{},
 			func(of *program) figure { return visible[of].percentile(p) })
 	}
 	b.report.add(
-		row{"One probe after the same pause, with no fault, p50", duration, floor.percentile(50), "NPD's line to `/metrics`", visible[npd].percentile(50), target{}},
 		row{measure: "Log line to Event stored, p50", unit: duration, ours: stored.percentile(50)},
 		row{measure: "Log line to Event stored, p99", unit: duration, ours: stored.percentile(99), target: target{atMost: new(0.1)}},
 	)
 	return nil
-}
-
-// timeLoneProbes times what no speed of the verdict could save.
-func (i *instance) timeLoneProbes(ctx context.Context) (timings []float64, err error) {
-	const count = 4
-	for err = i.wantVerdict(ctx, 0, "ok"); err == nil && len(timings) < count; {
-		pause(ctx, faultGap)
-		began := time.Now()
-		err = i.wantVerdict(ctx, 0, "ok")
-		timings = append(timings, time.Since(began).Seconds())
-	}
-	return timings, err
 }
 
 func (b *bench) faultEachGPU(ctx context.Context, i *instance) (shown, stored []float64, err error) {

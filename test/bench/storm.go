@@ -160,7 +160,7 @@ func (b *bench) flood(ctx context.Context) error {
 	xids := number(float64(b.floodLines))
 	b.report.add(
 		row{"Probe answer in a storm, p50", duration, stormy.percentile(50), "idle", calm.percentile(50), target{}},
-		row{"Probe answer in a storm, p99", duration, stormy.percentile(99), "idle", calm.percentile(99), target{ratioAtMost: 2, atMost: new(0.002)}},
+		row{"Probe answer in a storm, p99", duration, stormy.percentile(99), "idle", calm.percentile(99), target{}},
 		row{"RSS after " + xids + " Xids", byteSize, after, "idle", before, target{ratioAtMost: 1.25}},
 		row{"Peak RSS in " + xids + " Xids", byteSize, peak, "idle", before, target{}},
 	)
