@@ -82,6 +82,42 @@ func TestLostGPURestartsOnceAndStaysUnready(t *testing.T) {
 	}
 }
 
+func TestLostGPUKeepsItsIndexAcrossARestart(t *testing.T) {
+	n := newNode(t, simnode.Options{GPUs: 4})
+	n.startReady(bothSources)
+	n.must(n.Raise(simnode.Xid{GPU: 0, Code: 79}))
+	n.await("NVML to find the GPU lost", func() bool { return n.gpu(0).Lost })
+
+	n.stop()
+	n.startReady(bothSources)
+
+	if gpu := n.gpu(0); gpu.Index == nil || *gpu.Index != 0 || gpu.State != "failed" {
+		t.Fatalf("/gpus says %+v", gpu)
+	}
+	n.awaitSample(1, "gpu_state", "gpu=0", "UUID="+n.GPUs[0].UUID, "state=failed")
+	wantContains(t, n.order(0, "report", "0", "--agent", n.url), n.GPUs[0].UUID)
+	wantContains(t, n.order(0, "clear", "0"), n.GPUs[0].UUID)
+}
+
+func TestAnIncidentDatesEachOfItsFaults(t *testing.T) {
+	n := newNode(t, simnode.Options{GPUs: 1})
+	n.startReady([]string{"kmsg"}, "--nvml-library=off")
+	for count := 1; count <= 2; count++ {
+		n.must(n.Raise(simnode.Xid{Code: 63}))
+		n.awaitXids(0, 63, count)
+	}
+	n.must(n.Raise(simnode.Xid{Code: 48}))
+	n.awaitXids(0, 48, 1)
+
+	faults := n.incidents("")[0].Faults
+	if len(faults) != 2 || faults[0].Kind != "xid" || faults[0].Code != 63 || faults[0].Count != 2 || faults[1].Code != 48 {
+		t.Fatalf("the faults are %+v", faults)
+	}
+	if faults[0].FirstSeen.IsZero() || faults[1].FirstSeen.Before(faults[0].LastSeen) {
+		t.Errorf("the Xid 48 came last, but the faults are %+v", faults)
+	}
+}
+
 func TestEitherSourceAloneDoesTheJob(t *testing.T) {
 	for name, test := range map[string]struct {
 		options      simnode.Options
