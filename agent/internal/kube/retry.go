@@ -12,8 +12,9 @@ import (
 const (
 	// MaxBackoff is the longest that anything waits to be tried again, whatever the API server asks.
 	MaxBackoff = 5 * time.Minute
-	// A writer of many objects makes WriteBurst writes at once, and then one each WritePeriod.
-	WriteBurst  = 30
+	// WriteBurst is how many writes a writer of many objects may make at once.
+	WriteBurst = 30
+	// WritePeriod is the time between its writes after that.
 	WritePeriod = 200 * time.Millisecond
 )
 
