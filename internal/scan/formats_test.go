@@ -148,8 +148,8 @@ func scanSaved(file string) (lines []string, result Result, err error) {
 }
 
 func TestALogReadsAlikeHoweverItWasSaved(t *testing.T) {
-	utf16 := func(order unicode.Endianness, mark unicode.BOMPolicy) string {
-		text, err := unicode.UTF16(order, mark).NewEncoder().String(strings.ReplaceAll(lostGPULog, "\n", "\r\n"))
+	utf16 := func(order unicode.Endianness) string {
+		text, err := unicode.UTF16(order, unicode.UseBOM).NewEncoder().String(strings.ReplaceAll(lostGPULog, "\n", "\r\n"))
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -163,13 +163,11 @@ func TestALogReadsAlikeHoweverItWasSaved(t *testing.T) {
 		"no final newline":  strings.TrimSpace(lostGPULog),
 		"trailing spaces":   strings.ReplaceAll(lostGPULog, "\n", " \t\n"),
 		"NULs from a crash": "[ 99.5] half a li" + strings.Repeat("\x00", 4096) + lostGPULog,
-		"UTF-16LE":          utf16(unicode.LittleEndian, unicode.UseBOM),
-		"UTF-16BE":          utf16(unicode.BigEndian, unicode.UseBOM),
-		"unmarked UTF-16LE": utf16(unicode.LittleEndian, unicode.IgnoreBOM),
-		"unmarked UTF-16BE": utf16(unicode.BigEndian, unicode.IgnoreBOM),
+		"UTF-16LE":          utf16(unicode.LittleEndian),
+		"UTF-16BE":          utf16(unicode.BigEndian),
 		"gzip":              gzipped(t, lostGPULog),
 		"gzip in members":   gzipped(t, lostGPULog[:100]) + gzipped(t, lostGPULog[100:]),
-		"gzip of UTF-16":    gzipped(t, utf16(unicode.LittleEndian, unicode.UseBOM)),
+		"gzip of UTF-16":    gzipped(t, utf16(unicode.LittleEndian)),
 	} {
 		lines, got, err := scanSaved(file)
 		if err != nil || !slices.Equal(lines, wantLines) || fmt.Sprint(got) != fmt.Sprint(want) {

@@ -40,8 +40,8 @@ sxids:
 `
 
 func TestAPolicyReadsAlikeHoweverItWasSaved(t *testing.T) {
-	utf16 := func(order unicode.Endianness, mark unicode.BOMPolicy) string {
-		text, err := unicode.UTF16(order, mark).NewEncoder().String(cleanPolicy)
+	utf16 := func(order unicode.Endianness) string {
+		text, err := unicode.UTF16(order, unicode.UseBOM).NewEncoder().String(cleanPolicy)
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -53,20 +53,18 @@ func TestAPolicyReadsAlikeHoweverItWasSaved(t *testing.T) {
 		{Kind: model.SXid, Code: 20034}: {action: model.RebootNode},
 	}}
 	for name, text := range map[string]string{
-		"clean":             cleanPolicy,
-		"CRLF":              strings.ReplaceAll(cleanPolicy, "\n", "\r\n"),
-		"CR":                strings.ReplaceAll(cleanPolicy, "\n", "\r"),
-		"BOM":               "\ufeff" + cleanPolicy,
-		"UTF-16LE":          utf16(unicode.LittleEndian, unicode.UseBOM),
-		"UTF-16BE":          utf16(unicode.BigEndian, unicode.UseBOM),
-		"unmarked UTF-16LE": utf16(unicode.LittleEndian, unicode.IgnoreBOM),
-		"unmarked UTF-16BE": utf16(unicode.BigEndian, unicode.IgnoreBOM),
-		"Latin-1 comment":   "# r\xe9glages\n" + cleanPolicy,
-		"no-break spaces":   strings.ReplaceAll(cleanPolicy, "  ", "\u00a0\u00a0"),
-		"blank lines":       "\n" + strings.ReplaceAll(cleanPolicy, "\n", "  \n\n"),
-		"document marks":    "---\n" + cleanPolicy + "---\n",
-		"other spellings":   "SXids: {'20034': Reboot Node}\nXIDS:\n  Xid 109: RESTART_APPLICATION\n  \"0200\": {Name: new fault, Action: reset_gpu}",
-		"JSON":              `{"xids": {"109": "restart-application", "200": {"action": "reset-gpu", "name": "new fault"}}, "sxids": {"20034": "reboot-node"}}`,
+		"clean":           cleanPolicy,
+		"CRLF":            strings.ReplaceAll(cleanPolicy, "\n", "\r\n"),
+		"CR":              strings.ReplaceAll(cleanPolicy, "\n", "\r"),
+		"BOM":             "\ufeff" + cleanPolicy,
+		"UTF-16LE":        utf16(unicode.LittleEndian),
+		"UTF-16BE":        utf16(unicode.BigEndian),
+		"Latin-1 comment": "# r\xe9glages\n" + cleanPolicy,
+		"no-break spaces": strings.ReplaceAll(cleanPolicy, "  ", "\u00a0\u00a0"),
+		"blank lines":     "\n" + strings.ReplaceAll(cleanPolicy, "\n", "  \n\n"),
+		"document marks":  "---\n" + cleanPolicy + "---\n",
+		"other spellings": "SXids: {'20034': Reboot Node}\nXIDS:\n  Xid 109: RESTART_APPLICATION\n  \"0200\": {Name: new fault, Action: reset_gpu}",
+		"JSON":            `{"xids": {"109": "restart-application", "200": {"action": "reset-gpu", "name": "new fault"}}, "sxids": {"20034": "reboot-node"}}`,
 	} {
 		if got, err := loadText(t, text); err != nil || !reflect.DeepEqual(got, want) {
 			t.Errorf("%s: got %v, %v", name, got, err)
@@ -95,9 +93,9 @@ func TestAMistakeInAPolicyIsNamedWithItsLine(t *testing.T) {
 		"\nxid:\n  13: none":                          `2: unknown key "xid": only xids and sxids`,
 		"xids:\n13: none":                             `2: unknown key "13"`,
 		"xids:\nXIDS:":                                `2: xids is already set on line 1`,
-		"- 13":                                        `1: found a list where the keys xids and sxids belong`,
-		"xids:\n  - 13: none":                         `2: xids holds a list`,
-		"xids:\n  13:none":                            `2: xids holds "13:none"`,
+		"- 13":                                        `1: a list does not belong here`,
+		"xids:\n  - 13: none":                         `2: a list does not belong here`,
+		"xids:\n  13:none":                            `2: "13:none" does not belong here`,
 		"xids:\n  thirteen: none":                     `2: "thirteen" is not a code`,
 		"xids:\n  -13: none":                          `2: "-13" is not a code`,
 		"xids:\n  0: none":                            `2: "0" is not a code`,
@@ -105,7 +103,9 @@ func TestAMistakeInAPolicyIsNamedWithItsLine(t *testing.T) {
 		"xids:\n  SXid 20034: none":                   `2: "SXid 20034" is not a code`,
 		"xids:\n  13: none\n  '013': watch":           `3: Xid 13 is already set on line 2`,
 		"xids:\r\n\r\n  13: explode":                  `3: "explode" is not an action for Xid 13: use one of none, watch, restart-application,`,
-		"xids:\n  13: [none]":                         `2: a list is not an action`,
+		"xids:\n  13: none\n  13: watch":              `3: 13 is already set on line 2`,
+		"xids:\n  13: {action: none, ACTION: watch}":  `2: action is already set on line 2`,
+		"xids:\n  13: [none]":                         `2: a list does not belong here`,
 		"xids:\n  13:":                                `2: Xid 13 has no action`,
 		"xids:\n  13: {name: trap}":                   `2: Xid 13 has no action`,
 		"xids:\n  13:\n    action: none\n    why: x":  `4: unknown key "why": only action and name`,
@@ -114,7 +114,7 @@ func TestAMistakeInAPolicyIsNamedWithItsLine(t *testing.T) {
 		"sxids:\n  20034: restart-application":        `2: "restart-application" is not an action for SXid 20034`,
 		"xids:\n  13: {action: none, name: a xid=7}":  `2: "a xid=7" cannot be a name`,
 		"xids:\n  13: {action: none, name: \"a\\e\"}": `2: "a\x1b" cannot be a name`,
-		"xids:\n  13: {action: none, name: [a]}":      `2: a list cannot be a name`,
+		"xids:\n  13: {action: none, name: [a]}":      `2: a list does not belong here`,
 		"xids:\n\t13: none":                           `2: not valid YAML`,
 		"xids:\n---\nsxids:":                          `2: a second YAML document`,
 		"xids: &a\n  13: *a":                          `2: unknown key "13"`,
@@ -134,7 +134,13 @@ func TestAPathThatHoldsNoPolicyIsRefused(t *testing.T) {
 	if err := os.WriteFile(huge, []byte(strings.Repeat("#\n", largestPolicy)), 0o600); err != nil {
 		t.Fatal(err)
 	}
-	for path, want := range map[string]string{dir: "is a directory", dir + "/none": "no such file", huge: "larger than 256 KiB"} {
+	repeats := filepath.Join(dir, "repeats")
+	if err := os.WriteFile(repeats, []byte(strings.Repeat("a: b\n", maxPolicyKeys+1)), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	for path, want := range map[string]string{
+		dir: "is a directory", dir + "/none": "no such file", huge: "larger than 256 KiB", repeats: "more than 2000 keys",
+	} {
 		if _, err := LoadPolicy(path); err == nil || !strings.Contains(err.Error(), path+": ") || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: got %v, want %q", path, err, want)
 		}

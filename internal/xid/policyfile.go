@@ -1,7 +1,7 @@
 package xid
 
 import (
-	"bufio"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -22,6 +22,7 @@ import (
 
 const (
 	largestPolicy = 256 << 10
+	maxPolicyKeys = 2000  // the library compares every key of a map with every other
 	highestCode   = 99999 // the driver prints an SXid in five digits
 	longestName   = 60
 )
@@ -49,117 +50,160 @@ func readPolicy(path string) (string, error) {
 	}
 	defer file.Close()
 	limited := &io.LimitedReader{R: file, N: largestPolicy + 1}
-	text, err := io.ReadAll(textfile.Decode(bufio.NewReader(limited)))
+	text, err := io.ReadAll(textfile.Decode(limited))
 	if limited.N == 0 {
 		return "", fmt.Errorf("it is larger than %d KiB, which no policy needs: check the path", largestPolicy>>10)
+	}
+	if strings.Count(string(text), ":") > maxPolicyKeys {
+		return "", fmt.Errorf("it has more than %d keys, which no policy needs: check the path", maxPolicyKeys)
 	}
 	// A comment may be in a Windows code page, and text from a web page is
 	// indented with no-break spaces.
 	return strings.ReplaceAll(strings.ToValidUTF8(string(text), "\ufffd"), "\u00a0", " "), err
 }
 
-func parsePolicy(text string) (Policy, error) {
-	policy := Policy{overrides: map[model.Signal]override{}}
-	root, err := onlyDocument(text)
-	if err != nil || root == nil {
-		return policy, err
+type policyFile struct {
+	Xids  map[scalar]policyRule `yaml:"xids"`
+	SXids map[scalar]policyRule `yaml:"sxids"`
+}
+
+// A policyRule is written as an action alone, or as a map.
+type policyRule struct {
+	Action scalar `yaml:"action"`
+	Name   scalar `yaml:"name"`
+}
+
+// UnmarshalYAML has the library's older signature, the only one that still refuses unknown keys.
+func (r *policyRule) UnmarshalYAML(unmarshal func(any) error) error {
+	if unmarshal(&r.Action) == nil {
+		return nil
 	}
-	sections, err := fieldsOf(root, "xids", "sxids")
+	type ruleMap policyRule // without this method
+	return unmarshal((*ruleMap)(r))
+}
+
+// A scalar is a YAML value with its line, for error messages.
+type scalar struct {
+	text string
+	line int
+}
+
+func (s *scalar) UnmarshalYAML(node *yaml.Node) error {
+	s.line = node.Line
+	return node.Decode(&s.text)
+}
+
+func (s scalar) String() string { return strconv.Quote(plain.Cut(s.text, 80)) }
+
+// Keys may be in any letter case, but the library matches them exactly.
+var policyKey = regexp.MustCompile(`(?i)\b(s?xids|action|name)["']?\s*:`)
+
+func parsePolicy(text string) (Policy, error) {
+	file, err := unmarshalPolicy(policyKey.ReplaceAllStringFunc(text, strings.ToLower))
 	if err != nil {
 		return Policy{}, err
 	}
-	for _, kind := range [...]model.FaultKind{model.Xid, model.SXid} {
-		if err := policy.addSection(kind, sections[string(kind)+"s"]); err != nil {
-			return Policy{}, err
-		}
-	}
-	return policy, nil
+	policy := Policy{overrides: map[model.Signal]override{}}
+	return policy, cmp.Or(policy.addRules(model.Xid, file.Xids), policy.addRules(model.SXid, file.SXids))
 }
 
-// onlyDocument returns the one YAML document that is not empty, if there is one.
-func onlyDocument(text string) (root *yaml.Node, err error) {
+// unmarshalPolicy decodes the first YAML document that is not empty, and refuses a second.
+func unmarshalPolicy(text string) (file policyFile, err error) {
 	decoder := yaml.NewDecoder(strings.NewReader(text))
-	for {
-		var document yaml.Node
-		err := decoder.Decode(&document)
-		switch {
-		case errors.Is(err, io.EOF):
-			return root, nil
-		case err != nil:
-			return nil, syntaxError(err)
-		case isEmpty(document.Content[0]):
-		case root != nil:
-			return nil, errorAt(&document, "a second YAML document starts here: remove the --- and merge the two")
-		default:
-			root = document.Content[0]
+	decoder.KnownFields(true)
+	var first *policyFile
+	for first == nil && err == nil {
+		err = decoder.Decode(&first)
+	}
+	for err == nil {
+		file = *first
+		var next yaml.Node
+		if err = decoder.Decode(&next); err == nil && next.Content[0].ShortTag() != "!!null" {
+			return file, fmt.Errorf("%d: a second YAML document starts here: remove the --- and merge the two", next.Line)
 		}
 	}
+	if errors.Is(err, io.EOF) {
+		return file, nil
+	}
+	return file, explainYAMLError(err)
 }
 
-var yamlError = regexp.MustCompile(`(?s)^(?:yaml: )?(?:line (\d+): )?(.*)$`)
+const entryHint = `write entries as "109: reset-gpu" under xids or sxids, indented with spaces`
 
-func syntaxError(err error) error {
-	match := yamlError.FindStringSubmatch(err.Error())
-	line, _ := strconv.Atoi(match[1]) // the library leaves the first line unnumbered
-	return fmt.Errorf(`%d: not valid YAML (%s): write entries as "109: reset-gpu", indented with spaces`, max(line, 1), plain.Line(match[2]))
+// yamlErrorLine finds the first error's line and cause.
+var yamlErrorLine = regexp.MustCompile(`^(?:yaml: )?(?:unmarshal errors:\s+)?(?:line (\d+): )?(.*)`)
+
+// yamlCauses rewords the library's messages, which name Go types. The first match is used.
+var yamlCauses = []struct{ pattern, cause string }{
+	{`^field (.*) not found in type .*policyFile$`, `unknown key "$1": only xids and sxids are allowed here; check its spelling and indentation`},
+	{`^field (.*) not found in type .*`, `unknown key "$1": only action and name are allowed here; check its spelling and indentation`},
+	{`^mapping key "(.*)" already defined at line (\d+)$`, `$1 is already set on line $2: keep one`},
+	{`^cannot unmarshal !!seq.*`, `a list does not belong here: ` + entryHint},
+	{`^cannot unmarshal !!map.*`, `a map does not belong here: ` + entryHint},
+	{"^cannot unmarshal \\S+ `(.*)` into .*", `"$1" does not belong here: ` + entryHint},
 }
 
-func (p Policy) addSection(kind model.FaultKind, section *yaml.Node) error {
-	if isEmpty(section) {
-		return nil
+func explainYAMLError(err error) error {
+	match := yamlErrorLine.FindStringSubmatch(err.Error())
+	line, cause := cmp.Or(match[1], "1"), match[2] // the library leaves the first line unnumbered
+	for _, known := range yamlCauses {
+		if pattern := regexp.MustCompile(known.pattern); pattern.MatchString(cause) {
+			return fmt.Errorf("%s: %s", line, plain.Cut(plain.Line(pattern.ReplaceAllString(cause, known.cause)), 240))
+		}
 	}
-	if section.Kind != yaml.MappingNode {
-		return errorAt(section, `%ss holds %s: write a line such as "109: reset-gpu" for each code, indented`, kind, describe(section))
-	}
+	return fmt.Errorf("%s: not valid YAML (%s): %s", line, plain.Line(cause), entryHint)
+}
+
+func (p Policy) addRules(kind model.FaultKind, rules map[scalar]policyRule) error {
+	byLine := func(a, b scalar) int { return cmp.Or(a.line-b.line, strings.Compare(a.text, b.text)) }
 	lines := map[model.Signal]int{}
-	for pair := range slices.Chunk(section.Content, 2) {
-		key := pair[0]
-		signal, ok := ParseSignal(key.Value, kind)
+	for _, code := range slices.SortedFunc(maps.Keys(rules), byLine) {
+		signal, ok := ParseSignal(code.text, kind)
 		if !ok || signal.Kind != kind {
-			return errorAt(key, "%s is not a code: under %ss, use a number from 1 to %d", describe(key), kind, highestCode)
+			return fmt.Errorf("%d: %s is not a code: under %ss, use a number from 1 to %d", code.line, code, kind, highestCode)
 		}
 		if first, isRepeat := lines[signal]; isRepeat {
-			return errorAt(key, "%s is already set on line %d: keep one", signal, first)
+			return fmt.Errorf("%d: %s is already set on line %d: keep one", code.line, signal, first)
 		}
-		chosen, err := overrideOf(signal, key, resolve(pair[1]))
+		chosen, err := rules[code].validate(signal, code.line)
 		if err != nil {
 			return err
 		}
-		lines[signal], p.overrides[signal] = key.Line, chosen
+		lines[signal], p.overrides[signal] = code.line, chosen
 	}
 	return nil
 }
 
-func overrideOf(signal model.Signal, key, value *yaml.Node) (chosen override, err error) {
-	fields := map[string]*yaml.Node{"action": value}
-	if value.Kind == yaml.MappingNode {
-		if fields, err = fieldsOf(value, "action", "name"); err != nil {
-			return chosen, err
-		}
-	}
-	if isEmpty(fields["action"]) {
-		return chosen, errorAt(key, "%s has no action: use one of %s", signal, actionNames(signal.Kind))
-	}
-	if chosen.action, err = actionOf(signal, fields["action"]); err != nil {
-		return chosen, err
-	}
+// A name goes into Events, where other programs read "key=value" and brackets.
+var plainName = regexp.MustCompile(`^[\pL\pN][\pL\pM\pN ,.'/+_-]*$`)
+
+func (r policyRule) validate(signal model.Signal, line int) (override, error) {
+	action, isAction := parseAction(r.Action.text, signal.Kind)
+	name, hasName := strings.TrimSpace(r.Name.text), r.Name != scalar{}
 	switch {
-	case !isEmpty(fields["name"]):
-		chosen.name, err = nameOf(fields["name"])
-	case !InCatalog(signal):
-		err = errorAt(key, `%s is not in the catalog (see "gpuwitness xid"): correct it or, if a newer driver has it, write "%d: {action: %s, name: a few words}"`,
-			signal, signal.Code, chosen.action)
+	case r.Action.text == "":
+		return override{}, fmt.Errorf("%d: %s has no action: use one of %s", line, signal, actionNames(signal.Kind))
+	case !isAction:
+		return override{}, fmt.Errorf("%d: %s is not an action for %s: use one of %s", r.Action.line, r.Action, signal, actionNames(signal.Kind))
+	case hasName && (len(name) > longestName || !plainName.MatchString(name)):
+		return override{}, fmt.Errorf("%d: %s cannot be a name: use up to %d letters, digits, spaces and , . ' / + _ -",
+			r.Name.line, r.Name, longestName)
+	case !hasName && !InCatalog(signal):
+		return override{}, fmt.Errorf(`%d: %s is not in the catalog (see "gpuwitness xid"): correct it or, if a newer driver has it, `+
+			`write "%d: {action: %s, name: a few words}"`, line, signal, signal.Code, action)
 	}
-	return chosen, err
+	return override{action: action, name: name}, nil
 }
 
-func actionOf(signal model.Signal, value *yaml.Node) (model.Action, error) {
-	for action := range policyEffects[signal.Kind] {
-		if action.String() == word(value) {
-			return action, nil
+// parseAction accepts any letter case, and "_" or a space for "-".
+func parseAction(text string, kind model.FaultKind) (model.Action, bool) {
+	name := strings.Join(strings.Fields(strings.ToLower(strings.ReplaceAll(text, "_", " "))), "-")
+	for action := range policyEffects[kind] {
+		if action.String() == name {
+			return action, true
 		}
 	}
-	return 0, errorAt(value, "%s is not an action for %s: use one of %s", describe(value), signal, actionNames(signal.Kind))
+	return 0, false
 }
 
 func actionNames(kind model.FaultKind) string {
@@ -168,66 +212,6 @@ func actionNames(kind model.FaultKind) string {
 		names = append(names, action.String())
 	}
 	return strings.Join(names, ", ")
-}
-
-// A name goes into Events, where other programs read "key=value" and brackets.
-var plainName = regexp.MustCompile(`^[\pL\pN][\pL\pM\pN ,.'/+_-]*$`)
-
-func nameOf(value *yaml.Node) (string, error) {
-	name := strings.TrimSpace(value.Value)
-	if len(name) > longestName || !plainName.MatchString(name) {
-		return "", errorAt(value, "%s cannot be a name: use up to %d letters, digits, spaces and , . ' / + _ -", describe(value), longestName)
-	}
-	return name, nil
-}
-
-// fieldsOf returns the values of a mapping that may have only the given keys.
-func fieldsOf(mapping *yaml.Node, keys ...string) (map[string]*yaml.Node, error) {
-	allowed := strings.Join(keys, " and ")
-	if mapping.Kind != yaml.MappingNode {
-		return nil, errorAt(mapping, "found %s where the keys %s belong", describe(mapping), allowed)
-	}
-	fields, lines := map[string]*yaml.Node{}, map[string]int{}
-	for pair := range slices.Chunk(mapping.Content, 2) {
-		key := word(pair[0])
-		switch {
-		case !slices.Contains(keys, key):
-			return nil, errorAt(pair[0], "unknown key %s: only %s are allowed here; check its spelling and indentation", describe(pair[0]), allowed)
-		case fields[key] != nil:
-			return nil, errorAt(pair[0], "%s is already set on line %d: keep one", key, lines[key])
-		}
-		fields[key], lines[key] = resolve(pair[1]), pair[0].Line
-	}
-	return fields, nil
-}
-
-// word returns a key or an action in the one spelling that is compared.
-func word(node *yaml.Node) string {
-	return strings.Join(strings.Fields(strings.ToLower(strings.ReplaceAll(node.Value, "_", " "))), "-")
-}
-
-func resolve(node *yaml.Node) *yaml.Node {
-	if node.Kind == yaml.AliasNode {
-		return node.Alias
-	}
-	return node
-}
-
-func isEmpty(node *yaml.Node) bool { return node == nil || node.ShortTag() == "!!null" }
-
-func describe(node *yaml.Node) string {
-	switch node.Kind {
-	case yaml.SequenceNode:
-		return "a list"
-	case yaml.MappingNode:
-		return "a map"
-	default:
-		return strconv.Quote(plain.Cut(node.Value, 80))
-	}
-}
-
-func errorAt(node *yaml.Node, format string, values ...any) error {
-	return fmt.Errorf("%d: %s", node.Line, fmt.Sprintf(format, values...))
 }
 
 var signalSpelling = regexp.MustCompile(`(?i)^\s*(s?xid)?[\s:=_#-]*?0*(\d{1,5})\s*$`)
