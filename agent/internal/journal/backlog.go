@@ -101,7 +101,7 @@ func (b *backlog) incidentBytes() (size int) {
 // trim bounds the backlog, and reports whether that cost any incidents. They go
 // in the same order as from the file.
 func (b *backlog) trim(maxIncidentBytes int) (dropped bool) {
-	// Any report will do: losing one costs one needless write of its Event.
+	// It does not matter which report goes: losing one costs one needless write of its Event.
 	for key := range b.reports {
 		if len(b.reports) <= maxWaitingReports {
 			break

@@ -32,7 +32,7 @@ func newSample(t *testing.T) (s sample) {
 	j, s.previous = restart(t, j)
 	must(t, j.Commit(changes(gpuFailure(5), appFault(13))))
 	j, s.last = restart(t, j)
-	_, last, err := newWalker(j.store.file)
+	last, err := j.disk.header()
 	must(t, err)
 	s.data = readFile(t, j.disk.path)[:last.pages*pageSize]
 	return s
@@ -112,13 +112,53 @@ func TestPageThatPointsAtItselfIsSetAside(t *testing.T) {
 	}
 }
 
+// bbolt's Check passes the first three, although a later write would corrupt the file.
+// The last is found only by that Check.
+func TestDamageThatChangesNoRecordIsFound(t *testing.T) {
+	for name, damage := range map[string]func(p page){
+		"a branch key below its child's": func(p page) {
+			if e, ok := p.element(0); ok && p.kind() == branchPage {
+				e.key[len(e.key)-1] = 0
+			}
+		},
+		"a page number in an inline bucket": func(p page) {
+			for index := 0; p.kind() == leafPage && index < p.count(); index++ {
+				if e, _ := p.element(index); string(e.key) == string(reportsBucket) {
+					native.PutUint64(e.value[bucketHeaderSize:], 3)
+				}
+			}
+		},
+		"a header listed as free": func(p page) {
+			if p.kind() == freelistPage {
+				native.PutUint64(p[pageHeaderSize+8*p.count():], 0)
+				native.PutUint16(p[10:], uint16(p.count()+1))
+			}
+		},
+		"a page that is neither used nor free": func(p page) {
+			if p.kind() == freelistPage && p.count() > 0 {
+				native.PutUint16(p[10:], uint16(p.count()-1))
+			}
+		},
+	} {
+		s := newSample(t)
+		for p := range slices.Chunk(s.data, pageSize) {
+			damage(p)
+		}
+		if s.survives(t, name, s.data) {
+			t.Errorf("a file with %s was kept", name)
+		}
+	}
+}
+
 func TestTornLastCommitLeavesThePreviousOne(t *testing.T) {
-	s := newSample(t)
-	last, err := lastCommit(s.data[:2*pageSize])
-	must(t, err)
-	clear(s.data[last.number%2*pageSize:][40:pageSize])
-	_, contents := start(t, diskWith(t, s.data))
-	wantEqual(t, contents, s.previous)
+	for _, tornFrom := range []int{0, 40} {
+		s := newSample(t)
+		last, err := lastCommit(s.data[:2*pageSize])
+		must(t, err)
+		clear(s.data[last.number%2*pageSize:][tornFrom:pageSize])
+		_, contents := start(t, diskWith(t, s.data))
+		wantEqual(t, contents, s.previous)
+	}
 }
 
 // edited returns a database after a change made behind the journal's back.

@@ -62,15 +62,19 @@ func (s *store) attach(readOnly bool) (err error) {
 		return err
 	}
 	return s.guard(func() (err error) {
-		s.db, err = bbolt.Open(s.file.Name(), 0, &bbolt.Options{
-			ReadOnly: readOnly, Timeout: time.Millisecond, MaxSize: s.limit, InitialMmapSize: s.limit,
-			OpenFile: func(string, int, os.FileMode) (*os.File, error) { return s.file, nil },
-		})
+		s.db, err = bbolt.Open(s.file.Name(), 0, s.boltOptions(readOnly))
 		if err == nil {
 			s.db.AllocSize = growthStep
 		}
 		return err
 	})
+}
+
+func (s *store) boltOptions(readOnly bool) *bbolt.Options {
+	return &bbolt.Options{
+		ReadOnly: readOnly, Timeout: time.Millisecond, MaxSize: s.limit, InitialMmapSize: s.limit,
+		OpenFile: func(string, int, os.FileMode) (*os.File, error) { return s.file, nil },
+	}
 }
 
 func (d disk) openOrCreate() (*store, error) {
@@ -103,7 +107,7 @@ func (d disk) create() error {
 	if err != nil {
 		return err
 	}
-	if err := errors.Join(db.Update(layOut), db.Close()); err != nil {
+	if err := errors.Join(db.Update(initBuckets), db.Close()); err != nil {
 		return err
 	}
 	if err := d.rename(draft, d.path); err != nil {

@@ -16,7 +16,7 @@ import (
 // currentFormat rises only when an older release would misread the file.
 const currentFormat = 1
 
-// A bucket is the name of one.
+// A bucket is the name of a bbolt bucket.
 type bucket string
 
 const (
@@ -35,8 +35,8 @@ var buckets = []bucket{metaBucket, stateBucket, incidentsBucket, ranksBucket, re
 
 func (b bucket) of(tx *bbolt.Tx) *bbolt.Bucket { return tx.Bucket([]byte(b)) }
 
-// layOut makes a new database an empty journal.
-func layOut(tx *bbolt.Tx) error {
+// initBuckets makes a new database an empty journal.
+func initBuckets(tx *bbolt.Tx) error {
 	for _, name := range buckets {
 		if _, err := tx.CreateBucket([]byte(name)); err != nil {
 			return err
@@ -53,7 +53,7 @@ const checksumSize = 4
 
 var castagnoli = crc32.MakeTable(crc32.Castagnoli)
 
-// checksum covers a value's place too, since bbolt checks neither.
+// checksum also covers the bucket and the key, so that a misplaced value fails it.
 func (b bucket) checksum(key, payload []byte) uint32 {
 	sum := crc32.Checksum([]byte(b), castagnoli)
 	return crc32.Update(crc32.Update(sum, castagnoli, key), castagnoli, payload)

@@ -53,8 +53,8 @@ type Journal struct {
 	// state is the JSON of the last State that was stored or recovered. Every
 	// write has one, so that a new file and the spare are never without.
 	state []byte
-	// known is the ledger of the file that this process's serial numbers go on
-	// from. It is zero, as in a new file, if there was none.
+	// known is the file's ledger as this process last saw it, or zero if it saw
+	// no file. A file with another ledger has incidents that the agent never read.
 	known    ledger
 	rejected *rejection // of a file that has yet to be set aside
 	setAside string     // says what became of the last file that was
@@ -180,9 +180,9 @@ func (j *Journal) makeWritable() error {
 	return j.reopen()
 }
 
-// reopen opens or creates the file once the agent is running. Incidents that the
-// agent has not read bear serial numbers that it has been giving out again, so a
-// file that holds any is of no more use.
+// reopen opens or creates the file once the agent is running. It rejects a file
+// with incidents that the agent never read, since the agent has reused their
+// serial numbers.
 func (j *Journal) reopen() error {
 	store, err := j.disk.openOrCreate()
 	if err != nil {

@@ -3,29 +3,24 @@ package journal
 import (
 	"bytes"
 	"encoding/binary"
-	"hash/fnv"
 	"io"
 	"os"
-	"slices"
 )
 
-// This file reads bbolt's pages without bbolt, which trusts them. One wrong byte
-// can make it loop, or ask for more memory than there is, and its own Check
-// faults in a goroutine of its own: recover helps with none of these.
+// bbolt trusts the page numbers and lengths in its file, and so does its Check: one
+// wrong byte can make either loop or run out of memory, and recover does not help.
+// This file bounds them, so that verify can leave the rest to bbolt.
 
-// bbolt's file format, version 2. Numbers are in the machine's byte order.
+// bbolt's page layout. Numbers are in the machine's byte order.
 const (
-	pageSize    = 4096
-	boltMagic   = 0xED0CDAED
-	boltVersion = 2
-
+	pageSize         = 4096
 	pageHeaderSize   = 16 // id, kind, count of elements, count of further pages
 	elementSize      = 16
 	bucketHeaderSize = 16 // root page, sequence
-	metaSize         = 56 // up to its checksum
 
 	branchPage   = 0x01
 	leafPage     = 0x02
+	metaPage     = 0x04
 	freelistPage = 0x10
 	bucketFlag   = 0x01
 )
@@ -67,95 +62,29 @@ func (p page) element(index int) (e element, ok bool) {
 	return e, true
 }
 
-// A commit is what a meta page says.
-type commit struct {
-	root, freelist, pages, number uint64
-	alone                         bool // the other meta page is spoilt
-}
-
-// lastCommit chooses between the two meta pages as bbolt does.
-func lastCommit(head []byte) (last commit, err error) {
-	err = foreign()
-	sound := 0
-	for at := pageHeaderSize; at+metaSize+8 <= len(head); at += pageSize {
-		meta := head[at:]
-		if native.Uint32(meta) != boltMagic {
-			continue
-		}
-		sum := fnv.New64a()
-		sum.Write(meta[:metaSize])
-		switch number := native.Uint64(meta[48:]); {
-		case native.Uint64(meta[metaSize:]) != sum.Sum64():
-			if err != nil {
-				err = damaged("its header fails its checksum")
-			}
-		case native.Uint32(meta[4:]) != boltVersion || native.Uint32(meta[8:]) != pageSize:
-			return commit{}, foreign()
-		default:
-			if sound++; err != nil || number > last.number {
-				last = commit{root: native.Uint64(meta[16:]), freelist: native.Uint64(meta[32:]), pages: native.Uint64(meta[40:]), number: number}
-			}
-			err = nil
-		}
-	}
-	last.alone = sound == 1
-	return last, err
-}
-
-// walkPages checks that a file's pages form sorted trees and a list of free
-// pages, with no page in two places. It returns the buckets, and shows visit
-// each of their values, which it may not keep; that of a nested bucket is nil.
-func walkPages(file *os.File, visit func(in bucket, key, value []byte)) (found []bucket, err error) {
-	w, last, err := newWalker(file)
+// checkBounds checks that no page is used twice or lies outside the file, and that
+// every key and value lies inside its page. It reads each page at most once.
+func checkBounds(file *os.File, size int64, head []byte) error {
+	last, err := lastCommit(head)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	err = w.walkTree(last.root, nil, func(top element) error {
-		if top.flags != bucketFlag || len(top.value) < bucketHeaderSize {
-			return damaged("a bucket is malformed")
-		}
-		name := bucket(top.key)
-		found = append(found, name)
-		return w.walkTree(native.Uint64(top.value), top.value[bucketHeaderSize:], func(e element) error {
-			if e.flags != 0 {
-				e.value = nil
-			}
-			visit(name, e.key, e.value)
-			return nil
-		})
-	})
-	if err != nil {
-		return nil, err
+	if last.pages > uint64(size/pageSize) {
+		return truncated()
 	}
-	return found, w.claimFreePages(last.freelist)
+	// After a reboot, one pass in order saves a seek for every page. The walk meets
+	// any error that matters again.
+	_, _ = io.Copy(io.Discard, io.NewSectionReader(file, 0, min(size, maxFileBytes)))
+	w := walker{file: file, claimed: make([]bool, last.pages)}
+	if err := w.walkTree(last.root, nil); err != nil {
+		return err
+	}
+	return w.claimFreePages(last.freelist)
 }
 
 type walker struct {
 	file    *os.File
 	claimed []bool // by page
-	spare   page   // done with, and free to be read into
-}
-
-func newWalker(file *os.File) (*walker, commit, error) {
-	info, err := file.Stat()
-	if err != nil {
-		return nil, commit{}, err
-	}
-	head := make([]byte, min(2*pageSize, info.Size()))
-	if _, err := file.ReadAt(head, 0); err != nil {
-		return nil, commit{}, unreadable(err)
-	}
-	last, err := lastCommit(head)
-	if err != nil {
-		return nil, commit{}, err
-	}
-	if last.pages > uint64(info.Size()/pageSize) {
-		return nil, commit{}, truncated()
-	}
-	// After a reboot, one pass in order saves the walk a seek for every page. The
-	// walk finds any error that matters again.
-	_, _ = io.Copy(io.Discard, io.NewSectionReader(file, 0, min(info.Size(), maxFileBytes)))
-	return &walker{file: file, claimed: make([]bool, last.pages)}, last, nil
 }
 
 func unreadable(err error) error {
@@ -190,69 +119,55 @@ func (w *walker) read(id uint64) (page, error) {
 			return nil, err
 		}
 	}
-	size := int(1+header.overflow()) * pageSize
-	whole := slices.Grow(w.spare[:0], size)[:size]
-	w.spare = nil
+	whole := make(page, (1+header.overflow())*pageSize)
 	if _, err := w.file.ReadAt(whole, int64(id)*pageSize); err != nil {
 		return nil, unreadable(err)
 	}
 	return whole, nil
 }
 
-// walkTree visits a bucket's leaf elements. A small bucket has no root page, and
-// lies inline in its parent.
-func (w *walker) walkTree(root uint64, inline page, visit func(element) error) (err error) {
-	top := inline
-	if root != 0 {
-		if top, err = w.read(root); err != nil {
-			return err
-		}
-	} else if len(top) < pageHeaderSize || top.id() != 0 || top.kind() != leafPage {
-		return damaged("a bucket is malformed")
-	}
-	var previous []byte
-	return w.walkPage(top, func(e element) error {
-		if bytes.Compare(previous, e.key) >= 0 {
-			return damaged("keys are out of order")
-		}
-		previous = append(previous[:0], e.key...)
-		return visit(e)
-	})
-}
-
-func (w *walker) walkPage(p page, visit func(element) error) error {
-	if p.kind() != leafPage && (p.kind() != branchPage || p.count() == 0) {
-		return badPage(p.id())
-	}
-	for index := range p.count() {
-		e, ok := p.element(index)
-		var err error
-		switch {
-		case !ok:
-			err = badPage(p.id())
-		case p.kind() == leafPage:
-			err = visit(e)
-		default:
-			err = w.walkChild(e, visit)
-		}
-		if err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-func (w *walker) walkChild(branch element, visit func(element) error) error {
-	child, err := w.read(branch.child)
+// walkTree checks a page and all below it. A child must start with the key that its
+// parent has for it. bbolt's Check lets that differ, but a write then corrupts the tree.
+func (w *walker) walkTree(id uint64, keyInParent []byte) error {
+	p, err := w.read(id)
 	if err != nil {
 		return err
 	}
-	if first, ok := child.element(0); !ok || child.count() == 0 || !bytes.Equal(first.key, branch.key) {
-		return badPage(child.id())
+	first, _ := p.element(0)
+	matchesParent := keyInParent == nil || p.count() > 0 && bytes.Equal(first.key, keyInParent)
+	isTreePage := p.kind() == leafPage || p.kind() == branchPage && p.count() > 0
+	if !matchesParent || !isTreePage {
+		return badPage(id)
 	}
-	err = w.walkPage(child, visit)
-	w.spare = child
+	for index := 0; index < p.count() && err == nil; index++ {
+		switch e, ok := p.element(index); {
+		case !ok:
+			err = badPage(id)
+		case p.kind() == branchPage:
+			err = w.walkTree(e.child, e.key)
+		case e.flags&bucketFlag != 0:
+			err = w.walkBucket(e.value)
+		}
+	}
 	return err
+}
+
+// walkBucket follows a bucket's root page. A small bucket has none, and holds one
+// leaf page in its value, which bbolt's Check skips.
+func (w *walker) walkBucket(value []byte) error {
+	if len(value) >= bucketHeaderSize && native.Uint64(value) != 0 {
+		return w.walkTree(native.Uint64(value), nil)
+	}
+	inline := page(value[min(bucketHeaderSize, len(value)):])
+	isValid := len(inline) >= pageHeaderSize && inline.id() == 0 && inline.kind() == leafPage
+	for index := 0; isValid && index < inline.count(); index++ {
+		e, ok := inline.element(index)
+		isValid = ok && e.flags&bucketFlag == 0
+	}
+	if !isValid {
+		return damaged("a bucket is malformed")
+	}
+	return nil
 }
 
 // claimFreePages finds a page that is listed as free while it is in use, and so

@@ -13,7 +13,7 @@ const (
 	// now. It goes only when its room is needed.
 	absurdAge = 365 * 24 * time.Hour
 	// settleTime is how long the wall clock must have run without a step before
-	// anything is dropped on its word.
+	// anything is dropped for its age.
 	settleTime = time.Hour
 
 	// One part in reserveShare of the file is kept free, since bbolt writes a copy
@@ -60,7 +60,7 @@ func (s *store) excess(w *writer) int {
 	return used + w.growth - (s.limit - s.limit/reserveShare)
 }
 
-// dropBytes drops the lowest ranks, at most so many of them, until size bytes are
+// dropBytes drops the lowest ranks, up to a given count, until size bytes are
 // freed. It spares the newest incident.
 func (w *writer) dropBytes(size, most int) error {
 	if size <= 0 {
@@ -83,7 +83,7 @@ func (w *writer) dropBytes(size, most int) error {
 	return nil
 }
 
-// makeRoom goes before a backlog that is too large for the reserve, since a
+// makeRoom prepares for a backlog that is too large for the reserve, since a
 // transaction cannot reuse the pages that it frees. It drops, from the file and
 // the backlog alike, just what would have gone had the incidents come one by one.
 func (s *store) makeRoom(b *backlog) error {
@@ -126,8 +126,8 @@ func (s *store) makeRoom(b *backlog) error {
 	return nil
 }
 
-// footprint estimates how much of the file an incident with so much JSON takes,
-// among others like it. No page is shared by a part of one.
+// footprint estimates how much of the file an incident with this much JSON takes,
+// among others like it. An incident never shares a page with part of another.
 func footprint(jsonSize int) int {
 	const (
 		keySize  = 8
@@ -140,7 +140,7 @@ func footprint(jsonSize int) int {
 	return size + pageSize/2 + rankSize
 }
 
-// ranksFrom lists ranks ahead of their deletion, which would upset a cursor.
+// ranksFrom lists ranks before they are deleted, since deleting would invalidate a cursor.
 func (w *writer) ranksFrom(start rank, most int) (ranks []rank) {
 	cursor := ranksBucket.of(w.tx).Cursor()
 	for key, _ := cursor.Seek(start); key != nil && len(ranks) < most; key, _ = cursor.Next() {

@@ -10,8 +10,8 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/record"
 )
 
-// History can be done without, but a lost State would turn failed GPUs and runs
-// well. So each write of the journal is followed by a copy of the State.
+// Losing history is tolerable, but losing the State would make failed GPUs and runs
+// look healthy. So each write of the journal is followed by a copy of the State.
 const (
 	spareSuffix = ".spare"
 	// The spare has this name from just before the journal is set aside until the
@@ -19,7 +19,7 @@ const (
 	// was deleted on purpose. The file is empty if there was no good spare.
 	rescuedSuffix = ".rescued"
 
-	// spareBucket is in no database. It gives the spare's checksum a place to cover.
+	// spareBucket is not a real bucket: it only seeds the spare's checksum.
 	spareBucket bucket = "spare"
 )
 
@@ -30,7 +30,7 @@ type spare struct {
 	State  json.RawMessage `json:"state"`
 }
 
-// keepSpare replaces the spare. If it cannot, it leaves none sooner than an old one.
+// keepSpare replaces the spare. If it cannot, it deletes the old one, which would mislead.
 func (d disk) keepSpare(commit uint64, state []byte) {
 	path := d.path + spareSuffix
 	_ = os.Remove(d.path + rescuedSuffix)
@@ -103,7 +103,7 @@ func (d disk) header() (commit, error) {
 func (d disk) currentSpare() *record.State {
 	state, commit := d.readSpare(spareSuffix)
 	last, err := d.header()
-	// A crash can leave the spare one commit behind, and a spoilt header one ahead.
+	// A crash can leave the spare one commit behind, and a damaged header one ahead.
 	if err == nil && (commit+1 < last.number || commit > last.number+1) {
 		return nil
 	}
@@ -115,8 +115,8 @@ func (d disk) currentSpare() *record.State {
 func (d disk) recoverState(stored *record.State, isUnreadable bool) (state *record.State, lost bool) {
 	if isUnreadable {
 		state = d.currentSpare()
-	} else if last, err := d.header(); err == nil && last.alone {
-		// bbolt has gone by its other header, which may be that of the commit before.
+	} else if last, err := d.header(); err == nil && last.otherIsDamaged {
+		// bbolt used its one valid header, which may be from the commit before the last.
 		if newer, commit := d.readSpare(spareSuffix); commit == last.number+1 {
 			state = newer
 		}
@@ -134,7 +134,7 @@ func (d disk) recoverState(stored *record.State, isUnreadable bool) (state *reco
 	}
 }
 
-// rescueSpare goes before setting the journal aside. It writes no data, so it
+// rescueSpare must be called before the journal is set aside. It writes no data, so it
 // works on a full disk.
 func (d disk) rescueSpare() error {
 	defer syncDir(filepath.Dir(d.path))

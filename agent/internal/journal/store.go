@@ -39,13 +39,7 @@ func (s *store) guard(use func() error) (err error) {
 			err = damaged("%v", cause)
 		}
 	}()
-	err = use()
-	if s.db != nil {
-		// Pages that were read would count as the agent's memory for good. They
-		// stay in the kernel's cache.
-		_, _, _ = unix.Syscall(unix.SYS_MADVISE, s.db.Info().Data, uintptr(s.limit), unix.MADV_DONTNEED)
-	}
-	return err
+	return use()
 }
 
 func (s *store) close() error {

@@ -26,9 +26,10 @@ func (s *store) write(b *backlog) error {
 		return w.dropBytes(s.excess(w), dropsPerCommit+dropsPerIncident*len(b.incidents))
 	}
 	err := s.update(store)
-	// A transaction cannot reuse the pages that it frees, so one that finds
-	// too few in a row needs another before it. One that can never fit gets none.
-	for try := 0; try < roomMakingTries && errors.Is(err, bolterrors.ErrMaxSizeReached) && b.size() < s.limit/reserveShare; try++ {
+	// A transaction cannot reuse the pages that it frees, so room is made in a
+	// separate one, unless the backlog is too large ever to fit.
+	canFit := b.size() < s.limit/reserveShare
+	for try := 0; canFit && try < roomMakingTries && errors.Is(err, bolterrors.ErrMaxSizeReached); try++ {
 		if err = s.update(func(w *writer) error { return w.dropBytes(b.size(), dropsPerCommit) }); err == nil {
 			err = s.update(store)
 		}
@@ -65,7 +66,7 @@ type writer struct {
 }
 
 func (w *writer) put(in bucket, key, payload []byte) error {
-	if err := w.writeOff(in, key); err != nil {
+	if err := w.subtractOld(in, key); err != nil {
 		return err
 	}
 	value := in.frame(key, payload)
@@ -75,14 +76,14 @@ func (w *writer) put(in bucket, key, payload []byte) error {
 }
 
 func (w *writer) delete(in bucket, key []byte) error {
-	if err := w.writeOff(in, key); err != nil {
+	if err := w.subtractOld(in, key); err != nil {
 		return err
 	}
 	return in.of(w.tx).Delete(key)
 }
 
-// writeOff takes the value under key, if there is one, out of the accounts.
-func (w *writer) writeOff(in bucket, key []byte) error {
+// subtractOld takes the value under key, if there is one, out of the ledger and the growth.
+func (w *writer) subtractOld(in bucket, key []byte) error {
 	old := in.of(w.tx).Get(key)
 	if old == nil {
 		return nil
