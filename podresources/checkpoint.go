@@ -29,8 +29,8 @@ func readCheckpoint(path string) (saved checkpoint) {
 }
 
 // addPodUIDs fills in the UIDs that the checkpoint is sure of, so that probes
-// can be answered without the API server. The file is the kubelet's private
-// business: if it is missing or has changed shape, pods go by name.
+// can be answered without the API server. The file is not a public API, so if it
+// is missing or its format has changed, pods are matched by name.
 func addPodUIDs(claims []model.Claim, path string) {
 	if len(claims) == 0 {
 		return
@@ -48,7 +48,7 @@ func addPodUIDs(claims []model.Claim, path string) {
 			}
 		}
 	}
-	byPod := map[[2]string]string{} // one sure device names the pod for all its claims
+	byPod := map[[2]string]string{} // one unambiguous device gives the UID for all of the pod's claims
 	for _, claim := range claims {
 		if found := uids[key{claim.Container.Container, claim.Device.Resource, claim.Device.ID}]; len(found) == 1 {
 			byPod[[2]string{claim.Container.Namespace, claim.Container.Pod}] = found[0]

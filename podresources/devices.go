@@ -44,15 +44,13 @@ var (
 	migID    = regexp.MustCompile(`^MIG-` + uuidShape + `$`)
 	oldMIGID = regexp.MustCompile(`^MIG-(GPU-` + uuidShape + `)/(\d+)/(\d+)$`)
 	gkeID    = regexp.MustCompile(`^nvidia(\d+)(?:/gi(\d+))?(/vgpu\d+)?$`)
-	// NVIDIA's domain also has network cards.
-	gpuResource = regexp.MustCompile(`^nvidia\.com/(?:.*gpu|mig-)`)
 )
 
 // parsePluginID goes by the ID's shape, since the resource can have any name.
 func parsePluginID(resource, text string) (id model.DeviceID, isGPU bool) {
 	name, _, isReplica := strings.Cut(text, "::") // for time-slicing or MPS
 	stem := withoutNumber(name)
-	if isMeasure(stem) {
+	if isMemoryOrCoreID(stem) {
 		return id, false
 	}
 	id = model.DeviceID{Resource: resource, ID: text, Replica: isReplica}
@@ -74,7 +72,7 @@ func parsePluginID(resource, text string) (id model.DeviceID, isGPU bool) {
 	case strings.HasPrefix(name, "GPU-"), strings.HasPrefix(name, "MIG-"):
 		id.Replica = true // another plugin's share, of a GPU that it may not name
 	default:
-		return id, gpuResource.MatchString(resource)
+		return id, model.KindOfResource(resource) == model.GPUResource
 	}
 	return id, true
 }
@@ -88,9 +86,9 @@ func withoutNumber(name string) string {
 	return stem
 }
 
-// isMeasure tells Volcano's IDs for each MiB of a GPU and each percent of its cores.
-// They come by the ten thousand, and give a container no device.
-func isMeasure(stem string) bool {
+// isMemoryOrCoreID recognises the IDs that Volcano makes for each MiB of a GPU and each percent
+// of its cores. There are tens of thousands of them, and none is a device.
+func isMemoryOrCoreID(stem string) bool {
 	isOfGPU := strings.HasPrefix(stem, "GPU-") || strings.HasPrefix(stem, "MIG-")
 	return isOfGPU && (strings.HasSuffix(stem, "-memory") || strings.HasSuffix(stem, "-core"))
 }

@@ -12,7 +12,6 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
-	"sync/atomic"
 	"time"
 
 	"golang.org/x/time/rate"
@@ -30,9 +29,7 @@ const (
 	pollPeriod    = 2 * time.Second // the API has no watch
 	callTimeout   = 5 * time.Second
 	largestAnswer = 16 << 20
-	// nudgeDelay leaves the processors to the verdict on whatever asked for the poll.
-	nudgeDelay = 5 * time.Millisecond
-	// settleTime is how long a kubelet's answers may be short after it starts.
+	// settleTime is how long after it starts a kubelet may leave pods out of its answers.
 	settleTime = 5 * time.Second
 )
 
@@ -40,35 +37,33 @@ const (
 type Kubelet struct {
 	socket, checkpoint string
 	registry           registry
-	nudged             *time.Timer
-	isNudged           atomic.Bool
+	nudged             chan struct{}
 	limiter            *rate.Limiter // all of a node's clients share 100 calls a second
 
-	believed model.Allocations
-	// doubtUntil is when short answers start to be believed again.
-	doubtUntil model.Uptime
-	wasEmpty   bool
-	socketMade time.Time // that of the kubelet that answered last
+	previous model.Allocations
+	// settlesAt is when the kubelet's answers can be taken as complete again.
+	settlesAt     model.Uptime
+	wasEmpty      bool
+	socketCreated time.Time // when the socket of the last kubelet to answer was created
 }
 
 // NewKubelet returns a source for the kubelet with these two directories.
 func NewKubelet(podResourcesDir, devicePluginsDir string) *Kubelet {
 	socket := filepath.Join(podResourcesDir, "kubelet.sock")
-	nudged := time.NewTimer(0)
-	nudged.Stop()
 	return &Kubelet{
 		socket:     socket,
 		checkpoint: filepath.Join(devicePluginsDir, checkpointName),
 		registry:   registry{dir: devicePluginsDir, podResourcesSocket: socket, resources: map[string]bool{}},
-		nudged:     nudged,
+		nudged:     make(chan struct{}, 1),
 		limiter:    rate.NewLimiter(4, 8),
 	}
 }
 
-// Nudge asks for a poll in a moment. It never blocks.
+// Nudge asks for a poll now. It never blocks.
 func (k *Kubelet) Nudge() {
-	if !k.isNudged.Swap(true) {
-		k.nudged.Reset(nudgeDelay)
+	select {
+	case k.nudged <- struct{}{}:
+	default:
 	}
 }
 
@@ -99,8 +94,7 @@ func (k *Kubelet) Watch(ctx context.Context, report func(model.Observation)) err
 		}
 		select {
 		case <-ctx.Done():
-		case <-k.nudged.C:
-			k.isNudged.Store(false)
+		case <-k.nudged:
 		case <-time.After(pollPeriod):
 		}
 	}
@@ -121,35 +115,35 @@ func (k *Kubelet) poll(ctx context.Context, client api.PodResourcesListerClient)
 	// Without this second answer, only the plugin and its offers go unknown.
 	if allocatable, err := client.GetAllocatableResources(ctx, &api.AllocatableResourcesRequest{}); err == nil {
 		answer.Offered = append([]model.DeviceID{}, pluginDevices(allocatable.GetDevices())...)
-		answer.Registration = k.registry.look(ctx, started, answer, listed.GetPodResources())
+		answer.Registration = k.registry.observe(ctx, started, answer, listed.GetPodResources())
 	}
 
 	k.noticeRestart(answer.Asked)
 	isEmpty := len(listed.GetPodResources()) == 0
 	if isEmpty && !k.wasEmpty {
-		k.doubtUntil = answer.Asked + settleTime
+		k.settlesAt = answer.Asked + settleTime
 	}
 	k.wasEmpty = isEmpty
-	if answer.Asked < k.doubtUntil {
+	if answer.Asked < k.settlesAt {
 		answer = k.fillGaps(answer)
 		answer.MayBeShort = true
 	}
-	k.believed = answer
+	k.previous = answer
 	return answer, nil
 }
 
-// noticeRestart doubts the first answers of a new kubelet. It goes by the socket, since
-// gRPC reconnects in silence.
+// noticeRestart gives a new kubelet time to settle. It checks the socket's age, since
+// gRPC reconnects without saying so.
 func (k *Kubelet) noticeRestart(asked model.Uptime) {
 	socket, err := os.Stat(k.socket)
-	if err != nil || socket.ModTime().Equal(k.socketMade) {
+	if err != nil || socket.ModTime().Equal(k.socketCreated) {
 		return
 	}
-	doubt := settleTime
-	if k.socketMade.IsZero() { // it is the agent that is new, and the kubelet may be old
-		doubt -= max(time.Since(socket.ModTime()), 0)
+	wait := settleTime
+	if k.socketCreated.IsZero() { // the agent has just started, and the kubelet may have settled long ago
+		wait -= max(time.Since(socket.ModTime()), 0)
 	}
-	k.socketMade, k.doubtUntil = socket.ModTime(), asked+doubt
+	k.socketCreated, k.settlesAt = socket.ModTime(), asked+wait
 }
 
 // fillGaps puts back what a kubelet that may still be starting has left out.
@@ -158,7 +152,7 @@ func (k *Kubelet) fillGaps(answer model.Allocations) model.Allocations {
 	for _, listed := range answer.Claims {
 		devices[listed.Device], containers[listed.Container.String()] = true, true
 	}
-	for _, before := range k.believed.Claims {
+	for _, before := range k.previous.Claims {
 		if !devices[before.Device] && !containers[before.Container.String()] {
 			answer.Claims = append(answer.Claims, before)
 		}
@@ -169,7 +163,7 @@ func (k *Kubelet) fillGaps(answer model.Allocations) model.Allocations {
 	return answer
 }
 
-// isTooLarge goes by gRPC's words, since its code is also that of a busy kubelet.
+// isTooLarge reads gRPC's message, since a busy kubelet answers with the same code.
 func isTooLarge(err error) bool {
 	return strings.Contains(status.Convert(err).Message(), "larger than max")
 }
@@ -179,10 +173,12 @@ func (k *Kubelet) explain(err error) error {
 	case isTooLarge(err):
 		return fmt.Errorf("the kubelet's list of pods and devices is over the limit of %d MiB: offer fewer replicas of each GPU", largestAnswer>>20)
 	case errors.Is(err, fs.ErrNotExist):
-		return fmt.Errorf("%s does not exist: unless the kubelet is restarting, mount its pod-resources directory and name it with --pod-resources-dir", k.socket)
+		return fmt.Errorf("%s does not exist: unless the kubelet is restarting, "+
+			"mount its pod-resources directory and name it with --pod-resources-dir", k.socket)
 	case errors.Is(err, fs.ErrPermission):
 		return fmt.Errorf("%s may not be opened: run the agent as root", k.socket)
 	default:
-		return fmt.Errorf("the kubelet does not answer on %s (%s): check that it runs, and that the agent is root", k.socket, status.Convert(err).Message())
+		return fmt.Errorf("the kubelet does not answer on %s (%s): check that it runs, and that the agent is root",
+			k.socket, status.Convert(err).Message())
 	}
 }

@@ -1,13 +1,14 @@
 package podresources
 
 import (
-	"bytes"
 	"os"
 	"path/filepath"
 	"regexp"
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/prometheus/procfs"
 
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
@@ -31,31 +32,32 @@ func LookUp(procRoot string, pid int) *model.Process {
 	// The start time is read last: if the pid changes hands in between, the
 	// result is a process too young to be blamed.
 	cgroups, cgroupErr := os.ReadFile(filepath.Join(dir, "cgroup"))
-	stat, statErr := os.ReadFile(filepath.Join(dir, "stat"))
-	if cgroupErr != nil || statErr != nil {
-		return nil
-	}
-	// The fields follow the process's name, which may hold anything.
-	const parentField, flagsField, startField = 1, 6, 19
-	nameStart, nameEnd := bytes.IndexByte(stat, '(')+1, bytes.LastIndexByte(stat, ')')
-	fields := strings.Fields(string(stat[nameEnd+1:]))
-	if nameEnd < nameStart || len(fields) <= startField {
-		return nil
-	}
-	started, err := strconv.ParseInt(fields[startField], 10, 64)
-	if self := os.Getpid(); err != nil || pid == self || fields[parentField] == strconv.Itoa(self) {
+	stat, statErr := readStat(procRoot, pid)
+	if self := os.Getpid(); cgroupErr != nil || statErr != nil || pid == self || stat.PPID == self {
 		return nil
 	}
 
-	process := &model.Process{PID: pid, Started: time.Duration(started) * tick}
+	process := &model.Process{PID: pid, Started: time.Duration(stat.Starttime) * tick}
 	// The first match is the outermost: a pod may make cgroups inside its own.
 	if match := podCgroup.FindSubmatch(cgroups); match != nil {
 		process.PodUID = strings.ReplaceAll(string(match[1]), "_", "-")
-		if id := string(match[2]); id != "" && !isSandbox(dir, string(stat[nameStart:nameEnd]), id) {
+		if id := string(match[2]); id != "" && !isSandbox(dir, stat.Comm, id) {
 			process.ContainerID = id
 		}
-	} else if flags, _ := strconv.ParseUint(fields[flagsField], 10, 64); flags&exiting != 0 {
+	} else if stat.Flags&exiting != 0 {
 		return nil // under cgroup v1, a process that is exiting shows the root cgroup
 	}
 	return process
+}
+
+func readStat(procRoot string, pid int) (procfs.ProcStat, error) {
+	fs, err := procfs.NewFS(procRoot)
+	if err != nil {
+		return procfs.ProcStat{}, err
+	}
+	proc, err := fs.Proc(pid)
+	if err != nil {
+		return procfs.ProcStat{}, err
+	}
+	return proc.Stat()
 }

@@ -20,11 +20,14 @@ const (
 
 var containerID = strings.Repeat("c0", 32)
 
+// statTail is the fields of /proc/PID/stat after the start time, 23 to 52 in proc(5).
+var statTail = strings.Repeat(" 0", 30)
+
 func lookUpIn(t *testing.T, cgroup string, parent, flags int) *model.Process {
 	t.Helper()
 	root := t.TempDir()
 	dir := filepath.Join(root, fmt.Sprint(pid))
-	stat := fmt.Sprintf("%d (a) S 1 (b\n) R %d 1 1 0 -1 %d 0 0 0 0 0 0 0 0 20 0 1 0 12345 0 0\n", pid, parent, flags)
+	stat := fmt.Sprintf("%d (a) S 1 (b\n) R %d 1 1 0 -1 %d 0 0 0 0 0 0 0 0 20 0 1 0 12345%s\n", pid, parent, flags, statTail)
 	if err := os.Mkdir(dir, 0o700); err != nil {
 		t.Fatal(err)
 	}
@@ -82,7 +85,7 @@ func fakeSentry(t *testing.T, name, cgroup string) (root, cmdline string) {
 	t.Helper()
 	root = t.TempDir()
 	dir := filepath.Join(root, fmt.Sprint(pid))
-	stat := fmt.Appendf(nil, "%d (%s) S 1 1 1 0 -1 0 0 0 0 0 0 0 0 0 20 0 1 0 12345 0 0\n", pid, name)
+	stat := fmt.Appendf(nil, "%d (%s) S 1 1 1 0 -1 0 0 0 0 0 0 0 0 0 20 0 1 0 12345%s\n", pid, name, statTail)
 	if err := errors.Join(os.Mkdir(dir, 0o700), os.WriteFile(filepath.Join(dir, "stat"), stat, 0o600), os.WriteFile(filepath.Join(dir, "cgroup"), []byte(cgroup), 0o600)); err != nil {
 		t.Fatal(err)
 	}

@@ -43,9 +43,9 @@ func (r *registry) kubeletStarted() (latest time.Time) {
 	return latest
 }
 
-// look adds what the directory shows to the answer of the kubelet that started
+// observe adds what the directory shows to the answer of the kubelet that started
 // at a given time. It returns nil if that kubelet has since been replaced.
-func (r *registry) look(ctx context.Context, started time.Time, answer model.Allocations, pods []*api.PodResources) *model.Registration {
+func (r *registry) observe(ctx context.Context, started time.Time, answer model.Allocations, pods []*api.PodResources) *model.Registration {
 	seen := &model.Registration{Offers: len(answer.Offered) > 0, KubeletStarted: started}
 	for _, id := range answer.Offered {
 		r.resources[id.Resource] = true
@@ -56,7 +56,7 @@ func (r *registry) look(ctx context.Context, started time.Time, answer model.All
 	}
 	if !seen.Offers {
 		for i, socket := range seen.Sockets {
-			seen.Sockets[i].Stale = refuses(ctx, filepath.Join(r.dir, socket.Name))
+			seen.Sockets[i].Stale = isStale(ctx, filepath.Join(r.dir, socket.Name))
 		}
 		seen.Checkpoint = r.checkpoint()
 		seen.PluginPod = slices.ContainsFunc(pods, func(pod *api.PodResources) bool { return model.IsPluginPod(pod.GetName()) })
@@ -83,9 +83,9 @@ func (r *registry) sockets() ([]model.PluginSocket, error) {
 	return sockets, err
 }
 
-// refuses reports whether nothing listens on a socket. The kernel answers for
+// isStale reports whether nothing listens on a socket. The kernel answers for
 // the listener, so a plugin that hangs cannot hold up the poll.
-func refuses(ctx context.Context, socket string) bool {
+func isStale(ctx context.Context, socket string) bool {
 	conn, err := new(net.Dialer).DialContext(ctx, "unix", socket)
 	if err == nil {
 		_ = conn.Close()
@@ -100,10 +100,12 @@ func (r *registry) checkpoint() (found model.PluginCheckpoint) {
 		return found
 	}
 	for resource, ids := range readCheckpoint(path).Data.RegisteredDevices {
-		if r.resources[resource] || gpuResource.MatchString(resource) || slices.ContainsFunc(ids, func(id string) bool {
+		isGPUID := func(id string) bool {
 			_, isGPU := parsePluginID(resource, id)
 			return isGPU
-		}) {
+		}
+		isGPUResource := r.resources[resource] || model.KindOfResource(resource) == model.GPUResource
+		if isGPUResource || slices.ContainsFunc(ids, isGPUID) {
 			found.Written = info.ModTime()
 			found.Healthy += len(ids)
 		}

@@ -25,8 +25,8 @@ func isSandbox(dir, name, containerID string) bool {
 	return len(args) > 1 && args[0] == "runsc-sandbox" && args[len(args)-1] == containerID
 }
 
-// commandLinePatience is long enough for a busy node, and short beside a probe's period.
-const commandLinePatience = 250 * time.Millisecond
+// commandLineTimeout is long enough for a busy node, and short beside a probe's period.
+const commandLineTimeout = 250 * time.Millisecond
 
 // commandLineReads bounds the reads that never return.
 var commandLineReads = make(chan struct{}, 4)
@@ -48,7 +48,7 @@ func commandLine(dir string) []string {
 	select {
 	case text := <-read:
 		return strings.Split(strings.TrimSuffix(string(text), "\x00"), "\x00")
-	case <-time.After(commandLinePatience):
+	case <-time.After(commandLineTimeout):
 		return nil
 	}
 }
