@@ -8,9 +8,13 @@ out=${1:-$here}
 # render FILE HEADING [helm template flags]
 render() {
   local objects
-  # Helm's own labels would be untrue of what kubectl applies.
+  # Helm's own labels would be untrue of what kubectl applies. Remedies are turned on
+  # with `kubectl set env`, which the next apply must not undo. Their rights have
+  # another name than the chart's, so that a Helm release can be given both.
   objects=$(helm template gpuwitness "$here/chart" --namespace gpuwitness --kube-version 1.30.0 "${@:3}" |
-    sed -E '/^# Source: |helm\.sh\/chart: |app\.kubernetes\.io\/managed-by: |^$/d')
+    sed -E -e '/^# Source: |helm\.sh\/chart: |app\.kubernetes\.io\/managed-by: |^$/d' \
+      -e '/- name: GPUWITNESS_REMEDY/{N;d;}' \
+      -e 's/gpuwitness-remedy-rights$/gpuwitness-remedies/')
   printf '# %s\n# Rendered from the chart by render.sh, so change the chart instead.\n%s\n' "$2" "$objects" >"$out/$1"
 }
 

@@ -110,8 +110,8 @@ func TestChartReachesEveryFlagOfTheAgent(t *testing.T) {
 		"--set=extraArgs={--kube=on}").Spec
 	want := map[string]string{
 		"node-name": "", "listen": ":9500", "fail-on": "any", "repair-condition": "GPUReady=False", "metrics-pod-labels": "false",
-		"policy": "/etc/gpuwitness/policy.yaml", "remedy": "taint,evict", "remedy-dry-run": "true", "remedy-budget": "0",
-		"kmsg": "/k", "nvml-library": "/n", "driver-root": "/r", "dcgm": "localhost:5555", "dcgm-library": "/d",
+		"policy": "/etc/gpuwitness/policy.yaml",
+		"kmsg":   "/k", "nvml-library": "/n", "driver-root": "/r", "dcgm": "localhost:5555", "dcgm-library": "/d",
 	}
 	variables := map[string]string{"GPUWITNESS_HOST": ":9500"}
 	for flag, value := range want {
@@ -120,13 +120,15 @@ func TestChartReachesEveryFlagOfTheAgent(t *testing.T) {
 	if got := variablesOf(pod); !maps.Equal(got, variables) {
 		t.Errorf("the agent's variables are %v, want %v", got, variables)
 	}
-	if got := pod.Containers[0].Args; !slices.Equal(got, []string{"agent", "--kube=on"}) {
+	args := []string{"agent", "--kube=on", "--remedy=taint,evict", "--remedy-budget=0", "--remedy-dry-run=true"}
+	if got := pod.Containers[0].Args; !slices.Equal(got, args) {
 		t.Errorf("the agent's arguments are %q", got)
 	}
 
 	// The chart moves a directory by its mount, and the token by its Secret. It leaves the rest to extraArgs.
 	known := slices.AppendSeq([]string{
 		"pod-resources-dir", "device-plugins-dir", "state-dir", "kube", "kubeconfig", "proc-root", "sys-root", "metrics-token-file", "help",
+		"remedy", "remedy-budget", "remedy-dry-run",
 	}, maps.Keys(want))
 	help, err := exec.CommandContext(t.Context(), "go", "run", "../../cmd/gpuwitness", "agent", "--help").Output()
 	if err != nil {
@@ -184,6 +186,47 @@ func TestRightsComeOnlyWithTheirRemedy(t *testing.T) {
 		}
 		if slices.Sort(writes); !slices.Equal(writes, slices.Sorted(strings.SplitSeq(want, ", "))) {
 			t.Errorf("with %s the agent may %q, want %s", values, writes, want)
+		}
+	}
+}
+
+func TestNoRemedySettingOutlastsAnUpgrade(t *testing.T) {
+	off := variablesOf(agentTemplate(t).Spec)
+	for name, want := range map[string]string{"GPUWITNESS_REMEDY": "", "GPUWITNESS_REMEDY_DRY_RUN": "false", "GPUWITNESS_REMEDY_BUDGET": "1"} {
+		if got, isStated := off[name]; !isStated || got != want {
+			t.Errorf("with no remedy, %s is %q (stated: %v), want %q", name, got, isStated, want)
+		}
+	}
+
+	// Helm 4 cannot overwrite a variable that `kubectl set env` has set, but a flag wins over it.
+	on := agentTemplate(t, "--set=remedy.taint=true").Spec
+	want := []string{"agent", "--remedy=taint", "--remedy-budget=1", "--remedy-dry-run=false"}
+	if got := on.Containers[0].Args; !slices.Equal(got, want) {
+		t.Errorf("with a remedy, the arguments are %q, want %q", got, want)
+	}
+	for name := range variablesOf(on) {
+		if strings.HasPrefix(name, "GPUWITNESS_REMEDY") {
+			t.Errorf("with a remedy, the chart sets %s", name)
+		}
+	}
+}
+
+func TestApplyingThePlainManifestAgainLeavesRemediesOn(t *testing.T) {
+	if strings.Contains(textOf(t, "../../deploy/gpuwitness.yaml"), "GPUWITNESS_REMEDY") {
+		t.Error("it names a remedy variable, and so would undo `kubectl set env`")
+	}
+}
+
+func TestChartNeverClaimsThePlainManifestsRemedyRights(t *testing.T) {
+	chart, err := helmTemplate(t, "--set=remedy.taint=true,remedy.evict=true")
+	noError(t, err)
+	names := regexp.MustCompile(`(?m)^metadata:\n  name: .*\n`).FindAllString(textOf(t, "../../deploy/remedies.yaml"), -1)
+	if len(names) == 0 {
+		t.Fatal("deploy/remedies.yaml has no objects")
+	}
+	for _, name := range names {
+		if strings.Contains(chart, name) {
+			t.Errorf("both have an object with %s", name)
 		}
 	}
 }

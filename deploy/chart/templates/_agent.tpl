@@ -2,7 +2,6 @@
 {{- define "gpuwitness.settings" -}}
 {{- $v := .Values -}}
 {{- $preset := include "gpuwitness.preset" . | fromYaml -}}
-{{- $remedies := include "gpuwitness.remedies" . -}}
 {{- $readsKmsg := and $v.kmsg.enabled (or $v.privileged $v.kmsg.path) | empty | not -}}
 {{- $address := ternary "" (printf ":%d" (int $v.port)) (eq (int $v.port) 9479) -}}
 {{- /* HOST is for `gpuwitness gpus` and the like, when run in the agent's pod. */ -}}
@@ -17,9 +16,6 @@
   "POLICY" (ternary "" "/etc/gpuwitness/policy.yaml" (empty $v.policy))
   "FAIL_ON" (ternary "" $v.failOn (eq $v.failOn "fatal"))
   "REPAIR_CONDITION" $v.repairCondition
-  "REMEDY" $remedies
-  "REMEDY_DRY_RUN" (ternary "true" "" $v.remedy.dryRun)
-  "REMEDY_BUDGET" (ternary "" (int $v.remedy.budget | toString) (empty $remedies))
   "METRICS_POD_LABELS" (ternary "" "false" $v.metrics.podLabels)
   "METRICS_TOKEN_FILE" (ternary "/etc/gpuwitness-metrics/token" "" $v.metrics.podLabels)
 -}}
@@ -28,6 +24,18 @@
 GPUWITNESS_{{ $name }}: {{ $value | quote }}
 {{- end }}
 {{- end }}
+{{- end }}
+
+{{/*
+The remedy settings. Helm leaves alone a variable that the chart does not name, so all
+three are always stated, lest one from `kubectl set env` outlast an upgrade. With a
+remedy on they are flags, which win over such variables: Helm 4 fails an upgrade that
+would overwrite one. With none on they are variables, so that `set env` still works.
+*/}}
+{{- define "gpuwitness.remedySettings" -}}
+remedy: {{ include "gpuwitness.remedies" . | quote }}
+remedy-dry-run: {{ .Values.remedy.dryRun | quote }}
+remedy-budget: {{ int .Values.remedy.budget | quote }}
 {{- end }}
 
 {{/* The runtime class: the user's, or the preset's if NVIDIA's runtime must add NVML. */}}

@@ -43,7 +43,7 @@
 {{- end }}
 
 {{- /* The port, the mounts, RBAC and the policies follow these flags' values. */}}
-{{- $valueOf := dict "listen" "port" "state-dir" "hostPaths.state" "remedy" "remedy.taint and remedy.evict" "remedy-dry-run" "remedy.dryRun" "repair-condition" "repairCondition" }}
+{{- $valueOf := dict "listen" "port" "state-dir" "hostPaths.state" "remedy" "remedy.taint and remedy.evict" "remedy-dry-run" "remedy.dryRun" "remedy-budget" "remedy.budget" "repair-condition" "repairCondition" }}
 {{- range $flag, $value := $valueOf }}
   {{- range $v.extraArgs }}
     {{- if eq (splitList "=" . | first) (print "--" $flag) }}

@@ -1,6 +1,15 @@
 {{- $preset := include "gpuwitness.preset" . | fromYaml }}
 {{- $needsNVIDIARuntime := and (not .Values.privileged) .Values.nvml.enabled }}
 {{- $annotations := merge (dict) (.Values.podAnnotations | default dict) (ternary ($preset.nvidiaAnnotations | default dict) dict $needsNVIDIARuntime) }}
+{{- $args := .Values.extraArgs | default list }}
+{{- $variables := include "gpuwitness.settings" . | fromYaml }}
+{{- range $flag, $value := include "gpuwitness.remedySettings" . | fromYaml }}
+  {{- if include "gpuwitness.remedies" $ }}
+    {{- $args = append $args (printf "--%s=%s" $flag $value) }}
+  {{- else }}
+    {{- $_ := set $variables (print "GPUWITNESS_" ($flag | upper | replace "-" "_")) $value }}
+  {{- end }}
+{{- end }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -72,7 +81,7 @@ spec:
         - name: agent
           image: {{ include "gpuwitness.image" . }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
-          {{- with .Values.extraArgs }}
+          {{- with $args }}
           args: {{ prepend . "agent" | toJson }}
           {{- end }}
           # Each flag of `gpuwitness agent` is also GPUWITNESS_<FLAG>.
@@ -81,7 +90,7 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
-            {{- range $name, $value := include "gpuwitness.settings" . | fromYaml }}
+            {{- range $name, $value := $variables }}
             - name: {{ $name }}
               value: {{ $value | quote }}
             {{- end }}

@@ -1,5 +1,6 @@
 {{- if and .Values.rbac.create (include "gpuwitness.remedies" .) }}
-{{- $name := printf "%s-remedies" (include "gpuwitness.fullname" .) }}
+{{- /* Not the name in deploy/remedies.yaml: Helm refuses to take over what kubectl applied. */}}
+{{- $name := printf "%s-remedy-rights" (include "gpuwitness.fullname" .) }}
 {{- $acts := not .Values.remedy.dryRun }}
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
