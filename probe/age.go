@@ -24,7 +24,7 @@ type procFS string
 
 // containerAge returns how long the oldest process in the caller's cgroup has
 // run. An age that is too large would charge this run with an earlier run's
-// fault, so every rounding is down and every doubt is an error.
+// fault, so every rounding is down and anything uncertain is an error.
 func (fs procFS) containerAge() (time.Duration, error) {
 	self, err := fs.process("self")
 	if err != nil {

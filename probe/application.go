@@ -76,7 +76,7 @@ func followOnSameHost(next *http.Request, earlier []*http.Request) error {
 
 // checkCommand judges argv as the kubelet judges an exec probe.
 func checkCommand(ctx context.Context, check model.ProbeKind, argv []string) model.Verdict {
-	var output head
+	var output prefixWriter
 	command := exec.CommandContext(ctx, argv[0], argv[1:]...)
 	command.Stdout, command.Stderr = &output, &output
 	// When its timeout passes, the kubelet kills only the probe.
@@ -108,16 +108,16 @@ func checkCommand(ctx context.Context, check model.ProbeKind, argv []string) mod
 	return failed("the application's check %s failed: %v", argv[0], context.Cause(ctx))
 }
 
-// A head keeps the start of a command's output, and discards the rest.
-type head []byte
+// A prefixWriter keeps the start of a command's output, and discards the rest.
+type prefixWriter []byte
 
-func (h *head) Write(p []byte) (int, error) {
+func (h *prefixWriter) Write(p []byte) (int, error) {
 	*h = append(*h, p[:min(len(p), maxReason-len(*h))]...)
 	return len(p), nil
 }
 
 // suffix returns the output as the end of a one-line reason.
-func (h *head) suffix() string {
+func (h *prefixWriter) suffix() string {
 	words := strings.Fields(string(*h))
 	if len(words) == 0 {
 		return ""

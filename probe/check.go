@@ -10,8 +10,8 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
-// check is the verb check: the steps of the probe, aloud. It changes nothing
-// but the note that --devices keeps.
+// check runs the check command, which prints each step of the probe. It changes
+// nothing but the marker file of --devices.
 func (p program) check(ctx context.Context, opts options) int {
 	problems := 0
 	show := func(topic string, verdict model.Verdict) {
@@ -114,6 +114,7 @@ func describeVerdict(verdict model.Verdict) model.Verdict {
 	case model.Fail:
 		return passed("FAILS: %s", verdict.Reason)
 	default:
-		return unknown("the agent cannot tell, so the probe passes whatever happens (%s); on the node, curl localhost:9479/gpus shows its sources and the holders it knows", verdict.Reason)
+		return unknown("the agent cannot tell, so the probe passes whatever happens (%s); "+
+			"on the node, curl localhost:9479/gpus shows its sources and the holders it knows", verdict.Reason)
 	}
 }

@@ -43,7 +43,7 @@ func (p program) findAgent(opts options) (string, error) {
 	return agent, nil
 }
 
-// parseAgent takes port for an address that names none.
+// parseAgent returns an address's base URL, using port if the address has none.
 func parseAgent(text, port string) (string, bool) {
 	text, _, _ = strings.Cut(text, ",") // status.hostIPs lists one address per family
 	if address, err := netip.ParseAddr(text); err == nil {
@@ -61,7 +61,7 @@ func parseAgent(text, port string) (string, bool) {
 	return (&url.URL{Scheme: u.Scheme, Host: net.JoinHostPort(u.Hostname(), port)}).String(), err == nil
 }
 
-// ask puts query to the agent. Anything but a verdict is an error.
+// ask sends query to the agent. Anything but a verdict is an error.
 func ask(ctx context.Context, agent string, query model.Query) (model.Verdict, error) {
 	client := &http.Client{
 		Transport:     directTransport(),
@@ -69,7 +69,8 @@ func ask(ctx context.Context, agent string, query model.Query) (model.Verdict, e
 	}
 	response, err := get(ctx, client, agent+"/probe/"+string(query.Check)+"?"+encodeQuery(query))
 	if err != nil {
-		return model.Verdict{}, fmt.Errorf("no answer from the agent at %s (%w); check that its pod runs on this node and that no NetworkPolicy blocks it", agent, err)
+		return model.Verdict{}, fmt.Errorf("no answer from the agent at %s (%w); "+
+			"check that its pod runs on this node and that no NetworkPolicy blocks it", agent, err)
 	}
 	defer response.Body.Close()
 	// The status and the header decide; a reason that is cut short still helps.
@@ -84,7 +85,8 @@ func ask(ctx context.Context, agent string, query model.Query) (model.Verdict, e
 	case status == http.StatusBadRequest:
 		return model.Verdict{}, fmt.Errorf("the agent at %s refused the question (%s); if it is older than this probe, upgrade it", agent, reason)
 	default:
-		return model.Verdict{}, fmt.Errorf("%s answered %s, which is no verdict; check that this is the agent's address and port", agent, response.Status)
+		return model.Verdict{}, fmt.Errorf("%s answered %s, which is no verdict; "+
+			"check that this is the agent's address and port", agent, response.Status)
 	}
 }
 

@@ -29,7 +29,8 @@ func (p program) deviceVerdict(ctx context.Context, opts options) model.Verdict 
 func (p program) checkDevice() model.Verdict {
 	self, _ := p.identity()
 	if self.run == "" {
-		return unknown("--devices cannot tell this run of the container from the last, since /proc/self/mountinfo shows no termination log; remove the flag")
+		return unknown("--devices cannot tell this run of the container from the last, " +
+			"since /proc/self/mountinfo shows no termination log; remove the flag")
 	}
 	// A restart cures only access that this run once had. If it never had any,
 	// neither will the next, and failing would restart the container for ever.
@@ -44,9 +45,11 @@ func (p program) checkDevice() model.Verdict {
 		}
 		return passed("this container may open %s", controlDevice)
 	case !errors.Is(err, unix.EPERM):
-		return unknown("--devices cannot check %s (%v); use the flag only in a container that has a GPU and whose user may open it", controlDevice, err)
+		return unknown("--devices cannot check %s (%v); "+
+			"use the flag only in a container that has a GPU and whose user may open it", controlDevice, err)
 	case !exists(hadAccess):
-		return unknown("the device cgroup denies %s, and no probe of this run saw it allowed, so a restart may not help; check how the NVIDIA container runtime grants devices on this node", controlDevice)
+		return unknown("the device cgroup denies %s, and no probe of this run saw it allowed, so a restart may not help; "+
+			"check how the NVIDIA container runtime grants devices on this node", controlDevice)
 	default:
 		return failed("This container has lost access to its GPU: the device cgroup now denies %s, so new processes get "+
 			`"Failed to initialize NVML: Unknown Error". The usual cause is a systemd reload on the node, not the GPU. `+

@@ -14,7 +14,7 @@ import (
 
 const installedName = "gpuwitness-probe"
 
-// install is the verb install.
+// install runs the install command, which copies this program into dir.
 func (p program) install(dir string) int {
 	target := filepath.Join(dir, installedName)
 	if err := installBinary(procFS(p.procDir).path("self", "exe"), target); err != nil {

@@ -64,7 +64,7 @@ func Main(args []string, stdout, stderr io.Writer) int {
 	}.main(context.Background(), args)
 }
 
-// A program holds the outside world.
+// A program holds what the probe uses of the operating system, so that tests can replace it.
 type program struct {
 	stdout, stderr io.Writer
 

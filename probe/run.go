@@ -9,7 +9,7 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
-// probe is the verbs live and ready.
+// probe runs the live and ready commands.
 func (p program) probe(ctx context.Context, check model.ProbeKind, opts options) int {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
@@ -61,7 +61,7 @@ func (p program) agentVerdict(ctx context.Context, check model.ProbeKind, opts o
 	if err != nil {
 		return unknown("%v", err)
 	}
-	age, _ := p.age(subject, opts) // the agent can do without; the verb check says why
+	age, _ := p.age(subject, opts) // the age is optional; the check command shows the error
 	verdict, err := subject.ask(ctx, agent, model.Query{Check: check, Who: subject.who, Age: age, FailOn: opts.failOn})
 	if err != nil {
 		return unknown("%v", err)

@@ -33,7 +33,7 @@ func (p program) identity() (identity, error) {
 	return findIdentity(string(mountinfo)), err
 }
 
-// subject lays the flags over what the container knows of itself.
+// subject returns the container that the flags name, or by default the probe's own.
 func (p program) subject(flags model.ContainerRef) (subject, error) {
 	self, readErr := p.identity()
 	uid := cmp.Or(self.podUID, p.getenv(podUIDVariable))
@@ -53,7 +53,8 @@ func (p program) subject(flags model.ContainerRef) (subject, error) {
 		return subject{}, fmt.Errorf("cannot tell which pod this is (%w); pass --namespace, --pod and --container", cause)
 	case who.Container == "" && inPod:
 		// Asking about the whole pod would let a sibling's fault kill this container.
-		return subject{}, errors.New("cannot tell which container this is (/proc/self/mountinfo shows no termination log that is clearly its own); pass --container")
+		return subject{}, errors.New("cannot tell which container this is (/proc/self/mountinfo shows no termination log that is clearly its own); " +
+			"pass --container")
 	case ownPod && who.Container == self.container:
 		return subject{who: who, own: true, terminationLog: self.terminationLog, ownUID: ownUID}, nil
 	default:
@@ -80,13 +81,14 @@ func (p program) age(s subject, opts options) (model.Optional[time.Duration], er
 	}
 	age, err := procFS(p.procDir).containerAge()
 	if err != nil {
-		return model.Optional[time.Duration]{}, fmt.Errorf("cannot tell when this container started (%w), so the agent must go by the pod's status; set failureThreshold to 2 or more", err)
+		return model.Optional[time.Duration]{}, fmt.Errorf("cannot tell when this container started (%w), "+
+			"so the agent must go by the pod's status; set failureThreshold to 2 or more", err)
 	}
 	return model.Some(age), nil
 }
 
 // leaveReason puts reason where `kubectl describe` shows it after the restart,
-// unless the application has left words of its own.
+// unless the application has written its own message.
 func (s subject) leaveReason(reason string) error {
 	if !s.own {
 		return nil

@@ -41,7 +41,8 @@ func newDrillCommand() *cobra.Command {
 		if target := answer.Container; target.Pod == "" {
 			display.Line(cmd.OutOrStdout(), "Drill raised on no pod. `kubectl describe node` should show the Event GPUDrill.")
 		} else {
-			display.Line(cmd.OutOrStdout(), "Drill raised: the current run of", display.ContainerName(target), "fails its probe for up to", lasts.String()+".")
+			display.Line(cmd.OutOrStdout(), "Drill raised: the current run of", display.ContainerName(target),
+				"fails its probe for up to", lasts.String()+".")
 			display.Line(cmd.OutOrStdout(), "`kubectl describe pod -n", target.Namespace, target.Pod+"` should show GPUDrill, Unhealthy and one restart.",
 				"If it shows no restart, run `gpuwitness-probe check` in the container.")
 		}
