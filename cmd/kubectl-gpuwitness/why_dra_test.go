@@ -1,6 +1,9 @@
 package main
 
 import (
+	"os"
+	"path/filepath"
+	"strings"
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
@@ -23,6 +26,35 @@ func TestWhyReadsDeviceClassesWhereTheyCanStandBehindAGPU(t *testing.T) {
 		answer := answerOf[why.Answer](t, fakecluster.Start(t, node, pod, class), "why", "-n", "ml", "train")
 		if len(answer.Findings) != findings || len(answer.Unread) > 0 {
 			t.Errorf("%s: want the cordon, and the missing plugin only before 1.34; got %+v", kubelet, answer)
+		}
+	}
+}
+
+func TestWhyReadsDeviceClassesFromFiles(t *testing.T) {
+	const (
+		class   = "{apiVersion: resource.k8s.io/v1, kind: DeviceClass, metadata: {name: gpu}, spec: {extendedResourceName: nvidia.com/gpu}}"
+		objects = `
+{apiVersion: v1, kind: Node, metadata: {name: n0, labels: {nvidia.com/gpu.present: "true"}}, spec: {unschedulable: true}}
+---
+apiVersion: v1
+kind: Pod
+metadata: {name: train}
+spec: {containers: [{name: main, resources: {limits: {nvidia.com/gpu: 1}}}]}
+status:
+  phase: Pending
+  conditions: [{type: PodScheduled, status: "False", message: "0/1 nodes are available: 1 node(s) were unschedulable."}]
+---
+`
+	)
+	for text, blamesPlugin := range map[string]bool{objects: true, objects + class: false} {
+		file := filepath.Join(t.TempDir(), "saved.yaml")
+		if err := os.WriteFile(file, []byte(text), 0o600); err != nil {
+			t.Fatal(err)
+		}
+		var output strings.Builder
+		execute(t.Context(), []string{"why", "-f", file, "-o", "json"}, &output, &output)
+		if got := output.String(); !strings.Contains(got, "node-cordoned") || strings.Contains(got, "device-plugin-not-registered") != blamesPlugin {
+			t.Errorf("want the cordon, and the missing plugin only without the DeviceClass; got %s", got)
 		}
 	}
 }
