@@ -21,6 +21,9 @@ var errCutShort = errors.New("it ends in the middle of an object, so it was cut 
 // cli-runtime's Builder, which takes keys in one letter case only, and keeps only
 // the last of two YAML objects that have no "---" between them.
 func decode(text []byte) (values []json.RawMessage, err error) {
+	if !bytes.Contains(text, []byte("\n")) { // the reader would miss every "---" between lines that end in CR
+		text = bytes.ReplaceAll(text, []byte("\r"), []byte("\n"))
+	}
 	documents := utilyaml.NewYAMLReader(bufio.NewReader(bytes.NewReader(text)))
 	nodesLeft := len(text) + mostAliasedNodes
 	for linesBefore := 0; ; {

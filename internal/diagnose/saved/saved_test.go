@@ -57,6 +57,7 @@ func TestObjectsReadAlikeHoweverTheyWereSaved(t *testing.T) {
 		"aliases":         "shared: &pod " + pod + "\nkind: List\nitems: [*pod, " + event + "]",
 		"indented YAML":   "  " + strings.ReplaceAll(asYAML(t, list), "\n", "\n  "),
 		"CRLF and a mark": "\ufeff" + strings.ReplaceAll(asYAML(t, list), "\n", "\r\n"),
+		"CR":              strings.ReplaceAll(asYAML(t, pod)+"---\n"+asYAML(t, event), "\n", "\r"),
 		"UTF-16 JSON":     utf16(list),
 		"UTF-16 YAML":     utf16(asYAML(t, list)),
 	} {
