@@ -6,6 +6,8 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+
+	"github.com/gpuwitness/gpuwitness/test/fakecluster"
 )
 
 const soundCluster = "../../internal/diagnose/audit/testdata/sound.yaml"
@@ -45,4 +47,14 @@ func TestAMistakeInAnAuditsFlagsNeverPasses(t *testing.T) {
 	wantOneError(t, `namespace "mll"`, "audit", "-f", soundCluster, "-n", "mll")
 	wantOneError(t, `"no-probes" is not a check`, "audit", "-f", soundCluster, "--skip", "no-probes")
 	wantOneError(t, `"fatal" is not a severity`, "audit", "-f", soundCluster, "--threshold", "fatal")
+}
+
+func TestAnAuditSaysWhatItMayNotRead(t *testing.T) {
+	c := fakecluster.Start(t)
+	c.Forbids = func(r fakecluster.Request) bool { return r.Resource == "daemonsets" }
+	var output bytes.Buffer
+	status := execute(t.Context(), append([]string{"audit"}, c.Flags()...), &output, &output)
+	if got := output.String(); status != 3 || !strings.Contains(got, "could not read daemonsets: forbidden") || strings.Count(got, "INCOMPLETE") != 1 {
+		t.Errorf("want status 3 and only the DaemonSets missing, got %d:\n%s", status, got)
+	}
 }

@@ -93,13 +93,11 @@ func (index *clusterIndex) whyMissing(need input) string {
 		}
 		return ""
 	}
-	if need == allPods {
-		need = pods
+	kinds := map[input]cluster.Query{
+		nodes: cluster.Nodes, pods: cluster.Pods, allPods: cluster.Pods, daemonSets: cluster.DaemonSets, budgets: cluster.Budgets,
 	}
-	for _, note := range index.Unread {
-		if strings.HasPrefix(note, string(need)) {
-			return "could not read " + note
-		}
+	if note := index.WhyUnread(kinds[need]); note != "" {
+		return "could not read " + note
 	}
 	return ""
 }

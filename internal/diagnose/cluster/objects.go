@@ -34,4 +34,12 @@ type Objects struct {
 	HasAllPods bool
 	// Unread names what could not be read, and why: "nodes: forbidden".
 	Unread []string
+	// whyUnread has the first such note about each resource.
+	whyUnread map[string]string
 }
+
+// WhyUnread says why Read got none or only some of a kind. It is empty if nothing is missing.
+func (o *Objects) WhyUnread(kind Query) string { return o.whyUnread[kind.resource.Resource] }
+
+// CouldNotRead reports whether Read got none or only some of a kind.
+func (o *Objects) CouldNotRead(kind Query) bool { return o.WhyUnread(kind) != "" }

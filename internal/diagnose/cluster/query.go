@@ -119,13 +119,3 @@ func (q Query) coversAllPods() bool {
 	isNarrowed := q.namespace+q.name+q.labels != "" || q.fields != "" && q.fields != unfinished
 	return q.resource == Pods.resource && !isNarrowed
 }
-
-// CouldNotRead reports whether Unread names the query's kind.
-func (o *Objects) CouldNotRead(kind Query) bool {
-	for _, note := range o.Unread {
-		if rest, ok := strings.CutPrefix(note, kind.resource.Resource); ok && strings.IndexAny(rest, ": ") == 0 {
-			return true
-		}
-	}
-	return false
-}

@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -51,7 +52,7 @@ func (r *batchRead) run(ctx context.Context, q Query) (func(*Objects), error) {
 		if add, err = q.fetch(ctx, r, q.In(r.Namespace)); err == nil {
 			return func(o *Objects) {
 				add(o)
-				o.noteUnread(what + " outside namespace " + r.Namespace + ": forbidden")
+				o.noteUnread(q, what+" outside namespace "+r.Namespace+": forbidden")
 			}, nil
 		}
 	}
@@ -65,17 +66,21 @@ func (r *batchRead) run(ctx context.Context, q Query) (func(*Objects), error) {
 			o.HasAllPods = o.HasAllPods || q.coversAllPods()
 		}, nil
 	case apierrors.IsForbidden(err):
-		return func(o *Objects) { o.noteUnread(what + ": forbidden") }, nil
+		return func(o *Objects) { o.noteUnread(q, what+": forbidden") }, nil
 	case apierrors.IsNotFound(err) && q.name != "":
 		return func(*Objects) {}, nil
 	case apierrors.IsNotFound(err) && q.resource.Group != "":
-		return func(o *Objects) { o.noteUnread(what + ": this cluster has no " + q.resource.GroupVersion().String()) }, nil
+		return func(o *Objects) { o.noteUnread(q, what+": this cluster has no "+q.resource.GroupVersion().String()) }, nil
 	default:
 		return nil, r.explain("read "+what+" from "+r.config.Host, err)
 	}
 }
 
-func (o *Objects) noteUnread(note string) {
+func (o *Objects) noteUnread(q Query, note string) {
+	if o.whyUnread == nil {
+		o.whyUnread = map[string]string{}
+	}
+	o.whyUnread[q.resource.Resource] = cmp.Or(o.WhyUnread(q), note)
 	if !slices.Contains(o.Unread, note) {
 		o.Unread = append(o.Unread, note)
 	}

@@ -20,6 +20,8 @@ type Status struct {
 	// Waiting are oldest first.
 	Waiting []WaitingPod `json:"waiting"`
 	Gaps
+
+	nodesUnread bool
 }
 
 // Gaps says what an answer lacks, and why.

@@ -7,7 +7,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 	"github.com/gpuwitness/gpuwitness/internal/plain"
@@ -56,7 +55,7 @@ func (v View) headline(s *Status) {
 		troubled += min(len(node.Problems), 1)
 	}
 	switch nodes := show.Count(len(s.Nodes), "GPU node"); {
-	case (&cluster.Objects{Unread: s.Unread}).CouldNotRead(cluster.Nodes):
+	case s.nodesUnread:
 		v.Linef(show.Warning, "The fleet's state is unknown: you may not read nodes.")
 	case len(s.Nodes) == 0:
 		v.Linef(show.Warning, "No GPU nodes found: none has a GPU resource, a GPU label or an agent.")

@@ -40,7 +40,8 @@ func Survey(ctx context.Context, client *cluster.Client, selection Selection, no
 		return nil, err
 	}
 	status := &Status{Problems: []Problem{}, Nodes: []Node{}, Waiting: waitingAmong(objects.Pods, selection.Namespace), Gaps: newGaps(objects.Unread)}
-	if !objects.CouldNotRead(cluster.Pods) && !objects.CouldNotRead(cluster.Nodes) {
+	status.nodesUnread = objects.CouldNotRead(cluster.Nodes)
+	if !objects.CouldNotRead(cluster.Pods) && !status.nodesUnread {
 		status.GPUs.InUse, status.GPUs.Free = new(int64), new(int64)
 	}
 	status.ask(ctx, client, status.worthAsking(sites, len(selection.Nodes) > 0))
