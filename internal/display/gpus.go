@@ -33,9 +33,40 @@ func GPUs(out io.Writer, answer api.GPUs) error {
 	for _, device := range answer.Unresolved {
 		Line(out, ContainerName(device.Container), "holds", device.Resource, strconv.Quote(device.Device)+", which matches no known GPU.")
 	}
+	problems := otherProblems(answer)
+	for _, problem := range problems {
+		Line(out, "Problem on", subjectLabel(problem.Subject, answer.GPUs), "("+problem.Code+"):", problem.Message)
+	}
 	printPlugin(out, answer.DevicePlugin)
-	printSources(out, answer)
+	printSources(out, answer, problems)
 	return nil
+}
+
+// otherProblems returns the problems that have no line under a GPU, the device plugin or the journal.
+func otherProblems(answer api.GPUs) []api.Problem {
+	return slices.DeleteFunc(slices.Clone(answer.Problems), func(problem api.Problem) bool {
+		isOfPlugin := problem.Layer == string(model.LayerDevicePlugin)
+		if gpu, ok := findGPU(problem.Subject, answer.GPUs); ok {
+			return slices.Contains(gpu.Reasons, problem.Message) || isOfPlugin && gpu.Mismatch != ""
+		}
+		return problem.Message == answer.Journal.Detail || isOfPlugin && answer.DevicePlugin.State == string(model.PluginDown)
+	})
+}
+
+func findGPU(subject api.Subject, gpus []api.GPU) (api.GPU, bool) {
+	for _, gpu := range gpus {
+		if subject.Kind == string(model.SubjectGPU) && subject.ID == cmp.Or(gpu.UUID, gpu.PCI) {
+			return gpu, true
+		}
+	}
+	return api.GPU{}, false
+}
+
+func subjectLabel(subject api.Subject, gpus []api.GPU) string {
+	if gpu, ok := findGPU(subject, gpus); ok {
+		return gpuLabel(gpu)
+	}
+	return subject.ID
 }
 
 var mismatches = map[string]string{
@@ -79,12 +110,14 @@ func printGPUTable(out io.Writer, gpus []api.GPU) error {
 	return t.Flush()
 }
 
-func printSources(out io.Writer, answer api.GPUs) {
+// printSources leaves out a detail that one of the printed problems quotes.
+func printSources(out io.Writer, answer api.GPUs, printed []api.Problem) {
 	var states, details []string
 	add := func(name model.SourceName, source api.Source) {
 		states = append(states, string(name)+" "+source.State)
-		isTurnedOff := source.State == string(model.SourceOff) && !source.Released
-		if source.Detail != "" && !isTurnedOff {
+		isUnused := source.State == string(model.SourceOff) && !source.Released
+		isQuoted := slices.ContainsFunc(printed, func(problem api.Problem) bool { return strings.Contains(problem.Message, source.Detail) })
+		if source.Detail != "" && !isUnused && !isQuoted {
 			details = append(details, string(name)+": "+source.Detail)
 		}
 	}
