@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"errors"
-	"fmt"
 	"io"
 	"slices"
 	"strings"
@@ -17,13 +16,6 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/why"
 )
-
-// A question is what why was asked.
-type question struct {
-	typeName, name string
-	files          []string
-	log            string
-}
 
 func newWhyCommand(kubectl *genericclioptions.ConfigFlags) *cobra.Command {
 	cmd := &cobra.Command{
@@ -41,26 +33,28 @@ also which pod failed first. It only reads, and exits 0 whenever it gave an answ
 	files := cmd.Flags().StringArrayP("filename", "f", nil, "Read saved objects from a `file`, a directory or - in place of a cluster; repeatable")
 	logFile := cmd.Flags().String("logs", "", "Read the container's log from a `file` or -")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		q, err := parseQuestion(args, *files)
+		q, err := why.ParseQuestion(args, *files)
 		if err != nil {
 			return err
 		}
-		if *logFile == "-" && slices.Contains(q.files, "-") {
+		if *logFile == "-" && slices.Contains(*files, "-") {
 			return errors.New("only one of -f and --logs can read standard input")
 		}
 		if *logFile != "" {
-			if q.log, err = saved.ReadLog(*logFile, cmd.InOrStdin()); err != nil {
+			if q.Log, err = saved.ReadLog(*logFile, cmd.InOrStdin()); err != nil {
 				return err
 			}
-			if q.log == "" {
+			if q.Log == "" {
 				cmd.PrintErrf("Warning: the log in %s is empty. After a restart, `kubectl logs --previous` has the run that ended.\n", saved.Name(*logFile))
 			}
 		}
-		ask := q.askCluster
-		if len(q.files) > 0 {
-			ask = q.askFiles
+		var answer why.Answer
+		var client *cluster.Client
+		if len(*files) > 0 { // of a kubeconfig's flags, only -n applies
+			answer, err = q.AskFiles(*kubectl.Namespace, cmd.InOrStdin())
+		} else if client, err = cluster.Connect(kubectl, cmd.ErrOrStderr()); err == nil {
+			answer, err = q.AskCluster(cmd.Context(), client)
 		}
-		answer, err := ask(cmd, kubectl)
 		if err != nil {
 			return err
 		}
@@ -72,97 +66,6 @@ also which pod failed first. It only reads, and exits 0 whenever it gave an answ
 		return out.Err()
 	}
 	return cmd
-}
-
-// parseQuestion takes POD, TYPE/NAME or TYPE NAME, as kubectl does.
-func parseQuestion(args, files []string) (question, error) {
-	q := question{typeName: "pod", files: files}
-	if len(args) == 0 {
-		if len(files) == 0 {
-			return q, errors.New("name a pod, or a workload such as job/train, or give saved objects with -f")
-		}
-		return q, nil
-	}
-	parts := strings.Split(strings.ToLower(strings.TrimSpace(strings.Join(args, "/"))), "/")
-	if len(parts) > 2 || slices.Contains(parts, "") {
-		return q, fmt.Errorf("%q is not one POD or TYPE/NAME, such as job/train; a namespace goes after -n", strings.Join(args, " "))
-	}
-	if q.name = parts[len(parts)-1]; len(parts) == 2 {
-		q.typeName = parts[0]
-	}
-	return q, nil
-}
-
-func (q question) askCluster(cmd *cobra.Command, kubectl *genericclioptions.ConfigFlags) (why.Answer, error) {
-	client, err := cluster.Connect(kubectl, cmd.ErrOrStderr())
-	if err != nil {
-		return why.Answer{}, err
-	}
-	target, facts, err := why.Gather(cmd.Context(), client, q.typeName, q.name, q.log)
-	if err != nil {
-		return why.Answer{}, err
-	}
-	answer, err := why.Explain(target, facts)
-	if errors.Is(err, why.ErrNotFound) {
-		err = fmt.Errorf("there is no %s %q in namespace %s, and no trace of one: check the name and -n", strings.ToLower(target.Kind), q.name, target.Namespace)
-		if slices.Contains(facts.Unread, "pods in namespace "+target.Namespace+": forbidden") {
-			err = fmt.Errorf("you may not read pods in namespace %s: check -n, or ask for the role `view` there", target.Namespace)
-		} else if len(facts.Unread) > 0 {
-			err = fmt.Errorf("%w (could not read %s)", err, strings.Join(answer.Unread, "; "))
-		}
-	}
-	for i, found := range answer.Findings {
-		answer.Findings[i].Fix = client.WithClusterFlags(found.Fix)
-	}
-	return answer, err
-}
-
-// askFiles heeds -n, and nothing else of a kubeconfig.
-func (q question) askFiles(cmd *cobra.Command, kubectl *genericclioptions.ConfigFlags) (why.Answer, error) {
-	contents, err := saved.Read(q.files, cmd.InOrStdin())
-	if err != nil {
-		return why.Answer{}, err
-	}
-	facts := &why.Facts{Objects: contents.Objects, Others: contents.Others, DeviceClasses: contents.DeviceClasses, GivenLog: q.log}
-	target := why.Target{Namespace: *kubectl.Namespace}
-	if q.name != "" {
-		target, err = why.Find(q.typeName, *kubectl.Namespace, q.name, facts)
-	}
-	var answer why.Answer
-	if err == nil {
-		answer, err = why.Explain(target, facts)
-	}
-	if errors.Is(err, why.ErrNotFound) {
-		err = q.notInFiles(*kubectl.Namespace, contents)
-	}
-	return answer, err
-}
-
-func (q question) notInFiles(namespace string, contents saved.Contents) error {
-	var files, pods []string
-	for _, file := range q.files {
-		files = append(files, saved.Name(file))
-	}
-	for _, pod := range contents.Pods {
-		pods = append(pods, pod.Namespace+"/"+pod.Name)
-	}
-	wanted := q.typeName
-	if q.name != "" {
-		wanted += fmt.Sprintf(" %q", q.name)
-	}
-	if namespace != "" && len(pods) > 0 {
-		wanted += " of namespace " + namespace
-	}
-	missing := fmt.Sprintf("there is no %s in %s", wanted, strings.Join(files, " or "))
-	for _, event := range contents.Events {
-		if owner := event.InvolvedObject; event.Reason == "FailedCreate" && len(pods) == 0 {
-			return fmt.Errorf("%s, but its Events say that a pod could not be created: ask about %s/%s", missing, strings.ToLower(owner.Kind), owner.Name)
-		}
-	}
-	if len(pods) == 0 {
-		return fmt.Errorf("%s: save it with `kubectl get pod,events,nodes -o yaml`", missing)
-	}
-	return fmt.Errorf("%s; the pods there are %s", missing, show.Some(pods, 5))
 }
 
 // completeSubject offers pods and types, and after a type the names of its objects.

@@ -27,12 +27,75 @@ type Filter struct {
 
 var indexOrUUID = regexp.MustCompile(`(?i)^(0|[1-9]\d{0,2}|GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12})$`)
 
-// CheckGPU refuses what no GPU goes by, since "no incidents" would mislead.
-func CheckGPU(name string) error {
-	if _, isPCI := model.ParsePCI(name); isPCI || name == "" || indexOrUUID.MatchString(name) {
-		return nil
+// HistoryOptions are the flags of `history`, as they were typed.
+type HistoryOptions struct {
+	Since, GPU    string
+	Nodes         []string
+	AllNamespaces bool
+}
+
+// Filter checks the options, and returns what they select.
+func (o HistoryOptions) Filter(now time.Time) (filter Filter, err error) {
+	var ok bool
+	if filter.Since, ok = api.ParseSince(strings.TrimSpace(o.Since), now); !ok {
+		return filter, fmt.Errorf("--since %q is neither a duration such as 90m or 3d, nor a time such as 2026-01-02T15:04:05Z", o.Since)
 	}
-	return fmt.Errorf("--gpu %q is not an index, a whole UUID (GPU-…) or a PCI address (0000:3b:00)", name)
+	if filter.Since.After(now) {
+		return filter, fmt.Errorf("--since %s is in the future", o.Since)
+	}
+	if filter.Nodes, err = nodeNames(o.Nodes); err != nil {
+		return filter, fmt.Errorf("--node: %w", err)
+	}
+	filter.GPU = strings.TrimSpace(o.GPU)
+	// "No incidents" would mislead for a name that no GPU can have.
+	if _, isPCI := model.ParsePCI(filter.GPU); !isPCI && filter.GPU != "" && !indexOrUUID.MatchString(filter.GPU) {
+		return filter, fmt.Errorf("--gpu %q is not an index, a whole UUID (GPU-…) or a PCI address (0000:3b:00)", filter.GPU)
+	}
+	return filter, nil
+}
+
+// Narrow adds the namespace and the subject. Incidents belong to nodes, and many
+// hit no pod, so the context's namespace applies only to a workload.
+func (o HistoryOptions) Narrow(ctx context.Context, client *cluster.Client, filter *Filter, subject string) (err error) {
+	var kind, name string
+	if subject != "" {
+		if kind, name, err = historySubject(ctx, client, subject); err != nil {
+			return err
+		}
+	}
+	isWorkload := kind != "" && kind != "Node" && kind != "Namespace"
+	if (client.NamespaceIsExplicit || isWorkload) && !o.AllNamespaces {
+		filter.Namespace = client.Namespace
+	}
+	switch {
+	case isWorkload:
+		filter.Workload, err = findWorkload(ctx, client, filter.Namespace, kind, name)
+	case kind == "Node":
+		filter.Nodes = append(filter.Nodes, name)
+	case kind == "Namespace":
+		filter.Namespace = name
+	}
+	return err
+}
+
+// historySubject takes a bare name for a node's if there is one, and else for a pod's.
+func historySubject(ctx context.Context, client *cluster.Client, subject string) (kind, name string, err error) {
+	typeName, name, hasType := strings.Cut(strings.ToLower(strings.TrimSpace(subject)), "/")
+	if typeName == "" || hasType && (name == "" || strings.Contains(name, "/")) {
+		return "", "", fmt.Errorf("%q is not a node, a pod or TYPE/NAME, such as job/train", subject)
+	}
+	if hasType {
+		mapping, err := client.Kind(typeName)
+		if err != nil {
+			return "", "", err
+		}
+		return mapping.GroupVersionKind.Kind, name, nil
+	}
+	var found cluster.Objects
+	if err := client.Read(ctx, &found, cluster.Nodes.Named(typeName)); err != nil || len(found.Nodes) == 0 {
+		return "Pod", typeName, err
+	}
+	return "Node", typeName, nil
 }
 
 func (f Filter) queries() []cluster.Query {
@@ -62,7 +125,7 @@ func (f Filter) matches(incident *cluster.Incident) bool {
 	})
 }
 
-// checkNodes tells a misspelt node from one with no incidents.
+// checkNodes fails for a misspelt node, which would look like one with no incidents.
 func (f Filter) checkNodes(ctx context.Context, client *cluster.Client, agents map[string]cluster.Agent) error {
 	for _, name := range f.Nodes {
 		if agents[name].Pod != nil {
@@ -105,9 +168,9 @@ type Workload struct {
 // A part's owner is spelled as agents do: "Job/train".
 type part struct{ namespace, owner string }
 
-// FindWorkload looks up what a workload owns, since an agent knows a pod only by
+// findWorkload looks up what a workload owns, since an agent knows a pod only by
 // its Deployment, or else by its controller.
-func FindWorkload(ctx context.Context, client *cluster.Client, namespace, kind, name string) (*Workload, error) {
+func findWorkload(ctx context.Context, client *cluster.Client, namespace, kind, name string) (*Workload, error) {
 	w := &Workload{Kind: kind, Name: name, parts: map[part]bool{}}
 	if slices.Contains([]string{"Pod", "Job", "Deployment", "ReplicaSet", "DaemonSet"}, kind) {
 		return w, nil
@@ -117,18 +180,18 @@ func FindWorkload(ctx context.Context, client *cluster.Client, namespace, kind, 
 		return nil, err
 	}
 	for i := range owned.Jobs {
-		w.adopt("Job", &owned.Jobs[i])
+		w.addIfOwned("Job", &owned.Jobs[i])
 	}
 	for i := range owned.StatefulSets {
-		w.adopt("StatefulSet", &owned.StatefulSets[i])
+		w.addIfOwned("StatefulSet", &owned.StatefulSets[i])
 	}
 	for i := range owned.Deployments {
-		w.adopt("Deployment", &owned.Deployments[i])
+		w.addIfOwned("Deployment", &owned.Deployments[i])
 	}
 	return w, nil
 }
 
-func (w *Workload) adopt(kind string, object metav1.Object) {
+func (w *Workload) addIfOwned(kind string, object metav1.Object) {
 	if owner := metav1.GetControllerOfNoCopy(object); owner != nil && owner.Kind == w.Kind && owner.Name == w.Name {
 		w.parts[part{object.GetNamespace(), kind + "/" + object.GetName()}] = true
 	}

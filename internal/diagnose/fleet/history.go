@@ -40,8 +40,8 @@ type Incident struct {
 	From string `json:"from"`
 }
 
-// Recall gathers incidents from the agents, and from Events where those know more.
-func Recall(ctx context.Context, client *cluster.Client, filter Filter) (*History, error) {
+// ReadHistory gathers incidents from the agents, and from Events where those know more.
+func ReadHistory(ctx context.Context, client *cluster.Client, filter Filter) (*History, error) {
 	var objects cluster.Objects
 	if err := client.Read(ctx, &objects, filter.queries()...); err != nil {
 		return nil, err
@@ -104,7 +104,8 @@ func (h *History) ask(ctx context.Context, client *cluster.Client, byNode map[st
 		h.Notes = append(h.Notes, "So an incident there is listed only while it has an Event."+shortLived)
 	}
 	if len(truncated) > 0 {
-		h.Notes = append(h.Notes, "The agents on "+show.Some(truncated, mostNames)+" have more incidents than one answer holds, and left out the oldest: narrow it with --gpu or --since.")
+		h.Notes = append(h.Notes, "The agents on "+show.Some(truncated,
+			mostNames)+" have more incidents than one answer holds, and left out the oldest: narrow it with --gpu or --since.")
 	}
 	return incidents
 }
@@ -117,13 +118,13 @@ func join(fromAgents, fromEvents []cluster.Incident) []Incident {
 	for i, incident := range fromAgents {
 		incidents, byNode[incident.Node] = append(incidents, Incident{incident, "agent"}), append(byNode[incident.Node], i)
 	}
-	for _, told := range fromEvents {
-		places := byNode[told.Node]
-		i := slices.IndexFunc(places, func(place int) bool { return isSame(&incidents[place].Incident.Incident, &told.Incident) })
+	for _, reported := range fromEvents {
+		places := byNode[reported.Node]
+		i := slices.IndexFunc(places, func(place int) bool { return isSame(&incidents[place].Incident.Incident, &reported.Incident) })
 		if i < 0 {
-			incidents = append(incidents, Incident{told, "events"})
-		} else if known := &incidents[places[i]]; len(told.Containers) > 0 && slices.ContainsFunc(known.Containers, isNameless) {
-			known.Containers = told.Containers
+			incidents = append(incidents, Incident{reported, "events"})
+		} else if known := &incidents[places[i]]; len(reported.Containers) > 0 && slices.ContainsFunc(known.Containers, isNameless) {
+			known.Containers = reported.Containers
 		}
 	}
 	slices.SortStableFunc(incidents, func(a, b Incident) int { return b.FirstSeen.Compare(a.FirstSeen) })
@@ -132,14 +133,14 @@ func join(fromAgents, fromEvents []cluster.Incident) []Incident {
 
 // isSame also knows an incident in an Event without the annotation, which has no ID
 // of the agent's, and its time only in whole seconds.
-func isSame(known, told *api.Incident) bool {
-	return known.ID == told.ID || told.Action == "" && known.GPU == told.GPU && slices.Contains(known.Codes, told.Codes[0]) &&
-		!told.FirstSeen.Before(known.FirstSeen.Truncate(time.Second)) && !told.FirstSeen.After(known.LastSeen)
+func isSame(known, reported *api.Incident) bool {
+	return known.ID == reported.ID || reported.Action == "" && known.GPU == reported.GPU && slices.Contains(known.Codes, reported.Codes[0]) &&
+		!reported.FirstSeen.Before(known.FirstSeen.Truncate(time.Second)) && !reported.FirstSeen.After(known.LastSeen)
 }
 
 func isNameless(c api.Involved) bool { return c.Container == api.Container{} }
 
-// noteAbsence tells a misspelt workload from one with no incidents. It is no error:
+// noteAbsence warns of a workload that does not exist. It is no error:
 // one that is gone still has a history.
 func (h *History) noteAbsence(ctx context.Context, client *cluster.Client, filter Filter) {
 	if w := filter.Workload; w != nil && filter.Namespace != "" {

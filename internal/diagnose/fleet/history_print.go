@@ -50,7 +50,8 @@ func (v View) worst(records []Record) {
 	}
 	var rows [][]show.Span
 	for _, r := range shown {
-		row := show.Cells(r.Node, indexOf(r.name), strconv.Itoa(r.Failures), strconv.Itoa(r.Hardware), strconv.Itoa(r.Application), show.Age(r.LastSeen, v.Now), r.Action, r.Cause)
+		row := show.Cells(r.Node, indexOf(r.name), strconv.Itoa(r.Failures), strconv.Itoa(r.Hardware), strconv.Itoa(r.Application),
+			show.Age(r.LastSeen, v.Now), r.Action, r.Cause)
 		if v.Wide {
 			row = append(row, show.Plain.Text(r.name.UUID))
 		}

@@ -19,7 +19,7 @@ type check struct {
 	cause, title string
 	style        show.Style
 	// find returns nil if the node does not have it.
-	find func(*site) *Problem
+	find func(*nodeStatus) *Problem
 	// hiddenBy names the causes of which it would be a mere symptom.
 	hiddenBy []string
 }
@@ -45,7 +45,7 @@ func rankOf(cause string) int {
 	return len(checks)
 }
 
-func (s *site) problems() (problems []Problem) {
+func (s *nodeStatus) problems() (problems []Problem) {
 	for _, check := range checks {
 		if slices.ContainsFunc(problems, func(p Problem) bool { return slices.Contains(check.hiddenBy, p.Cause) }) {
 			continue
@@ -60,7 +60,7 @@ func (s *site) problems() (problems []Problem) {
 
 // otherProblems returns those of the agent's that no check covers, with their codes as causes.
 // So a check that is added to the agent needs nothing here.
-func (s *site) otherProblems() (problems []Problem) {
+func (s *nodeStatus) otherProblems() (problems []Problem) {
 	if s.details == nil {
 		return nil
 	}
@@ -75,7 +75,7 @@ func (s *site) otherProblems() (problems []Problem) {
 	return problems
 }
 
-func gpuFailed(s *site) *Problem {
+func gpuFailed(s *nodeStatus) *Problem {
 	if s.failed() == 0 {
 		return nil
 	}
@@ -87,7 +87,7 @@ func gpuFailed(s *site) *Problem {
 	if state := s.agentState(); state == agentMissing || state == agentDown {
 		problem.Summary += " No agent runs there now, so this may be out of date."
 	}
-	if !s.isClosed() {
+	if !s.refusesNewPods() {
 		problem.Fix = []string{show.Shell("kubectl", "cordon", s.Name)}
 	}
 	problem.Fix = append(problem.Fix, show.Shell("kubectl", "gpuwitness", "history", "node/"+s.Name))
@@ -125,7 +125,7 @@ func describeGPUs(gpus []api.GPU) string {
 	return strings.TrimSpace(strings.Join(append(sentences, worst.Advice), " "))
 }
 
-func nodeNotReady(s *site) *Problem {
+func nodeNotReady(s *nodeStatus) *Problem {
 	if s.isReady() {
 		return nil
 	}
@@ -136,19 +136,19 @@ func nodeNotReady(s *site) *Problem {
 	}
 }
 
-func pluginDown(s *site) *Problem {
+func pluginDown(s *nodeStatus) *Problem {
 	if s.pluginState() != model.PluginDown {
 		return nil
 	}
 	condition := s.condition(api.NodePluginProblem)
-	problem := &Problem{Since: condition.LastTransitionTime.Time, Summary: condition.Message, Fix: s.lookAtPlugin()}
+	problem := &Problem{Since: condition.LastTransitionTime.Time, Summary: condition.Message, Fix: s.pluginFix()}
 	if s.details != nil && s.details.DevicePlugin.State == string(model.PluginDown) {
 		problem.Since, problem.Summary = s.details.DevicePlugin.Since, s.details.DevicePlugin.Detail
 	}
 	return problem
 }
 
-func gpusNotOffered(s *site) *Problem {
+func gpusNotOffered(s *nodeStatus) *Problem {
 	known, offered := s.Capacity.GPUs(), s.Allocatable.GPUs()
 	var summary string
 	switch {
@@ -161,10 +161,10 @@ func gpusNotOffered(s *site) *Problem {
 	default:
 		summary = "The node offers no GPU: its device plugin is not running, has not registered, or calls every device unhealthy."
 	}
-	return &Problem{Summary: summary, Fix: s.lookAtPlugin()}
+	return &Problem{Summary: summary, Fix: s.pluginFix()}
 }
 
-func (s *site) lookAtPlugin() []string {
+func (s *nodeStatus) pluginFix() []string {
 	if pod := s.pluginPod(); pod != nil {
 		return []string{logsOf(pod)}
 	}
@@ -185,12 +185,12 @@ func logsOf(pod *corev1.Pod) string {
 	return show.Shell(words...)
 }
 
-func gpuDegraded(s *site) *Problem {
+func gpuDegraded(s *nodeStatus) *Problem {
 	problem := &Problem{
 		Summary: describeGPUs(s.gpusIn(model.Degraded, model.Draining)),
 		Fix:     []string{show.Shell("kubectl", "gpuwitness", "history", "node/"+s.Name)},
 	}
-	if event := s.unansweredDegradation(); event != nil {
+	if event := s.openDegradation(); event != nil {
 		problem.Since = event.FirstTimestamp.Time
 		if s.details == nil {
 			problem.Summary = event.Message
@@ -202,8 +202,8 @@ func gpuDegraded(s *site) *Problem {
 	return problem
 }
 
-// unansweredDegradation returns a GPUDegraded Event whose GPU has not recovered since.
-func (s *site) unansweredDegradation() *corev1.Event {
+// openDegradation returns a GPUDegraded Event whose GPU has not recovered since.
+func (s *nodeStatus) openDegradation() *corev1.Event {
 	for _, degraded := range s.events {
 		change, _ := cluster.GPUChangeOf(degraded)
 		isRecovery := func(later *corev1.Event) bool {
@@ -219,7 +219,7 @@ func (s *site) unansweredDegradation() *corev1.Event {
 	return nil
 }
 
-func agentIsBlind(s *site) *Problem {
+func agentIsBlind(s *nodeStatus) *Problem {
 	if s.agentState() != agentBlind {
 		return nil
 	}
@@ -237,7 +237,7 @@ func agentIsBlind(s *site) *Problem {
 	return problem
 }
 
-func agentIsDown(s *site) *Problem {
+func agentIsDown(s *nodeStatus) *Problem {
 	if s.agentState() != agentDown {
 		return nil
 	}
@@ -255,7 +255,7 @@ func agentIsDown(s *site) *Problem {
 	}
 }
 
-func agentIsMissing(s *site) *Problem {
+func agentIsMissing(s *nodeStatus) *Problem {
 	if s.agentState() != agentMissing {
 		return nil
 	}
@@ -268,7 +268,7 @@ func agentIsMissing(s *site) *Problem {
 	return problem
 }
 
-func journalDown(s *site) *Problem {
+func journalDown(s *nodeStatus) *Problem {
 	if s.details == nil || s.details.Journal.State != string(model.SourceDown) {
 		return nil
 	}

@@ -18,8 +18,8 @@ type View struct {
 	// Wide shows everything, and not only what fits on a screen.
 	Wide bool
 	Now  time.Time
-	// Aim points commands at the cluster.
-	Aim func([]string) []string
+	// WithClusterFlags points commands at the cluster.
+	WithClusterFlags func([]string) []string
 }
 
 // Status prints the problems, and then the totals.
@@ -105,7 +105,8 @@ func (v View) totals(s *Status) {
 		plugins[node.DevicePlugin]++
 		agents[node.Agent]++
 	}
-	gpus := fmt.Sprintf("%d present, %d offered, %s in use, %s free, %d failed", s.GPUs.Present, s.GPUs.Offered, known(s.GPUs.InUse), known(s.GPUs.Free), s.GPUs.Failed)
+	gpus := fmt.Sprintf("%d present, %d offered, %s in use, %s free, %d failed", s.GPUs.Present, s.GPUs.Offered, known(s.GPUs.InUse),
+		known(s.GPUs.Free), s.GPUs.Failed)
 	v.total("GPUs", gpus)
 	v.total("Nodes", tally(nodes, "ready", "cordoned", "not ready"))
 	v.total("Plugins", tally(plugins, string(model.PluginRegistered), string(model.PluginDown), string(pluginUnknown)))
@@ -130,8 +131,9 @@ func (v View) waiting(s *Status) {
 		rows[i] = show.Cells(pod.Namespace, pod.Name, strconv.FormatInt(pod.GPUs, 10), show.Age(pod.Since, v.Now))
 	}
 	oldest := s.Waiting[0]
-	v.total("Waiting", fmt.Sprintf("%s, for %s; the longest has waited %s", show.Count(len(s.Waiting), "pod"), show.Count(wanted, "GPU"), show.Age(oldest.Since, v.Now)))
-	v.Fix("    ", v.Aim([]string{show.Shell("kubectl", "gpuwitness", "why", "-n", oldest.Namespace, oldest.Name)}))
+	v.total("Waiting", fmt.Sprintf("%s, for %s; the longest has waited %s", show.Count(len(s.Waiting), "pod"), show.Count(wanted, "GPU"),
+		show.Age(oldest.Since, v.Now)))
+	v.Fix("    ", v.WithClusterFlags([]string{show.Shell("kubectl", "gpuwitness", "why", "-n", oldest.Namespace, oldest.Name)}))
 	if v.Wide {
 		v.Line()
 		v.Table("", []string{"NAMESPACE", "WAITING POD", "GPUS", "AGE"}, rows)
@@ -148,7 +150,8 @@ func (v View) nodes(nodes []Node) {
 	var rows [][]show.Span
 	for _, node := range slices.SortedStableFunc(slices.Values(nodes), func(a, b Node) int { return rank(a) - rank(b) }) {
 		gpus := node.GPUs
-		row := show.Cells(node.Name, readiness(node), known(&gpus.Present), known(&gpus.Offered), known(gpus.InUse), known(&gpus.Failed), node.DevicePlugin, node.Agent, node.Model)
+		row := show.Cells(node.Name, readiness(node), known(&gpus.Present), known(&gpus.Offered), known(gpus.InUse), known(&gpus.Failed),
+			node.DevicePlugin, node.Agent, node.Model)
 		rows = append(rows, append(row, show.Warning.Text(strings.Join(node.Problems, ","))))
 	}
 	v.Table("", []string{"NODE", "STATUS", "PRESENT", "OFFERED", "IN USE", "FAILED", "PLUGIN", "AGENT", "MODEL", "PROBLEMS"}, rows)

@@ -25,8 +25,8 @@ type run struct {
 }
 
 const (
-	// lag is how long after a run's end the news of it may be dated.
-	lag = 5 * time.Second
+	// reportLag is how long after a run's end a report of it may be dated.
+	reportLag = 5 * time.Second
 	// longestHang is how long a run, or its peers, may outlive what broke it.
 	// PyTorch waits up to 30 minutes for a collective.
 	longestHang = 35 * time.Minute
@@ -34,11 +34,11 @@ const (
 
 // covers reports whether something may have happened during the run.
 func (r run) covers(at time.Time) bool {
-	return at.IsZero() || !at.Before(r.start) && (r.end.IsZero() || !at.After(r.end.Add(lag)))
+	return at.IsZero() || !at.Before(r.start) && (r.end.IsZero() || !at.After(r.end.Add(reportLag)))
 }
 
-// meets reports whether something that was repeated may have come during the run.
-func (r run) meets(first, last time.Time) bool {
+// overlaps reports whether something that repeated from first to last may have happened during the run.
+func (r run) overlaps(first, last time.Time) bool {
 	return r.covers(first) || r.covers(last) || first.Before(r.start) && last.After(r.start)
 }
 
@@ -59,16 +59,16 @@ func (r run) isHitBy(f *fault) bool {
 		// An application that faults in every run keeps one incident open. But a dying
 		// run's last Xids can come after the next has begun, and do not hit that.
 		mayRepeat := f.is(model.Culprit) || f.source == byProbe
-		return mayRepeat && r.meets(f.FirstSeen, f.LastSeen) && r.end.Sub(f.LastSeen) < longestHang &&
-			(f.LastSeen.After(r.start.Add(lag)) || r.end.Sub(r.start) < 2*lag)
+		return mayRepeat && r.overlaps(f.FirstSeen, f.LastSeen) && r.end.Sub(f.LastSeen) < longestHang &&
+			(f.LastSeen.After(r.start.Add(reportLag)) || r.end.Sub(r.start) < 2*reportLag)
 	}
 }
 
-// faultsOf returns the accounts of what happened to a run, the weightiest first.
-func (p *podCase) faultsOf(r run) (faults []*fault) {
+// faultsOf returns the faults that hit a run, the most serious first.
+func (p *podAnalyzer) faultsOf(r run) (faults []*fault) {
+	mayUseGPU := capacity.GetsGPU(p.pod, r.container.Container) || r.container.Name == p.mainContainer().Name
 	for _, f := range p.podFaults {
-		mayBeMeant := f.who.Container.Container != "" || capacity.GetsGPU(p.pod, r.container.Container) || r.container.Name == p.mainContainer().Name
-		if mayBeMeant && r.isHitBy(f) {
+		if (f.who.Container.Container != "" || mayUseGPU) && r.isHitBy(f) {
 			faults = append(faults, f)
 		}
 	}
@@ -79,9 +79,9 @@ func (p *podCase) faultsOf(r run) (faults []*fault) {
 // weight puts the hardware before the application: a dying GPU makes good code fault.
 func (f *fault) weight() int {
 	switch {
-	case !f.isHarm():
+	case !f.lostWork():
 		return 0
-	case f.isApplications():
+	case f.isApplicationBug():
 		return 1
 	default:
 		return 2
@@ -104,7 +104,7 @@ func (f *fault) diagnosis() diagnosis {
 			"# To find the kernel at fault, run it with CUDA_LAUNCH_BLOCKING=1, or under compute-sanitizer.",
 			"# The GPU needs no reset.",
 		}}
-	case f.isApplications():
+	case f.isApplicationBug():
 		return diagnosis{model.LayerApplication, causeNeighbourFault, "lost its work to a neighbour's bug, which raised " + what + ". Under MPS, one client's fault ends them all.", []string{
 			"# Find the culprit:",
 			seeHistory,
@@ -117,7 +117,7 @@ func (f *fault) diagnosis() diagnosis {
 
 const move = "# A restart keeps the same GPU; only a new pod can get another."
 
-// isAboutMoving tells the steps of a repair that a finished pod has no need of.
+// isAboutMoving reports whether a step of a repair moves the pod. A finished pod needs none of those.
 func isAboutMoving(step string) bool {
 	return step == move || step == recreate || strings.Contains(step, " delete pod ")
 }
@@ -142,40 +142,41 @@ func repair(action, gpu string) []string {
 	return []string{seeHistory}
 }
 
-// blame makes a lead of the weightiest of a run's faults.
-func (p *podCase) blame(c container, faults []*fault) lead {
+// blame makes a finding of the most serious of a run's faults.
+func (p *podAnalyzer) blame(c container, faults []*fault) rankedFinding {
 	worst := faults[0]
 	d := worst.diagnosis()
 	recovery := p.recoveryAfter(worst)
 	_, isStateKnown := p.Agents[worst.Node]
+	isOld := !worst.LastSeen.IsZero() && p.now.Sub(worst.LastSeen) > time.Hour
 	switch {
 	case d.layer != model.LayerHardware:
 	case recovery != nil:
 		d.fix = []string{"# The GPU is healthy again, so the node needs nothing now. To see whether it has a record:", seeHistory}
-	case !isStateKnown && p.nodeTrouble(api.NodeGPUProblem) == nil && p.now.Sub(worst.LastSeen) > time.Hour && !worst.LastSeen.IsZero():
+	case !isStateKnown && p.nodeTrouble(api.NodeGPUProblem) == nil && isOld:
 		d.fix = slices.Concat([]string{"# The node may have been repaired since. Go on only if this still lists it:", "kubectl gpuwitness status"}, d.fix)
 	}
-	l := p.aboutContainer(c, d, recovery...)
-	l.fault, l.at, l.detail = worst, worst.FirstSeen, worst.Cause
+	rf := p.aboutContainer(c, d, recovery...)
+	rf.fault, rf.at, rf.detail = worst, worst.FirstSeen, worst.Cause
 	if d.layer == model.LayerHardware {
-		l.detail += worst.gpuKey()
+		rf.detail += worst.gpuKey()
 	}
 	if capacity.IsFinished(p.pod) { // it holds no GPU, and its log would go with it
-		l.Fix = slices.DeleteFunc(l.Fix, isAboutMoving)
+		rf.Fix = slices.DeleteFunc(rf.Fix, isAboutMoving)
 	}
-	told := map[string]bool{}
+	eventEvidence := map[string]bool{}
 	for _, f := range faults {
-		if key := f.Cause + f.gpuName(); !told[key] && f.isHarm() {
-			l.Evidence, told[key] = append(l.Evidence, f.evidence()), true
+		if key := f.Cause + f.gpuName(); !eventEvidence[key] && f.lostWork() {
+			rf.Evidence, eventEvidence[key] = append(rf.Evidence, f.evidence()), true
 		}
 	}
 	if worst.isRoleAssumed && worst.is(model.Culprit) {
-		l.Evidence = append(l.Evidence, fact(time.Time{}, "The message gives no role. Under MPS, the bug may be a neighbour's."))
+		rf.Evidence = append(rf.Evidence, evidencef(time.Time{}, "The message gives no role. Under MPS, the bug may be a neighbour's."))
 	}
 	if d.cause == causeNeighbourFault {
-		l.Evidence = append(l.Evidence, p.culpritsOf(worst)...)
+		rf.Evidence = append(rf.Evidence, p.culpritsOf(worst)...)
 	}
-	return l
+	return rf
 }
 
 func (f *fault) evidence() finding.Evidence {
@@ -183,41 +184,43 @@ func (f *fault) evidence() finding.Evidence {
 	if f.GPUIndex != nil && f.GPU != "" {
 		place += " (" + f.GPU + ")"
 	}
-	return fact(f.FirstSeen, "%s on %s, according to %s. %s", f.Cause, place, f.source, f.Meaning)
+	return evidencef(f.FirstSeen, "%s on %s, according to %s. %s", f.Cause, place, f.source, f.Meaning)
 }
 
 // recoveryAfter returns the evidence that a fault's GPU is well again, or nil.
-func (p *podCase) recoveryAfter(f *fault) []finding.Evidence {
+func (p *podAnalyzer) recoveryAfter(f *fault) []finding.Evidence {
 	if f.GPU == "" || f.State != model.Failed.String() {
 		return nil
 	}
 	if gpus := p.Agents[f.Node]; gpus != nil {
 		if slices.ContainsFunc(gpus, func(gpu api.GPU) bool { return gpu.UUID == f.GPU && gpu.State == model.Healthy.String() }) {
-			return []finding.Evidence{fact(time.Time{}, "The agent says that %s is healthy now.", f.gpuName())}
+			return []finding.Evidence{evidencef(time.Time{}, "The agent says that %s is healthy now.", f.gpuName())}
 		}
 		return nil
 	}
-	if c := p.nodeCondition(api.NodeGPUProblem); c != nil && c.Status == corev1.ConditionFalse && c.LastTransitionTime.After(f.FirstSeen) && !f.FirstSeen.IsZero() {
-		return []finding.Evidence{fact(c.LastTransitionTime.Time, "Node %s has had no failed GPU since.", f.Node)}
+	c := p.nodeCondition(api.NodeGPUProblem)
+	isClear := c != nil && c.Status == corev1.ConditionFalse
+	if isClear && !f.FirstSeen.IsZero() && c.LastTransitionTime.After(f.FirstSeen) {
+		return []finding.Evidence{evidencef(c.LastTransitionTime.Time, "Node %s has had no failed GPU since.", f.Node)}
 	}
 	latest := p.latestStates()[f.GPU].event
 	if latest != nil && latest.Reason == api.ReasonRecovered && lastSeen(latest).After(f.FirstSeen) {
-		return []finding.Evidence{told(latest)}
+		return []finding.Evidence{eventEvidence(latest)}
 	}
 	return nil
 }
 
-func (in *inquiry) culpritsOf(victim *fault) (evidence []finding.Evidence) {
-	for _, f := range in.faults {
+func (az *analyzer) culpritsOf(victim *fault) (evidence []finding.Evidence) {
+	for _, f := range az.faults {
 		if f.is(model.Culprit) && f.GPU == victim.GPU && f.FirstSeen.Sub(victim.FirstSeen).Abs() < time.Minute {
-			evidence = append(evidence, fact(victim.FirstSeen, "The culprit is pod %s/%s.", f.who.Namespace, f.who.Pod))
+			evidence = append(evidence, evidencef(victim.FirstSeen, "The culprit is pod %s/%s.", f.who.Namespace, f.who.Pod))
 		}
 	}
 	return evidence
 }
 
-// noFault says why no GPU fault is blamed, and which were passed over.
-func (p *podCase) noFault() (notes []string) {
+// whyNoFault says why no GPU fault is blamed, and which were passed over.
+func (p *podAnalyzer) whyNoFault() (notes []string) {
 	node := p.pod.Spec.NodeName
 	_, wasAsked := p.Agents[node]
 	switch {
@@ -239,7 +242,7 @@ func (p *podCase) noFault() (notes []string) {
 		case noted[key]:
 		case f.Drill:
 			notes = append(notes, "A GPU fault: the one"+when(f.FirstSeen)+" was a drill.")
-		case f.isHarm():
+		case f.lostWork():
 			notes = append(notes, fmt.Sprintf("%s on %s%s: it hit an earlier run.", f.Cause, f.gpuName(), when(f.FirstSeen)))
 		default:
 			notes = append(notes, fmt.Sprintf("%s on %s%s: it did this pod no known harm.", f.Cause, f.gpuName(), when(f.FirstSeen)))

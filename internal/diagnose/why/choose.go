@@ -21,20 +21,20 @@ var ErrNotFound = errors.New("not found")
 // shortNames are kubectl's, for the kinds that own pods.
 var shortNames = map[string]string{"po": "pod", "deploy": "deployment", "rs": "replicaset", "sts": "statefulset", "ds": "daemonset", "cj": "cronjob", "rc": "replicationcontroller"}
 
-// Find returns the target that TYPE/NAME stands for among saved objects. An empty
+// findTarget returns the target that TYPE/NAME stands for among saved objects. An empty
 // namespace stands for any.
-func Find(typeName, namespace, name string, facts *Facts) (Target, error) {
-	in := newInquiry(facts)
-	known := slices.Concat(slices.Collect(maps.Keys(in.owners)), slices.Collect(maps.Keys(in.events)))
-	for _, pod := range in.pods {
-		for _, owner := range in.ownersOf(pod) {
+func findTarget(typeName, namespace, name string, facts *Facts) (Target, error) {
+	az := newAnalyzer(facts)
+	known := slices.Concat(slices.Collect(maps.Keys(az.owners)), slices.Collect(maps.Keys(az.events)))
+	for _, pod := range az.pods {
+		for _, owner := range az.ownersOf(pod) {
 			known = append(known, Target{owner.Kind, pod.Namespace, owner.Name})
 		}
 	}
 	word, _, _ := strings.Cut(strings.ToLower(typeName), ".")
 	matches := distinct(slices.DeleteFunc(known, func(t Target) bool {
-		kind := strings.ToLower(t.Kind)
-		return t.Name != name || namespace != "" && t.Namespace != namespace || !slices.Contains([]string{word, shortNames[word], strings.TrimSuffix(word, "s")}, kind)
+		isKind := slices.Contains([]string{word, shortNames[word], strings.TrimSuffix(word, "s")}, strings.ToLower(t.Kind))
+		return !isKind || t.Name != name || namespace != "" && t.Namespace != namespace
 	}))
 	switch len(matches) {
 	case 0:
@@ -51,16 +51,16 @@ func Find(typeName, namespace, name string, facts *Facts) (Target, error) {
 }
 
 // explainNamed explains a pod, or what is left of it.
-func (in *inquiry) explainNamed(target Target) (report, error) {
-	if pod := in.pods[target]; pod != nil {
-		return in.explainPod(pod), nil
+func (az *analyzer) explainNamed(target Target) (report, error) {
+	if pod := az.pods[target]; pod != nil {
+		return az.explainPod(pod), nil
 	}
 	uid := ""
-	if events := in.events[target]; len(events) > 0 {
+	if events := az.events[target]; len(events) > 0 {
 		uid = string(events[len(events)-1].InvolvedObject.UID)
 	}
-	found := in.explainGone(target, uid)
-	if len(found.leads) == 0 && len(in.events[target]) == 0 {
+	found := az.explainDeleted(target, uid)
+	if len(found.findings) == 0 && len(az.events[target]) == 0 {
 		return report{}, ErrNotFound
 	}
 	return found, nil
@@ -71,23 +71,23 @@ func (in *inquiry) explainNamed(target Target) (report, error) {
 const mostExamined = 20
 
 // explainEach explains pods. Of the waiting pods of one owner, one stands for all.
-func (in *inquiry) explainEach(pods []*corev1.Pod) []report {
+func (az *analyzer) explainEach(pods []*corev1.Pod) []report {
 	reports := make([]report, len(pods))
 	alike := map[string]int{}
 	for i, pod := range pods {
-		key := in.waitingKey(pod)
+		key := az.waitingKey(pod)
 		first, isKnown := alike[key]
 		switch {
 		case key != "" && isKnown:
 			reports[i] = reports[first]
-			reports[i].leads = slices.Clone(reports[first].leads)
-			for j := range reports[i].leads {
-				reports[i].leads[j].Pods = []string{fullName(pod)}
+			reports[i].findings = slices.Clone(reports[first].findings)
+			for j := range reports[i].findings {
+				reports[i].findings[j].Pods = []string{fullName(pod)}
 			}
 		case key != "" && len(alike) >= mostExamined:
 			reports[i] = report{state: "Pod " + pod.Name + " has no node.", unread: []string{fmt.Sprintf("waiting pods beyond the first %d kinds: ask about one by name", mostExamined)}}
 		default:
-			reports[i] = in.explainPod(pod)
+			reports[i] = az.explainPod(pod)
 			if key != "" {
 				alike[key] = i
 			}
@@ -97,11 +97,11 @@ func (in *inquiry) explainEach(pods []*corev1.Pod) []report {
 }
 
 // waitingKey is the same for unscheduled pods that wait for the same reason, and empty for others.
-func (in *inquiry) waitingKey(pod *corev1.Pod) string {
+func (az *analyzer) waitingKey(pod *corev1.Pod) string {
 	if pod.Spec.NodeName != "" {
 		return ""
 	}
-	p := in.newCase(pod)
+	p := az.forPod(pod)
 	scheduled, owner := p.condition(corev1.PodScheduled), parent(&pod.ObjectMeta)
 	switch {
 	case !p.isUnscheduled():
@@ -115,49 +115,50 @@ func (in *inquiry) waitingKey(pod *corev1.Pod) string {
 
 // explainTroubled explains the pods of a file that are worst off. The others are
 // often there only because they hold the GPUs.
-func (in *inquiry) explainTroubled(namespace string) (report, error) {
-	pods := slices.SortedFunc(maps.Values(in.pods), byName)
+func (az *analyzer) explainTroubled(namespace string) (report, error) {
+	pods := slices.SortedFunc(maps.Values(az.pods), byName)
 	pods = slices.DeleteFunc(pods, func(pod *corev1.Pod) bool { return namespace != "" && pod.Namespace != namespace })
 	if len(pods) == 0 {
 		return report{}, ErrNotFound
 	}
 	if len(pods) == 1 {
-		return in.explainPod(pods[0]), nil
+		return az.explainPod(pods[0]), nil
 	}
 	// A log is of one pod, so first find which.
-	log := in.GivenLog
-	in.GivenLog = ""
-	pods, reports := worstOff(pods, in.explainEach(pods))
-	if in.GivenLog = log; log != "" {
+	log := az.GivenLog
+	az.GivenLog = ""
+	pods, reports := worstOff(pods, az.explainEach(pods))
+	if az.GivenLog = log; log != "" {
 		if len(pods) > 1 {
-			return report{}, fmt.Errorf("the log may be of any of %d pods (%s): name one, as in `why %s -f FILE --logs FILE`", len(pods), show.Some(names(pods), 3), pods[0].Name)
+			return report{}, fmt.Errorf("the log may be of any of %d pods (%s): name one, as in `why %s -f FILE --logs FILE`", len(pods),
+				show.Some(names(pods), 3), pods[0].Name)
 		}
-		return in.explainPod(pods[0]), nil
+		return az.explainPod(pods[0]), nil
 	}
 	if len(pods) == 1 {
 		return reports[0], nil
 	}
-	if workload, ok := in.commonWorkload(pods); ok && reports[0].standing() < advice {
-		return in.explainWorkload(workload)
+	if workload, ok := az.commonWorkload(pods); ok && reports[0].relevance() < advice {
+		return az.explainWorkload(workload)
 	}
 	merged := merge(reports)
-	merged.leads = group(merged.leads)
+	merged.findings = group(merged.findings)
 	if merged.isWell {
 		merged.state = fmt.Sprintf("Nothing shows that any of the %d pods is harmed.", len(pods))
 	}
 	return merged, nil
 }
 
-// worstOff keeps the pods of the worst standing. Those that want a GPU come first,
+// worstOff keeps the pods whose trouble is most current. Those that want a GPU come first,
 // and so a crashing device plugin comes after the pod that waits for it.
 func worstOff(pods []*corev1.Pod, reports []report) (keptPods []*corev1.Pod, kept []report) {
 	worst := fine
 	for i := range reports {
-		worst = min(worst, reports[i].standing())
+		worst = min(worst, reports[i].relevance())
 	}
 	for _, wantsGPU := range []bool{true, false} {
 		for i, pod := range pods {
-			if reports[i].standing() == worst && capacity.AsksForGPU(pod) == wantsGPU {
+			if reports[i].relevance() == worst && capacity.AsksForGPU(pod) == wantsGPU {
 				keptPods, kept = append(keptPods, pod), append(kept, reports[i])
 			}
 		}
@@ -165,15 +166,15 @@ func worstOff(pods []*corev1.Pod, reports []report) (keptPods []*corev1.Pod, kep
 	return keptPods, kept
 }
 
-func (in *inquiry) commonWorkload(pods []*corev1.Pod) (Target, bool) {
-	chain := in.ownersOf(pods[0])
+func (az *analyzer) commonWorkload(pods []*corev1.Pod) (Target, bool) {
+	chain := az.ownersOf(pods[0])
 	if len(chain) == 0 {
 		return Target{}, false
 	}
 	top := chain[len(chain)-1]
 	workload := Target{top.Kind, pods[0].Namespace, top.Name}
 	return workload, top.Kind != kindPod && !slices.ContainsFunc(pods, func(pod *corev1.Pod) bool {
-		return pod.Namespace != workload.Namespace || !in.leadsTo(in.ownersOf(pod), workload)
+		return pod.Namespace != workload.Namespace || !az.leadsTo(az.ownersOf(pod), workload)
 	})
 }
 
@@ -190,43 +191,43 @@ func merge(reports []report) report {
 	merged := report{isWell: true}
 	worst := fine + 1
 	for _, r := range reports {
-		merged.leads, merged.unread = append(merged.leads, r.leads...), append(merged.unread, r.unread...)
+		merged.findings, merged.unread = append(merged.findings, r.findings...), append(merged.unread, r.unread...)
 		if len(merged.clauses) == 0 {
 			merged.clauses = r.clauses
 		}
 		if merged.isWell && !r.isWell {
 			merged.state, merged.isWell = r.state, false
 		}
-		if r.standing() < worst {
-			worst, merged.ruledOut = r.standing(), r.ruledOut
+		if r.relevance() < worst {
+			worst, merged.ruledOut = r.relevance(), r.ruledOut
 		}
 	}
-	if slices.ContainsFunc(merged.leads, func(l lead) bool { return l.standing < advice }) {
+	if slices.ContainsFunc(merged.findings, func(rf rankedFinding) bool { return rf.relevance < advice }) {
 		merged.ruledOut = nil // what is ruled out for one pod may be the cause for another
 	}
 	merged.sort()
 	return merged
 }
 
-// group makes one lead of those that say the same of several pods.
-func group(leads []lead) (grouped []lead) {
+// group makes one finding of those that say the same of several pods.
+func group(findings []rankedFinding) (grouped []rankedFinding) {
 	places := map[string]int{}
-	for _, l := range leads {
-		key := l.Cause + l.detail
-		if l.Layer == model.LayerHardware && len(l.Fix) > 0 {
-			key += l.Fix[0] // each node needs its own repair
+	for _, rf := range findings {
+		key := rf.Cause + rf.detail
+		if rf.Layer == model.LayerHardware && len(rf.Fix) > 0 {
+			key += rf.Fix[0] // each node needs its own repair
 		}
 		if place, ok := places[key]; ok {
-			grouped[place].Pods = append(grouped[place].Pods, l.Pods...)
+			grouped[place].Pods = append(grouped[place].Pods, rf.Pods...)
 			continue
 		}
-		l.Pods = slices.Clone(l.Pods)
-		places[key], grouped = len(grouped), append(grouped, l)
+		rf.Pods = slices.Clone(rf.Pods)
+		places[key], grouped = len(grouped), append(grouped, rf)
 	}
 	for i := range grouped {
-		l := &grouped[i]
-		if l.Pods = distinct(l.Pods); len(l.Pods) > 1 {
-			l.Evidence = append(slices.Clip(l.Evidence), fact(time.Time{}, "The same cause goes for %s.", show.Some(l.Pods[1:], 5)))
+		rf := &grouped[i]
+		if rf.Pods = distinct(rf.Pods); len(rf.Pods) > 1 {
+			rf.Evidence = append(slices.Clip(rf.Evidence), evidencef(time.Time{}, "The same cause goes for %s.", show.Some(rf.Pods[1:], 5)))
 		}
 	}
 	return grouped

@@ -14,23 +14,23 @@ import (
 )
 
 const (
-	// settled is how long a new run must last before the last one's end is in the past.
+	// stableAfter is how long a new run must last before the last one's end is in the past.
 	// The kubelet forgets its back-off after as long.
-	settled = 10 * time.Minute
-	// forgotten is when a restart stops being worth a finding, unless a GPU fault caused it.
-	forgotten = 24 * time.Hour
+	stableAfter = 10 * time.Minute
+	// forgetAfter is when a restart stops being worth a finding, unless a GPU fault caused it.
+	forgetAfter = 24 * time.Hour
 )
 
 // crashes explains the last end of each container that has had one.
-func (p *podCase) crashes() []lead {
-	var all [][]lead
+func (p *podAnalyzer) crashes() []rankedFinding {
+	var all [][]rankedFinding
 	for _, c := range p.containers {
-		if leads := p.crash(c); len(leads) > 0 {
-			all = append(all, leads)
+		if findings := p.crash(c); len(findings) > 0 {
+			all = append(all, findings)
 		}
 	}
 	// A container that merely followed comes after the one that it followed.
-	slices.SortStableFunc(all, func(a, b []lead) int {
+	slices.SortStableFunc(all, func(a, b []rankedFinding) int {
 		return cmp.Or(
 			compareFalseFirst(a[0].fault == nil, b[0].fault == nil),
 			compareFalseFirst(a[0].mayFollow, b[0].mayFollow),
@@ -51,52 +51,52 @@ func compareFalseFirst(a, b bool) int {
 	}
 }
 
-func (p *podCase) crash(c container) []lead {
+func (p *podAnalyzer) crash(c container) []rankedFinding {
 	ended := c.lastEnd()
 	if ended == nil {
-		return p.unseenCrash(c)
+		return p.crashWithoutStatus(c)
 	}
 	if isStartError(ended) {
 		return nil // startFailures has it
 	}
 	r := run{c, ended.StartedAt.Time, ended.FinishedAt.Time, true}
-	leads := p.causesOfEnd(r, ended)
-	standing := p.standingOf(c)
-	if standing == past && p.now.Sub(r.end) > forgotten && !r.end.IsZero() && len(leads) > 0 && leads[0].fault == nil {
+	findings := p.causesOfEnd(r, ended)
+	relevance := p.relevanceOf(c)
+	if relevance == past && p.now.Sub(r.end) > forgetAfter && !r.end.IsZero() && len(findings) > 0 && findings[0].fault == nil {
 		p.ruledOut = append(p.ruledOut, "The last restart of container "+c.Name+": that was long ago,"+when(r.end)+".")
 		return nil
 	}
-	for i := range leads {
-		l := &leads[i]
-		l.Evidence = slices.Concat(p.startOf(r), l.Evidence, p.endOf(r, ended))
-		l.at, l.standing = cmp.Or(l.at, r.end), max(l.standing, standing)
+	for i := range findings {
+		rf := &findings[i]
+		rf.Evidence = slices.Concat(p.startOf(r), rf.Evidence, p.endOf(r, ended))
+		rf.at, rf.relevance = cmp.Or(rf.at, r.end), max(rf.relevance, relevance)
 		switch {
 		case c.isRunning() && (c.status.Ready || c.isInit):
-			l.Summary += " It has been restarted, and is running again."
+			rf.Summary += " It has been restarted, and is running again."
 		case c.isRunning():
-			l.Summary += " It has been restarted, but is not ready."
+			rf.Summary += " It has been restarted, but is not ready."
 		}
 	}
-	return leads
+	return findings
 }
 
-// standingOf says whether a container has got over the last end of a run.
-func (p *podCase) standingOf(c container) standing {
+// relevanceOf says whether a container has recovered from its last exit.
+func (p *podAnalyzer) relevanceOf(c container) relevance {
 	hasSucceeded := c.status.State.Terminated != nil && c.status.State.Terminated.ExitCode == 0
-	isSettled := c.isRunning() && c.status.Ready && p.now.Sub(c.status.State.Running.StartedAt.Time) > settled
+	isSettled := c.isRunning() && c.status.Ready && p.now.Sub(c.status.State.Running.StartedAt.Time) > stableAfter
 	if isSettled || hasSucceeded && c.isInit {
 		return past
 	}
 	return current
 }
 
-// causesOfEnd ranks the witnesses: the kernel, the agent, the kubelet, the log,
+// causesOfEnd ranks the sources: the kernel, the agent, the kubelet, the log,
 // and last the exit code, which alone says little.
-func (p *podCase) causesOfEnd(r run, ended *corev1.ContainerStateTerminated) []lead {
+func (p *podAnalyzer) causesOfEnd(r run, ended *corev1.ContainerStateTerminated) []rankedFinding {
 	c := r.container
 	faults := p.faultsOf(r)
-	var blamed, certain []lead
-	if len(faults) > 0 && faults[0].isHarm() {
+	var blamed, certain []rankedFinding
+	if len(faults) > 0 && faults[0].lostWork() {
 		blamed = p.withPattern(p.blame(c, faults))
 	}
 	if ended.Reason == "OOMKilled" {
@@ -105,66 +105,66 @@ func (p *podCase) causesOfEnd(r run, ended *corev1.ContainerStateTerminated) []l
 		certain = append(certain, killed)
 	}
 	isDone := p.isDone(c)
-	logged, passing := p.logLeads(c, p.logOfEnd(c, ended), isDone)
+	logged, passing := p.logFindings(c, p.logOfEnd(c, ended), isDone)
 	switch {
 	case blamed != nil && isDone && !c.isInit:
-		return []lead{p.falselyComplete(c, blamed[0])}
+		return []rankedFinding{p.falselyComplete(c, blamed[0])}
 	case blamed != nil:
-		return weigh(r, blamed, certain, logged)
+		return rankFault(r, blamed, certain, logged)
 	case p.wasEndedFromOutside(r), isDone && certain == nil && logged == nil, p.isSidecarAtEnd(c):
 		return nil
 	case ended.Reason == reasonRestartingAll:
-		return []lead{p.restartedWithOthers(c)}
+		return []rankedFinding{p.restartedWithOthers(c)}
 	}
 	if certain == nil {
 		p.ruleOutKills(c, ended)
 	}
-	leads := slices.Concat(certain, logged)
-	if len(leads) == 0 || leads[0].mayFollow && ended.ExitCode == exitSegfault {
-		leads = slices.Insert(leads, 0, p.byExitCode(r, ended))
+	findings := slices.Concat(certain, logged)
+	if len(findings) == 0 || findings[0].mayFollow && ended.ExitCode == exitSegfault {
+		findings = slices.Insert(findings, 0, p.byExitCode(r, ended))
 	}
-	return append(leads, passing...)
+	return append(findings, passing...)
 }
 
 // isDone reports whether a container has exited 0, and is meant to stay so.
-func (p *podCase) isDone(c container) bool {
+func (p *podAnalyzer) isDone(c container) bool {
 	if ended := c.status.State.Terminated; ended == nil || ended.ExitCode != 0 {
 		return false
 	}
 	return c.isInit || capacity.IsFinished(p.pod) || cmp.Or(p.pod.Spec.RestartPolicy, corev1.RestartPolicyAlways) != corev1.RestartPolicyAlways
 }
 
-// weigh sets a fault against the other explanations of a run's end. It comes first
-// unless the run long outlived it, and the log's CUDA errors are only its echo.
-func weigh(r run, blamed, certain, logged []lead) []lead {
+// rankFault ranks a fault among the other explanations of a run's end. It comes first
+// unless the run long outlived it. The CUDA errors that it caused become its evidence.
+func rankFault(r run, blamed, certain, logged []rankedFinding) []rankedFinding {
 	others := certain
-	for _, l := range logged {
-		if l.mayFollow || isEcho(l.Cause) {
-			blamed[0].Evidence = append(blamed[0].Evidence, l.Evidence...)
+	for _, rf := range logged {
+		if rf.mayFollow || followsFromFault(rf.Cause) {
+			blamed[0].Evidence = append(blamed[0].Evidence, rf.Evidence...)
 		} else {
-			others = append(others, l)
+			others = append(others, rf)
 		}
 	}
-	f, patience := blamed[0].fault, longestHang
+	f, timeout := blamed[0].fault, longestHang
 	if len(certain) > 0 && certain[0].Cause == causeHostOOM {
-		patience = time.Minute
+		timeout = time.Minute
 	}
-	if !f.LastSeen.IsZero() && r.end.Sub(f.LastSeen) > patience {
+	if !f.LastSeen.IsZero() && r.end.Sub(f.LastSeen) > timeout {
 		return append(others, blamed...)
 	}
-	others = slices.DeleteFunc(others, func(l lead) bool {
-		isProbe := l.Cause == livenessKill.cause || l.Cause == startupKill.cause
+	others = slices.DeleteFunc(others, func(rf rankedFinding) bool {
+		isProbe := rf.Cause == livenessKill.cause || rf.Cause == startupKill.cause
 		if isProbe { // it did its job
-			blamed[0].Evidence = append(blamed[0].Evidence, l.Evidence...)
+			blamed[0].Evidence = append(blamed[0].Evidence, rf.Evidence...)
 		}
 		return isProbe
 	})
 	return append(blamed, others...)
 }
 
-func (p *podCase) falselyComplete(c container, blamed lead) lead {
+func (p *podAnalyzer) falselyComplete(c container, blamed rankedFinding) rankedFinding {
 	f := blamed.fault
-	l := p.aboutContainer(c, diagnosis{
+	rf := p.aboutContainer(c, diagnosis{
 		blamed.Layer, causeFalselyComplete,
 		"exited 0 after " + f.Cause + " on " + f.place() + ", so it counts as completed, but its work is probably unfinished or wrong.",
 		[]string{
@@ -174,10 +174,10 @@ func (p *podCase) falselyComplete(c container, blamed lead) lead {
 		},
 	}, blamed.Evidence...)
 	if blamed.Layer == model.LayerHardware {
-		l.Fix = append(l.Fix, slices.DeleteFunc(blamed.Fix, isAboutMoving)...)
+		rf.Fix = append(rf.Fix, slices.DeleteFunc(blamed.Fix, isAboutMoving)...)
 	}
-	l.fault, l.at = f, blamed.at
-	return l
+	rf.fault, rf.at = f, blamed.at
+	return rf
 }
 
 const (
@@ -186,7 +186,7 @@ const (
 )
 
 // wasEndedFromOutside reports whether the run ended because its pod was stopped.
-func (p *podCase) wasEndedFromOutside(r run) bool {
+func (p *podAnalyzer) wasEndedFromOutside(r run) bool {
 	if r.container.status.State.Terminated == nil && p.pod.Status.Phase != corev1.PodFailed {
 		return false
 	}
@@ -198,55 +198,56 @@ func (p *podCase) wasEndedFromOutside(r run) bool {
 
 // isSidecarAtEnd reports whether a container is one that the kubelet stopped
 // because the others were done.
-func (p *podCase) isSidecarAtEnd(c container) bool {
-	return capacity.IsFinished(p.pod) && !c.isInit && slices.ContainsFunc(p.pod.Spec.InitContainers, func(spec corev1.Container) bool { return spec.Name == c.Name })
+func (p *podAnalyzer) isSidecarAtEnd(c container) bool {
+	isIt := func(spec corev1.Container) bool { return spec.Name == c.Name }
+	return capacity.IsFinished(p.pod) && !c.isInit && slices.ContainsFunc(p.pod.Spec.InitContainers, isIt)
 }
 
-// unseenCrash explains a container whose status has lost the end of its last run.
-func (p *podCase) unseenCrash(c container) []lead {
+// crashWithoutStatus explains a container whose status has lost the end of its last run.
+func (p *podAnalyzer) crashWithoutStatus(c container) []rankedFinding {
 	isLooping := c.waitingReason() == "CrashLoopBackOff"
 	hasNoStatus := c.status.State == corev1.ContainerState{} && c.Name == p.mainContainer().Name && p.pod.Status.Phase != corev1.PodRunning
 	if _, neverRan := p.startFailure(c); neverRan || !isLooping && !hasNoStatus {
 		return nil
 	}
 	r, unseen := run{container: c, isOver: true}, &corev1.ContainerStateTerminated{}
-	logged, passing := p.logLeads(c, p.logOfEnd(c, unseen), false)
-	if faults := p.faultsOf(r); len(faults) > 0 && faults[0].isHarm() {
-		return weigh(r, p.withPattern(p.blame(c, faults)), nil, logged)
+	logged, passing := p.logFindings(c, p.logOfEnd(c, unseen), false)
+	if faults := p.faultsOf(r); len(faults) > 0 && faults[0].lostWork() {
+		return rankFault(r, p.withPattern(p.blame(c, faults)), nil, logged)
 	}
 	if killed, ok := p.probeKill(r, unseen, nil); ok {
 		logged = slices.Insert(logged, 0, killed)
 	}
 	if logged == nil && p.saysStopped(c, unseen) {
-		logged = []lead{p.aboutContainer(c, byCode[exitTerminated], fact(time.Time{}, "Its log says: %s", quote(lastWords(p.logOfEnd(c, unseen)))))}
+		logged = []rankedFinding{p.aboutContainer(c, byCode[exitTerminated], evidencef(time.Time{}, "Its log says: %s", quote(lastErrorLine(p.logOfEnd(c, unseen)))))}
 	}
 	if isLooping && logged == nil {
-		logged = []lead{p.aboutContainer(c, crashLoop, fact(time.Time{}, "It waits in CrashLoopBackOff. %s", quote(c.status.State.Waiting.Message)))}
+		logged = []rankedFinding{p.aboutContainer(c, crashLoop, evidencef(time.Time{}, "It waits in CrashLoopBackOff. %s", quote(c.status.State.Waiting.Message)))}
 	}
 	return append(logged, passing...)
 }
 
-func (p *podCase) startOf(r run) []finding.Evidence {
+func (p *podAnalyzer) startOf(r run) []finding.Evidence {
 	if r.start.Unix() <= 0 {
 		return nil
 	}
-	return []finding.Evidence{fact(r.start, "Container %s started.", r.container.Name)}
+	return []finding.Evidence{evidencef(r.start, "Container %s started.", r.container.Name)}
 }
 
-func (p *podCase) endOf(r run, ended *corev1.ContainerStateTerminated) []finding.Evidence {
+func (p *podAnalyzer) endOf(r run, ended *corev1.ContainerStateTerminated) []finding.Evidence {
 	c := r.container
-	evidence := []finding.Evidence{fact(r.end, "Container %s exited with code %d (%s).", c.Name, ended.ExitCode, cmp.Or(ended.Reason, "no reason given"))}
+	evidence := []finding.Evidence{evidencef(r.end, "Container %s exited with code %d (%s).", c.Name, ended.ExitCode, cmp.Or(ended.Reason, "no reason given"))}
 	restarts := show.Count(c.status.RestartCount, "restart")
 	switch {
 	case c.isRunning():
-		evidence = append(evidence, fact(c.status.State.Running.StartedAt.Time, "It started again, and has had %s.", restarts))
+		evidence = append(evidence, evidencef(c.status.State.Running.StartedAt.Time, "It started again, and has had %s.", restarts))
 	case c.waitingReason() == "CrashLoopBackOff":
-		evidence = append(evidence, fact(time.Time{}, "It waits in CrashLoopBackOff, after %s.", restarts))
+		evidence = append(evidence, evidencef(time.Time{}, "It waits in CrashLoopBackOff, after %s.", restarts))
 	}
 	return evidence
 }
 
-func (p *podCase) ruleOutKills(c container, ended *corev1.ContainerStateTerminated) {
+func (p *podAnalyzer) ruleOutKills(c container, ended *corev1.ContainerStateTerminated) {
 	if ended.ExitCode != exitKilled {
 		p.ruledOut = append(p.ruledOut, "Host memory: the kernel did not kill container "+c.Name+".")
 	}

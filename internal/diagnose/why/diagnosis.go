@@ -29,26 +29,26 @@ type diagnosis struct {
 
 const recreate = "# No controller owns this pod, so delete it and create it again."
 
-// A signature is a diagnosis, and the text that gives it away.
+// A signature is a diagnosis, and the text that identifies it.
 type signature struct {
-	pattern wording
+	pattern patternSet
 	diagnosis
 }
 
-// A wording is patterns in lower case, of which any may match. Each is tried alone,
+// A patternSet holds patterns in lower case, of which any may match. Each is tried alone,
 // so that its first letters are found by a plain search: one alternation that
 // ignores case is many times slower on a log.
-type wording []*regexp.Regexp
+type patternSet []*regexp.Regexp
 
 // anyOf takes patterns in any letter case, and so none with an escape such as \S.
-func anyOf(patterns ...string) (w wording) {
+func anyOf(patterns ...string) (w patternSet) {
 	for _, pattern := range patterns {
 		w = append(w, regexp.MustCompile("(?m)"+strings.ToLower(pattern)))
 	}
 	return w
 }
 
-func (w wording) isIn(text string) bool {
+func (w patternSet) isIn(text string) bool {
 	text = strings.ToLower(text)
 	return slices.ContainsFunc(w, func(pattern *regexp.Regexp) bool { return pattern.MatchString(text) })
 }
@@ -63,13 +63,13 @@ func recognise(signatures []signature, text string) (diagnosis, bool) {
 	return diagnosis{}, false
 }
 
-// about makes a lead of a diagnosis of the whole pod.
-func (p *podCase) about(d diagnosis, evidence ...finding.Evidence) lead {
+// about makes a finding of a diagnosis of the whole pod.
+func (p *podAnalyzer) about(d diagnosis, evidence ...finding.Evidence) rankedFinding {
 	return p.fill("Pod "+p.pod.Name, p.mainContainer(), d, evidence)
 }
 
-// aboutContainer makes a lead of a diagnosis of one container.
-func (p *podCase) aboutContainer(c container, d diagnosis, evidence ...finding.Evidence) lead {
+// aboutContainer makes a finding of a diagnosis of one container.
+func (p *podAnalyzer) aboutContainer(c container, d diagnosis, evidence ...finding.Evidence) rankedFinding {
 	subject := fmt.Sprintf("Container %s of pod %s", c.Name, p.pod.Name)
 	if c.isInit {
 		subject = fmt.Sprintf("Init container %s of pod %s", c.Name, p.pod.Name)
@@ -78,7 +78,7 @@ func (p *podCase) aboutContainer(c container, d diagnosis, evidence ...finding.E
 }
 
 // mainContainer prefers one that has a GPU.
-func (p *podCase) mainContainer() container {
+func (p *podAnalyzer) mainContainer() container {
 	main := container{Container: &corev1.Container{}}
 	for _, c := range slices.Backward(p.containers) {
 		if !c.isInit && (capacity.GetsGPU(p.pod, c.Container) || !capacity.GetsGPU(p.pod, main.Container)) {
@@ -88,7 +88,7 @@ func (p *podCase) mainContainer() container {
 	return main
 }
 
-func (p *podCase) fill(subject string, c container, d diagnosis, evidence []finding.Evidence) lead {
+func (p *podAnalyzer) fill(subject string, c container, d diagnosis, evidence []finding.Evidence) rankedFinding {
 	blanks := []string{"{ns}", p.pod.Namespace, "{pod}", p.pod.Name, "{node}", cmp.Or(p.pod.Spec.NodeName, "NODE"), "{container}", cmp.Or(c.Name, "CONTAINER"), "{image}", cmp.Or(c.Image, c.status.Image, "IMAGE"), "{workload}", p.workload()}
 	says := strings.NewReplacer(blanks...).Replace(d.says)
 	for i := 1; i < len(blanks); i += 2 {
@@ -106,5 +106,5 @@ func (p *podCase) fill(subject string, c container, d diagnosis, evidence []find
 	for _, line := range d.fix {
 		found.Fix = append(found.Fix, names.Replace(commands.Replace(line)))
 	}
-	return lead{Finding: found}
+	return rankedFinding{Finding: found}
 }

@@ -91,51 +91,52 @@ var (
 )
 
 // podFailure explains a pod that was refused or stopped as a whole.
-func (p *podCase) podFailure() []lead {
+func (p *podAnalyzer) podFailure() []rankedFinding {
 	status := &p.pod.Status
 	text := strings.TrimPrefix(status.Reason+": "+status.Message, ": ")
-	said := fact(time.Time{}, "The pod's status says: %s", strings.TrimSuffix(quote(text), ":"))
+	said := evidencef(time.Time{}, "The pod's status says: %s", strings.TrimSuffix(quote(text), ":"))
 	if event := newest(p.podEvents, status.Reason); event != nil && status.Reason != "" {
-		text, said = cmp.Or(status.Reason, event.Reason)+": "+cmp.Or(status.Message, event.Message), told(event)
+		text, said = cmp.Or(status.Reason, event.Reason)+": "+cmp.Or(status.Message, event.Message), eventEvidence(event)
 	}
 	d, ok := recognise(failureSignatures, text)
 	switch {
 	case !ok:
 		return p.disruption()
 	case d.cause == evicted.cause:
-		return []lead{p.about(underPressure(text), append(p.nodeTrouble(pressures...), said)...)}
+		return []rankedFinding{p.about(underPressure(text), append(p.nodeTrouble(pressures...), said)...)}
 	case d.layer != model.LayerDevicePlugin:
-		return []lead{p.about(d, said)}
+		return []rankedFinding{p.about(d, said)}
 	}
 	plugin := p.about(d, append(p.nodeTrouble(api.NodePluginProblem, api.NodeGPUProblem), said)...)
-	if l, ok := p.readmission(said); ok && p.nodeTrouble(api.NodePluginProblem) == nil {
-		return []lead{l, plugin}
+	if rf, ok := p.readmission(said); ok && p.nodeTrouble(api.NodePluginProblem) == nil {
+		return []rankedFinding{rf, plugin}
 	}
 	if p.nodeTrouble(api.NodePluginProblem) != nil {
 		plugin.Cause, plugin.Summary = pluginDown.cause, p.about(pluginDown).Summary
 	}
-	return []lead{plugin}
+	return []rankedFinding{plugin}
 }
 
 // readmission knows a pod that the kubelet had run before it refused it.
-func (p *podCase) readmission(said finding.Evidence) (lead, bool) {
+func (p *podAnalyzer) readmission(said finding.Evidence) (rankedFinding, bool) {
 	d, evidence := readmission, []finding.Evidence{said}
 	if started := newest(p.podEvents, "Started"); started != nil {
-		evidence = append(evidence, told(started))
+		evidence = append(evidence, eventEvidence(started))
 	}
 	for _, c := range p.containers {
-		if ended := c.status.LastTerminationState.Terminated; c.isRunning() || ended != nil && ended.StartedAt.Unix() > 0 || c.status.RestartCount > 0 {
-			evidence = append(evidence, fact(time.Time{}, "Container %s had run, and had %s.", c.Name, show.Count(c.status.RestartCount, "restart")))
+		ended := c.status.LastTerminationState.Terminated
+		if hadRun := ended != nil && ended.StartedAt.Unix() > 0 || c.status.RestartCount > 0; hadRun || c.isRunning() {
+			evidence = append(evidence, evidencef(time.Time{}, "Container %s had run, and had %s.", c.Name, show.Count(c.status.RestartCount, "restart")))
 		}
 		if c.status.RestartCount > 0 {
 			d.fix = append(slices.Clone(readmission.fix), "# The kubelet of Kubernetes 1.34 can do this to any GPU pod whose container was ever restarted: it takes the exited run for the current one.")
 		}
 	}
 	if len(evidence) == 1 {
-		return lead{}, false
+		return rankedFinding{}, false
 	}
 	if restart := newest(p.nodeEvents(), "Starting", "Rebooted"); restart != nil && lastSeen(restart).After(p.pod.CreationTimestamp.Time) {
-		evidence = append(evidence, told(restart))
+		evidence = append(evidence, eventEvidence(restart))
 	}
 	return p.about(d, evidence...), true
 }
@@ -155,16 +156,16 @@ func underPressure(text string) diagnosis {
 	return d
 }
 
-func (p *podCase) disruption() []lead {
+func (p *podAnalyzer) disruption() []rankedFinding {
 	condition := p.condition(corev1.DisruptionTarget)
 	if condition == nil || condition.Status != corev1.ConditionTrue {
 		return nil
 	}
-	said := fact(condition.LastTransitionTime.Time, "The pod has the condition DisruptionTarget (%s): %s", condition.Reason, quote(condition.Message))
+	said := evidencef(condition.LastTransitionTime.Time, "The pod has the condition DisruptionTarget (%s): %s", condition.Reason, quote(condition.Message))
 	if remedy := newest(p.podEvents, api.ReasonEvicted); remedy != nil {
-		l := p.about(diagnosis{model.LayerKubelet, "evicted-by-remedy", "was evicted by gpuwitness, because of a GPU fault.", []string{seeHistory}}, told(remedy), said)
-		l.standing = past // the fault is the cause
-		return []lead{l}
+		rf := p.about(diagnosis{model.LayerKubelet, "evicted-by-remedy", "was evicted by gpuwitness, because of a GPU fault.", []string{seeHistory}}, eventEvidence(remedy), said)
+		rf.relevance = past // the fault is the cause
+		return []rankedFinding{rf}
 	}
 	d, ok := disruptions[condition.Reason]
 	if !ok {
@@ -176,5 +177,5 @@ func (p *podCase) disruption() []lead {
 	case d.cause == evicted.cause:
 		d = underPressure(condition.Message)
 	}
-	return []lead{p.about(d, said)}
+	return []rankedFinding{p.about(d, said)}
 }

@@ -67,7 +67,7 @@ var (
 	}}
 )
 
-func (p *podCase) byExitCode(r run, ended *corev1.ContainerStateTerminated) lead {
+func (p *podAnalyzer) byExitCode(r run, ended *corev1.ContainerStateTerminated) rankedFinding {
 	c, code := r.container, ended.ExitCode
 	d, isKnown := byCode[code]
 	switch {
@@ -80,37 +80,37 @@ func (p *podCase) byExitCode(r run, ended *corev1.ContainerStateTerminated) lead
 	case !isKnown:
 		d = diagnosis{model.LayerApplication, "exit-error", fmt.Sprintf("exited by itself with code %d. Its log should say why.", code), []string{"{logs}"}}
 	}
-	l := p.aboutContainer(c, d)
-	l.mayFollow = !isKnown && !c.isInit && d.cause != nodeRestarted.cause || slices.Contains([]string{"killed", "terminated", "aborted"}, d.cause)
+	rf := p.aboutContainer(c, d)
+	rf.mayFollow = !isKnown && !c.isInit && d.cause != nodeRestarted.cause || slices.Contains([]string{"killed", "terminated", "aborted"}, d.cause)
 	if log := p.logOfEnd(c, ended); strings.TrimSpace(log) != "" {
-		l.Evidence = append(l.Evidence, fact(r.end, "Its log says: %s", quote(lastWords(log))))
+		rf.Evidence = append(rf.Evidence, evidencef(r.end, "Its log says: %s", quote(lastErrorLine(log))))
 		p.ruledOut = append(p.ruledOut, "A known CUDA, NVML or NCCL error: the tail of container "+c.Name+"'s log has none.")
 	} else if p.Now.IsZero() && p.GivenLog == "" {
 		p.unread = append(p.unread, "the container's log: give it with --logs")
 	}
 	if code == exitKilled {
-		l.Evidence = append(l.Evidence, p.nodeEventsDuring(r, "SystemOOM", "OOMKilling")...)
+		rf.Evidence = append(rf.Evidence, p.nodeEventsDuring(r, "SystemOOM", "OOMKilling")...)
 	}
 	if d.cause == nodeRestarted.cause {
-		l.Evidence = append(l.Evidence, p.nodeEventsDuring(r, "Rebooted")...)
+		rf.Evidence = append(rf.Evidence, p.nodeEventsDuring(r, "Rebooted")...)
 	}
-	return l
+	return rf
 }
 
-func (p *podCase) nodeEvents() []*corev1.Event {
+func (p *podAnalyzer) nodeEvents() []*corev1.Event {
 	return p.events[Target{Kind: "Node", Name: p.pod.Spec.NodeName}]
 }
 
 // nodeEventsDuring returns the node's Events from about the end of a run.
-func (p *podCase) nodeEventsDuring(r run, reasons ...string) (evidence []finding.Evidence) {
+func (p *podAnalyzer) nodeEventsDuring(r run, reasons ...string) (evidence []finding.Evidence) {
 	if event := newest(p.nodeEvents(), reasons...); event != nil && lastSeen(event).Sub(r.end).Abs() < time.Minute {
-		evidence = append(evidence, told(event))
+		evidence = append(evidence, eventEvidence(event))
 	}
 	return evidence
 }
 
 // hostOOM blames the application for passing its own limit, and else the node.
-func (p *podCase) hostOOM(c container) lead {
+func (p *podAnalyzer) hostOOM(c container) rankedFinding {
 	limit, hasLimit := c.Resources.Limits[corev1.ResourceMemory]
 	if !hasLimit {
 		return p.aboutContainer(c, diagnosis{model.LayerKubelet, causeHostOOM, "was killed by the kernel for lack of host memory (OOMKilled), not of GPU memory. It has no memory limit of its own, so the node or the pod ran out.", []string{
@@ -124,7 +124,7 @@ func (p *podCase) hostOOM(c container) lead {
 	}}, p.nodeTrouble(corev1.NodeMemoryPressure)...)
 }
 
-// isVague tells the causes that say how a run ended, and not why.
+// isVague reports whether a cause says only how a run ended, and not why.
 func isVague(cause string) bool {
 	return slices.Contains([]string{"exit-error", "killed", "terminated", "aborted", "job-failed", crashLoop.cause, cudaError.cause, startFailed.cause}, cause)
 }

@@ -33,12 +33,12 @@ const (
 
 func (f *fault) is(role model.Role) bool { return f.who.Role == role.String() }
 
-// isHarm says whether the container lost its work to a real fault.
-func (f *fault) isHarm() bool {
+// lostWork says whether the container lost its work to a real fault.
+func (f *fault) lostWork() bool {
 	return !f.Drill && !f.Historic && (f.is(model.Culprit) || f.is(model.Victim))
 }
 
-func (f *fault) isApplications() bool { return f.Reach == model.ReachesCulprit.String() }
+func (f *fault) isApplicationBug() bool { return f.Reach == model.ReachesCulprit.String() }
 
 func (f *fault) gpuName() string { return nameGPU(f.GPUName()) }
 

@@ -26,18 +26,18 @@ const mostAtOnce = 64
 
 var nodeEvents = cluster.Events.In(metav1.NamespaceDefault).Where("involvedObject.kind", "Node")
 
-// A gathering is one reading of a cluster.
-type gathering struct {
+// A collector reads the Facts about one target from a cluster.
+type collector struct {
 	*Facts
 	client *cluster.Client
 	target Target
 }
 
-// Gather reads what it takes to explain TYPE/NAME in the client's namespace, and
+// gatherFacts reads what it takes to explain TYPE/NAME in the client's namespace, and
 // little else: only a pod that waits for a node makes it list the whole cluster.
-func Gather(ctx context.Context, client *cluster.Client, typeName, name, givenLog string) (Target, *Facts, error) {
+func gatherFacts(ctx context.Context, client *cluster.Client, typeName, name, givenLog string) (Target, *Facts, error) {
 	facts := &Facts{Logs: map[Log]string{}, Agents: map[string][]api.GPU{}, GivenLog: givenLog, Now: time.Now()}
-	g := &gathering{Facts: facts, client: client, target: Target{kindPod, client.Namespace, name}}
+	g := &collector{Facts: facts, client: client, target: Target{kindPod, client.Namespace, name}}
 	if !slices.Contains([]string{"po", "pod", "pods"}, typeName) {
 		mapping, err := client.Kind(typeName)
 		if err != nil {
@@ -59,11 +59,11 @@ func Gather(ctx context.Context, client *cluster.Client, typeName, name, givenLo
 	return g.target, facts, err
 }
 
-func (g *gathering) read(ctx context.Context, queries ...cluster.Query) error {
+func (g *collector) read(ctx context.Context, queries ...cluster.Query) error {
 	return g.client.Read(ctx, &g.Objects, queries...)
 }
 
-func (g *gathering) readWorkload(ctx context.Context, typeName string) error {
+func (g *collector) readWorkload(ctx context.Context, typeName string) error {
 	namespace := g.target.Namespace
 	found, err := g.client.Metadata(ctx, typeName, namespace, g.target.Name)
 	switch {
@@ -101,7 +101,7 @@ func (g *gathering) readWorkload(ctx context.Context, typeName string) error {
 }
 
 // selector returns that of the one workload that has been read, if any has.
-func (g *gathering) selector() string {
+func (g *collector) selector() string {
 	var selector *metav1.LabelSelector
 	switch {
 	case len(g.Jobs) > 0:
@@ -124,19 +124,19 @@ func (g *gathering) selector() string {
 
 // readOwners follows the pods' owners through the kinds that no list has, as from
 // a RayCluster to its RayJob.
-func (g *gathering) readOwners(ctx context.Context) {
+func (g *collector) readOwners(ctx context.Context) {
 	tried := map[Target]bool{g.target: true}
 	for isMore := true; isMore; {
 		isMore = false
-		in := newInquiry(g.Facts)
-		for _, pod := range slices.SortedFunc(maps.Values(in.pods), byName) {
-			chain := in.ancestors(&pod.ObjectMeta)
-			if len(chain) == 0 || in.leadsTo(chain, g.target) {
+		az := newAnalyzer(g.Facts)
+		for _, pod := range slices.SortedFunc(maps.Values(az.pods), byName) {
+			chain := az.ancestors(&pod.ObjectMeta)
+			if len(chain) == 0 || az.leadsTo(chain, g.target) {
 				continue
 			}
 			top := chain[len(chain)-1]
 			owner := Target{top.Kind, pod.Namespace, top.Name}
-			if tried[owner] || in.owners[owner] != nil {
+			if tried[owner] || az.owners[owner] != nil {
 				continue
 			}
 			if tried[owner] = true; len(tried) > mostAtOnce {
@@ -154,23 +154,23 @@ func (g *gathering) readOwners(ctx context.Context) {
 }
 
 // subjects returns copies of the target's pods, those that ended first at the front.
-func (g *gathering) subjects() (cases []*podCase) {
-	in := newInquiry(g.Facts)
-	pods := in.podsOf(g.target)
+func (g *collector) subjects() (cases []*podAnalyzer) {
+	az := newAnalyzer(g.Facts)
+	pods := az.podsOf(g.target)
 	if g.target.Kind == kindPod {
-		pods = slices.DeleteFunc([]*corev1.Pod{in.pods[g.target]}, func(pod *corev1.Pod) bool { return pod == nil })
+		pods = slices.DeleteFunc([]*corev1.Pod{az.pods[g.target]}, func(pod *corev1.Pod) bool { return pod == nil })
 	}
 	for _, pod := range pods {
-		cases = append(cases, in.newCase(pod.DeepCopy()))
+		cases = append(cases, az.forPod(pod.DeepCopy()))
 	}
-	slices.SortStableFunc(cases, func(a, b *podCase) int {
+	slices.SortStableFunc(cases, func(a, b *podAnalyzer) int {
 		return cmp.Or(compareFalseFirst(len(a.podFaults) == 0, len(b.podFaults) == 0), compareFalseFirst(a.isReady(), b.isReady()), a.endedAt().Compare(b.endedAt()))
 	})
 	return cases
 }
 
 // readSurroundings reads the pods' nodes and logs, and asks the agents.
-func (g *gathering) readSurroundings(ctx context.Context) error {
+func (g *collector) readSurroundings(ctx context.Context) error {
 	subjects, namespace := g.subjects(), g.target.Namespace
 	var queries []cluster.Query
 	var nodes []string
@@ -188,7 +188,7 @@ func (g *gathering) readSurroundings(ctx context.Context) error {
 		queries = append(queries, cluster.Nodes.Named(node))
 	}
 	switch {
-	case slices.ContainsFunc(subjects, (*podCase).isUnscheduled):
+	case slices.ContainsFunc(subjects, (*podAnalyzer).isUnscheduled):
 		queries = []cluster.Query{
 			cluster.Nodes, cluster.UnfinishedPods, nodeEvents, cluster.Namespaces,
 			cluster.Events.In(namespace).Where("involvedObject.kind", "PersistentVolumeClaim"),
@@ -215,7 +215,7 @@ func (g *gathering) readSurroundings(ctx context.Context) error {
 
 // mayWaitForDRA reports whether a waiting pod asks for a GPU resource that some node
 // has none of, and could get from a DeviceClass instead.
-func (g *gathering) mayWaitForDRA(p *podCase) bool {
+func (g *collector) mayWaitForDRA(p *podAnalyzer) bool {
 	if !p.isUnscheduled() {
 		return false
 	}
@@ -230,7 +230,7 @@ func (g *gathering) mayWaitForDRA(p *podCase) bool {
 }
 
 // askNodes reads the logs and asks the agents at once, since each waits for a node.
-func (g *gathering) askNodes(ctx context.Context, nodes []string) error {
+func (g *collector) askNodes(ctx context.Context, nodes []string) error {
 	subjects := g.subjects()
 	var unreadLogs []string
 	var logs sync.WaitGroup
@@ -241,22 +241,22 @@ func (g *gathering) askNodes(ctx context.Context, nodes []string) error {
 	return err
 }
 
-func claimQueries(subjects []*podCase) (queries []cluster.Query) {
+func claimQueries(subjects []*podAnalyzer) (queries []cluster.Query) {
 	namespace := subjects[0].pod.Namespace
-	hasVolumeClaim := func(p *podCase) bool {
+	hasVolumeClaim := func(p *podAnalyzer) bool {
 		return slices.ContainsFunc(p.pod.Spec.Volumes, func(v corev1.Volume) bool { return v.PersistentVolumeClaim != nil || v.Ephemeral != nil })
 	}
 	if slices.ContainsFunc(subjects, hasVolumeClaim) {
 		queries = append(queries, cluster.VolumeClaims.In(namespace), cluster.Volumes, cluster.StorageClasses)
 	}
-	if slices.ContainsFunc(subjects, func(p *podCase) bool { return len(p.pod.Spec.ResourceClaims) > 0 }) {
+	if slices.ContainsFunc(subjects, func(p *podAnalyzer) bool { return len(p.pod.Spec.ResourceClaims) > 0 }) {
 		queries = append(queries, cluster.ResourceClaims.In(namespace))
 	}
 	return queries
 }
 
 // nodesInEvents returns where the target's Events say that its pods were.
-func (g *gathering) nodesInEvents() (nodes []string) {
+func (g *collector) nodesInEvents() (nodes []string) {
 	for i := range g.Events {
 		if event := &g.Events[i]; about(event) == g.target && event.Source.Host != "" {
 			nodes = append(nodes, event.Source.Host)
@@ -266,11 +266,11 @@ func (g *gathering) nodesInEvents() (nodes []string) {
 }
 
 // hasLostPods reports whether the target had pods that may have been on any node.
-func (g *gathering) hasLostPods(subjects []*podCase) bool {
+func (g *collector) hasLostPods(subjects []*podAnalyzer) bool {
 	if g.target.Kind == kindPod {
 		return len(subjects) == 0 && len(g.nodesInEvents()) == 0
 	}
-	job := (&inquiry{Facts: g.Facts}).job(g.target)
+	job := (&analyzer{Facts: g.Facts}).job(g.target)
 	finished := 0
 	for _, p := range subjects {
 		if capacity.IsFinished(p.pod) {

@@ -20,13 +20,14 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
-// longestSweep is how long a large fleet is searched for pods that are gone.
-const longestSweep = 2 * time.Second
+// searchTimeout is how long a large fleet is searched for pods that are gone.
+const searchTimeout = 2 * time.Second
 
 // askAgents asks the agents of the nodes, and others if the target's pods may have been elsewhere.
-func (g *gathering) askAgents(ctx context.Context, subjects []*podCase, nodes []string) error {
+func (g *collector) askAgents(ctx context.Context, subjects []*podAnalyzer, nodes []string) error {
 	hasLostPods := g.hasLostPods(subjects)
-	usesGPU := len(subjects) == 0 || slices.ContainsFunc(subjects, func(p *podCase) bool { return p.usesGPU() || p.node != nil && capacity.IsGPUNode(p.node) })
+	isNearGPU := func(p *podAnalyzer) bool { return p.usesGPU() || p.node != nil && capacity.IsGPUNode(p.node) }
+	usesGPU := len(subjects) == 0 || slices.ContainsFunc(subjects, isNearGPU)
 	if !usesGPU || len(nodes) == 0 && !hasLostPods {
 		return nil
 	}
@@ -55,7 +56,7 @@ func (g *gathering) askAgents(ctx context.Context, subjects []*podCase, nodes []
 			return cmp.Or(compareFalseFirst(isUnready(a.Pod), isUnready(b.Pod)), strings.Compare(a.Node(), b.Node()))
 		})
 	}
-	g.hear(ctx, near, far)
+	g.queryAgents(ctx, near, far)
 	return nil
 }
 
@@ -66,7 +67,7 @@ func isUnready(pod *corev1.Pod) bool {
 }
 
 // takeAgentsOf takes the nodes' agents out of agents, and notes the GPU nodes that have none.
-func (g *gathering) takeAgentsOf(nodes []string, agents map[string]cluster.Agent) (taken []cluster.Agent) {
+func (g *collector) takeAgentsOf(nodes []string, agents map[string]cluster.Agent) (taken []cluster.Agent) {
 	var missing []string
 	for _, name := range nodes {
 		isCPUNode := func(node corev1.Node) bool { return node.Name == name && !capacity.IsGPUNode(&node) }
@@ -83,20 +84,21 @@ func (g *gathering) takeAgentsOf(nodes []string, agents map[string]cluster.Agent
 	return taken
 }
 
-// hear asks all the agents for their incidents, and the near ones about their GPUs too.
-func (g *gathering) hear(ctx context.Context, near, far []cluster.Agent) {
+// queryAgents asks all the agents for their incidents, and those of the pods' nodes about their GPUs too.
+func (g *collector) queryAgents(ctx context.Context, near, far []cluster.Agent) {
 	var states []cluster.Reply[api.GPUs]
 	var swept []cluster.Reply[api.Incidents]
 	var asking sync.WaitGroup
 	asking.Go(func() { states = g.client.GPUs(ctx, near...) })
-	asking.Go(func() { swept = g.sweep(ctx, far) })
+	asking.Go(func() { swept = g.searchAgents(ctx, far) })
 	replies := g.client.Incidents(ctx, url.Values{}, near...)
 	asking.Wait()
 	replies = append(replies, swept...)
 	g.noteIncidents(replies)
 	if len(swept) < len(far) {
 		g.Unread = append(g.Unread, fmt.Sprintf("%s of nodes where none of its pods is now, for lack of time: `%s` asks them all",
-			show.Count(len(far)-len(swept), "agent"), show.Shell("kubectl", "gpuwitness", "history", "-n", g.target.Namespace, strings.ToLower(g.target.Kind)+"/"+g.target.Name)))
+			show.Count(len(far)-len(swept), "agent"), show.Shell("kubectl", "gpuwitness", "history", "-n", g.target.Namespace,
+				strings.ToLower(g.target.Kind)+"/"+g.target.Name)))
 	}
 
 	// Whether a GPU that failed under a pod which is gone is still failed decides the fix.
@@ -107,34 +109,34 @@ func (g *gathering) hear(ctx context.Context, near, far []cluster.Agent) {
 		}
 	}
 	for _, reply := range slices.Concat(states, g.client.GPUs(ctx, former...)) {
-		// Agents also stands for having heard of a node's faults.
-		toldFaults := func(r cluster.Reply[api.Incidents]) bool {
+		// An entry in Agents also means that the node's faults are known.
+		listedFaults := func(r cluster.Reply[api.Incidents]) bool {
 			return r.Agent == reply.Agent && r.Err == nil && !r.Nameless
 		}
-		if reply.Err == nil && slices.ContainsFunc(replies, toldFaults) {
+		if reply.Err == nil && slices.ContainsFunc(replies, listedFaults) {
 			g.noteGPUs(reply.Agent.Node(), reply.Answer.GPUs)
 		}
 	}
 }
 
-// sweep returns the replies of as many agents as there is time for: all, in a small fleet.
-func (g *gathering) sweep(ctx context.Context, agents []cluster.Agent) (replies []cluster.Reply[api.Incidents]) {
+// searchAgents returns the replies of as many agents as there is time for: all, in a small fleet.
+func (g *collector) searchAgents(ctx context.Context, agents []cluster.Agent) (replies []cluster.Reply[api.Incidents]) {
 	if len(agents) > mostAtOnce {
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, longestSweep)
+		ctx, cancel = context.WithTimeout(ctx, searchTimeout)
 		defer cancel()
 	}
 	for wave := range slices.Chunk(agents, 2*mostAtOnce) {
-		heard := g.client.Incidents(ctx, url.Values{}, wave...)
+		answers := g.client.Incidents(ctx, url.Values{}, wave...)
 		if ctx.Err() != nil {
-			return append(replies, slices.DeleteFunc(heard, func(reply cluster.Reply[api.Incidents]) bool { return reply.Err != nil })...)
+			return append(replies, slices.DeleteFunc(answers, func(reply cluster.Reply[api.Incidents]) bool { return reply.Err != nil })...)
 		}
-		replies = append(replies, heard...)
+		replies = append(replies, answers...)
 	}
 	return replies
 }
 
-func (g *gathering) noteIncidents(replies []cluster.Reply[api.Incidents]) {
+func (g *collector) noteIncidents(replies []cluster.Reply[api.Incidents]) {
 	const mostReasons = 3
 	failed := map[string][]string{}
 	for _, reply := range replies {
@@ -158,14 +160,14 @@ func (g *gathering) noteIncidents(replies []cluster.Reply[api.Incidents]) {
 	}
 }
 
-func (g *gathering) mayHaveFailedUnderTarget(incident api.Incident) bool {
+func (g *collector) mayHaveFailedUnderTarget(incident api.Incident) bool {
 	return incident.State == model.Failed.String() && slices.ContainsFunc(incident.Containers, func(hit api.Involved) bool {
 		return hit.Namespace == g.target.Namespace && strings.HasPrefix(hit.Pod, g.target.Name)
 	})
 }
 
-// noteGPUs takes no blind agent's word that all is well.
-func (g *gathering) noteGPUs(node string, gpus []api.GPU) {
+// noteGPUs records a node's GPUs, unless its agent is blind and so could miss a failure.
+func (g *collector) noteGPUs(node string, gpus []api.GPU) {
 	if len(gpus) == 0 || slices.ContainsFunc(gpus, func(gpu api.GPU) bool { return gpu.State == model.Unseen.String() }) {
 		g.Unread = append(g.Unread, "the GPUs of "+node+": its agent is blind; `kubectl gpuwitness status` says why")
 		return

@@ -13,10 +13,10 @@ import (
 )
 
 // wantedLogs names the logs that can hold a cause.
-func wantedLogs(subjects []*podCase) (logs []Log) {
+func wantedLogs(subjects []*podAnalyzer) (logs []Log) {
 	const fewPods = 8
 	for _, p := range subjects {
-		if _, isSilent := p.nodeSilence(); isSilent || p.GivenLog != "" {
+		if _, isSilent := p.nodeUnreachable(); isSilent || p.GivenLog != "" {
 			continue
 		}
 		for _, c := range p.containers {
@@ -25,7 +25,8 @@ func wantedLogs(subjects []*podCase) (logs []Log) {
 				logs = append(logs, log)
 			}
 			ended := c.lastEnd()
-			if ended != nil && !isStartError(ended) && ended.StartedAt.Unix() > 0 && (!p.isDone(c) || !c.isInit && len(subjects) <= fewPods) {
+			hasRun := ended != nil && !isStartError(ended) && ended.StartedAt.Unix() > 0
+			if hasRun && (!p.isDone(c) || !c.isInit && len(subjects) <= fewPods) {
 				log.Previous = c.status.State.Terminated == nil
 				logs = append(logs, log)
 			}
@@ -34,7 +35,7 @@ func wantedLogs(subjects []*podCase) (logs []Log) {
 	return logs
 }
 
-func (g *gathering) readLogs(ctx context.Context, subjects []*podCase) (unread []string) {
+func (g *collector) readLogs(ctx context.Context, subjects []*podAnalyzer) (unread []string) {
 	logs := wantedLogs(subjects)
 	if len(logs) > mostAtOnce {
 		unread, logs = append(unread, show.Count(len(logs)-mostAtOnce, "log")+" of the pods that ended last: ask about such a pod by name"), logs[:mostAtOnce]
@@ -60,7 +61,7 @@ func (g *gathering) readLogs(ctx context.Context, subjects []*podCase) (unread [
 
 // readLog tries the other run too: between a crash and the restart, the kubelet may
 // already have removed the run that the status calls the previous one.
-func (g *gathering) readLog(ctx context.Context, log Log) (string, error) {
+func (g *collector) readLog(ctx context.Context, log Log) (string, error) {
 	const removed = "unable to retrieve container logs"
 	tail, err := g.client.LogTail(ctx, log.Namespace, log.Pod, log.Container, log.Previous)
 	if err == nil && strings.HasPrefix(tail, removed) {

@@ -21,7 +21,7 @@ import (
 const causeGPUFailed, causeGPUDegraded = "gpu-failed", "gpu-degraded"
 
 // heldGPUs returns what the agent says of the GPUs that the pod holds.
-func (p *podCase) heldGPUs() (held []api.GPU) {
+func (p *podAnalyzer) heldGPUs() (held []api.GPU) {
 	for _, gpu := range p.Agents[p.pod.Spec.NodeName] {
 		if slices.ContainsFunc(gpu.Holders, func(h api.Holder) bool { return p.isNamedIn(h.Container, time.Time{}) }) {
 			held = append(held, gpu)
@@ -31,13 +31,14 @@ func (p *podCase) heldGPUs() (held []api.GPU) {
 }
 
 // holds reports whether a GPU of the pod's node is known to be the pod's.
-func (p *podCase) holds(uuid string) bool {
+func (p *podAnalyzer) holds(uuid string) bool {
 	if uuid != "" && slices.ContainsFunc(p.heldGPUs(), func(gpu api.GPU) bool { return gpu.UUID == uuid }) {
 		return true
 	}
+	isIt := func(r corev1.ResourceHealth) bool { return uuid != "" && strings.HasPrefix(string(r.ResourceID), uuid) }
 	for _, c := range p.containers {
 		for _, allocated := range c.status.AllocatedResourcesStatus {
-			if uuid != "" && slices.ContainsFunc(allocated.Resources, func(r corev1.ResourceHealth) bool { return strings.HasPrefix(string(r.ResourceID), uuid) }) {
+			if slices.ContainsFunc(allocated.Resources, isIt) {
 				return true
 			}
 		}
@@ -45,7 +46,7 @@ func (p *podCase) holds(uuid string) bool {
 	return p.holdsAllGPUs()
 }
 
-func (p *podCase) holdsAllGPUs() bool {
+func (p *podAnalyzer) holdsAllGPUs() bool {
 	if p.node == nil {
 		return false
 	}
@@ -66,7 +67,7 @@ type gpuState struct {
 }
 
 // latestStates returns the last state that the Events of the pod and its node give each GPU.
-func (p *podCase) latestStates() map[string]gpuState {
+func (p *podAnalyzer) latestStates() map[string]gpuState {
 	states := map[string]gpuState{}
 	for _, event := range slices.Concat(p.nodeEvents(), p.podEvents) {
 		change, ok := cluster.GPUChangeOf(event)
@@ -79,30 +80,32 @@ func (p *podCase) latestStates() map[string]gpuState {
 
 // addGPUStates adds the pod's GPUs that are not healthy. A failed one comes before
 // the crashes that it causes, but after the fault that broke it.
-func (p *podCase) addGPUStates() {
-	for _, l := range p.gpuStates() {
-		isExplained := slices.ContainsFunc(p.leads, func(other lead) bool { return other.Layer == model.LayerHardware && other.standing == current })
+func (p *podAnalyzer) addGPUStates() {
+	for _, rf := range p.gpuStates() {
+		isExplained := slices.ContainsFunc(p.findings, func(other rankedFinding) bool {
+			return other.Layer == model.LayerHardware && other.relevance == current
+		})
 		switch {
-		case capacity.IsFinished(p.pod) && (isExplained || l.Cause != causeGPUFailed || l.at.After(p.endedAt())):
-		case l.Cause == causeGPUFailed && !isExplained:
-			place := slices.IndexFunc(p.leads, func(other lead) bool { return !isBeyondGPU(other) })
+		case capacity.IsFinished(p.pod) && (isExplained || rf.Cause != causeGPUFailed || rf.at.After(p.endedAt())):
+		case rf.Cause == causeGPUFailed && !isExplained:
+			place := slices.IndexFunc(p.findings, func(other rankedFinding) bool { return !isUnrelatedToGPU(other) })
 			if place < 0 {
-				place = len(p.leads)
+				place = len(p.findings)
 			}
-			p.leads = slices.Insert(p.leads, place, l)
+			p.findings = slices.Insert(p.findings, place, rf)
 		default:
-			p.leads = append(p.leads, l)
+			p.findings = append(p.findings, rf)
 		}
 	}
 }
 
-// isBeyondGPU tells the troubles that a failed GPU cannot account for.
-func isBeyondGPU(l lead) bool {
-	return l.standing == current && (strings.HasPrefix(l.Cause, "image-") || strings.HasPrefix(l.Cause, "evicted-") ||
-		slices.Contains([]string{unreachable.cause, causeHostOOM, configError.cause, preempted.cause, "finalizers"}, l.Cause))
+// isUnrelatedToGPU reports whether a failed GPU cannot have caused a finding.
+func isUnrelatedToGPU(rf rankedFinding) bool {
+	return rf.relevance == current && (strings.HasPrefix(rf.Cause, "image-") || strings.HasPrefix(rf.Cause, "evicted-") ||
+		slices.Contains([]string{unreachable.cause, causeHostOOM, configError.cause, preempted.cause, "finalizers"}, rf.Cause))
 }
 
-func (p *podCase) endedAt() (last time.Time) {
+func (p *podAnalyzer) endedAt() (last time.Time) {
 	for _, c := range p.containers {
 		if ended := c.lastEnd(); ended != nil && ended.FinishedAt.After(last) {
 			last = ended.FinishedAt.Time
@@ -112,29 +115,29 @@ func (p *podCase) endedAt() (last time.Time) {
 }
 
 // gpuStates asks the agent, and else the Events, the probe and the device plugin.
-func (p *podCase) gpuStates() (leads []lead) {
+func (p *podAnalyzer) gpuStates() (findings []rankedFinding) {
 	for _, gpu := range p.heldGPUs() {
 		if gpu.State == model.Healthy.String() || gpu.State == model.Unseen.String() {
 			continue
 		}
 		state := api.GPUChange{GPU: cmp.Or(gpu.UUID, gpu.PCI), GPUIndex: gpu.Index, State: gpu.State, Action: gpu.Action, Reasons: gpu.Reasons}
-		said := fact(time.Time{}, "The agent says that the state of %s is %s. %s", state.GPU, gpu.State, quote(strings.Join(gpu.Reasons, " ")))
-		leads = append(leads, p.onUnhealthyGPU(state, said))
+		said := evidencef(time.Time{}, "The agent says that the state of %s is %s. %s", state.GPU, gpu.State, quote(strings.Join(gpu.Reasons, " ")))
+		findings = append(findings, p.onUnhealthyGPU(state, said))
 	}
 	if len(p.heldGPUs()) == 0 {
-		leads = p.statesInEvents()
+		findings = p.statesInEvents()
 	}
 	for _, c := range p.containers {
 		for _, allocated := range c.status.AllocatedResourcesStatus {
 			i := slices.IndexFunc(allocated.Resources, func(r corev1.ResourceHealth) bool { return r.Health == corev1.ResourceHealthStatusUnhealthy })
-			if i >= 0 && len(leads) == 0 {
-				leads = append(leads, p.aboutContainer(c, diagnosis{model.LayerDevicePlugin, "gpu-marked-unhealthy", "holds a device that the device plugin of node {node} has marked unhealthy.", []string{
+			if i >= 0 && len(findings) == 0 {
+				findings = append(findings, p.aboutContainer(c, diagnosis{model.LayerDevicePlugin, "gpu-marked-unhealthy", "holds a device that the device plugin of node {node} has marked unhealthy.", []string{
 					seeHistory, move, "{replace}",
-				}}, fact(time.Time{}, "The pod's status has %s as Unhealthy.", allocated.Resources[i].ResourceID)))
+				}}, evidencef(time.Time{}, "The pod's status has %s as Unhealthy.", allocated.Resources[i].ResourceID)))
 			}
 		}
 	}
-	return leads
+	return findings
 }
 
 // failedGPUInProbe matches a failed probe whose output starts with a GPU's name. The
@@ -142,7 +145,7 @@ func (p *podCase) gpuStates() (leads []lead) {
 var failedGPUInProbe = regexp.MustCompile(`probe failed:\s+(GPU \d+ |GPU )?GPU-[[:xdigit:]]{8}`)
 
 // statesInEvents is for a pod whose agent was not asked.
-func (p *podCase) statesInEvents() (leads []lead) {
+func (p *podAnalyzer) statesInEvents() (findings []rankedFinding) {
 	states := p.latestStates()
 	addFailed := func(gpus []model.GPUName, event *corev1.Event) {
 		for _, gpu := range gpus {
@@ -167,22 +170,22 @@ func (p *podCase) statesInEvents() (leads []lead) {
 			continue
 		}
 		if state.event == nil {
-			l := p.onUnhealthyGPU(state.GPUChange, p.nodeTrouble(api.NodeGPUProblem)[0])
-			l.at = problem.LastTransitionTime.Time
-			leads = append(leads, l)
+			rf := p.onUnhealthyGPU(state.GPUChange, p.nodeTrouble(api.NodeGPUProblem)[0])
+			rf.at = problem.LastTransitionTime.Time
+			findings = append(findings, rf)
 			continue
 		}
 		isClearedSince := problem.Status == corev1.ConditionFalse && problem.LastTransitionTime.After(lastSeen(state.event))
 		if state.State != model.Failed.String() || !isClearedSince {
-			l := p.onUnhealthyGPU(state.GPUChange, told(state.event))
-			l.at = firstSeen(state.event)
-			leads = append(leads, l)
+			rf := p.onUnhealthyGPU(state.GPUChange, eventEvidence(state.event))
+			rf.at = firstSeen(state.event)
+			findings = append(findings, rf)
 		}
 	}
-	return leads
+	return findings
 }
 
-func (p *podCase) isOwnGPU(state gpuState) bool {
+func (p *podAnalyzer) isOwnGPU(state gpuState) bool {
 	if slices.Contains(p.podEvents, state.event) || p.holds(state.GPU) {
 		return true
 	}
@@ -193,12 +196,12 @@ func (p *podCase) isOwnGPU(state gpuState) bool {
 	return state.GPU != "" && (slices.ContainsFunc(p.podEvents, isAboutIt) || slices.ContainsFunc(p.podFaults, hitIt))
 }
 
-func (p *podCase) isReady() bool {
+func (p *podAnalyzer) isReady() bool {
 	_, isWell := p.describe()
 	return isWell
 }
 
-func (p *podCase) onUnhealthyGPU(state api.GPUChange, evidence finding.Evidence) lead {
+func (p *podAnalyzer) onUnhealthyGPU(state api.GPUChange, evidence finding.Evidence) rankedFinding {
 	name := cluster.NameOfGPU(state.GPU, state.GPUIndex)
 	d := diagnosis{model.LayerHardware, causeGPUFailed, "has " + nameGPU(name) + " of node {node}, which ", repair(state.Action, name.UUID)}
 	if state.State == model.Failed.String() {
@@ -207,7 +210,7 @@ func (p *podCase) onUnhealthyGPU(state api.GPUChange, evidence finding.Evidence)
 		// Only the summary is printed of most findings, and degraded GPUs differ in their reasons.
 		d.cause, d.says = causeGPUDegraded, d.says+"still works but is degraded. "+quote(strings.Join(state.Reasons, " "))
 	}
-	l := p.about(d, evidence)
-	l.Summary, l.detail = strings.TrimSpace(l.Summary), p.pod.Spec.NodeName+" "+name.String()
-	return l
+	rf := p.about(d, evidence)
+	rf.Summary, rf.detail = strings.TrimSpace(rf.Summary), p.pod.Spec.NodeName+" "+name.String()
+	return rf
 }

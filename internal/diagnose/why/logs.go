@@ -26,7 +26,7 @@ var (
 )
 
 // logOfEnd returns what a container said in its last run that ended.
-func (p *podCase) logOfEnd(c container, ended *corev1.ContainerStateTerminated) string {
+func (p *podAnalyzer) logOfEnd(c container, ended *corev1.ContainerStateTerminated) string {
 	log := p.Logs[Log{p.pod.Namespace, p.pod.Name, c.Name, c.status.State.Terminated == nil}]
 	if p.GivenLog != "" && c.Name == p.containerOfGivenLog() {
 		log = p.GivenLog
@@ -39,16 +39,16 @@ func (p *podCase) logOfEnd(c container, ended *corev1.ContainerStateTerminated) 
 }
 
 // saysStopped reports whether a log ends with the process hearing SIGTERM.
-func (p *podCase) saysStopped(c container, ended *corev1.ContainerStateTerminated) bool {
+func (p *podAnalyzer) saysStopped(c container, ended *corev1.ContainerStateTerminated) bool {
 	const shutdownLines = 50
 	return slices.ContainsFunc(lastLines(p.logOfEnd(c, ended), shutdownLines), stopped.isIn)
 }
 
 // containerOfGivenLog guesses whose log the user brought: that of a container
 // which has failed, and among those of the one with the GPU.
-func (p *podCase) containerOfGivenLog() string {
+func (p *podAnalyzer) containerOfGivenLog() string {
 	hasFailed := func(c container) bool {
-		return c.lastEnd() != nil && !p.isDone(c) && p.standingOf(c) == current
+		return c.lastEnd() != nil && !p.isDone(c) && p.relevanceOf(c) == current
 	}
 	if i := slices.IndexFunc(p.containers, hasFailed); i >= 0 && !hasFailed(p.mainContainer()) {
 		return p.containers[i].Name
@@ -65,8 +65,8 @@ func lastLines(log string, count int) []string {
 	return lines
 }
 
-// lastWords returns the last line that looks like an error, or else the very last.
-func lastWords(log string) string {
+// lastErrorLine returns the last line that looks like an error, or else the very last.
+func lastErrorLine(log string) string {
 	lines := lastLines(strings.TrimSpace(log), tailOfSuccess)
 	for _, line := range slices.Backward(lines) {
 		if exception.MatchString(line) {
@@ -76,9 +76,9 @@ func lastWords(log string) string {
 	return lines[len(lines)-1]
 }
 
-// logLeads returns the weightiest known error in a log. One that the process only
-// mentioned, and may have survived, is in passing.
-func (p *podCase) logLeads(c container, log string, wentOn bool) (fatal, passing []lead) {
+// logFindings returns the most serious known error in a log. One that the process may
+// have survived, such as a warning, is returned as passing.
+func (p *podAnalyzer) logFindings(c container, log string, wentOn bool) (fatal, passing []rankedFinding) {
 	count := tailOfCrash
 	if wentOn {
 		count = tailOfSuccess
@@ -94,34 +94,34 @@ func (p *podCase) logLeads(c container, log string, wentOn bool) (fatal, passing
 				continue
 			}
 			if !inPassing.MatchString(line) || strings.Contains(line, "NCCL WARN") || i == len(lines)-1 && !wentOn {
-				return p.readClosely(c, s.diagnosis, line), nil
+				return p.refineLogError(c, s.diagnosis, line), nil
 			}
 			if passing == nil {
-				passing = p.readClosely(c, s.diagnosis, line)
+				passing = p.refineLogError(c, s.diagnosis, line)
 			}
 		}
 	}
 	return nil, passing
 }
 
-// readClosely sets a known error against the pod and its node.
-func (p *podCase) readClosely(c container, d diagnosis, line string) []lead {
-	said := fact(time.Time{}, "Its log says: %s", quote(line))
+// refineLogError narrows down a known error by what the pod and its node show.
+func (p *podAnalyzer) refineLogError(c container, d diagnosis, line string) []rankedFinding {
+	said := evidencef(time.Time{}, "Its log says: %s", quote(line))
 	switch d.cause {
 	case noDevice.cause, driverTooOld.cause:
 		return p.whyNoGPU(c, d, said)
 	case cudaOOM.cause:
-		return []lead{p.whoseMemory(c, line, said)}
+		return []rankedFinding{p.whoseMemory(c, line, said)}
 	case ncclPeerLost.cause, ncclTimeout.cause, ncclError.cause:
-		l := p.aboutContainer(c, d, said)
-		l.mayFollow = true
-		return []lead{l}
+		rf := p.aboutContainer(c, d, said)
+		rf.mayFollow = true
+		return []rankedFinding{rf}
 	default:
-		return []lead{p.aboutContainer(c, d, said)}
+		return []rankedFinding{p.aboutContainer(c, d, said)}
 	}
 }
 
-// isEcho tells the errors that any GPU fault can bring about.
-func isEcho(cause string) bool {
+// followsFromFault reports whether any GPU fault can cause this error.
+func followsFromFault(cause string) bool {
 	return slices.Contains([]string{cudaKernel.cause, cudaError.cause, gpuErrorInLog.cause, noDevice.cause, noRuntimeClass.cause, lostDevice.cause, deviceBusy.cause}, cause)
 }

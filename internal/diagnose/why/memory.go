@@ -53,7 +53,7 @@ func heldByOthers(line string) (others, total float64) {
 }
 
 // whoseMemory tells a process that filled the GPU from one that found it full.
-func (p *podCase) whoseMemory(c container, line string, said finding.Evidence) lead {
+func (p *podAnalyzer) whoseMemory(c container, line string, said finding.Evidence) rankedFinding {
 	// A process's own context and libraries take memory that PyTorch does not count.
 	const overhead, share = 2, 0.25
 	others, total := heldByOthers(line)
@@ -68,7 +68,8 @@ func (p *podCase) whoseMemory(c container, line string, said finding.Evidence) l
 	for _, gpu := range p.heldGPUs() {
 		for _, holder := range gpu.Holders {
 			if holder.MemoryBytes != nil && !p.isNamedIn(holder.Container, time.Time{}) {
-				evidence = append(evidence, fact(time.Time{}, "Pod %s/%s holds %.1f GiB of the same GPU now.", holder.Namespace, holder.Pod, float64(*holder.MemoryBytes)/(1<<30)))
+				evidence = append(evidence,
+					evidencef(time.Time{}, "Pod %s/%s holds %.1f GiB of the same GPU now.", holder.Namespace, holder.Pod, float64(*holder.MemoryBytes)/(1<<30)))
 			}
 		}
 	}
@@ -82,7 +83,7 @@ func (p *podCase) whoseMemory(c container, line string, said finding.Evidence) l
 	}, evidence...)
 }
 
-func (p *podCase) sharesGPUs() bool {
+func (p *podAnalyzer) sharesGPUs() bool {
 	if p.node == nil {
 		return false
 	}

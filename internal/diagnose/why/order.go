@@ -14,20 +14,20 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
-// age puts in the past the failures that a workload has got over: those before its
+// markPast marks as past the failures that a workload has recovered from: those before its
 // latest spell of trouble, and all if its pods have since settled.
-func (in *inquiry) age(leads []lead, pods []*corev1.Pod, isComplete bool) {
+func (az *analyzer) markPast(findings []rankedFinding, pods []*corev1.Pod, isComplete bool) {
 	var times []time.Time
-	for _, l := range leads {
-		if l.standing == current && !l.at.IsZero() {
-			times = append(times, l.at)
+	for _, rf := range findings {
+		if rf.relevance == current && !rf.at.IsZero() {
+			times = append(times, rf.at)
 		}
 	}
 	isOver := isComplete
 	for _, pod := range pods {
 		if !capacity.IsFinished(pod) {
 			times = append(times, pod.CreationTimestamp.Time)
-			isOver = isOver || in.now.Sub(pod.CreationTimestamp.Time) > settled
+			isOver = isOver || az.now.Sub(pod.CreationTimestamp.Time) > stableAfter
 		}
 	}
 	slices.SortFunc(times, func(a, b time.Time) int { return b.Compare(a) })
@@ -38,29 +38,31 @@ func (in *inquiry) age(leads []lead, pods []*corev1.Pod, isComplete bool) {
 		}
 		began = at
 	}
-	isFinished := func(l lead) bool {
-		namespace, name, _ := strings.Cut(l.Pods[0], "/")
-		pod := in.pods[Target{kindPod, namespace, name}]
-		return pod == nil || capacity.IsFinished(pod) || l.fault != nil && l.fault.who.UID != "" && l.fault.who.UID != string(pod.UID)
+	isFinished := func(rf rankedFinding) bool {
+		namespace, name, _ := strings.Cut(rf.Pods[0], "/")
+		pod := az.pods[Target{kindPod, namespace, name}]
+		return pod == nil || capacity.IsFinished(pod) || rf.fault != nil && rf.fault.who.UID != "" && rf.fault.who.UID != string(pod.UID)
 	}
-	isStillBroken := slices.ContainsFunc(leads, func(l lead) bool { return l.standing == current && l.Cause != causeGPUDegraded && !isFinished(l) })
-	for i, l := range leads {
-		isOld := l.at.Before(began) && !l.at.IsZero() || isOver && !isStillBroken && (isComplete || in.now.Sub(l.at) > longestHang)
-		if l.standing == current && isOld && isFinished(l) && l.Cause != causeFalselyComplete {
-			leads[i].standing = past
+	isStillBroken := slices.ContainsFunc(findings, func(rf rankedFinding) bool {
+		return rf.relevance == current && rf.Cause != causeGPUDegraded && !isFinished(rf)
+	})
+	for i, rf := range findings {
+		isOld := rf.at.Before(began) && !rf.at.IsZero() || isOver && !isStillBroken && (isComplete || az.now.Sub(rf.at) > longestHang)
+		if rf.relevance == current && isOld && isFinished(rf) && rf.Cause != causeFalselyComplete {
+			findings[i].relevance = past
 		}
 	}
 }
 
 // rankWorkload orders the findings of a workload's pods. A degraded GPU has broken no run,
 // so it comes after all that did, unless those only show that a peer was slow or lost.
-func rankWorkload(leads []lead) []lead {
-	var degraded, others []lead
-	for _, l := range leads {
-		if l.Cause == causeGPUDegraded {
-			degraded = append(degraded, l)
+func rankWorkload(findings []rankedFinding) []rankedFinding {
+	var degraded, others []rankedFinding
+	for _, rf := range findings {
+		if rf.Cause == causeGPUDegraded {
+			degraded = append(degraded, rf)
 		} else {
-			others = append(others, l)
+			others = append(others, rf)
 		}
 	}
 	others = inOrderOfFailure(others)
@@ -72,45 +74,49 @@ func rankWorkload(leads []lead) []lead {
 
 // inOrderOfFailure puts first the pod that failed first, and folds into it those
 // that only followed.
-func inOrderOfFailure(leads []lead) []lead {
+func inOrderOfFailure(findings []rankedFinding) []rankedFinding {
 	// A GPU fault beats an exit that is dated just before it: the nodes' clocks differ.
-	brokeAt := func(l lead) time.Time {
-		if l.fault != nil {
-			return l.at.Add(-lag)
+	brokeAt := func(rf rankedFinding) time.Time {
+		if rf.fault != nil {
+			return rf.at.Add(-reportLag)
 		}
-		return l.at
+		return rf.at
 	}
+	isUndated := func(rf rankedFinding) bool { return rf.at.IsZero() && rf.Layer != model.LayerHardware }
 	// Each pod's findings stay in their own order, so only its first takes part.
-	var firsts, rest []lead
+	var firsts, rest []rankedFinding
 	seen := map[string]bool{}
-	for _, l := range leads {
-		if l.standing == current && !seen[l.Pods[0]] {
-			firsts, seen[l.Pods[0]] = append(firsts, l), true
+	for _, rf := range findings {
+		if rf.relevance == current && !seen[rf.Pods[0]] {
+			firsts, seen[rf.Pods[0]] = append(firsts, rf), true
 		} else {
-			rest = append(rest, l)
+			rest = append(rest, rf)
 		}
 	}
-	slices.SortStableFunc(firsts, func(a, b lead) int {
-		return cmp.Or(compareFalseFirst(isSymptom(a), isSymptom(b)), compareFalseFirst(a.at.IsZero() && a.Layer != model.LayerHardware, b.at.IsZero() && b.Layer != model.LayerHardware), brokeAt(a).Compare(brokeAt(b)))
+	slices.SortStableFunc(firsts, func(a, b rankedFinding) int {
+		return cmp.Or(compareFalseFirst(isSymptom(a), isSymptom(b)), compareFalseFirst(isUndated(a), isUndated(b)), brokeAt(a).Compare(brokeAt(b)))
 	})
 	if len(firsts) < 2 {
 		return append(firsts, rest...)
 	}
 	// An exit that says nothing is a cause only if nothing better came close behind it.
-	if i := slices.IndexFunc(firsts, func(l lead) bool { return !l.mayFollow }); i > 0 && firsts[i].at.Sub(firsts[0].at) < time.Minute {
+	if i := slices.IndexFunc(firsts, func(rf rankedFinding) bool { return !rf.mayFollow }); i > 0 && firsts[i].at.Sub(firsts[0].at) < time.Minute {
 		firsts[0], firsts[i] = firsts[i], firsts[0]
 	}
-	first, kept := firsts[0], []lead{}
+	first, kept := firsts[0], []rankedFinding{}
 	var followers []string
-	for _, l := range firsts[1:] {
-		isSoonAfter := first.at.IsZero() && isSymptom(l) || !first.at.IsZero() && !l.at.Before(first.at.Add(-time.Minute)) && (isSymptom(l) || l.at.Sub(first.at) < longestHang)
-		if !l.mayFollow || !isSoonAfter || l.Cause == first.Cause {
-			kept = append(kept, l)
+	for _, rf := range firsts[1:] {
+		isSoonAfter := isSymptom(rf)
+		if !first.at.IsZero() {
+			isSoonAfter = !rf.at.Before(first.at.Add(-time.Minute)) && (isSymptom(rf) || rf.at.Sub(first.at) < longestHang)
+		}
+		if !rf.mayFollow || !isSoonAfter || rf.Cause == first.Cause {
+			kept = append(kept, rf)
 			continue
 		}
 		const mostShown = 8
-		if followers = append(followers, l.Pods[0]); len(followers) <= mostShown {
-			first.Evidence = append(slices.Clip(first.Evidence), fact(l.at, "Pod %s followed (%s).", l.Pods[0], l.Cause))
+		if followers = append(followers, rf.Pods[0]); len(followers) <= mostShown {
+			first.Evidence = append(slices.Clip(first.Evidence), evidencef(rf.at, "Pod %s followed (%s).", rf.Pods[0], rf.Cause))
 		}
 	}
 	if len(followers) > 0 {
@@ -118,10 +124,10 @@ func inOrderOfFailure(leads []lead) []lead {
 	} else if len(kept) > 0 && !first.at.IsZero() && kept[0].at.After(first.at) {
 		first.Summary += " It failed first."
 	}
-	return slices.Concat([]lead{first}, kept, rest)
+	return slices.Concat([]rankedFinding{first}, kept, rest)
 }
 
-// isSymptom tells the ends that need another pod to have failed, or somebody to have stopped this one.
-func isSymptom(l lead) bool {
-	return slices.Contains([]string{ncclPeerLost.cause, ncclTimeout.cause, "terminated", "terminating"}, l.Cause)
+// isSymptom reports whether a pod ended only because another failed, or because somebody stopped it.
+func isSymptom(rf rankedFinding) bool {
+	return slices.Contains([]string{ncclPeerLost.cause, ncclTimeout.cause, "terminated", "terminating"}, rf.Cause)
 }

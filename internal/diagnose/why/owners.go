@@ -46,21 +46,21 @@ func parent(meta *metav1.ObjectMeta) *metav1.OwnerReference {
 }
 
 // ancestors returns an object's owners, the nearest first, as far as they are known.
-func (in *inquiry) ancestors(meta *metav1.ObjectMeta) (chain []metav1.OwnerReference) {
+func (az *analyzer) ancestors(meta *metav1.ObjectMeta) (chain []metav1.OwnerReference) {
 	const longestChain = 8
 	for namespace := meta.Namespace; meta != nil && len(chain) < longestChain; {
 		owner := parent(meta)
 		if owner == nil || owner.Kind == "Node" {
 			break
 		}
-		chain, meta = append(chain, *owner), in.owners[Target{owner.Kind, namespace, owner.Name}]
+		chain, meta = append(chain, *owner), az.owners[Target{owner.Kind, namespace, owner.Name}]
 	}
 	return chain
 }
 
 // ownersOf adds the owners that a pod's labels tell of, where the objects between are not known.
-func (in *inquiry) ownersOf(pod *corev1.Pod) []metav1.OwnerReference {
-	chain := in.ancestors(&pod.ObjectMeta)
+func (az *analyzer) ownersOf(pod *corev1.Pod) []metav1.OwnerReference {
+	chain := az.ancestors(&pod.ObjectMeta)
 	if len(chain) != 1 {
 		return chain
 	}
@@ -74,17 +74,18 @@ func (in *inquiry) ownersOf(pod *corev1.Pod) []metav1.OwnerReference {
 }
 
 // leadsTo reports whether a chain of owners has the workload, and not an earlier one of its name.
-func (in *inquiry) leadsTo(chain []metav1.OwnerReference, workload Target) bool {
-	meta := in.owners[workload]
+func (az *analyzer) leadsTo(chain []metav1.OwnerReference, workload Target) bool {
+	meta := az.owners[workload]
 	return slices.ContainsFunc(chain, func(owner metav1.OwnerReference) bool {
-		return owner.Kind == workload.Kind && owner.Name == workload.Name && (meta == nil || meta.UID == "" || owner.UID == "" || owner.UID == meta.UID)
+		isNamesake := meta != nil && meta.UID != "" && owner.UID != "" && owner.UID != meta.UID
+		return owner.Kind == workload.Kind && owner.Name == workload.Name && !isNamesake
 	})
 }
 
 // podsOf returns a workload's pods, by name.
-func (in *inquiry) podsOf(workload Target) (pods []*corev1.Pod) {
-	for _, pod := range in.pods {
-		if pod.Namespace == workload.Namespace && in.leadsTo(in.ownersOf(pod), workload) {
+func (az *analyzer) podsOf(workload Target) (pods []*corev1.Pod) {
+	for _, pod := range az.pods {
+		if pod.Namespace == workload.Namespace && az.leadsTo(az.ownersOf(pod), workload) {
 			pods = append(pods, pod)
 		}
 	}
@@ -95,14 +96,14 @@ func (in *inquiry) podsOf(workload Target) (pods []*corev1.Pod) {
 func byName(a, b *corev1.Pod) int { return strings.Compare(fullName(a), fullName(b)) }
 
 // family returns a workload and all that it owns, but for pods.
-func (in *inquiry) family(workload Target) []Target {
+func (az *analyzer) family(workload Target) []Target {
 	family := []Target{workload}
-	for member, meta := range in.owners {
-		if member.Kind != kindPod && member.Namespace == workload.Namespace && in.leadsTo(in.ancestors(meta), workload) {
+	for member, meta := range az.owners {
+		if member.Kind != kindPod && member.Namespace == workload.Namespace && az.leadsTo(az.ancestors(meta), workload) {
 			family = append(family, member)
 		}
 	}
-	for _, pod := range in.podsOf(workload) {
+	for _, pod := range az.podsOf(workload) {
 		if owner := parent(&pod.ObjectMeta); owner.Kind != kindPod {
 			family = append(family, Target{owner.Kind, pod.Namespace, owner.Name})
 		}
@@ -116,15 +117,15 @@ var generated = regexp.MustCompile(`(-\d+|-[bcdfghjklmnpqrstvwxz2456789]{5,10})+
 
 // workloadOf names the workload that a fault hit. Without a record of its owner,
 // pods whose names differ only by a generated ending count as one.
-func (in *inquiry) workloadOf(f *fault) string {
+func (az *analyzer) workloadOf(f *fault) string {
 	who := f.who
 	var chain []metav1.OwnerReference
-	if pod := in.pods[Target{kindPod, who.Namespace, who.Pod}]; pod != nil {
-		chain = in.ownersOf(pod)
+	if pod := az.pods[Target{kindPod, who.Namespace, who.Pod}]; pod != nil {
+		chain = az.ownersOf(pod)
 	} else if kind, name, ok := strings.Cut(who.Owner, "/"); ok {
 		chain = []metav1.OwnerReference{{Kind: kind, Name: name}}
-		if meta := in.owners[Target{kind, who.Namespace, name}]; meta != nil {
-			chain = append(chain, in.ancestors(meta)...)
+		if meta := az.owners[Target{kind, who.Namespace, name}]; meta != nil {
+			chain = append(chain, az.ancestors(meta)...)
 		}
 	}
 	name := who.Pod

@@ -1,6 +1,7 @@
 package why
 
 import (
+	"cmp"
 	"slices"
 	"strings"
 	"time"
@@ -28,9 +29,9 @@ var (
 
 // whyNoGPU explains a container that cannot find the driver or a device. CUDA
 // calls a driver that is absent "insufficient", as it does one that is old.
-func (p *podCase) whyNoGPU(c container, d diagnosis, said finding.Evidence) []lead {
-	one := func(d diagnosis, more ...finding.Evidence) []lead {
-		return []lead{p.aboutContainer(c, d, append(more, said)...)}
+func (p *podAnalyzer) whyNoGPU(c container, d diagnosis, said finding.Evidence) []rankedFinding {
+	one := func(d diagnosis, more ...finding.Evidence) []rankedFinding {
+		return []rankedFinding{p.aboutContainer(c, d, append(more, said)...)}
 	}
 	sawDriver := d.cause == driverTooOld.cause && !strings.Contains(strings.ToLower(said.Text), "insufficient")
 	asks, isOnCPUNode := capacity.GetsGPU(p.pod, c.Container), p.node != nil && !capacity.IsGPUNode(p.node)
@@ -46,11 +47,11 @@ func (p *podCase) whyNoGPU(c container, d diagnosis, said finding.Evidence) []le
 	case !asks && !c.namesDevices():
 		return one(noRequest)
 	case c.hiddenBy() != "":
-		return one(gpuHidden, fact(time.Time{}, "It sets %s.", c.hiddenBy()))
+		return one(gpuHidden, evidencef(time.Time{}, "It sets %s.", c.hiddenBy()))
 	case p.pod.Spec.RuntimeClassName != nil || p.hasNVIDIADefault():
 		return one(d)
 	default:
-		return append(one(noRuntimeClass, fact(time.Time{}, "The pod has no runtimeClassName.")), one(d)...)
+		return append(one(noRuntimeClass, evidencef(time.Time{}, "The pod has no runtimeClassName.")), one(d)...)
 	}
 }
 
@@ -66,17 +67,17 @@ func (c container) hiddenBy() string {
 
 // hasNVIDIADefault reports whether the node gives GPUs to pods with no runtime
 // class: a fault shows that this one reached its GPU, and GKE uses no such class.
-func (p *podCase) hasNVIDIADefault() bool {
-	return slices.ContainsFunc(p.podFaults, (*fault).isHarm) || p.node != nil && p.node.Labels["cloud.google.com/gke-accelerator"] != ""
+func (p *podAnalyzer) hasNVIDIADefault() bool {
+	return slices.ContainsFunc(p.podFaults, (*fault).lostWork) || p.node != nil && p.node.Labels["cloud.google.com/gke-accelerator"] != ""
 }
 
-func (p *podCase) selectsNodes() bool {
-	affinity := p.pod.Spec.Affinity
-	return len(p.pod.Spec.NodeSelector) > 0 || affinity != nil && affinity.NodeAffinity != nil && affinity.NodeAffinity.RequiredDuringSchedulingIgnoredDuringExecution != nil
+func (p *podAnalyzer) selectsNodes() bool {
+	affinity := cmp.Or(p.pod.Spec.Affinity, &corev1.Affinity{}).NodeAffinity
+	return len(p.pod.Spec.NodeSelector) > 0 || affinity != nil && affinity.RequiredDuringSchedulingIgnoredDuringExecution != nil
 }
 
 // gpuToleration returns the key of a toleration that is meant for GPU nodes.
-func (p *podCase) gpuToleration() string {
+func (p *podAnalyzer) gpuToleration() string {
 	for _, t := range p.pod.Spec.Tolerations {
 		if model.IsGPUResource(t.Key) || strings.Contains(strings.ToLower(t.Key+t.Value), "gpu") && !strings.HasPrefix(t.Key, "gpuwitness.io/") {
 			return t.Key
@@ -85,32 +86,33 @@ func (p *podCase) gpuToleration() string {
 	return ""
 }
 
-func (p *podCase) placement() []finding.Evidence {
-	evidence := []finding.Evidence{fact(time.Time{}, "No container requests a GPU.")}
+func (p *podAnalyzer) placement() []finding.Evidence {
+	evidence := []finding.Evidence{evidencef(time.Time{}, "No container requests a GPU.")}
 	if key := p.gpuToleration(); key != "" {
-		evidence = append(evidence, fact(time.Time{}, "The pod tolerates the taint %s.", key))
+		evidence = append(evidence, evidencef(time.Time{}, "The pod tolerates the taint %s.", key))
 	}
 	if p.node != nil {
-		evidence = append(evidence, fact(time.Time{}, "Node %s has no GPU.", p.node.Name))
+		evidence = append(evidence, evidencef(time.Time{}, "Node %s has no GPU.", p.node.Name))
 	}
 	return evidence
 }
 
 // addMisplacement finds a pod that was meant for a GPU and got none, where no log
 // says so. Many frameworks carry on with the CPU in silence.
-func (p *podCase) addMisplacement() {
-	if p.node == nil || capacity.IsGPUNode(p.node) || capacity.AsksForGPU(p.pod) || capacity.IsNodeService(p.pod) || p.gpuToleration() == "" ||
-		p.pod.Status.Phase == corev1.PodSucceeded || slices.ContainsFunc(p.leads, func(l lead) bool { return l.Cause == misplaced.cause }) {
+func (p *podAnalyzer) addMisplacement() {
+	isOnCPUNode := p.node != nil && !capacity.IsGPUNode(p.node) && p.pod.Status.Phase != corev1.PodSucceeded
+	onlyTolerates := p.gpuToleration() != "" && !capacity.AsksForGPU(p.pod) && !capacity.IsNodeService(p.pod)
+	if !isOnCPUNode || !onlyTolerates || slices.ContainsFunc(p.findings, func(rf rankedFinding) bool { return rf.Cause == misplaced.cause }) {
 		return
 	}
-	l := p.about(misplaced, p.placement()...)
-	l.Fix = append(l.Fix, "# If it needs no GPU, remove the toleration.")
-	if len(p.leads) > 0 && slices.Contains([]string{"exit-error", crashLoop.cause}, p.leads[0].Cause) {
-		p.leads = slices.Insert(p.leads, 0, l)
+	rf := p.about(misplaced, p.placement()...)
+	rf.Fix = append(rf.Fix, "# If it needs no GPU, remove the toleration.")
+	if len(p.findings) > 0 && slices.Contains([]string{"exit-error", crashLoop.cause}, p.findings[0].Cause) {
+		p.findings = slices.Insert(p.findings, 0, rf)
 		return
 	}
 	if p.isReady() {
-		l.standing = advice
+		rf.relevance = advice
 	}
-	p.leads = append(p.leads, l)
+	p.findings = append(p.findings, rf)
 }

@@ -14,9 +14,9 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
-// A podCase is the inquiry into one pod.
-type podCase struct {
-	*inquiry
+// A podAnalyzer explains one pod.
+type podAnalyzer struct {
+	*analyzer
 	report
 	pod        *corev1.Pod
 	node       *corev1.Node // nil if it is not known
@@ -25,22 +25,22 @@ type podCase struct {
 	podFaults  []*fault
 }
 
-func (in *inquiry) newCase(pod *corev1.Pod) *podCase {
-	p := &podCase{inquiry: in, pod: pod, node: in.nodes[pod.Spec.NodeName], containers: containersOf(pod)}
-	p.podEvents = in.eventsOn(targetOf(pod), pod.UID)
+func (az *analyzer) forPod(pod *corev1.Pod) *podAnalyzer {
+	p := &podAnalyzer{analyzer: az, pod: pod, node: az.nodes[pod.Spec.NodeName], containers: containersOf(pod)}
+	p.podEvents = az.eventsOn(targetOf(pod), pod.UID)
 	p.podFaults = p.ownFaults()
 	return p
 }
 
 // explainPod goes through a pod's life backwards: how it was ended, how its runs
 // ended, and what holds it up now.
-func (in *inquiry) explainPod(pod *corev1.Pod) report {
-	p := in.newCase(pod)
+func (az *analyzer) explainPod(pod *corev1.Pod) report {
+	p := az.forPod(pod)
 	if p.isUnscheduled() {
 		p.explainWait()
 	} else {
-		p.leads = slices.Concat(p.termination(), p.podFailure(), p.startFailures(), p.crashes())
-		p.addHarm()
+		p.findings = slices.Concat(p.termination(), p.podFailure(), p.startFailures(), p.crashes())
+		p.addLiveFindings()
 		p.addMisplacement()
 		p.ruleOut()
 	}
@@ -49,13 +49,13 @@ func (in *inquiry) explainPod(pod *corev1.Pod) report {
 	return p.report
 }
 
-func (p *podCase) explainWait() {
+func (p *podAnalyzer) explainWait() {
 	answer := pending.Explain(p.pod, &p.Objects, p.DeviceClasses)
 	// No scheduler has seen a manifest, so its silence means nothing.
 	isManifest := p.pod.Status.Phase == "" && p.pod.CreationTimestamp.IsZero()
 	for _, found := range answer.Findings {
 		if found.Pods = []string{fullName(p.pod)}; !isManifest || found.Cause != pending.CauseSilent {
-			p.leads = append(p.leads, lead{Finding: found})
+			p.findings = append(p.findings, rankedFinding{Finding: found})
 		}
 	}
 	p.clauses, p.ruledOut = answer.Clauses, answer.RuledOut
@@ -67,7 +67,7 @@ func (p *podCase) explainWait() {
 	}
 }
 
-func (p *podCase) isUnscheduled() bool {
+func (p *podAnalyzer) isUnscheduled() bool {
 	status := &p.pod.Status
 	if p.pod.Spec.NodeName != "" || p.pod.DeletionTimestamp != nil || len(status.ContainerStatuses)+len(status.InitContainerStatuses) > 0 {
 		return false
@@ -80,7 +80,7 @@ func (p *podCase) isUnscheduled() bool {
 	return !hasLeft && newest(p.podEvents, sandboxReasons...) == nil
 }
 
-func (p *podCase) condition(kind corev1.PodConditionType) *corev1.PodCondition {
+func (p *podAnalyzer) condition(kind corev1.PodConditionType) *corev1.PodCondition {
 	for i, condition := range p.pod.Status.Conditions {
 		if condition.Type == kind {
 			return &p.pod.Status.Conditions[i]
@@ -89,7 +89,7 @@ func (p *podCase) condition(kind corev1.PodConditionType) *corev1.PodCondition {
 	return nil
 }
 
-func (p *podCase) nodeCondition(kind corev1.NodeConditionType) *corev1.NodeCondition {
+func (p *podAnalyzer) nodeCondition(kind corev1.NodeConditionType) *corev1.NodeCondition {
 	for i := 0; p.node != nil && i < len(p.node.Status.Conditions); i++ {
 		if p.node.Status.Conditions[i].Type == kind {
 			return &p.node.Status.Conditions[i]
@@ -99,17 +99,18 @@ func (p *podCase) nodeCondition(kind corev1.NodeConditionType) *corev1.NodeCondi
 }
 
 // nodeTrouble returns a Node condition as evidence, if it is True.
-func (p *podCase) nodeTrouble(kinds ...corev1.NodeConditionType) (evidence []finding.Evidence) {
+func (p *podAnalyzer) nodeTrouble(kinds ...corev1.NodeConditionType) (evidence []finding.Evidence) {
 	for _, kind := range kinds {
 		if c := p.nodeCondition(kind); c != nil && c.Status == corev1.ConditionTrue {
-			evidence = append(evidence, fact(c.LastTransitionTime.Time, "Node %s has the condition %s: %s", p.node.Name, kind, quote(cmp.Or(c.Message, c.Reason))))
+			evidence = append(evidence, evidencef(c.LastTransitionTime.Time, "Node %s has the condition %s: %s", p.node.Name, kind,
+				quote(cmp.Or(c.Message, c.Reason))))
 		}
 	}
 	return evidence
 }
 
 // describe says what state the pod is in, for when there is no more to say.
-func (p *podCase) describe() (state string, isWell bool) {
+func (p *podAnalyzer) describe() (state string, isWell bool) {
 	name, phase := "Pod "+p.pod.Name, p.pod.Status.Phase
 	isReady := !slices.ContainsFunc(p.containers, func(c container) bool { return !c.isInit && c.status.Name != "" && !c.status.Ready })
 	switch {
@@ -131,7 +132,7 @@ func (p *podCase) describe() (state string, isWell bool) {
 }
 
 // workload returns the pod's outermost known owner, as TYPE/NAME.
-func (p *podCase) workload() string {
+func (p *podAnalyzer) workload() string {
 	chain := p.ownersOf(p.pod)
 	if len(chain) == 0 {
 		return "TYPE/NAME"
@@ -141,10 +142,10 @@ func (p *podCase) workload() string {
 }
 
 // ruleOut notes what was looked at, and found in order.
-func (p *podCase) ruleOut() {
+func (p *podAnalyzer) ruleOut() {
 	note := func(format string, args ...any) { p.ruledOut = append(p.ruledOut, fmt.Sprintf(format, args...)) }
 	has := func(causes ...string) bool {
-		return slices.ContainsFunc(p.leads, func(l lead) bool { return slices.Contains(causes, l.Cause) })
+		return slices.ContainsFunc(p.findings, func(rf rankedFinding) bool { return slices.Contains(causes, rf.Cause) })
 	}
 	node := p.pod.Spec.NodeName
 	if node != "" && !has(misplaced.cause) {
@@ -156,13 +157,13 @@ func (p *podCase) ruleOut() {
 	case p.node == nil && node != "" && p.Now.IsZero():
 		p.unread = append(p.unread, "node "+node+": not in the file")
 	}
-	if p.usesGPU() && !slices.ContainsFunc(p.leads, func(l lead) bool { return l.fault != nil || l.Layer == model.LayerHardware }) {
-		p.ruledOut = append(p.ruledOut, p.noFault()...)
+	if p.usesGPU() && !slices.ContainsFunc(p.findings, func(rf rankedFinding) bool { return rf.fault != nil || rf.Layer == model.LayerHardware }) {
+		p.ruledOut = append(p.ruledOut, p.whyNoFault()...)
 	}
 }
 
 // usesGPU counts a pod that reaches the GPUs without asking the kubelet, too.
-func (p *podCase) usesGPU() bool {
+func (p *podAnalyzer) usesGPU() bool {
 	return capacity.AsksForGPU(p.pod) || len(p.podFaults) > 0 || slices.ContainsFunc(p.containers, container.namesDevices)
 }
 

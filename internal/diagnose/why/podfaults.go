@@ -15,7 +15,7 @@ import (
 )
 
 // ownFaults returns every report of a fault that hit this pod, or its GPU.
-func (p *podCase) ownFaults() (own []*fault) {
+func (p *podAnalyzer) ownFaults() (own []*fault) {
 	for _, f := range p.faults {
 		if p.isNamedIn(f.who.Container, f.LastSeen) {
 			own = append(own, f)
@@ -46,7 +46,7 @@ func (p *podCase) ownFaults() (own []*fault) {
 }
 
 // isNamedIn goes by UID if it can. By name, what came before the pod is a namesake's.
-func (p *podCase) isNamedIn(who api.Container, at time.Time) bool {
+func (p *podAnalyzer) isNamedIn(who api.Container, at time.Time) bool {
 	if who.UID != "" && p.pod.UID != "" {
 		return who.UID == string(p.pod.UID)
 	}
@@ -80,7 +80,7 @@ func hitIn(message string) (hit model.HitFields, hasFields, ok bool) {
 }
 
 // faultIn returns the fault that a message of this pod reports, or nil.
-func (p *podCase) faultIn(message, source string) *fault {
+func (p *podAnalyzer) faultIn(message, source string) *fault {
 	hit, hasFields, ok := hitIn(message)
 	if !ok && source != byCondition {
 		return nil
@@ -117,7 +117,7 @@ func (f *fault) completeFrom(others []*fault) {
 		mine, theirs := f.who.Container.Container, other.who.Container.Container
 		isSameContainer := mine == "" || theirs == "" || mine == theirs
 		isSameHit := len(f.Codes) > 0 && slices.Contains(other.Codes, f.Codes[0]) && isSameContainer
-		isClose := other.FirstSeen.Before(f.LastSeen.Add(lag)) && f.FirstSeen.Sub(other.LastSeen) < longestHang
+		isClose := other.FirstSeen.Before(f.LastSeen.Add(reportLag)) && f.FirstSeen.Sub(other.LastSeen) < longestHang
 		isVictimIfMarked := f.source != byCondition || other.is(model.Victim)
 		if isSameHit && isClose && isVictimIfMarked && (same == nil || other.FirstSeen.After(same.FirstSeen)) {
 			same = other
@@ -134,7 +134,7 @@ func (f *fault) completeFrom(others []*fault) {
 
 // unclaimedFaults returns the node's faults that name no pod, and yet must have
 // hit this one: they cost all holders their work, and it held the GPU.
-func (p *podCase) unclaimedFaults(own []*fault) (faults []*fault) {
+func (p *podAnalyzer) unclaimedFaults(own []*fault) (faults []*fault) {
 	for _, f := range p.faults {
 		isFatal := f.Reach == model.ReachesHolders.String() || f.Reach == model.ReachesFabric.String()
 		wasThere := f.Node == p.pod.Spec.NodeName && !f.Historic && !f.FirstSeen.Before(p.pod.CreationTimestamp.Time)

@@ -49,14 +49,14 @@ func printFinding(out *show.Printer, found finding.Finding) {
 		heading(out, "Evidence:")
 	}
 	for _, evidence := range found.Evidence {
-		lead := "- "
+		prefix := "- "
 		switch {
 		case !evidence.Time.IsZero():
-			lead = evidence.Time.Format(time.RFC3339) + "  "
+			prefix = evidence.Time.Format(time.RFC3339) + "  "
 		case !found.Evidence[0].Time.IsZero():
-			lead = strings.Repeat(" ", len(found.Evidence[0].Time.Format(time.RFC3339)+"  "))
+			prefix = strings.Repeat(" ", len(found.Evidence[0].Time.Format(time.RFC3339)+"  "))
 		}
-		out.Paragraph("  "+lead, show.Plain, evidence.Text)
+		out.Paragraph("  "+prefix, show.Plain, evidence.Text)
 	}
 	if len(found.Fix) > 0 {
 		heading(out, "Fix:")

@@ -36,14 +36,14 @@ var (
 
 // probeKill says whether a probe ended a run. A failed probe alone does not show
 // that: it also fails while a process crashes.
-func (p *podCase) probeKill(r run, ended *corev1.ContainerStateTerminated, faults []*fault) (lead, bool) {
+func (p *podAnalyzer) probeKill(r run, ended *corev1.ContainerStateTerminated, faults []*fault) (rankedFinding, bool) {
 	c := r.container
 	for _, f := range faults {
 		isFromProbe := f.source == byTermination || f.source == byProbe
 		switch {
 		case f.Drill && (isFromProbe || wiring.Asks(c.LivenessProbe) && r.end.Sub(f.FirstSeen) < p.gracePeriod()+2*time.Minute):
-			return p.aboutContainer(c, drillKill, fact(f.FirstSeen, "A drill failed its probe, according to %s.", f.source)), true
-		case !f.isHarm() && isFromProbe:
+			return p.aboutContainer(c, drillKill, evidencef(f.FirstSeen, "A drill failed its probe, according to %s.", f.source)), true
+		case !f.lostWork() && isFromProbe:
 			return p.aboutContainer(c, bystanderKill, f.evidence()), true
 		}
 	}
@@ -60,15 +60,15 @@ func (p *podCase) probeKill(r run, ended *corev1.ContainerStateTerminated, fault
 		}
 		d, evidence := kind.diagnosis, []finding.Evidence{}
 		if failure != nil {
-			d, evidence = probeFailure(kind.probe, failure.Message, d), append(evidence, told(failure))
+			d, evidence = probeFailure(kind.probe, failure.Message, d), append(evidence, eventEvidence(failure))
 		}
 		if kill != nil {
-			evidence = append(evidence, told(kill))
+			evidence = append(evidence, eventEvidence(kill))
 		}
 		return p.aboutContainer(c, d, evidence...), true
 	}
 	if lostDevice.pattern.isIn(ended.Message) {
-		return lead{}, false // the log's signature says more
+		return rankedFinding{}, false // the log's signature says more
 	}
 	wasKilledBefore := slices.ContainsFunc(p.podEvents, func(event *corev1.Event) bool {
 		return event.Reason == "Killing" && strings.HasPrefix(event.Message, "Container "+c.Name+" failed ")
@@ -89,7 +89,7 @@ func probeFailure(probe *corev1.Probe, message string, usual diagnosis) diagnosi
 }
 
 // eventNearEnd returns the newest Event with a reason and words that came as a run ended.
-func (p *podCase) eventNearEnd(r run, reason, words string) *corev1.Event {
+func (p *podAnalyzer) eventNearEnd(r run, reason, words string) *corev1.Event {
 	if closing := r.end.Add(-p.gracePeriod() - time.Minute); closing.After(r.start) {
 		r.start = closing
 	}
@@ -98,14 +98,15 @@ func (p *podCase) eventNearEnd(r run, reason, words string) *corev1.Event {
 		if name, ok := strings.CutPrefix(message, "container "); ok && named == "" {
 			named, _, _ = strings.Cut(name, " ")
 		}
-		if event.Reason == reason && strings.Contains(message, words) && (named == "" || named == r.container.Name) && r.meets(firstSeen(event), lastSeen(event)) {
+		isThisRun := (named == "" || named == r.container.Name) && r.overlaps(firstSeen(event), lastSeen(event))
+		if event.Reason == reason && strings.Contains(message, words) && isThisRun {
 			return event
 		}
 	}
 	return nil
 }
 
-func (p *podCase) gracePeriod() time.Duration {
+func (p *podAnalyzer) gracePeriod() time.Duration {
 	if seconds := p.pod.Spec.TerminationGracePeriodSeconds; seconds != nil {
 		return time.Duration(*seconds) * time.Second
 	}
@@ -114,25 +115,25 @@ func (p *podCase) gracePeriod() time.Duration {
 
 // likelyProbeKill knows a probe that never passed by the length of the run. The
 // Events may have expired, and the kubelet drops those of a long crash loop.
-func (p *podCase) likelyProbeKill(r run, wasStopped bool) (lead, bool) {
+func (p *podAnalyzer) likelyProbeKill(r run, wasStopped bool) (rankedFinding, bool) {
 	c := r.container
 	probe, d := c.StartupProbe, startupKill
 	if probe == nil {
 		probe, d = c.LivenessProbe, livenessKill
 	}
 	if probe == nil || !wasStopped || wiring.Asks(probe) && probe.Exec != nil {
-		return lead{}, false
+		return rankedFinding{}, false
 	}
 	const usualPeriod, usualThreshold = 10, 3
 	period := time.Duration(cmp.Or(probe.PeriodSeconds, usualPeriod)) * time.Second
 	allowed := time.Duration(probe.InitialDelaySeconds)*time.Second + time.Duration(cmp.Or(probe.FailureThreshold, usualThreshold))*period
 	d.says = "was probably" + strings.TrimPrefix(d.says, "was")
 	if r.start.IsZero() || r.end.IsZero() {
-		return p.aboutContainer(c, d, fact(time.Time{}, "It was told to stop, and the probe allows it %s to pass.", allowed)), c.StartupProbe != nil
+		return p.aboutContainer(c, d, evidencef(time.Time{}, "It was told to stop, and the probe allows it %s to pass.", allowed)), c.StartupProbe != nil
 	}
 	lasted := r.end.Sub(r.start)
-	if lasted < allowed-period-time.Second || lasted > allowed+period+p.gracePeriod()+lag {
-		return lead{}, false
+	if lasted < allowed-period-time.Second || lasted > allowed+period+p.gracePeriod()+reportLag {
+		return rankedFinding{}, false
 	}
-	return p.aboutContainer(c, d, fact(r.end, "It was stopped after %s, and the probe allows it %s to pass.", lasted, allowed)), true
+	return p.aboutContainer(c, d, evidencef(r.end, "It was stopped after %s, and the probe allows it %s to pass.", lasted, allowed)), true
 }

@@ -23,15 +23,15 @@ var restartedWithPod = diagnosis{
 }
 
 // restartedWithOthers explains such an end, which has no log and no cause of its own.
-func (p *podCase) restartedWithOthers(c container) lead {
-	l := p.aboutContainer(c, restartedWithPod)
-	l.mayFollow = true
+func (p *podAnalyzer) restartedWithOthers(c container) rankedFinding {
+	rf := p.aboutContainer(c, restartedWithPod)
+	rf.mayFollow = true
 	for _, other := range p.containers {
 		if slices.ContainsFunc(other.RestartPolicyRules, restartsAll) {
-			l.Evidence = append(l.Evidence, fact(time.Time{}, "Container %s has a rule with the action RestartAllContainers.", other.Name))
+			rf.Evidence = append(rf.Evidence, evidencef(time.Time{}, "Container %s has a rule with the action RestartAllContainers.", other.Name))
 		}
 	}
-	return l
+	return rf
 }
 
 func restartsAll(rule corev1.ContainerRestartRule) bool {

@@ -64,7 +64,8 @@ var (
 			"# To prevent it, have the runtime on node {node} inject GPUs through CDI.",
 		},
 	}}
-	mismatchWords = anyOf(`driver/library version mismatch`, `unsupported display driver / cuda driver combination`, `SYSTEM_DRIVER_MISMATCH`, `forward compatibility was attempted on non supported HW`, `NVML_?ERROR_LIB_?RM_?VERSION_?MISMATCH`)
+	mismatchWords = anyOf(`driver/library version mismatch`, `unsupported display driver / cuda driver combination`,
+		`SYSTEM_DRIVER_MISMATCH`, `forward compatibility was attempted on non supported HW`, `NVML_?ERROR_LIB_?RM_?VERSION_?MISMATCH`)
 )
 
 // logSignatures has causes before the symptoms that they bring about.

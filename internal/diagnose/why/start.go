@@ -115,50 +115,50 @@ func isStartError(ended *corev1.ContainerStateTerminated) bool {
 }
 
 // startFailures explains the containers that cannot start.
-func (p *podCase) startFailures() (leads []lead) {
+func (p *podAnalyzer) startFailures() (findings []rankedFinding) {
 	for _, c := range p.containers {
-		if l, ok := p.startFailure(c); ok && !slices.ContainsFunc(leads, func(other lead) bool { return other.Cause == l.Cause }) {
-			leads = append(leads, l)
+		if rf, ok := p.startFailure(c); ok && !slices.ContainsFunc(findings, func(other rankedFinding) bool { return other.Cause == rf.Cause }) {
+			findings = append(findings, rf)
 		}
 	}
-	if len(leads) > 0 || p.pod.Status.Phase != corev1.PodPending && p.pod.Status.Phase != "" {
-		return leads
+	if len(findings) > 0 || p.pod.Status.Phase != corev1.PodPending && p.pod.Status.Phase != "" {
+		return findings
 	}
 	// Whatever the kubelet last said of the pod is what it is stuck on.
 	switch event := newest(p.podEvents, slices.Concat(sandboxReasons, []string{"Pulling", "Pulled", "Started", "Failed"})...); {
 	case event == nil, event.Reason == "Pulled", event.Reason == "Started":
 		return p.slowInit()
 	case event.Reason == "Pulling":
-		return []lead{p.about(diagnosis{model.LayerKubelet, "image-pulling", "is still pulling an image. Nothing has failed; a CUDA image can take many minutes.", []string{
+		return []rankedFinding{p.about(diagnosis{model.LayerKubelet, "image-pulling", "is still pulling an image. Nothing has failed; a CUDA image can take many minutes.", []string{
 			"kubectl -n {ns} events --for pod/{pod} --watch",
-		}}, told(event))}
+		}}, eventEvidence(event))}
 	case strings.Contains(strings.ToLower(event.Message), "pull"):
-		return []lead{p.pullFailure(p.mainContainer(), event.Message, told(event))}
+		return []rankedFinding{p.pullFailure(p.mainContainer(), event.Message, eventEvidence(event))}
 	default:
-		return []lead{p.runtimeFailure(p.mainContainer(), event.Reason+": "+event.Message, told(event))}
+		return []rankedFinding{p.runtimeFailure(p.mainContainer(), event.Reason+": "+event.Message, eventEvidence(event))}
 	}
 }
 
-func (p *podCase) startFailure(c container) (lead, bool) {
+func (p *podAnalyzer) startFailure(c container) (rankedFinding, bool) {
 	waiting := cmp.Or(c.status.State.Waiting, &corev1.ContainerStateWaiting{})
 	text := waiting.Reason + ": " + waiting.Message
-	said := fact(time.Time{}, "Container %s waits in %s", c.Name, strings.TrimSuffix(quote(text), ":"))
+	said := evidencef(time.Time{}, "Container %s waits in %s", c.Name, strings.TrimSuffix(quote(text), ":"))
 	_, isKnown := recognise(runtimeSignatures, text)
 	isFailure := isKnown || strings.HasSuffix(waiting.Reason, "Error")
 	switch ended := c.lastEnd(); {
 	case c.isRunning():
-		return lead{}, false
+		return rankedFinding{}, false
 	case strings.Contains(waiting.Reason, "Image") || waiting.Reason == "RegistryUnavailable":
 		return p.pullFailure(c, text, said), true
 	case ended != nil && isStartError(ended) && (!isFailure || waiting.Reason == "RunContainerError"):
-		text, said = ended.Message, fact(ended.FinishedAt.Time, "Container %s did not start: %s", c.Name, quote(ended.Message))
+		text, said = ended.Message, evidencef(ended.FinishedAt.Time, "Container %s did not start: %s", c.Name, quote(ended.Message))
 	case !isFailure:
-		return lead{}, false
+		return rankedFinding{}, false
 	}
 	return p.runtimeFailure(c, text, said), true
 }
 
-func (p *podCase) runtimeFailure(c container, text string, said finding.Evidence) lead {
+func (p *podAnalyzer) runtimeFailure(c container, text string, said finding.Evidence) rankedFinding {
 	d, ok := recognise(runtimeSignatures, text)
 	switch {
 	case !ok:
@@ -166,17 +166,17 @@ func (p *podCase) runtimeFailure(c container, text string, said finding.Evidence
 	case d.cause == noDevice.cause:
 		return p.whyNoGPU(c, d, said)[0]
 	}
-	l := p.aboutContainer(c, d, said)
-	l.Fix = slices.DeleteFunc(l.Fix, func(step string) bool { return strings.Contains(step, " logs ") }) // it has none
+	rf := p.aboutContainer(c, d, said)
+	rf.Fix = slices.DeleteFunc(rf.Fix, func(step string) bool { return strings.Contains(step, " logs ") }) // it has none
 	if capacity.GetsGPU(p.pod, c.Container) && d.layer != model.LayerApplication {
-		l.Evidence = append(l.Evidence, p.nodeTrouble(api.NodePluginProblem)...)
+		rf.Evidence = append(rf.Evidence, p.nodeTrouble(api.NodePluginProblem)...)
 	}
-	return l
+	return rf
 }
 
 // pullFailure looks to the Events too: in back-off, older kubelets drop the error
 // from the status.
-func (p *podCase) pullFailure(c container, text string, evidence ...finding.Evidence) lead {
+func (p *podAnalyzer) pullFailure(c container, text string, evidence ...finding.Evidence) rankedFinding {
 	image := cmp.Or(c.Image, c.status.Image)
 	withoutName := strings.NewReplacer(`"`+image+`"`, "")
 	d, ok := recognise(pullSignatures, withoutName.Replace(text))
@@ -184,7 +184,7 @@ func (p *podCase) pullFailure(c container, text string, evidence ...finding.Evid
 		named := containerOf(event)
 		if !ok && event.Reason == "Failed" && strings.HasPrefix(event.Message, "Failed to pull image") && (named == "" || named == c.Name) {
 			d, ok = recognise(pullSignatures, withoutName.Replace(event.Message))
-			evidence = append(evidence, told(event))
+			evidence = append(evidence, eventEvidence(event))
 			break
 		}
 	}
@@ -194,11 +194,11 @@ func (p *podCase) pullFailure(c container, text string, evidence ...finding.Evid
 	return p.aboutContainer(c, d, evidence...)
 }
 
-func (p *podCase) slowInit() []lead {
+func (p *podAnalyzer) slowInit() []rankedFinding {
 	for _, c := range p.containers {
 		if c.isInit && c.isRunning() && c.lastEnd() == nil {
-			return []lead{p.aboutContainer(c, diagnosis{model.LayerApplication, "init-container-running", "has not finished yet, and the pod waits for it.", []string{"{logs}"}},
-				fact(c.status.State.Running.StartedAt.Time, "Container %s started.", c.Name))}
+			return []rankedFinding{p.aboutContainer(c, diagnosis{model.LayerApplication, "init-container-running", "has not finished yet, and the pod waits for it.", []string{"{logs}"}},
+				evidencef(c.status.State.Running.StartedAt.Time, "Container %s started.", c.Name))}
 		}
 	}
 	return nil

@@ -21,67 +21,69 @@ func deletedAt(pod *corev1.Pod) time.Time {
 }
 
 // termination explains a pod that nobody can reach, or that is being deleted and is still there.
-func (p *podCase) termination() []lead {
+func (p *podAnalyzer) termination() []rankedFinding {
 	var evidence []finding.Evidence
 	if p.pod.DeletionTimestamp != nil {
-		evidence = append(evidence, fact(deletedAt(p.pod), "The pod was deleted, with until %s to stop.", stamp(p.pod.DeletionTimestamp.Time)))
+		evidence = append(evidence, evidencef(deletedAt(p.pod), "The pod was deleted, with until %s to stop.", stamp(p.pod.DeletionTimestamp.Time)))
 	}
 	isRunning := slices.ContainsFunc(p.containers, container.isRunning)
-	var leads []lead
-	if silence, ok := p.nodeSilence(); ok {
-		leads = append(leads, p.about(unreachable, append(evidence, silence)...))
+	var findings []rankedFinding
+	if silence, ok := p.nodeUnreachable(); ok {
+		findings = append(findings, p.about(unreachable, append(evidence, silence)...))
 	}
 	if p.pod.DeletionTimestamp == nil {
-		return leads
+		return findings
 	}
-	const patience = 10 * time.Second
+	const timeout = 10 * time.Second
 	failed := newest(p.podEvents, "FailedKillPod")
-	isOverdue := p.now.After(p.pod.DeletionTimestamp.Add(patience))
-	if leads == nil && (failed != nil || isOverdue) && (isRunning || len(p.pod.Finalizers) == 0) {
+	isOverdue := p.now.After(p.pod.DeletionTimestamp.Add(timeout))
+	if findings == nil && (failed != nil || isOverdue) && (isRunning || len(p.pod.Finalizers) == 0) {
 		if failed != nil {
-			evidence = append(evidence, told(failed))
+			evidence = append(evidence, eventEvidence(failed))
 		}
-		leads = append(leads, p.about(diagnosis{model.LayerKubelet, "stuck-terminating", "is stuck Terminating: node {node} has not stopped it. A process that hangs in the GPU driver or on a volume cannot be killed.", []string{
+		findings = append(findings, p.about(diagnosis{model.LayerKubelet, "stuck-terminating", "is stuck Terminating: node {node} has not stopped it. A process that hangs in the GPU driver or on a volume cannot be killed.", []string{
 			"# On the node, look for processes in state D, and check that nvidia-smi answers. If it hangs, reboot the node.",
 			"# Deleting the pod by force hides it, and does not free its GPU.",
 			seeHistory,
 		}}, append(evidence, p.nodeTrouble(api.NodeGPUProblem)...)...))
 	}
 	if len(p.pod.Finalizers) > 0 {
-		leads = append(leads, p.finalizers(evidence))
+		findings = append(findings, p.finalizers(evidence))
 	}
-	if len(leads) == 0 && len(p.podFailure()) == 0 {
-		leads = append(leads, p.about(diagnosis{model.LayerKubelet, "terminating", "has been deleted, and has until " + stamp(p.pod.DeletionTimestamp.Time) + " to stop. Nothing shows that it is stuck.", []string{
+	if len(findings) == 0 && len(p.podFailure()) == 0 {
+		findings = append(findings, p.about(diagnosis{model.LayerKubelet, "terminating", "has been deleted, and has until " + stamp(p.pod.DeletionTimestamp.Time) + " to stop. Nothing shows that it is stuck.", []string{
 			"kubectl -n {ns} wait --for=delete pod/{pod}",
 		}}, evidence...))
 	}
-	return leads
+	return findings
 }
 
-func (p *podCase) finalizers(evidence []finding.Evidence) lead {
-	l := p.about(diagnosis{model.LayerKubelet, "finalizers", "stays Terminating until its finalizers are removed:", []string{
+func (p *podAnalyzer) finalizers(evidence []finding.Evidence) rankedFinding {
+	rf := p.about(diagnosis{model.LayerKubelet, "finalizers", "stays Terminating until its finalizers are removed:", []string{
 		"# Check the controller that owns each finalizer. If that is gone for good, remove them, and so skip its clean-up:",
 		`kubectl -n {ns} patch pod {pod} --type=merge -p '{"metadata":{"finalizers":null}}'`,
 	}}, evidence...)
-	l.Summary += fmt.Sprintf(" %s.", strings.Join(p.pod.Finalizers, ", "))
-	return l
+	rf.Summary += fmt.Sprintf(" %s.", strings.Join(p.pod.Finalizers, ", "))
+	return rf
 }
 
-// nodeSilence returns the evidence that an unfinished pod's node has stopped reporting.
-func (p *podCase) nodeSilence() (finding.Evidence, bool) {
+// nodeUnreachable returns the evidence that an unfinished pod's node has stopped reporting.
+func (p *podAnalyzer) nodeUnreachable() (finding.Evidence, bool) {
 	if capacity.IsFinished(p.pod) && (p.pod.DeletionTimestamp == nil || len(p.pod.Finalizers) > 0) {
 		return finding.Evidence{}, false
 	}
 	if ready := p.nodeCondition(corev1.NodeReady); ready != nil {
-		return fact(ready.LastTransitionTime.Time, "Node %s became Ready=%s: %s", p.node.Name, ready.Status, quote(cmp.Or(ready.Message, ready.Reason))), ready.Status == corev1.ConditionUnknown
+		return evidencef(ready.LastTransitionTime.Time, "Node %s became Ready=%s: %s", p.node.Name, ready.Status,
+			quote(cmp.Or(ready.Message, ready.Reason))), ready.Status == corev1.ConditionUnknown
 	}
 	if p.node != nil && slices.ContainsFunc(p.node.Spec.Taints, func(t corev1.Taint) bool { return t.Key == corev1.TaintNodeUnreachable }) {
-		return fact(time.Time{}, "Node %s has the taint %s.", p.node.Name, corev1.TaintNodeUnreachable), true
+		return evidencef(time.Time{}, "Node %s has the taint %s.", p.node.Name, corev1.TaintNodeUnreachable), true
 	}
 	// With no right to read the node, the pod's own Event may tell.
 	event, ready := newest(p.podEvents, "NodeNotReady"), p.condition(corev1.PodReady)
-	if event != nil && event == newest(p.podEvents, "NodeNotReady", "Started", "Killing", "Unhealthy", "BackOff") && ready != nil && ready.Status != corev1.ConditionTrue {
-		return told(event), true
+	isLatest := event != nil && event == newest(p.podEvents, "NodeNotReady", "Started", "Killing", "Unhealthy", "BackOff")
+	if isLatest && ready != nil && ready.Status != corev1.ConditionTrue {
+		return eventEvidence(event), true
 	}
 	return finding.Evidence{}, false
 }

@@ -44,7 +44,7 @@ func TestKnownErrorsInALogAreNamed(t *testing.T) {
 		"CUDA out of memory\n" + strings.Repeat("step\n", tailOfCrash) + "oops": "application exit-error",
 		"NCCL INFO Connected all rings\nMemoryError: out of memory":             "application exit-error",
 	} {
-		s := newScene(t)
+		s := newFixture(t)
 		s.crashed(1, 1, 5)
 		s.logged(log)
 		s.want(chat, want)
@@ -57,7 +57,7 @@ func TestEachExitCodeHasItsMeaning(t *testing.T) {
 		126: "application not-executable", 127: "application command-not-found", 132: "application illegal-instruction",
 		134: "application aborted", 135: "application bus-error", 137: "kubelet killed", 139: "application segfault", 143: "kubelet terminated",
 	} {
-		s := newScene(t)
+		s := newFixture(t)
 		s.crashed(code, 1, 5)
 		s.want(chat, want, "--previous")
 	}
@@ -79,15 +79,15 @@ func TestRuntimeErrorsAreNamedWhereverTheKubeletPutsThem(t *testing.T) {
 		`exec: "./serve": permission denied`:                                                       "application not-executable",
 		"something new":                                                                            "kubelet start-failed",
 	} {
-		for _, put := range []func(*scene){
-			func(s *scene) { s.waits("CreateContainerError", message) },
-			func(s *scene) { s.waits("ContainerCreating", "").event(1, "FailedCreatePodSandBox", message) },
-			func(s *scene) {
+		for _, put := range []func(*fixture){
+			func(s *fixture) { s.waits("CreateContainerError", message) },
+			func(s *fixture) { s.waits("ContainerCreating", "").event(1, "FailedCreatePodSandBox", message) },
+			func(s *fixture) {
 				ended := s.crashed(128, 1, 1)
 				ended.Reason, ended.Message = "StartError", message
 			},
 		} {
-			s := newScene(t)
+			s := newFixture(t)
 			put(s)
 			s.want(chat, want)
 		}
@@ -104,7 +104,7 @@ func TestPullErrorsAreToldApartAlsoInBackOff(t *testing.T) {
 		"failed to extract layer: no space left on device":                                     "kubelet image-disk-full",
 		"dial tcp: lookup example.com: no such host":                                           "kubelet image-pull-failed",
 	} {
-		s := newScene(t)
+		s := newFixture(t)
 		s.waits("ErrImagePull", message)
 		s.want(chat, want)
 		s.waits("ImagePullBackOff", `Back-off pulling image "example.com/chat:1"`).event(1, "Failed", `Failed to pull image "example.com/chat:1": `+message)
@@ -132,12 +132,12 @@ func TestAPodThatTheKubeletRefusedOrStoppedIsExplainedByItsStatus(t *testing.T) 
 		{"DeadlineExceeded", "", "kubelet deadline-exceeded"},
 		{"Unheard", "of", "unknown"},
 	} {
-		s := newScene(t)
+		s := newFixture(t)
 		s.refused(status.reason, status.message)
 		s.want(chat, status.want)
 
 		// The exit that follows is no second cause.
-		s = newScene(t)
+		s = newFixture(t)
 		s.finished(137, 5)
 		s.Status.Reason, s.Status.Message = status.reason, status.message
 		if status.want != "unknown" {
@@ -147,7 +147,7 @@ func TestAPodThatTheKubeletRefusedOrStoppedIsExplainedByItsStatus(t *testing.T) 
 }
 
 func TestNamesFromAFileAreQuotedInCommands(t *testing.T) {
-	s := newScene(t)
+	s := newFixture(t)
 	s.Name, s.Spec.NodeName = "a;reboot", "$(reboot)\nreboot"
 	s.Status.Phase, s.Status.Reason = corev1.PodFailed, "NodeShutdown"
 	s.want(Target{}, "kubelet node-shutdown", `node/'$(reboot)\\x0areboot'`)
@@ -155,8 +155,8 @@ func TestNamesFromAFileAreQuotedInCommands(t *testing.T) {
 
 func BenchmarkReadingALog(b *testing.B) {
 	const line = "trainer-0:412:530 [3] NCCL INFO Channel 07/0 : 3[3] -> 11[3] [send] via NET/IB/3/GDRDMA comm 0x55d0c8e2b1a0 nRanks 64 cudaDev 3\n"
-	p := newInquiry(&Facts{}).newCase(&corev1.Pod{})
+	p := newAnalyzer(&Facts{}).forPod(&corev1.Pod{})
 	for b.Loop() {
-		p.logLeads(p.mainContainer(), strings.Repeat(line, tailOfCrash), false)
+		p.logFindings(p.mainContainer(), strings.Repeat(line, tailOfCrash), false)
 	}
 }

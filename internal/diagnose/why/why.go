@@ -1,4 +1,4 @@
-// Package why says which layer broke a pod or a workload. Gather reads a cluster;
+// Package why says which layer broke a pod or a workload. A Question reads a cluster or files;
 // all the rest works on Facts, and does no I/O.
 package why
 
@@ -79,48 +79,48 @@ type Answer struct {
 
 // Explain answers for a target. Its only error is that the facts do not hold it.
 func Explain(target Target, facts *Facts) (Answer, error) {
-	in := newInquiry(facts)
+	az := newAnalyzer(facts)
 	var found report
 	var err error
 	switch target.Kind {
 	case "":
-		found, err = in.explainTroubled(target.Namespace)
+		found, err = az.explainTroubled(target.Namespace)
 	case kindPod:
-		found, err = in.explainNamed(target)
+		found, err = az.explainNamed(target)
 	default:
-		found, err = in.explainWorkload(target)
+		found, err = az.explainWorkload(target)
 	}
 	return found.answer(facts.Unread), err
 }
 
-// A standing says how much a finding matters now.
-type standing int
+// A relevance says how much a finding matters now.
+type relevance int
 
 const (
-	current standing = iota
-	past             // it happened, and the pod has got over it
-	advice           // nothing has happened yet
+	current relevance = iota
+	past              // it happened, and the pod has got over it
+	advice            // nothing has happened yet
 	fine
 )
 
-// A lead is a finding, with what it takes to rank it.
-type lead struct {
+// A rankedFinding is a finding, with what it takes to rank it.
+type rankedFinding struct {
 	finding.Finding
-	standing standing
+	relevance relevance
 	// at is when a run broke. It is zero for trouble that broke none.
 	at time.Time
 	// mayFollow marks an end that a peer's failure can bring about.
 	mayFollow bool
-	// isAside marks what does not answer the question, so that the good news comes first.
-	isAside bool
-	fault   *fault
+	// isSideNote marks what does not answer the question, so that the good news comes first.
+	isSideNote bool
+	fault      *fault
 	// detail tells apart the findings of one cause that must not be merged, such as those of two GPUs.
 	detail string
 }
 
-// A report is an Answer in the making.
+// A report collects the parts of an Answer.
 type report struct {
-	leads []lead
+	findings []rankedFinding
 	// state is a sentence that stands in for a finding. With isWell, it is good news.
 	state    string
 	isWell   bool
@@ -129,19 +129,19 @@ type report struct {
 	unread   []string
 }
 
-func (r *report) standing() standing {
+func (r *report) relevance() relevance {
 	best := current
 	if r.isWell {
 		best = fine
 	}
-	for _, l := range r.leads {
-		best = min(best, l.standing)
+	for _, rf := range r.findings {
+		best = min(best, rf.relevance)
 	}
 	return best
 }
 
 func (r *report) sort() {
-	slices.SortStableFunc(r.leads, func(a, b lead) int { return cmp.Compare(a.standing, b.standing) })
+	slices.SortStableFunc(r.findings, func(a, b rankedFinding) int { return cmp.Compare(a.relevance, b.relevance) })
 }
 
 func (r *report) answer(unread []string) Answer {
@@ -149,14 +149,14 @@ func (r *report) answer(unread []string) Answer {
 		Summary: r.state, Verdict: Unknown, Findings: []finding.Finding{},
 		Clauses: append([]pending.Clause{}, r.clauses...), RuledOut: distinct(r.ruledOut), Unread: distinct(slices.Concat(unread, r.unread)),
 	}
-	for _, l := range r.leads {
-		l.Evidence, l.Fix = timeline(l.Evidence), distinct(l.Fix)
-		a.Findings = append(a.Findings, l.Finding)
+	for _, rf := range r.findings {
+		rf.Evidence, rf.Fix = timeline(rf.Evidence), distinct(rf.Fix)
+		a.Findings = append(a.Findings, rf.Finding)
 	}
 	switch {
-	case len(r.leads) > 0 && (r.isWell || r.leads[0].standing == current):
-		a.Summary, a.Verdict = r.leads[0].Summary, Explained
-		if r.leads[0].isAside {
+	case len(r.findings) > 0 && (r.isWell || r.findings[0].relevance == current):
+		a.Summary, a.Verdict = r.findings[0].Summary, Explained
+		if r.findings[0].isSideNote {
 			a.Summary = r.state + " " + a.Summary
 		}
 	case r.isWell:
@@ -190,7 +190,7 @@ func distinct[Item comparable](items []Item) []Item {
 	return kept
 }
 
-func fact(at time.Time, format string, args ...any) finding.Evidence {
+func evidencef(at time.Time, format string, args ...any) finding.Evidence {
 	return finding.Evidence{Time: at, Text: strings.TrimSpace(fmt.Sprintf(format, args...))}
 }
 

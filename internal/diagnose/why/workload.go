@@ -18,17 +18,17 @@ import (
 
 // explainWorkload explains each of a workload's pods, present or gone, and then
 // which of them failed first.
-func (in *inquiry) explainWorkload(workload Target) (report, error) {
-	pods, family := in.podsOf(workload), in.family(workload)
-	if in.GivenLog != "" && len(pods) > 1 {
+func (az *analyzer) explainWorkload(workload Target) (report, error) {
+	pods, family := az.podsOf(workload), az.family(workload)
+	if az.GivenLog != "" && len(pods) > 1 {
 		return report{}, fmt.Errorf("--logs takes the log of one pod, and %s has %d: ask about that pod", workload, len(pods))
 	}
-	found := merge(in.explainEach(pods))
-	gone := in.goneLeads(family)
-	if len(pods)+len(gone)+len(in.events[workload]) == 0 && in.owners[workload] == nil {
+	found := merge(az.explainEach(pods))
+	gone := az.deletedPodFindings(family)
+	if len(pods)+len(gone)+len(az.events[workload]) == 0 && az.owners[workload] == nil {
 		return report{}, ErrNotFound
 	}
-	job := in.job(workload)
+	job := az.job(workload)
 	isComplete := jobCondition(job, batchv1.JobComplete) != nil
 	for i := range gone {
 		if isComplete && endedOn(job, gone[i].fault) {
@@ -37,13 +37,13 @@ func (in *inquiry) explainWorkload(workload Target) (report, error) {
 			gone[i].Fix = slices.Concat([]string{checkOutput}, gone[i].Fix)
 		}
 	}
-	found.leads = append(found.leads, gone...)
-	in.age(found.leads, pods, isComplete)
-	found.leads = slices.Concat(in.notCreated(family), group(rankWorkload(found.leads)), jobLeads(workload, job))
+	found.findings = append(found.findings, gone...)
+	az.markPast(found.findings, pods, isComplete)
+	found.findings = slices.Concat(az.notCreated(family), group(rankWorkload(found.findings)), jobFindings(workload, job))
 	found.sort()
 	switch name := workload.Kind + " " + workload.Name; {
-	case len(found.leads) > 0 && found.leads[0].standing == past && (isComplete || in.allReady(pods)):
-		found.state, found.isWell, found.leads[0].isAside = name+" is running, after earlier trouble.", true, true
+	case len(found.findings) > 0 && found.findings[0].relevance == past && (isComplete || az.allReady(pods)):
+		found.state, found.isWell, found.findings[0].isSideNote = name+" is running, after earlier trouble.", true, true
 		if isComplete {
 			found.state = name + " completed, after earlier trouble."
 		}
@@ -54,14 +54,14 @@ func (in *inquiry) explainWorkload(workload Target) (report, error) {
 	case found.isWell:
 		found.state = fmt.Sprintf("%s has %s, and nothing shows that any is harmed.", name, show.Count(len(pods), "pod"))
 	}
-	if len(pods) == 0 && len(gone) == 0 && !in.Now.IsZero() && len(in.Unread) == 0 {
+	if len(pods) == 0 && len(gone) == 0 && !az.Now.IsZero() && len(az.Unread) == 0 {
 		found.ruledOut = append(found.ruledOut, "A GPU fault: neither the agents nor the Events know of one that hit its pods.")
 	}
 	return found, nil
 }
 
-func (in *inquiry) allReady(pods []*corev1.Pod) bool {
-	return !slices.ContainsFunc(pods, func(pod *corev1.Pod) bool { return !capacity.IsFinished(pod) && !in.newCase(pod).isReady() })
+func (az *analyzer) allReady(pods []*corev1.Pod) bool {
+	return !slices.ContainsFunc(pods, func(pod *corev1.Pod) bool { return !capacity.IsFinished(pod) && !az.forPod(pod).isReady() })
 }
 
 // endedOn reports whether a Job completed with no new attempt after a fault: it
@@ -74,21 +74,21 @@ func endedOn(job *batchv1.Job, f *fault) bool {
 	return isSudden || job.Status.Failed == 0 && job.Spec.PodFailurePolicy == nil && job.Spec.Template.Spec.RestartPolicy == corev1.RestartPolicyNever
 }
 
-func (in *inquiry) notCreated(family []Target) (leads []lead) {
+func (az *analyzer) notCreated(family []Target) (findings []rankedFinding) {
 	var owners []corev1.ObjectReference
 	for _, member := range family {
-		owners = append(owners, corev1.ObjectReference{Kind: member.Kind, Namespace: member.Namespace, Name: member.Name, UID: in.uidOf(member)})
+		owners = append(owners, corev1.ObjectReference{Kind: member.Kind, Namespace: member.Namespace, Name: member.Name, UID: az.uidOf(member)})
 	}
-	for _, found := range pending.NotCreated(owners, &in.Objects) {
-		leads = append(leads, lead{Finding: found})
+	for _, found := range pending.NotCreated(owners, &az.Objects) {
+		findings = append(findings, rankedFinding{Finding: found})
 	}
-	return leads
+	return findings
 }
 
-func (in *inquiry) job(workload Target) *batchv1.Job {
-	for i, job := range in.Jobs {
+func (az *analyzer) job(workload Target) *batchv1.Job {
+	for i, job := range az.Jobs {
 		if workload == (Target{"Job", job.Namespace, job.Name}) {
-			return &in.Jobs[i]
+			return &az.Jobs[i]
 		}
 	}
 	return nil
@@ -103,8 +103,8 @@ func jobCondition(job *batchv1.Job, kind batchv1.JobConditionType) *batchv1.JobC
 	return nil
 }
 
-// jobLeads says what the Job itself has to say. It comes after what its pods do.
-func jobLeads(workload Target, job *batchv1.Job) []lead {
+// jobFindings says what the Job itself has to say. It comes after what its pods do.
+func jobFindings(workload Target, job *batchv1.Job) []rankedFinding {
 	var found finding.Finding
 	condition := cmp.Or(jobCondition(job, batchv1.JobFailed), jobCondition(job, batchv1.JobSuspended))
 	switch {
@@ -124,6 +124,6 @@ func jobLeads(workload Target, job *batchv1.Job) []lead {
 			"# Create it again once the cause is fixed. With restartPolicy: Never, its failed pods and their logs are kept.",
 		}}
 	}
-	found.Evidence = []finding.Evidence{fact(condition.LastTransitionTime.Time, "The Job has the condition %s (%s): %s", condition.Type, condition.Reason, quote(condition.Message))}
-	return []lead{{Finding: found}}
+	found.Evidence = []finding.Evidence{evidencef(condition.LastTransitionTime.Time, "The Job has the condition %s (%s): %s", condition.Type, condition.Reason, quote(condition.Message))}
+	return []rankedFinding{{Finding: found}}
 }

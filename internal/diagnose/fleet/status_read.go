@@ -3,6 +3,7 @@ package fleet
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -10,6 +11,8 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
@@ -29,13 +32,42 @@ type Selection struct {
 	Namespace string
 }
 
-// Survey reads the fleet's state, and asks the agents of the nodes with problems.
-func Survey(ctx context.Context, client *cluster.Client, selection Selection, now time.Time) (*Status, error) {
+// Select checks the nodes that the user asked for, by name or by label.
+func Select(names []string, selector string) (selection Selection, err error) {
+	if len(names) > 0 && selector != "" {
+		return selection, errors.New("give either node names or -l, not both")
+	}
+	if _, err := labels.Parse(selector); err != nil {
+		return selection, fmt.Errorf("-l %q is not a label selector: %w", selector, err)
+	}
+	selection.Labels = selector
+	selection.Nodes, err = nodeNames(names)
+	return selection, err
+}
+
+// nodeNames takes NAME, or node/NAME as `kubectl get nodes -o name` prints it.
+func nodeNames(args []string) (names []string, err error) {
+	for _, arg := range args {
+		name := strings.ToLower(strings.TrimSpace(arg))
+		if kind, rest, _ := strings.Cut(name, "/"); rest != "" && slices.Contains([]string{"node", "nodes", "no"}, kind) {
+			name = rest
+		}
+		if len(validation.IsDNS1123Subdomain(name)) > 0 {
+			return nil, fmt.Errorf("%q is not the name of a node", arg)
+		}
+		names = append(names, name)
+	}
+	slices.Sort(names)
+	return slices.Compact(names), nil
+}
+
+// ReadStatus reads the fleet's state, and asks the agents of the nodes with problems.
+func ReadStatus(ctx context.Context, client *cluster.Client, selection Selection, now time.Time) (*Status, error) {
 	var objects cluster.Objects
 	if err := client.Read(ctx, &objects, selection.queries()...); err != nil {
 		return nil, err
 	}
-	sites, err := sitesOf(&objects, selection, now)
+	nodes, err := nodeStatusesOf(&objects, selection, now)
 	if err != nil {
 		return nil, err
 	}
@@ -44,19 +76,19 @@ func Survey(ctx context.Context, client *cluster.Client, selection Selection, no
 	if !objects.CouldNotRead(cluster.Pods) && !status.nodesUnread {
 		status.GPUs.InUse, status.GPUs.Free = new(int64), new(int64)
 	}
-	status.ask(ctx, client, status.worthAsking(sites, len(selection.Nodes) > 0))
-	for _, site := range sites {
-		problems := site.problems()
+	status.ask(ctx, client, status.nodesToAsk(nodes, len(selection.Nodes) > 0))
+	for _, ns := range nodes {
+		problems := ns.problems()
 		for i := range problems {
 			problems[i].Fix = client.WithClusterFlags(problems[i].Fix)
 		}
-		status.addNode(site.summary(), problems)
+		status.addNode(ns.summary(), problems)
 	}
 	sortWorstFirst(status.Problems)
-	if slices.ContainsFunc(sites, (*site).dividesGPUs) {
+	if slices.ContainsFunc(nodes, (*nodeStatus).dividesGPUs) {
 		status.Notes = append(status.Notes, "A shared or partitioned GPU counts once for each of its devices, except as failed.")
 	}
-	if slices.ContainsFunc(sites, (*site).usesDRA) {
+	if slices.ContainsFunc(nodes, (*nodeStatus).usesDRA) {
 		status.Notes = append(status.Notes, "GPUs that DRA hands out are not counted as offered, in use or free.")
 	}
 	return status, nil
@@ -73,79 +105,79 @@ func (s Selection) queries() []cluster.Query {
 	return append(queries, cluster.UnfinishedPods.OnNode(""))
 }
 
-func sitesOf(objects *cluster.Objects, selection Selection, now time.Time) ([]*site, error) {
+func nodeStatusesOf(objects *cluster.Objects, selection Selection, now time.Time) ([]*nodeStatus, error) {
 	agents, knowsPods := cluster.AgentsAmong(objects.Pods), !objects.CouldNotRead(cluster.Pods)
 	events := map[string][]*corev1.Event{}
 	for i := range objects.Events {
 		event := &objects.Events[i]
 		events[event.InvolvedObject.Name] = append(events[event.InvolvedObject.Name], event)
 	}
-	var sites []*site
+	var nodes []*nodeStatus
 	for _, node := range capacity.Index(objects.Nodes, objects.Pods) {
-		site := &site{Node: node, events: events[node.Name], knowsPods: knowsPods, now: now}
+		ns := &nodeStatus{Node: node, events: events[node.Name], knowsPods: knowsPods, now: now}
 		if agent, ok := agents[node.Name]; ok {
-			site.agent = &agent
+			ns.agent = &agent
 		}
-		if capacity.IsGPUNode(node.Node) || site.agent != nil {
-			sites = append(sites, site)
+		if capacity.IsGPUNode(node.Node) || ns.agent != nil {
+			nodes = append(nodes, ns)
 		} else if len(selection.Nodes) > 0 {
 			return nil, fmt.Errorf("node %s has no GPU resource, GPU label or agent: if it has GPUs, label it gpuwitness.io/enabled=true", node.Name)
 		}
 	}
 	if objects.CouldNotRead(cluster.Nodes) {
-		return sites, nil
+		return nodes, nil
 	}
-	if len(sites) == 0 && selection.Labels != "" {
+	if len(nodes) == 0 && selection.Labels != "" {
 		return nil, fmt.Errorf("no GPU node matches -l %q: `kubectl get nodes --show-labels` lists their labels", selection.Labels)
 	}
 	for _, name := range selection.Nodes {
-		if !slices.ContainsFunc(sites, func(s *site) bool { return s.Name == name }) {
+		if !slices.ContainsFunc(nodes, func(s *nodeStatus) bool { return s.Name == name }) {
 			return nil, noSuchNode(name)
 		}
 	}
-	return sites, nil
+	return nodes, nil
 }
 
 func noSuchNode(name string) error {
 	return fmt.Errorf("the cluster has no node %q: `kubectl gpuwitness status -o wide` lists those with GPUs", name)
 }
 
-// worthAsking leaves out agents that cannot answer, whose node has that problem already.
-func (s *Status) worthAsking(sites []*site, areNamed bool) []*site {
-	var suspects []*site
-	ranks := map[*site]int{}
-	for _, site := range sites {
-		if site.agent == nil || !site.agent.IsRunning() || !site.isReady() && !areNamed {
+// nodesToAsk leaves out agents that cannot answer, whose node has that problem already.
+func (s *Status) nodesToAsk(nodes []*nodeStatus, areNamed bool) []*nodeStatus {
+	var suspects []*nodeStatus
+	ranks := map[*nodeStatus]int{}
+	for _, ns := range nodes {
+		if ns.agent == nil || !ns.agent.IsRunning() || !ns.isReady() && !areNamed {
 			continue
 		}
-		if problems := site.problems(); len(problems) > 0 {
-			suspects, ranks[site] = append(suspects, site), rankOf(problems[0].Cause)
-		} else if areNamed || site.hasHint() {
-			suspects, ranks[site] = append(suspects, site), len(checks)
+		if problems := ns.problems(); len(problems) > 0 {
+			suspects, ranks[ns] = append(suspects, ns), rankOf(problems[0].Cause)
+		} else if areNamed || ns.hasRecentTrouble() {
+			suspects, ranks[ns] = append(suspects, ns), len(checks)
 		}
 	}
 	if areNamed || len(suspects) <= mostAsked {
 		return suspects
 	}
 	s.Notes = append(s.Notes, fmt.Sprintf("Only the agents of the %d worst nodes were asked. Name a node to ask its agent.", mostAsked))
-	slices.SortStableFunc(suspects, func(a, b *site) int { return cmp.Compare(ranks[a], ranks[b]) })
+	slices.SortStableFunc(suspects, func(a, b *nodeStatus) int { return cmp.Compare(ranks[a], ranks[b]) })
 	return suspects[:mostAsked]
 }
 
-func (s *Status) ask(ctx context.Context, client *cluster.Client, sites []*site) {
-	agents := make([]cluster.Agent, len(sites))
-	for i, site := range sites {
-		agents[i] = *site.agent
+func (s *Status) ask(ctx context.Context, client *cluster.Client, nodes []*nodeStatus) {
+	agents := make([]cluster.Agent, len(nodes))
+	for i, ns := range nodes {
+		agents[i] = *ns.agent
 	}
 	var nameless []string
 	for i, reply := range client.GPUs(ctx, agents...) {
 		if reply.Err != nil {
-			s.Unreachable = append(s.Unreachable, Unreachable{sites[i].Name, reply.Err.Error()})
+			s.Unreachable = append(s.Unreachable, Unreachable{nodes[i].Name, reply.Err.Error()})
 			continue
 		}
-		sites[i].details = &reply.Answer
+		nodes[i].details = &reply.Answer
 		if reply.Nameless {
-			nameless = append(nameless, sites[i].Name)
+			nameless = append(nameless, nodes[i].Name)
 		}
 	}
 	s.noteNameless(nameless)

@@ -18,8 +18,8 @@ import (
 // longestQuote is how much of a message or a log line goes into the evidence.
 const longestQuote = 600
 
-// An inquiry is Facts, indexed.
-type inquiry struct {
+// An analyzer indexes Facts, and explains pods and workloads from them.
+type analyzer struct {
 	*Facts
 	now    time.Time
 	pods   map[Target]*corev1.Pod
@@ -30,29 +30,29 @@ type inquiry struct {
 	owners map[Target]*metav1.ObjectMeta
 }
 
-func newInquiry(facts *Facts) *inquiry {
-	in := &inquiry{Facts: facts, now: facts.Now, pods: map[Target]*corev1.Pod{}, nodes: map[string]*corev1.Node{}, events: map[Target][]*corev1.Event{}}
+func newAnalyzer(facts *Facts) *analyzer {
+	az := &analyzer{Facts: facts, now: facts.Now, pods: map[Target]*corev1.Pod{}, nodes: map[string]*corev1.Node{}, events: map[Target][]*corev1.Event{}}
 	for i := range facts.Pods {
 		pod := &facts.Pods[i]
-		if namesake := in.pods[targetOf(pod)]; namesake == nil || !pod.CreationTimestamp.Before(&namesake.CreationTimestamp) {
-			in.pods[targetOf(pod)] = pod
+		if namesake := az.pods[targetOf(pod)]; namesake == nil || !pod.CreationTimestamp.Before(&namesake.CreationTimestamp) {
+			az.pods[targetOf(pod)] = pod
 		}
 	}
 	for i := range facts.Nodes {
-		in.nodes[facts.Nodes[i].Name] = &facts.Nodes[i]
+		az.nodes[facts.Nodes[i].Name] = &facts.Nodes[i]
 	}
 	for i := range facts.Events {
 		event := &facts.Events[i]
-		in.events[about(event)] = append(in.events[about(event)], event)
+		az.events[about(event)] = append(az.events[about(event)], event)
 	}
-	for _, events := range in.events {
+	for _, events := range az.events {
 		slices.SortStableFunc(events, func(a, b *corev1.Event) int { return lastSeen(a).Compare(lastSeen(b)) })
 	}
-	if in.now.IsZero() {
-		in.now = latestTime(facts)
+	if az.now.IsZero() {
+		az.now = latestTime(facts)
 	}
-	in.faults, in.owners = faultsIn(facts), ownersIn(facts)
-	return in
+	az.faults, az.owners = faultsIn(facts), ownersIn(facts)
+	return az
 }
 
 func targetOf(pod *corev1.Pod) Target { return Target{kindPod, pod.Namespace, pod.Name} }
@@ -66,8 +66,8 @@ func about(event *corev1.Event) Target {
 }
 
 // eventsOn leaves out the Events of an earlier object of the same name.
-func (in *inquiry) eventsOn(target Target, uid types.UID) []*corev1.Event {
-	return slices.DeleteFunc(slices.Clone(in.events[target]), func(event *corev1.Event) bool {
+func (az *analyzer) eventsOn(target Target, uid types.UID) []*corev1.Event {
+	return slices.DeleteFunc(slices.Clone(az.events[target]), func(event *corev1.Event) bool {
 		return uid != "" && event.InvolvedObject.UID != "" && event.InvolvedObject.UID != uid
 	})
 }
@@ -94,15 +94,15 @@ func newest(events []*corev1.Event, reasons ...string) *corev1.Event {
 	return nil
 }
 
-func told(event *corev1.Event) finding.Evidence {
+func eventEvidence(event *corev1.Event) finding.Evidence {
 	count := event.Count
 	if event.Series != nil {
 		count = event.Series.Count
 	}
 	if count > 1 {
-		return fact(lastSeen(event), "Event %s (%d times): %s", event.Reason, count, quote(event.Message))
+		return evidencef(lastSeen(event), "Event %s (%d times): %s", event.Reason, count, quote(event.Message))
 	}
-	return fact(lastSeen(event), "Event %s: %s", event.Reason, quote(event.Message))
+	return evidencef(lastSeen(event), "Event %s: %s", event.Reason, quote(event.Message))
 }
 
 func quote(message string) string {

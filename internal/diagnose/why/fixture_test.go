@@ -20,16 +20,16 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/xid"
 )
 
-// at returns a time in a scene, in minutes from the creation of its pods.
+// at returns a time in a fixture, in minutes from the creation of its pods.
 func at(minutes float64) metav1.Time {
 	return metav1.NewTime(time.Date(2024, 3, 1, 8, 0, 0, 0, time.UTC).Add(time.Duration(minutes * float64(time.Minute))))
 }
 
 func uuid(gpu int) string { return fmt.Sprintf("GPU-%08x-0000-4000-8000-000000000000", gpu) }
 
-// A scene is saved objects. It starts with the node n1, and on it the healthy GPU
-// pod ml/chat, which is also the scene's own testPod.
-type scene struct {
+// A fixture is saved objects. It starts with the node n1, and on it the healthy GPU
+// pod ml/chat, which is also the fixture's own testPod.
+type fixture struct {
 	*testPod
 	t     *testing.T
 	facts Facts
@@ -39,12 +39,12 @@ type scene struct {
 
 type testPod struct {
 	*corev1.Pod
-	scene *scene
+	fixture *fixture
 }
 
-func newScene(t *testing.T) *scene {
+func newFixture(t *testing.T) *fixture {
 	t.Helper()
-	s := &scene{t: t, facts: Facts{Logs: map[Log]string{}, Agents: map[string][]api.GPU{}}}
+	s := &fixture{t: t, facts: Facts{Logs: map[Log]string{}, Agents: map[string][]api.GPU{}}}
 	s.node = &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: "n1", Labels: map[string]string{}}, Status: corev1.NodeStatus{
 		Capacity:   corev1.ResourceList{"nvidia.com/gpu": resource.MustParse("8")},
 		Conditions: []corev1.NodeCondition{{Type: corev1.NodeReady, Status: corev1.ConditionTrue}},
@@ -53,8 +53,8 @@ func newScene(t *testing.T) *scene {
 	return s
 }
 
-func (s *scene) addPod(name string) *testPod {
-	p := &testPod{scene: s, Pod: &corev1.Pod{
+func (s *fixture) addPod(name string) *testPod {
+	p := &testPod{fixture: s, Pod: &corev1.Pod{
 		ObjectMeta: metav1.ObjectMeta{Namespace: "ml", Name: name, UID: types.UID(name + "-uid"), CreationTimestamp: at(0)},
 		Spec: corev1.PodSpec{NodeName: "n1", Containers: []corev1.Container{{
 			Name: "main", Image: "example.com/chat:1",
@@ -108,7 +108,7 @@ func (p *testPod) refused(reason, message string) {
 }
 
 func (p *testPod) logged(text string) {
-	p.scene.facts.Logs[Log{"ml", p.Name, "main", p.status().State.Waiting != nil}] = text
+	p.fixture.facts.Logs[Log{"ml", p.Name, "main", p.status().State.Waiting != nil}] = text
 }
 
 // deleted gives the pod until minute 10 to stop.
@@ -122,27 +122,27 @@ func (p *testPod) ownedBy(kind, name string) *testPod {
 }
 
 func (p *testPod) event(minute float64, reason, message string) *corev1.Event {
-	return p.scene.eventOn(corev1.ObjectReference{Kind: "Pod", Namespace: "ml", Name: p.Name, UID: p.UID}, minute, reason, message)
+	return p.fixture.eventOn(corev1.ObjectReference{Kind: "Pod", Namespace: "ml", Name: p.Name, UID: p.UID}, minute, reason, message)
 }
 
-func (s *scene) nodeEvent(minute float64, reason, message string) {
+func (s *fixture) nodeEvent(minute float64, reason, message string) {
 	s.eventOn(corev1.ObjectReference{Kind: "Node", Name: "n1"}, minute, reason, message)
 }
 
 // eventOn returns an Event that may be changed until the next is added.
-func (s *scene) eventOn(object corev1.ObjectReference, minute float64, reason, message string) *corev1.Event {
+func (s *fixture) eventOn(object corev1.ObjectReference, minute float64, reason, message string) *corev1.Event {
 	s.facts.Events = append(s.facts.Events, corev1.Event{InvolvedObject: object, Reason: reason, Message: message, FirstTimestamp: at(minute), LastTimestamp: at(minute)})
 	return &s.facts.Events[len(s.facts.Events)-1]
 }
 
-func (s *scene) savedAt(minute float64) { s.node.Status.Conditions[0].LastHeartbeatTime = at(minute) }
+func (s *fixture) savedAt(minute float64) { s.node.Status.Conditions[0].LastHeartbeatTime = at(minute) }
 
-func (s *scene) nodeHas(condition corev1.NodeConditionType, message string) {
+func (s *fixture) nodeHas(condition corev1.NodeConditionType, message string) {
 	s.node.Status.Conditions = append(s.node.Status.Conditions, corev1.NodeCondition{Type: condition, Status: corev1.ConditionTrue, Message: message, LastTransitionTime: at(2)})
 }
 
-// A blow is an Xid's effect on one pod, which can be told in each way that the agent tells it.
-type blow struct {
+// A testFault is an Xid's effect on one pod. Its methods report it through each source.
+type testFault struct {
 	pod    *testPod
 	minute float64
 	gpu    int
@@ -150,11 +150,11 @@ type blow struct {
 	role   model.Role
 }
 
-func (p *testPod) hit(minute float64, code, gpu int, role model.Role) blow {
-	return blow{p, minute, gpu, xid.Policy{}.Diagnose(model.Fault{Signal: model.Signal{Kind: model.Xid, Code: code}}, ""), role}
+func (p *testPod) hit(minute float64, code, gpu int, role model.Role) testFault {
+	return testFault{p, minute, gpu, xid.Policy{}.Diagnose(model.Fault{Signal: model.Signal{Kind: model.Xid, Code: code}}, ""), role}
 }
 
-func (b blow) incident() api.Incident {
+func (b testFault) incident() api.Incident {
 	who := api.Container{Namespace: "ml", Pod: b.pod.Name, UID: string(b.pod.UID), Container: "main"}
 	for _, owner := range b.pod.OwnerReferences {
 		who.Owner = owner.Kind + "/" + owner.Name
@@ -167,55 +167,55 @@ func (b blow) incident() api.Incident {
 }
 
 // message is in Flyte's grammar, as another program writes it.
-func (b blow) message() string {
+func (b testFault) message() string {
 	severity := map[model.Role]string{model.Culprit: "user", model.Victim: "critical"}[b.role]
 	return fmt.Sprintf("[gpu-health] [%s] %s on GPU %d %s. xid=%d severity=%s gpu_uuid=%[4]s gpu_index=%[3]d node=n1",
 		strings.ToUpper(severity), b.cause.Title(), b.gpu, uuid(b.gpu), b.cause.Code, severity)
 }
 
 // probeReason has none of the agent's sentences, since only its fields may be read.
-func (b blow) probeReason() string {
+func (b testFault) probeReason() string {
 	fields := model.HitFields{Signal: b.cause.Signal, Role: b.role, Action: b.cause.Action, GPUUUID: uuid(b.gpu)}
 	return fmt.Sprintf("Reworded, about GPU %d. %s", b.gpu, fields)
 }
 
 // reasonWithoutFields is a probe's message from the first release.
-func (b blow) reasonWithoutFields() string {
+func (b testFault) reasonWithoutFields() string {
 	return fmt.Sprintf("%s on GPU %d: %s. %s GPU %[2]d is %[5]s.", b.cause.Signal, b.gpu, b.cause.Name, b.cause.Meaning, uuid(b.gpu))
 }
 
-func (b blow) toAgent() {
-	b.pod.scene.facts.Incidents = append(b.pod.scene.facts.Incidents, cluster.Incident{Node: "n1", Incident: b.incident()})
+func (b testFault) toAgent() {
+	b.pod.fixture.facts.Incidents = append(b.pod.fixture.facts.Incidents, cluster.Incident{Node: "n1", Incident: b.incident()})
 }
 
-func (b blow) onPod() *corev1.Event { return b.pod.event(b.minute, api.ReasonXid, b.message()) }
+func (b testFault) onPod() *corev1.Event { return b.pod.event(b.minute, api.ReasonXid, b.message()) }
 
-func (b blow) onNode() { b.annotatedOn(corev1.ObjectReference{Kind: "Node", Name: "n1"}) }
+func (b testFault) onNode() { b.annotatedOn(corev1.ObjectReference{Kind: "Node", Name: "n1"}) }
 
-func (b blow) annotated() {
+func (b testFault) annotated() {
 	b.annotatedOn(corev1.ObjectReference{Kind: "Pod", Namespace: "ml", Name: b.pod.Name, UID: b.pod.UID})
 }
 
-func (b blow) annotatedOn(object corev1.ObjectReference) {
+func (b testFault) annotatedOn(object corev1.ObjectReference) {
 	text, _ := json.Marshal(b.incident())
-	event := b.pod.scene.eventOn(object, b.minute, api.ReasonXid, "Reworded.")
+	event := b.pod.fixture.eventOn(object, b.minute, api.ReasonXid, "Reworded.")
 	event.Annotations, event.Source.Host = map[string]string{api.AnnotationIncident: string(text)}, "n1"
 }
 
 // holds makes the agent say that the pod holds a GPU in some state.
 func (p *testPod) holds(gpu int, state model.State, reason string) {
-	agents := p.scene.facts.Agents
+	agents := p.fixture.facts.Agents
 	agents["n1"] = append(agents["n1"], api.GPU{
 		Index: &gpu, UUID: uuid(gpu), State: state.String(), Action: model.Inspect.String(), Reasons: []string{reason},
 		Holders: []api.Holder{{Container: api.Container{Namespace: "ml", Pod: p.Name}}},
 	})
 }
 
-func (s *scene) remove(pods ...*testPod) {
+func (s *fixture) remove(pods ...*testPod) {
 	s.pods = slices.DeleteFunc(s.pods, func(p *testPod) bool { return slices.Contains(pods, p) })
 }
 
-func (s *scene) gather() *Facts {
+func (s *fixture) gather() *Facts {
 	facts := s.facts
 	for _, p := range s.pods {
 		facts.Pods = append(facts.Pods, *p.Pod)
@@ -228,7 +228,7 @@ func (s *scene) gather() *Facts {
 
 // want checks the first finding, as "LAYER CAUSE", or else the verdict; and that
 // the answer has all the words somewhere.
-func (s *scene) want(target Target, first string, words ...string) {
+func (s *fixture) want(target Target, first string, words ...string) {
 	s.t.Helper()
 	answer, err := Explain(target, s.gather())
 	if err != nil {
@@ -258,22 +258,22 @@ var (
 	unfilled = anyOf(`\{[a-z]+\}`, `%!`)
 )
 
-// A story is a change to a new scene, and the answer about chat that follows. A
+// A story is a change to a new fixture, and the answer about chat that follows. A
 // word after "!" must not be in it.
-type story struct {
+type testCase struct {
 	name  string
-	act   func(*scene)
+	act   func(*fixture)
 	first string
 	words []string
 }
 
-func tell(t *testing.T, target Target, stories []story) {
+func runCases(t *testing.T, target Target, cases []testCase) {
 	t.Helper()
-	for _, story := range stories {
-		t.Run(story.name, func(t *testing.T) {
-			s := newScene(t)
-			story.act(s)
-			s.want(target, story.first, story.words...)
+	for _, testCase := range cases {
+		t.Run(testCase.name, func(t *testing.T) {
+			s := newFixture(t)
+			testCase.act(s)
+			s.want(target, testCase.first, testCase.words...)
 		})
 	}
 }

@@ -31,8 +31,8 @@ const pluginUnknown model.PluginState = "unknown"
 // startupGrace is how long a new agent may be unready, so that an upgrade is no alarm.
 const startupGrace = time.Minute
 
-// A site is all that is known of one GPU node.
-type site struct {
+// A nodeStatus is all that is known of one GPU node.
+type nodeStatus struct {
 	*capacity.Node
 	agent   *cluster.Agent
 	details *api.GPUs // the agent's answer
@@ -42,7 +42,7 @@ type site struct {
 	now       time.Time
 }
 
-func (s *site) summary() Node {
+func (s *nodeStatus) summary() Node {
 	node := Node{
 		Name: s.Name, Model: cmp.Or(s.Labels["nvidia.com/gpu.product"], s.Labels["cloud.google.com/gke-accelerator"]),
 		Ready: s.isReady(), Cordoned: s.Spec.Unschedulable,
@@ -54,7 +54,7 @@ func (s *site) summary() Node {
 	}
 	if s.knowsPods {
 		node.GPUs.InUse, node.GPUs.Free = new(s.Used.GPUs()), new(int64)
-		if node.Ready && !s.isClosed() && node.GPUs.Failed == 0 {
+		if node.Ready && !s.refusesNewPods() && node.GPUs.Failed == 0 {
 			*node.GPUs.Free = s.FreeGPUs()
 		}
 	}
@@ -62,7 +62,7 @@ func (s *site) summary() Node {
 }
 
 // present outlasts a dead device plugin, whose capacity the kubelet soon forgets.
-func (s *site) present() int64 {
+func (s *nodeStatus) present() int64 {
 	present := max(s.Capacity.GPUs(), s.Allocatable.GPUs(), s.labelledCount())
 	if s.details != nil {
 		present = max(present, int64(len(s.details.GPUs)))
@@ -70,12 +70,12 @@ func (s *site) present() int64 {
 	return present
 }
 
-func (s *site) labelledCount() int64 {
+func (s *nodeStatus) labelledCount() int64 {
 	count, _ := strconv.ParseInt(s.Labels["nvidia.com/gpu.count"], 10, 16)
 	return count
 }
 
-func (s *site) failed() int64 {
+func (s *nodeStatus) failed() int64 {
 	if failed := s.gpusIn(model.Failed); len(failed) > 0 {
 		return int64(len(failed))
 	}
@@ -87,7 +87,7 @@ func (s *site) failed() int64 {
 }
 
 // gpusIn returns the GPUs that the agent, if it answered, says are in one of the states.
-func (s *site) gpusIn(states ...model.State) (gpus []api.GPU) {
+func (s *nodeStatus) gpusIn(states ...model.State) (gpus []api.GPU) {
 	if s.details == nil {
 		return nil
 	}
@@ -100,7 +100,7 @@ func (s *site) gpusIn(states ...model.State) (gpus []api.GPU) {
 }
 
 // condition returns the zero value for one that the node does not have.
-func (s *site) condition(name corev1.NodeConditionType) corev1.NodeCondition {
+func (s *nodeStatus) condition(name corev1.NodeConditionType) corev1.NodeCondition {
 	for _, condition := range s.Status.Conditions {
 		if condition.Type == name {
 			return condition
@@ -109,14 +109,16 @@ func (s *site) condition(name corev1.NodeConditionType) corev1.NodeCondition {
 	return corev1.NodeCondition{}
 }
 
-func (s *site) isReady() bool { return s.condition(corev1.NodeReady).Status == corev1.ConditionTrue }
+func (s *nodeStatus) isReady() bool {
+	return s.condition(corev1.NodeReady).Status == corev1.ConditionTrue
+}
 
-// isClosed reports whether new pods are kept off the node.
-func (s *site) isClosed() bool {
+// refusesNewPods reports whether new pods are kept off the node.
+func (s *nodeStatus) refusesNewPods() bool {
 	return s.Spec.Unschedulable || slices.ContainsFunc(s.Spec.Taints, func(taint corev1.Taint) bool { return taint.Key == api.TaintGPUFailed })
 }
 
-func (s *site) pluginState() model.PluginState {
+func (s *nodeStatus) pluginState() model.PluginState {
 	var said model.PluginState
 	if s.details != nil {
 		said = model.PluginState(s.details.DevicePlugin.State)
@@ -134,7 +136,7 @@ func (s *site) pluginState() model.PluginState {
 	}
 }
 
-func (s *site) agentState() string {
+func (s *nodeStatus) agentState() string {
 	switch {
 	case s.agent == nil && s.knowsPods:
 		return agentMissing
@@ -151,7 +153,7 @@ func (s *site) agentState() string {
 	}
 }
 
-func (s *site) agentReadiness() corev1.PodCondition {
+func (s *nodeStatus) agentReadiness() corev1.PodCondition {
 	for _, condition := range s.agent.Pod.Status.Conditions {
 		if condition.Type == corev1.PodReady {
 			return condition
@@ -161,7 +163,7 @@ func (s *site) agentReadiness() corev1.PodCondition {
 }
 
 // newestEvent returns nil if the node has none with the reason.
-func (s *site) newestEvent(reason string) (newest *corev1.Event) {
+func (s *nodeStatus) newestEvent(reason string) (newest *corev1.Event) {
 	for _, event := range s.events {
 		if event.Reason == reason && (newest == nil || newest.FirstTimestamp.Before(&event.FirstTimestamp)) {
 			newest = event
@@ -170,14 +172,14 @@ func (s *site) newestEvent(reason string) (newest *corev1.Event) {
 	return newest
 }
 
-// hasHint reports an Event of trouble that may be over. Only the agent can tell.
-func (s *site) hasHint() bool {
+// hasRecentTrouble reports an Event of trouble that may be over. Only the agent can tell.
+func (s *nodeStatus) hasRecentTrouble() bool {
 	return slices.ContainsFunc(s.events, func(event *corev1.Event) bool {
 		return event.Reason == api.ReasonJournal || event.Reason == api.ReasonFailed
 	})
 }
 
-func (s *site) dividesGPUs() bool {
+func (s *nodeStatus) dividesGPUs() bool {
 	count := s.labelledCount()
 	return count > 0 && s.Capacity.GPUs() > count || strings.Contains(s.Labels["nvidia.com/gpu.product"], "-MIG-") ||
 		slices.ContainsFunc(s.Capacity.GPUNames(), func(name corev1.ResourceName) bool {
@@ -185,14 +187,14 @@ func (s *site) dividesGPUs() bool {
 		})
 }
 
-func (s *site) usesDRA() bool {
+func (s *nodeStatus) usesDRA() bool {
 	return s.Allocatable.GPUs() == 0 && slices.ContainsFunc(s.Pods, func(pod capacity.Pod) bool {
 		return capacity.UsesDRA(pod.Pod) || capacity.IsNodeService(pod.Pod) && strings.Contains(pod.Name, "dra-driver")
 	})
 }
 
 // pluginPod returns nil if the node has none that is known by its name.
-func (s *site) pluginPod() *corev1.Pod {
+func (s *nodeStatus) pluginPod() *corev1.Pod {
 	for _, pod := range s.Pods {
 		if capacity.IsNodeService(pod.Pod) && model.IsPluginPod(pod.Name) {
 			return pod.Pod

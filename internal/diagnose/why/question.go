@@ -1,0 +1,110 @@
+package why
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/saved"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
+)
+
+// A Question is what the user asked.
+type Question struct {
+	typeName, name string
+	files          []string
+	// Log is the container's log, if the user brought it.
+	Log string
+}
+
+// ParseQuestion takes POD, TYPE/NAME or TYPE NAME, as kubectl does.
+func ParseQuestion(args, files []string) (Question, error) {
+	q := Question{typeName: "pod", files: files}
+	if len(args) == 0 {
+		if len(files) == 0 {
+			return q, errors.New("name a pod, or a workload such as job/train, or give saved objects with -f")
+		}
+		return q, nil
+	}
+	parts := strings.Split(strings.ToLower(strings.TrimSpace(strings.Join(args, "/"))), "/")
+	if len(parts) > 2 || slices.Contains(parts, "") {
+		return q, fmt.Errorf("%q is not one POD or TYPE/NAME, such as job/train; a namespace goes after -n", strings.Join(args, " "))
+	}
+	if q.name = parts[len(parts)-1]; len(parts) == 2 {
+		q.typeName = parts[0]
+	}
+	return q, nil
+}
+
+// AskCluster answers from a live cluster.
+func (q Question) AskCluster(ctx context.Context, client *cluster.Client) (Answer, error) {
+	target, facts, err := gatherFacts(ctx, client, q.typeName, q.name, q.Log)
+	if err != nil {
+		return Answer{}, err
+	}
+	answer, err := Explain(target, facts)
+	if errors.Is(err, ErrNotFound) {
+		err = fmt.Errorf("there is no %s %q in namespace %s, and no trace of one: check the name and -n", strings.ToLower(target.Kind), q.name, target.Namespace)
+		if slices.Contains(facts.Unread, "pods in namespace "+target.Namespace+": forbidden") {
+			err = fmt.Errorf("you may not read pods in namespace %s: check -n, or ask for the role `view` there", target.Namespace)
+		} else if len(facts.Unread) > 0 {
+			err = fmt.Errorf("%w (could not read %s)", err, strings.Join(answer.Unread, "; "))
+		}
+	}
+	for i, found := range answer.Findings {
+		answer.Findings[i].Fix = client.WithClusterFlags(found.Fix)
+	}
+	return answer, err
+}
+
+// AskFiles answers from saved objects. An empty namespace stands for any.
+func (q Question) AskFiles(namespace string, stdin io.Reader) (Answer, error) {
+	contents, err := saved.Read(q.files, stdin)
+	if err != nil {
+		return Answer{}, err
+	}
+	facts := &Facts{Objects: contents.Objects, Others: contents.Others, DeviceClasses: contents.DeviceClasses, GivenLog: q.Log}
+	target := Target{Namespace: namespace}
+	if q.name != "" {
+		target, err = findTarget(q.typeName, namespace, q.name, facts)
+	}
+	var answer Answer
+	if err == nil {
+		answer, err = Explain(target, facts)
+	}
+	if errors.Is(err, ErrNotFound) {
+		err = q.notInFiles(namespace, contents)
+	}
+	return answer, err
+}
+
+func (q Question) notInFiles(namespace string, contents saved.Contents) error {
+	var files, pods []string
+	for _, file := range q.files {
+		files = append(files, saved.Name(file))
+	}
+	for _, pod := range contents.Pods {
+		pods = append(pods, pod.Namespace+"/"+pod.Name)
+	}
+	wanted := q.typeName
+	if q.name != "" {
+		wanted += fmt.Sprintf(" %q", q.name)
+	}
+	if namespace != "" && len(pods) > 0 {
+		wanted += " of namespace " + namespace
+	}
+	missing := fmt.Sprintf("there is no %s in %s", wanted, strings.Join(files, " or "))
+	for _, event := range contents.Events {
+		if owner := event.InvolvedObject; event.Reason == "FailedCreate" && len(pods) == 0 {
+			return fmt.Errorf("%s, but its Events say that a pod could not be created: ask about %s/%s", missing, strings.ToLower(owner.Kind), owner.Name)
+		}
+	}
+	if len(pods) == 0 {
+		return fmt.Errorf("%s: save it with `kubectl get pod,events,nodes -o yaml`", missing)
+	}
+	return fmt.Errorf("%s; the pods there are %s", missing, show.Some(pods, 5))
+}
