@@ -71,7 +71,7 @@ func (l *loop) Archived() iter.Seq[*model.Incident] {
 	return l.journal.incidents()
 }
 
-// Responds reports whether the loop turns before ctx ends.
+// Responds reports whether the loop answers before ctx ends.
 func (l *loop) Responds(ctx context.Context) bool { return l.apply(ctx, nil) }
 
 // apply returns once Snapshot shows an observation's effect, and that of all
@@ -163,7 +163,7 @@ func (l *loop) untilDue() time.Duration {
 // drain takes in all that is waiting, so that a storm costs one snapshot for
 // many lines.
 func (l *loop) drain(ctx context.Context, first model.Observation) {
-	// In this order, every fault before the position is among those waiting.
+	// The position is read first, so that every fault before it is already in the queue.
 	position := l.position()
 	waiting := len(l.queue)
 	if ctx.Err() != nil {

@@ -76,7 +76,7 @@ func startAgent(t *testing.T, extra source) string {
 	config := Config{
 		NodeName: "n1", Listen: "127.0.0.1:0", Kube: Off, Kmsg: Off, NVMLLibrary: Off, DCGM: Off, FailOn: "fatal", RemedyBudget: 1,
 		PodResourcesDir: dir, DevicePluginsDir: dir, ProcRoot: dir, SysRoot: dir, StateDir: filepath.Join(dir, "state"),
-		Log: slog.New(slog.NewTextHandler(io.Discard, &slog.HandlerOptions{ReplaceAttr: findAddress})),
+		Log: slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{ReplaceAttr: findAddress})),
 	}
 	ended := make(chan error, 1)
 	go func() { ended <- run(t.Context(), config, extra) }()

@@ -9,7 +9,7 @@ import (
 )
 
 // lockStateDir keeps a second agent off the node, where it would report every
-// fault again. A directory that cannot be had costs only that guard.
+// fault again. If the directory is unusable, the agent runs without the lock.
 func lockStateDir(dir string) (unlock func(), err error) {
 	err = os.MkdirAll(dir, 0o700)
 	if errors.Is(err, unix.ENOTDIR) {

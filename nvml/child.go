@@ -42,7 +42,7 @@ func startChild(program string, args ...string) (*child, error) {
 		}
 		program = filepath.Join(filepath.Dir(self), childName)
 	}
-	stderr := &lastWords{}
+	stderr := &stderrTail{}
 	cmd := exec.Command(program, args...) //nolint:noctx // stop kills it
 	// A child mostly waits in C.
 	cmd.Env = append(os.Environ(), "GOMAXPROCS=1")
@@ -133,15 +133,15 @@ func (c *child) stop(handle func(wire.Message)) {
 
 func (c *child) kill() { _ = c.process.Kill() } // fails only if it is gone already
 
-// lastWords keeps the last line of a child's standard error. If the Go runtime
+// stderrTail keeps the last line of a child's standard error. If the Go runtime
 // starts a crash dump, that is the dump's first line instead.
-type lastWords struct {
+type stderrTail struct {
 	line, partial []byte
 }
 
 var dumpHeading = regexp.MustCompile(`^(SIG[A-Z]+|panic|fatal error): `)
 
-func (w *lastWords) Write(text []byte) (int, error) {
+func (w *stderrTail) Write(text []byte) (int, error) {
 	for piece := range bytes.Lines(text) {
 		w.partial = append(w.partial, piece[:min(len(piece), maxDetail-len(w.partial))]...)
 		if bytes.HasSuffix(piece, []byte("\n")) {
@@ -151,7 +151,7 @@ func (w *lastWords) Write(text []byte) (int, error) {
 	return len(text), nil
 }
 
-func (w *lastWords) endLine() {
+func (w *stderrTail) endLine() {
 	if line := bytes.TrimSpace(w.partial); len(line) > 0 && !dumpHeading.Match(w.line) {
 		w.line = append(w.line[:0], line...)
 	}
@@ -159,7 +159,7 @@ func (w *lastWords) endLine() {
 }
 
 // suffix returns the line for the end of a message, once writing is over.
-func (w *lastWords) suffix() string {
+func (w *stderrTail) suffix() string {
 	w.endLine()
 	if len(w.line) == 0 {
 		return ""

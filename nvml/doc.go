@@ -1,5 +1,5 @@
-// Package nvml reports what the silicon says: the driver's kernel messages, its
-// files under /proc, and its libraries, which run in child processes.
+// Package nvml reads the GPUs through the driver's files under /proc, and through
+// NVML and DCGM, which run in child processes.
 //
-// It serves package agent, and its sources speak in that package's internal types.
+// It serves package agent, and its sources report that package's internal types.
 package nvml

@@ -47,7 +47,7 @@ func (r *relay) run(ctx context.Context, c *child, silence time.Duration) error 
 	return err
 }
 
-// follow is the child's, but for the hangs that are better waited out.
+// follow relays the child's messages, and decides which hangs to wait out.
 func (r *relay) follow(ctx context.Context, c *child, silence time.Duration) error {
 	for silences := 1; ; silences++ {
 		err := c.follow(ctx, silence, r.forward)
@@ -69,9 +69,11 @@ func (r *relay) follow(ctx context.Context, c *child, silence time.Duration) err
 
 func (r *relay) explainHang(silence time.Duration) error {
 	if r.source == model.DCGM {
-		return fmt.Errorf("a call to DCGM's host engine has hung for %s, so %s was killed: look for Xids in the kernel log, and restart the engine once nvidia-smi answers", silence, childName)
+		return fmt.Errorf("a call to DCGM's host engine has hung for %s, so %s was killed: "+
+			"look for Xids in the kernel log, and restart the engine once nvidia-smi answers", silence, childName)
 	}
-	return fmt.Errorf("a call to the driver has hung for %s, so %s was killed: a GPU is probably stuck; look for Xids in the kernel log, and reset it or reboot", silence, childName)
+	return fmt.Errorf("a call to the driver has hung for %s, so %s was killed: "+
+		"a GPU is probably stuck; look for Xids in the kernel log, and reset it or reboot", silence, childName)
 }
 
 func (r *relay) forward(message wire.Message) error {
@@ -164,7 +166,8 @@ func (r *relay) stateOf(inventory *wire.Inventory) (model.SourceState, string) {
 	case len(unheard) == 0:
 		return model.SourceOK, oneLine(inventory.Lacking)
 	case heard == 0:
-		return model.SourceDown, fmt.Sprintf("%s lists the GPUs but reports no Xids (%s): keep --kmsg readable, since only the kernel log shows them", strings.ToUpper(string(r.source)), why)
+		return model.SourceDown, fmt.Sprintf("%s lists the GPUs but reports no Xids (%s): "+
+			"keep --kmsg readable, since only the kernel log shows them", strings.ToUpper(string(r.source)), why)
 	default:
 		return model.SourceOK, fmt.Sprintf("only the kernel log shows the Xids of GPU %s (%s)", strings.Join(unheard, ", "), why)
 	}

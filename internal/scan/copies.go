@@ -10,13 +10,13 @@ import (
 // mostCandidates bounds the search for the original among incidents with one line.
 const mostCandidates = 500
 
-// An original is an incident, and the sections of the log that have told it.
+// An original is an incident, and the sections of the log that hold a copy of it.
 type original struct {
 	incident
 	tellings []incident
 }
 
-// withoutCopies keeps one of each incident that a log tells several times, as a
+// withoutCopies keeps one of each incident that a log holds several times, as a
 // bug report does from syslog, the journal and dmesg.
 func withoutCopies(incidents []incident, isBugReport bool) []incident {
 	var originals []*original
@@ -54,7 +54,7 @@ func (i incident) outerLines() []string {
 
 func findOriginal(candidates []*original, next incident, isBugReport bool) *original {
 	for _, candidate := range slices.Backward(candidates[max(len(candidates)-mostCandidates, 0):]) {
-		differs := func(told incident) bool { return !next.mayRetell(told, isBugReport) }
+		differs := func(told incident) bool { return !next.mayBeCopy(told, isBugReport) }
 		if !slices.ContainsFunc(candidate.tellings, differs) {
 			return candidate
 		}
@@ -62,7 +62,7 @@ func findOriginal(candidates []*original, next incident, isBugReport bool) *orig
 	return nil
 }
 
-// absorb keeps the fuller telling, and the better name and date of the two.
+// absorb keeps the copy with more in it, and the better name and date of the two.
 func (o *original) absorb(retold incident) {
 	const mostTellings = 8 // more than a bug report has sections
 	if len(o.tellings) < mostTellings {
@@ -79,9 +79,9 @@ func (o *original) absorb(retold incident) {
 	o.GPU.UUID, o.host = uuid, cmp.Or(o.host, retold.host)
 }
 
-// mayRetell reports whether nothing shows two incidents with a line in common to
+// mayBeCopy reports whether nothing shows two incidents with a line in common to
 // be different ones.
-func (i incident) mayRetell(told incident, isBugReport bool) bool {
+func (i incident) mayBeCopy(told incident, isBugReport bool) bool {
 	a, b := i.first, told.first
 	switch {
 	case i.host == told.host && a.section == b.section,

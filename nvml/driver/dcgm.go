@@ -73,7 +73,8 @@ func (e *engine) connect() error {
 	}
 	const notUnixSocket = "0"
 	if _, err := dcgm.Init(dcgm.Standalone, e.address, notUnixSocket); err != nil {
-		return fmt.Errorf("cannot reach DCGM's host engine at %s (%w): start nv-hostengine on this node (the GPU Operator's dcgm.enabled), or correct --dcgm", e.address, err)
+		return fmt.Errorf("cannot reach DCGM's host engine at %s (%w): "+
+			"start nv-hostengine on this node (the GPU Operator's dcgm.enabled), or correct --dcgm", e.address, err)
 	}
 	return nil
 }

@@ -98,7 +98,8 @@ func openLibrary(path string) (library, error) {
 	case nvml.SUCCESS:
 		return lib, nil
 	case nvml.ERROR_LIB_RM_VERSION_MISMATCH:
-		return library{}, fmt.Errorf("%s does not match the loaded kernel module's version: point --driver-root at the running driver, or reboot to finish an upgrade", path)
+		return library{}, fmt.Errorf("%s does not match the loaded kernel module's version: "+
+			"point --driver-root at the running driver, or reboot to finish an upgrade", path)
 	default:
 		return library{}, fmt.Errorf("NVML cannot start: %s", lib.advise(result))
 	}

@@ -162,7 +162,7 @@ func TestReleasedVariablesSetUpAnAgent(t *testing.T) {
 
 func TestReleasedVariablesAreChecked(t *testing.T) {
 	n := newNode(t, simnode.Options{GPUs: 1})
-	for _, flag := range strings.Fields("dcgm policy fail-on metrics-pod-labels repair-condition remedy remedy-dry-run remedy-budget") {
+	for flag := range strings.FieldsSeq("dcgm policy fail-on metrics-pod-labels repair-condition remedy remedy-dry-run remedy-budget") {
 		ctx, cancel := context.WithTimeout(t.Context(), patience)
 		cmd := command(ctx, "gpuwitness", append([]string{"agent", "--listen=127.0.0.1:0"}, n.AgentFlags()...)...)
 		cmd.Env = append(cmd.Env, variableOf(flag+"=nonsense"))
@@ -192,8 +192,7 @@ func listFields(of reflect.Type, path string, found map[string]bool) {
 	case reflect.Pointer, reflect.Slice, reflect.Map:
 		listFields(of.Elem(), path, found)
 	case reflect.Struct:
-		for i := range of.NumField() {
-			field := of.Field(i)
+		for field := range of.Fields() {
 			if name, _, _ := strings.Cut(field.Tag.Get("json"), ","); name != "" {
 				found[path+"."+name] = true
 				listFields(field.Type, path+"."+name, found)
@@ -232,7 +231,7 @@ func TestReleasedRoutesAndMetricsAnswer(t *testing.T) {
 			series = regexp.MustCompile(`(?m)^gpuwitness_` + name + `\{.*`).FindStringSubmatch(n.get("/metrics").body)
 			return series != nil
 		})
-		for _, label := range strings.Fields(labels + " hostname") {
+		for label := range strings.FieldsSeq(labels + " hostname") {
 			if !strings.Contains(strings.Replace(series[0], "{", ",", 1), ","+label+`="`) {
 				t.Errorf("the label %s is gone from %s", label, series[0])
 			}

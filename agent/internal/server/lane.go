@@ -50,7 +50,7 @@ func (l *lane) serve(w http.ResponseWriter, request *http.Request, answer http.H
 		return
 	}
 	defer l.leave(c)
-	// The wait is not to come out of the caller's time to read.
+	// The write timeout starts again, so that waiting does not use it up.
 	_ = c.SetWriteDeadline(time.Now().Add(writeTimeout)) // if it is closed, the write says so
 	answer.ServeHTTP(w, request)
 }
@@ -59,7 +59,7 @@ func (l *lane) enter(ctx context.Context, c *conn) bool {
 	if l.pace.Wait(ctx) != nil {
 		return false
 	}
-	// Shedding runs beside the wait: to wake for it would lose the place in line.
+	// Shedding has its own goroutine, since this one would lose its place in line if it woke.
 	stop := l.shedStalledUntilStopped()
 	defer stop()
 	select {

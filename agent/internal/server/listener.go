@@ -89,7 +89,7 @@ func (p *pool) add(c *conn) {
 	c.peer.conns = append(c.peer.conns, c)
 	var surplus *conn
 	if p.open++; p.open > p.room {
-		surplus = p.leastDeservingLocked()
+		surplus = p.nextToCloseLocked()
 	}
 	p.mu.Unlock()
 	if surplus != nil {
@@ -97,9 +97,9 @@ func (p *pool) add(c *conn) {
 	}
 }
 
-// leastDeservingLocked returns the connection that has gone longest unserved: of
+// nextToCloseLocked returns the connection that has gone longest unserved: of
 // the peer that has the most, or of all if none has more than its share.
-func (p *pool) leastDeservingLocked() *conn {
+func (p *pool) nextToCloseLocked() *conn {
 	var candidates []*conn
 	for _, other := range p.peers {
 		if len(other.conns) > max(fairShare, len(candidates)) {

@@ -34,7 +34,7 @@ type Agent interface {
 	// Archived yields the journal's incidents, newest first. It is nil if the
 	// snapshot has them all.
 	Archived() iter.Seq[*model.Incident]
-	// Responds reports whether the loop that makes snapshots is still turning.
+	// Responds reports whether the loop that makes snapshots is still running.
 	Responds(ctx context.Context) bool
 }
 
@@ -155,7 +155,7 @@ func (s *Server) index(w http.ResponseWriter, _ *http.Request) {
 	fmt.Fprintf(w, "gpuwitness on %s: /gpus /incidents /metrics /probe/live /probe/ready /healthz /readyz\n", s.Node)
 }
 
-// healthz costs the loop a turn, so only the node may ask as often as it likes.
+// healthz makes work for the loop, so only the node may ask as often as it likes.
 func (s *Server) healthz(w http.ResponseWriter, request *http.Request) {
 	if connOf(request).isNode() {
 		s.checkLoop(w, request)

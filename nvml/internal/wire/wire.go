@@ -19,7 +19,7 @@ type Message struct {
 	Event     *Event          `json:"event,omitempty"`
 	NoAnswer  *model.NoAnswer `json:"noAnswer,omitempty"`
 	Samples   *Samples        `json:"samples,omitempty"`
-	// Failure is the child's last word: the cause and the cure.
+	// Failure says why the child is about to exit, and what to do about it.
 	Failure string `json:"failure,omitempty"`
 }
 
