@@ -168,7 +168,7 @@ func (f *filter) isBuiltIn() bool {
 
 func mentionsGPU(container *splice.Value) bool {
 	names := slices.Concat(container.Get("resources", "limits").Keys(), container.Get("resources", "requests").Keys())
-	return slices.ContainsFunc(names, func(name string) bool { return model.IsGPUResource(name) })
+	return slices.ContainsFunc(names, model.IsGPUResource)
 }
 
 // unreadable handles a pod spec that is not valid. A custom resource may fill
