@@ -128,7 +128,7 @@ func entriesOf(incident Incident) []entry {
 		switch {
 		case i == at, known.Action == model.NoAction:
 		case e.FirstSeen.Sub(main.FirstSeen).Abs() <= sameMoment:
-			main.more += ", with " + known.Signal.String()
+			main.more += ", with " + signalOf(f).String()
 		default:
 			e.Cause, e.Codes, e.Count, e.Containers = known.Title(), []int{f.Code}, f.Count, nil
 			e.Reach, e.State, e.Action = known.Reach.String(), known.State.String(), known.Action.String()
