@@ -260,3 +260,13 @@ func TestReplicaIsNotChargedUntilAStartingKubeletHasListedAll(t *testing.T) {
 	n.watch(time.Minute)
 	n.wantDoubt(model.DoubtShared)
 }
+
+func TestPodThatComesJustAfterAFaultIsNotAccused(t *testing.T) {
+	n := newNode(t)
+	n.watch(4 * time.Second)
+	n.xid(0, 31, nil)
+	n.watch(2 * time.Second)
+	n.pods = append(n.pods, &testPod{Pod: model.Pod{Namespace: "ml", Name: "next", UID: "uid-next"}, devices: []model.DeviceID{whole(0)}})
+	n.watch(time.Minute)
+	n.wantIncidents("Xid 31 x1")
+}

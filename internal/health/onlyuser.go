@@ -75,7 +75,7 @@ func (t *Tracker) doubtAbout(c *attribution, suspects []grant) model.Doubt {
 	switch {
 	case slices.ContainsFunc(suspects, func(held grant) bool { return t.endedJustBefore(held.holder, c.window) }):
 		return model.DoubtRunEnded
-	case len(suspects) == 0:
+	case len(suspects) == 0, len(suspects) == 1 && t.cameAfter(suspects[0].holder, c.window):
 		return model.DoubtNoHolder
 	case len(suspects) > 1, suspects[0].unplaced, c.gpu.contested:
 		return model.DoubtShared
@@ -122,6 +122,12 @@ func (t *Tracker) mayHaveRun(h *holder, fault model.Window) bool {
 	// Its status may lag, so only a first run that is known to be later rules it out.
 	runs, _ := t.runsOf(h.ref)
 	return len(runs) != 1 || runs[0].start.After <= fault.By && runs[0].end.By >= fault.After
+}
+
+// cameAfter reports whether nothing shows a holder to be older than a fault. It may
+// then be a reason to spare another, and is never charged itself.
+func (t *Tracker) cameAfter(h *holder, fault model.Window) bool {
+	return h.since.Boot > fault.By && !t.wasRunning(h, fault)
 }
 
 // mayShare reports whether the kubelet could have given another container the

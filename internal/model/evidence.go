@@ -12,22 +12,6 @@ const (
 	ByDrill     Evidence = "drill"
 )
 
-// Explain says in a sentence how a container is known to have been hit.
-func (e Evidence) Explain() string {
-	switch e {
-	case ByChannel:
-		return "The driver named a channel of one of its processes."
-	case ByWholeGPU:
-		return "The fault took the whole GPU."
-	case ByMPSServer:
-		return "The fault took the MPS server that it uses."
-	case ByOnlyUser:
-		return "It was the only possible user of the GPU."
-	default:
-		return ""
-	}
-}
-
 // A Doubt is why a fault that ended some process's work failed no run.
 type Doubt string
 

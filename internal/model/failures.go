@@ -6,9 +6,6 @@ import (
 	"strings"
 )
 
-// Starting is the detail of a source that has neither worked nor failed yet.
-const Starting = "starting"
-
 // FailedGPUs returns the GPUs that are known to be failed.
 func (s *Snapshot) FailedGPUs() (failed []GPU) {
 	for _, gpu := range s.GPUs {

@@ -57,7 +57,7 @@ type Fault struct {
 	// It is good enough to tell a process from a later one with the same pid.
 	Earliest Uptime
 
-	// Repeats counts the reports of the same gist that a reader folded into this one.
+	// Repeats counts the reports that were alike, and that a reader folded into this one.
 	Repeats int
 	// Historic marks what was already in the log when the agent first read it.
 	Historic bool

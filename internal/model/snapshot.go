@@ -21,7 +21,6 @@ type Snapshot struct {
 
 	// Blindness says why faults would go unnoticed or unassigned, if they would.
 	Blindness  string
-	BlindSince time.Time
 }
 
 // ExplainBlindness adds to Blindness the cause and cure of each source behind it.
@@ -101,7 +100,7 @@ func (n GPUName) String() string {
 	case n.Index.Known && n.UUID != "":
 		return fmt.Sprintf("GPU %d %s", n.Index.Value, n.UUID)
 	case n.UUID != "":
-		return "GPU " + n.UUID
+		return n.UUID // which begins with "GPU-"
 	case n.Index.Known:
 		return fmt.Sprintf("GPU %d", n.Index.Value)
 	case n.PCI != "":

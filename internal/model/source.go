@@ -64,7 +64,7 @@ type SourceStatus struct {
 	Source SourceName
 	State  SourceState
 	Detail string
-	// Starting marks a source that is down only because it has yet to answer.
+	// Starting marks a source that has yet to answer, after the agent's start or a release.
 	Starting bool
 	// Released marks a source that is off for now, because the agent has let go of
 	// the driver on purpose. To be blind for that is no cause for alarm.
