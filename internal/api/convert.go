@@ -80,7 +80,7 @@ func gpuOf(gpu model.GPU, audience Audience) GPU {
 		Model: gpu.Model, Serial: gpu.Serial, VBIOS: gpu.VBIOS,
 		State: gpu.State.String(), Action: gpu.Action.String(),
 		Reasons: append([]string{}, gpu.Reasons...),
-		Offered: gpu.Offered.Pointer(), Mismatch: string(gpu.Mismatch.Kind),
+		Offered: gpu.Offered.Pointer(), Mismatch: string(gpu.Mismatch),
 		Xids:    map[int]int{},
 		Holders: []Holder{},
 		Lost:    gpu.Lost, ReadAt: timestamp(gpu.ReadAt),

@@ -81,12 +81,14 @@ func (t *Tracker) checkOffer(g *gpu) {
 }
 
 func (g *gpu) mismatch() model.Mismatch {
-	for kind, check := range map[model.MismatchKind]model.Check{model.StillOffered: stillOffered, model.Withheld: withheld} {
-		if known := g.problems[keyOf(check)]; g.problems.has(check) && !known.isHidden {
-			return model.Mismatch{Kind: kind, Since: known.Since, Offered: g.offer.devices, Devices: g.offer.most}
-		}
+	switch {
+	case g.problems.shows(stillOffered):
+		return model.StillOffered
+	case g.problems.shows(withheld):
+		return model.Withheld
+	default:
+		return ""
 	}
-	return model.Mismatch{}
 }
 
 // expectedDevices returns how many devices the plugin has of a GPU. For one that

@@ -2,19 +2,25 @@ package health
 
 import (
 	"fmt"
+	"regexp"
 	"testing"
 	"time"
 
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
-// wantMismatches checks each as "GPU kind offered/devices".
+var devicesTold = regexp.MustCompile(` \d+ of its \d+`)
+
+// wantMismatches checks each as "GPU kind", and then its count of devices if that is not all of them.
 func (n *pluginNode) wantMismatches(want ...string) {
 	n.t.Helper()
 	var got []string
-	for _, g := range n.snapshot().GPUs {
-		if m := g.Mismatch; m.Kind != "" {
-			got = append(got, fmt.Sprintf("%d %s %d/%d", g.Index.Value, m.Kind, m.Offered, m.Devices))
+	snapshot := n.snapshot()
+	for _, g := range snapshot.GPUs {
+		for _, p := range snapshot.Problems {
+			if p.Subject.ID == g.UUID && p.Layer == model.LayerDevicePlugin {
+				got = append(got, fmt.Sprint(g.Index.Value, " ", g.Mismatch, devicesTold.FindString(p.Message)))
+			}
 		}
 	}
 	if fmt.Sprint(got) != fmt.Sprint(want) {
@@ -30,14 +36,14 @@ func TestFailedGPUIsStillOfferedUntilWithheldOrCordoned(t *testing.T) {
 	n.wantMismatches()
 	n.offer(whole(0), whole(1), whole(3))
 	n.run(30 * time.Second)
-	n.wantMismatches("1 still-offered 1/1")
+	n.wantMismatches("1 still-offered")
 
 	n.observe(model.Node{Scheduling: model.Scheduling{Closed: true}})
 	n.wantMismatches()
 	n.observe(model.Node{})
 	n.startPlugin() // which has forgotten both faults
 	n.run(40 * time.Second)
-	n.wantMismatches("1 still-offered 1/1", "2 still-offered 1/1")
+	n.wantMismatches("1 still-offered", "2 still-offered")
 }
 
 func TestHealthyGPUIsWithheldUntilThePluginRestarts(t *testing.T) {
@@ -46,8 +52,8 @@ func TestHealthyGPUIsWithheldUntilThePluginRestarts(t *testing.T) {
 	n.run(20 * time.Second)
 	n.wantMismatches()
 	n.run(20 * time.Second)
-	n.wantMismatches("2 withheld 0/1")
-	since := n.gpu(2).Mismatch.Since
+	n.wantMismatches("2 withheld")
+	since := n.snapshot().Problems[0].Since
 
 	n.restartAgent(func() {})
 	n.set(model.NVML, model.SourceDown)
@@ -55,7 +61,7 @@ func TestHealthyGPUIsWithheldUntilThePluginRestarts(t *testing.T) {
 	n.run(time.Minute)
 	n.wantMismatches()
 	n.set(model.NVML, model.SourceOK)
-	if got := n.gpu(2).Mismatch; !got.Since.Equal(since) {
+	if got := n.snapshot().Problems[0]; !got.Since.Equal(since) {
 		t.Errorf("got %+v, want the one from %v", got, since)
 	}
 
@@ -94,7 +100,7 @@ func TestGPUWithheldBeforeTheAgentCameNeedsAWitness(t *testing.T) {
 			n.wantMismatches()
 			witness(n)
 			n.run(40 * time.Second)
-			n.wantMismatches("3 withheld 0/2")
+			n.wantMismatches("3 withheld")
 		})
 	}
 }
@@ -119,7 +125,7 @@ func TestSharesOfAGPUAreCounted(t *testing.T) {
 			n.xid(0, 79, nil)
 			n.offer(share(0, 1), share(1, 1))
 			n.run(40 * time.Second)
-			n.wantMismatches("0 still-offered 1/2", "1 withheld 1/2")
+			n.wantMismatches("0 still-offered 1 of its 2", "1 withheld 1 of its 2")
 		})
 	}
 }

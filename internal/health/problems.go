@@ -67,6 +67,8 @@ func (s problemSet) has(check model.Check) bool {
 	return s[keyOf(check)] != nil && s[keyOf(check)].isRaised
 }
 
+func (s problemSet) shows(check model.Check) bool { return s.has(check) && !s[keyOf(check)].isHidden }
+
 // raised returns the problems in the order of their codes.
 func (s problemSet) raised() []*problem {
 	if len(s) == 0 {

@@ -91,22 +91,13 @@ type Scheduling struct {
 	Unhealthy int
 }
 
-// A Mismatch is a lasting disagreement between a GPU's health and the plugin's
-// word. The zero value is none.
-type Mismatch struct {
-	Kind  MismatchKind
-	Since time.Time
-	// Offered of the GPU's Devices can be handed out. MIG and replicas make several.
-	Offered, Devices int
-}
-
-// MismatchKind says which way a GPU's health and the plugin disagree.
-type MismatchKind string
+// A Mismatch is a lasting disagreement between a GPU's health and the plugin's word.
+type Mismatch string
 
 // The two ways.
 const (
-	StillOffered MismatchKind = "still-offered"
-	Withheld     MismatchKind = "withheld"
+	StillOffered Mismatch = "still-offered"
+	Withheld     Mismatch = "withheld"
 )
 
 var (

@@ -20,7 +20,7 @@ type Snapshot struct {
 	Plugin Plugin
 
 	// Blindness says why faults would go unnoticed or unassigned, if they would.
-	Blindness  string
+	Blindness string
 }
 
 // ExplainBlindness adds to Blindness the cause and cure of each source behind it.

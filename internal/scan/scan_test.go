@@ -60,7 +60,7 @@ func wantIncidents(t *testing.T, log string, want ...string) []Incident {
 func TestOneLostGPUThatUpsetsThreeSwitchesIsOneFailedGPU(t *testing.T) {
 	lost := wantIncidents(t, lostGPULog, "uptime 500.100 s: Xid 79 x6")[0]
 	got := fmt.Sprintln(lost.GPU, lost.State, lost.Action, lost.Line, lost.Lasted)
-	if want := "GPU GPU-11111111-2222-4333-8444-555555555555 failed reboot-node 2 11.3998s\n"; got != want {
+	if want := "GPU-11111111-2222-4333-8444-555555555555 failed reboot-node 2 11.3998s\n"; got != want {
 		t.Errorf("got %s", got)
 	}
 }

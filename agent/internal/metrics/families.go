@@ -54,8 +54,8 @@ func (s *scrape) showGPUs() {
 			s.flag(gpuState, name.with("state", state.String()), state == gpu.State)
 		}
 		s.set(action, name.with("action", gpu.Action.String()), 1)
-		if gpu.Mismatch.Kind != "" {
-			s.set(mismatch, name.with("kind", string(gpu.Mismatch.Kind)), 1)
+		if gpu.Mismatch != "" {
+			s.set(mismatch, name.with("kind", string(gpu.Mismatch)), 1)
 		}
 		for code, count := range countsByLabel(gpu.Xids) {
 			s.set(xids, name.with("xid", code), float64(count))
