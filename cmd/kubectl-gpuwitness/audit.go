@@ -56,25 +56,19 @@ Exit status: 0 nothing found at the threshold, 1 could not run, 2 found somethin
 			options.Namespace = *kubectl.Namespace
 		}
 		var report *audit.Report
+		var client *cluster.Client
 		if len(*files) > 0 {
 			report, err = audit.Files(*files, cmd.InOrStdin(), options)
-		} else {
-			report, err = auditCluster(cmd, kubectl, options)
+		} else if client, err = cluster.Connect(kubectl, cmd.ErrOrStderr()); err == nil {
+			report, err = audit.Cluster(cmd.Context(), client, options)
 		}
 		if err != nil {
 			return err
 		}
-		return cmp.Or(report.Print(cmd.OutOrStdout(), format), auditStatus(report, threshold))
+		err = show.Print(cmd.OutOrStdout(), format, report, func(p *show.Printer) { report.Print(p, format.IsWide()) })
+		return cmp.Or(err, auditStatus(report, threshold))
 	}
 	return cmd
-}
-
-func auditCluster(cmd *cobra.Command, kubectl *genericclioptions.ConfigFlags, options audit.Options) (*audit.Report, error) {
-	client, err := cluster.Connect(kubectl, cmd.ErrOrStderr())
-	if err != nil {
-		return nil, err
-	}
-	return audit.Cluster(cmd.Context(), client, options)
 }
 
 func auditStatus(report *audit.Report, threshold audit.Severity) error {

@@ -29,7 +29,7 @@ func newHistoryCommand(kubectl *genericclioptions.ConfigFlags) *cobra.Command {
 	cmd.Flags().StringSliceVar(&flags.Nodes, "node", nil, "Only those on these `nodes`")
 	cmd.Flags().BoolVarP(&flags.AllNamespaces, "all-namespaces", "A", false, "Look in every namespace, which is the default without -n or a workload")
 	completeFlag(cmd, "node", completeNames(kubectl, cluster.Nodes))
-	completeFlag(cmd, "since", cobra.FixedCompletions([]string{"1h", "24h", "7d", "30d"}, cobra.ShellCompDirectiveNoFileComp))
+	completeFlag(cmd, "since", oneOf("1h", "24h", "7d", "30d"))
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		now := time.Now()
 		filter, err := flags.Filter(now)
@@ -47,12 +47,9 @@ func newHistoryCommand(kubectl *genericclioptions.ConfigFlags) *cobra.Command {
 		if err != nil {
 			return err
 		}
-		if format.IsData() {
-			return show.Data(cmd.OutOrStdout(), format, history)
-		}
-		view := fleet.View{Printer: show.NewPrinter(cmd.OutOrStdout()), Wide: format.IsWide(), Now: now}
-		view.History(history)
-		return view.Err()
+		return show.Print(cmd.OutOrStdout(), format, history, func(p *show.Printer) {
+			fleet.View{Printer: p, Wide: format.IsWide(), Now: now}.History(history)
+		})
 	}
 	return cmd
 }

@@ -8,7 +8,6 @@ import (
 	"io"
 	"log/slog"
 	"os"
-	"runtime/debug"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -28,9 +27,6 @@ func (c exitCode) Error() string { return fmt.Sprintf("exit code %d", int(c)) }
 func main() {
 	// client-go logs what it also returns, and details that are of no use to the user.
 	klog.SetSlogLogger(slog.New(slog.DiscardHandler))
-	if os.Getenv("GOGC") == "" {
-		debug.SetGCPercent(200) // most of what it reads stays in use until it ends
-	}
 	os.Exit(execute(context.Background(), commandLine(os.Args), os.Stdout, os.Stderr))
 }
 

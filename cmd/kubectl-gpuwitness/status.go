@@ -40,13 +40,10 @@ func newStatusCommand(kubectl *genericclioptions.ConfigFlags) *cobra.Command {
 		if err != nil {
 			return err
 		}
-		if format.IsData() {
-			return show.Data(cmd.OutOrStdout(), format, status)
-		}
-		isWide := format.IsWide() || len(args) > 0
-		view := fleet.View{Printer: show.NewPrinter(cmd.OutOrStdout()), Wide: isWide, Now: now, WithClusterFlags: client.WithClusterFlags}
-		view.Status(status)
-		return view.Err()
+		return show.Print(cmd.OutOrStdout(), format, status, func(p *show.Printer) {
+			isWide := format.IsWide() || len(args) > 0
+			fleet.View{Printer: p, Wide: isWide, Now: now, WithClusterFlags: client.WithClusterFlags}.Status(status)
+		})
 	}
 	return cmd
 }

@@ -58,12 +58,7 @@ also which pod failed first. It only reads, and exits 0 whenever it gave an answ
 		if err != nil {
 			return err
 		}
-		if format.IsData() {
-			return show.Data(cmd.OutOrStdout(), format, answer)
-		}
-		out := show.NewPrinter(cmd.OutOrStdout())
-		why.Print(out, answer, format.IsWide())
-		return out.Err()
+		return show.Print(cmd.OutOrStdout(), format, answer, func(p *show.Printer) { why.Print(p, answer, format.IsWide()) })
 	}
 	return cmd
 }
@@ -102,8 +97,5 @@ func namesOfType(ctx context.Context, kubectl *genericclioptions.ConfigFlags, ty
 		return nil
 	}
 	names, _ := client.Names(ctx, cluster.OfResource(mapping.Resource).In(client.Namespace))
-	for i := range names {
-		names[i] = typeName + "/" + names[i]
-	}
-	return names
+	return show.Each(names, func(name string) string { return typeName + "/" + name })
 }

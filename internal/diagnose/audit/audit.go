@@ -9,6 +9,7 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
@@ -147,7 +148,7 @@ func nodeSubject(node *capacity.Node, detail string) Subject {
 // workloadSubject names what a person would edit to change a pod.
 func workloadSubject(pod *corev1.Pod, detail string) Subject {
 	s := Subject{Kind: "Pod", Namespace: pod.Namespace, Name: pod.Name, Pods: 1, Detail: detail}
-	if owner := controllerOf(pod); owner != nil {
+	if owner := metav1.GetControllerOfNoCopy(pod); owner != nil {
 		s.Kind, s.Name = owner.Kind, owner.Name
 		if name, ok := strings.CutSuffix(owner.Name, "-"+pod.Labels["pod-template-hash"]); ok && owner.Kind == "ReplicaSet" {
 			s.Kind, s.Name = "Deployment", name

@@ -167,9 +167,7 @@ func TestALargeFleetStaysReadable(t *testing.T) {
 		}
 	}
 	var screen strings.Builder
-	if err := Run(fleet, Options{Now: now}).Print(&screen, new(show.Format)); err != nil {
-		t.Fatal(err)
-	}
+	Run(fleet, Options{Now: now}).Print(show.NewPrinter(&screen), false)
 	for _, words := range []string{"5000 GPU nodes and 20000 GPU pods", "5000 GPU workloads whose probe", "deployment/app-0 in ml (4 pods)", "5000 PodDisruptionBudgets", "and 4995 more"} {
 		if !strings.Contains(screen.String(), words) {
 			t.Errorf("the report lacks %q", words)

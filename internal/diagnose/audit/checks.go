@@ -4,6 +4,9 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
+	"github.com/gpuwitness/gpuwitness/internal/inject/wiring"
 )
 
 // A check looks for one kind of mistake in the whole cluster.
@@ -76,23 +79,23 @@ var checks = []check{
 		name: "no-probe", severity: Warning, noun: "GPU workload", summary: "with no probe",
 		advice: "After a GPU fault they stay Running. Pipe each manifest through `kubectl gpuwitness add-probe`, which keeps a probe that is there. " +
 			"Where injection is installed, the namespace's label gpuwitness.io/inject=true covers new pods that have no livenessProbe.",
-		needs: []input{pods}, find: missingProbes,
+		needs: []input{pods}, find: eachGPUContainer(missingProbe),
 	},
 	{
 		name: "probe-timeout", severity: Error, noun: "GPU workload", summary: "whose probe times out in under 5 s",
 		advice: "The probe gives up on a slow agent and passes, unless the kubelet times it out first. Then a healthy container can restart.",
-		needs:  []input{pods}, find: shortProbeTimeouts,
+		needs:  []input{pods}, find: flawedProbes(wiring.TimesOutEarly),
 	},
 	{
 		name: "probe-miswired", severity: Error, noun: "GPU workload", summary: "whose probe cannot work",
 		advice: "Correct each as its line says. `gpuwitness-probe check`, run in the container, then proves the wiring.",
-		needs:  []input{pods}, find: miswiredProbes,
+		needs:  []input{pods}, find: flawedProbes(wiring.AlwaysPasses, wiring.RestartLoop),
 	},
 	{
 		name: "no-memory-request", severity: Warning, noun: "GPU workload", summary: "with no memory request",
 		advice: "The scheduler sets no memory aside for them, and under memory pressure they are the first to be evicted or killed. " +
 			"Set resources.requests.memory to what each uses at its peak.",
-		needs: []input{pods}, find: missingMemoryRequests,
+		needs: []input{pods}, find: eachGPUContainer(missingMemoryRequest),
 	},
 	{
 		name: "budget-blocks-drain", severity: Warning, noun: "PodDisruptionBudget", summary: "that would block draining a GPU node",
@@ -108,13 +111,7 @@ var checks = []check{
 }
 
 // CheckNames lists the checks.
-func CheckNames() []string {
-	names := make([]string, len(checks))
-	for i, c := range checks {
-		names[i] = c.name
-	}
-	return names
-}
+func CheckNames() []string { return show.Each(checks, func(c check) string { return c.name }) }
 
 // ParseChecks reads the names of checks, in any letter case.
 func ParseChecks(typed []string) (names []string, err error) {

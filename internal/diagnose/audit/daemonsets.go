@@ -3,7 +3,6 @@ package audit
 import (
 	"encoding/json"
 	"fmt"
-	"iter"
 	"regexp"
 	"slices"
 	"strings"
@@ -23,43 +22,37 @@ var infrastructure = regexp.MustCompile(`nvidia|gpu|dcgm|device-plugin|node-feat
 	`kube-proxy|\bcni\b|calico|cilium|flannel|multus|aws-node|ztunnel|node-local-dns|\bcsi\b|` +
 	`fluent|filebeat|promtail|node-exporter|node-problem-detector`)
 
-// neededDaemonSets yields each that GPU nodes need, with those that it selects.
-func (index *clusterIndex) neededDaemonSets() iter.Seq2[*appsv1.DaemonSet, []*capacity.Node] {
-	return func(yield func(*appsv1.DaemonSet, []*capacity.Node) bool) {
-		for i := range index.DaemonSets {
-			set := &index.DaemonSets[i]
-			if !index.inScope(set) {
-				continue
-			}
-			spec := &set.Spec.Template.Spec
-			affinity := nodeaffinity.GetRequiredNodeAffinity(&corev1.Pod{Spec: *spec})
-			selects := func(node *capacity.Node) bool {
-				matches, _ := affinity.Match(node.Node) // a selector with a mistake selects nothing
-				return matches
-			}
-			selected := slices.DeleteFunc(slices.Clone(index.gpuNodes), func(node *capacity.Node) bool { return !selects(node) })
-			isForGPUNodes := len(index.cpuNodes) > 0 && !slices.ContainsFunc(index.cpuNodes, selects)
-			isNeeded := isForGPUNodes || spec.PriorityClassName == "system-node-critical" || infrastructure.MatchString(set.Name)
-			if len(selected) > 0 && isNeeded && !yield(set, selected) {
-				return
-			}
+// neededDaemonSets maps each that GPU nodes need to those of them that it selects.
+func (index *clusterIndex) neededDaemonSets() map[*appsv1.DaemonSet][]*capacity.Node {
+	needed := map[*appsv1.DaemonSet][]*capacity.Node{}
+	for i := range index.DaemonSets {
+		set := &index.DaemonSets[i]
+		spec := &set.Spec.Template.Spec
+		affinity := nodeaffinity.GetRequiredNodeAffinity(&corev1.Pod{Spec: *spec})
+		selects := func(node *capacity.Node) bool {
+			matches, _ := affinity.Match(node.Node) // a selector with a mistake selects nothing
+			return matches
+		}
+		selected := slices.DeleteFunc(slices.Clone(index.gpuNodes), func(node *capacity.Node) bool { return !selects(node) })
+		isForGPUNodes := len(index.cpuNodes) > 0 && !slices.ContainsFunc(index.cpuNodes, selects)
+		isNeeded := isForGPUNodes || spec.PriorityClassName == "system-node-critical" || infrastructure.MatchString(set.Name)
+		if index.inScope(set) && len(selected) > 0 && isNeeded {
+			needed[set] = selected
 		}
 	}
+	return needed
 }
 
 func daemonSetsLackingPoolToleration(index *clusterIndex, found *findings) {
-	taintsOf := make(map[*capacity.Node][]corev1.Taint, len(index.gpuNodes))
-	for _, node := range index.gpuNodes {
-		taintsOf[node] = poolTaints(node)
-	}
 	for set, selected := range index.neededDaemonSets() {
 		tolerations := set.Spec.Template.Spec.Tolerations
 		var blocking []corev1.Taint // the first of each node that it is kept off
 		var untainted *capacity.Node
 		for _, node := range selected {
-			if missing := capacity.Untolerated(tolerations, taintsOf[node]); len(missing) > 0 {
+			taints := poolTaints(node)
+			if missing := capacity.Untolerated(tolerations, taints); len(missing) > 0 {
 				blocking = append(blocking, missing[0])
-			} else if len(taintsOf[node]) == 0 {
+			} else if len(taints) == 0 {
 				untainted = node
 			}
 		}

@@ -8,6 +8,7 @@ import (
 	policyv1 "k8s.io/api/policy/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/utils/ptr"
 
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
@@ -23,7 +24,7 @@ func (index *clusterIndex) drained() []*corev1.Pod {
 func barePods(index *clusterIndex, found *findings) {
 	for _, pod := range index.drained() {
 		switch {
-		case controllerOf(pod) != nil:
+		case metav1.GetControllerOfNoCopy(pod) != nil:
 		case hasFailed(index.gpuNode[pod.Spec.NodeName]):
 			found.addAt(Error, workloadSubject(pod, "on "+pod.Spec.NodeName+", which has a GPU problem now"))
 		default:
@@ -62,13 +63,10 @@ func blockingBudgets(index *clusterIndex, found *findings) {
 
 // whyEvictionIsRefused says why the eviction API would refuse a pod that has one budget.
 func whyEvictionIsRefused(b *policyv1.PodDisruptionBudget, pod *corev1.Pod) (Severity, string) {
-	isReady := slices.ContainsFunc(pod.Status.Conditions, func(c corev1.PodCondition) bool {
-		return c.Type == corev1.PodReady && c.Status == corev1.ConditionTrue
-	})
 	status := b.Status
 	isWhole := status.CurrentHealthy >= status.DesiredHealthy && status.DesiredHealthy > 0
 	switch {
-	case status.DisruptionsAllowed > 0, !isReady && (evictsUnready(b) || isWhole):
+	case status.DisruptionsAllowed > 0, !capacity.IsReady(pod) && (evictsUnready(b) || isWhole):
 		return "", ""
 	case status.ExpectedPods == 0:
 		return Warning, "its pods cannot be counted, so it allows no disruption: see its Events"
@@ -82,7 +80,7 @@ func whyEvictionIsRefused(b *policyv1.PodDisruptionBudget, pod *corev1.Pod) (Sev
 }
 
 func evictsUnready(b *policyv1.PodDisruptionBudget) bool {
-	return b.Spec.UnhealthyPodEvictionPolicy != nil && *b.Spec.UnhealthyPodEvictionPolicy == policyv1.AlwaysAllow
+	return ptr.Deref(b.Spec.UnhealthyPodEvictionPolicy, "") == policyv1.AlwaysAllow
 }
 
 type budget struct {

@@ -62,12 +62,10 @@ func strandedGPUs(index *clusterIndex, found *findings) {
 		}
 		cpuOnly := node.CPUOnly()
 		slices.SortStableFunc(cpuOnly, func(a, b capacity.Pod) int { return cmp.Compare(share(b), share(a)) })
-		names := make([]string, len(cpuOnly))
-		for i, pod := range cpuOnly {
-			names[i] = fmt.Sprintf("%s/%s (%s CPU, %s)", pod.Namespace, pod.Name,
-				capacity.Format(corev1.ResourceCPU, pod.Requests[corev1.ResourceCPU]), capacity.Format(corev1.ResourceMemory,
-					pod.Requests[corev1.ResourceMemory]))
-		}
+		names := show.Each(cpuOnly, func(pod capacity.Pod) string {
+			of := func(name corev1.ResourceName) string { return capacity.Format(name, pod.Requests[name]) }
+			return fmt.Sprintf("%s/%s (%s CPU, %s)", pod.Namespace, pod.Name, of(corev1.ResourceCPU), of(corev1.ResourceMemory))
+		})
 		found.add(nodeSubject(node, show.Count(stranded, "GPU")+" stranded by "+show.Some(names, 2)))
 	}
 }

@@ -64,8 +64,6 @@ func (index *clusterIndex) hasOnlyGPUWorkers() bool {
 	return !slices.ContainsFunc(index.cpuNodes, func(node *capacity.Node) bool { return !slices.ContainsFunc(node.Spec.Taints, isRoleTaint) })
 }
 
-func controllerOf(pod *corev1.Pod) *metav1.OwnerReference { return metav1.GetControllerOfNoCopy(pod) }
-
 // stateTaints begin the keys that say what state a node is in, and not what it is for.
 var stateTaints = []string{
 	"node.kubernetes.io/", "node.cloudprovider.kubernetes.io/", "node.cilium.io/", "gpuwitness.io/",
@@ -98,16 +96,10 @@ func usualTaint(node *capacity.Node) corev1.Taint {
 	return corev1.Taint{Key: string(key), Value: "present", Effect: corev1.TaintEffectNoSchedule}
 }
 
-func hasCondition(node *capacity.Node, kind corev1.NodeConditionType, statuses ...corev1.ConditionStatus) bool {
-	return slices.ContainsFunc(node.Status.Conditions, func(c corev1.NodeCondition) bool {
-		return c.Type == kind && slices.Contains(statuses, c.Status)
-	})
-}
-
 func hasFailureTaint(node *capacity.Node) bool {
 	return slices.ContainsFunc(node.Spec.Taints, func(taint corev1.Taint) bool { return taint.Key == api.TaintGPUFailed })
 }
 
 func hasFailed(node *capacity.Node) bool {
-	return hasFailureTaint(node) || hasCondition(node, api.NodeGPUProblem, corev1.ConditionTrue)
+	return hasFailureTaint(node) || node.Is(api.NodeGPUProblem)
 }

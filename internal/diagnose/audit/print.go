@@ -1,10 +1,8 @@
 package audit
 
 import (
-	"io"
 	"strings"
 
-	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
 )
 
@@ -13,16 +11,12 @@ const mostSubjects = 5
 
 var styles = map[Severity]show.Style{Error: show.Bad, Warning: show.Warning, Note: show.Faint}
 
-// Print writes the report in a format of --output.
-func (r *Report) Print(out io.Writer, format *show.Format) error {
-	if format.IsData() {
-		return show.Data(out, format, r)
-	}
-	p := show.NewPrinter(out)
+// Print shows the report to people.
+func (r *Report) Print(p *show.Printer, isWide bool) {
 	r.printHeadline(p)
 	for _, finding := range r.Findings {
 		p.Line()
-		finding.print(p, format.IsWide())
+		finding.print(p, isWide)
 	}
 	for _, gap := range r.Incomplete {
 		p.Line()
@@ -33,7 +27,6 @@ func (r *Report) Print(out io.Writer, format *show.Format) error {
 		p.Line()
 		p.Paragraph("Assumed: ", show.Faint, assumed+".")
 	}
-	return p.Err()
 }
 
 func (r *Report) printHeadline(p *show.Printer) {
@@ -93,15 +86,4 @@ func (s Subject) String() string {
 		text += ": " + s.Detail
 	}
 	return text
-}
-
-// addClusterFlags points each fix at the cluster that was read.
-func (r *Report) addClusterFlags(client *cluster.Client) {
-	for _, finding := range r.Findings {
-		for i, s := range finding.Subjects {
-			if s.Fix != "" {
-				finding.Subjects[i].Fix = client.WithClusterFlags([]string{s.Fix})[0]
-			}
-		}
-	}
 }

@@ -28,11 +28,11 @@ func nodesWithoutAgent(index *clusterIndex, found *findings) {
 		} else if len(index.agents) > 0 {
 			s.Fix = show.Shell("kubectl", "label", "node", node.Name, "gpuwitness.io/enabled=true")
 		}
-		switch {
+		switch ready := node.Condition(corev1.NodeReady).Status; {
 		case index.Now.Sub(since.Time) < timeToStart && len(index.agents) > 0:
 			s.Detail += " yet"
 			found.addAt(Note, s)
-		case hasCondition(node, corev1.NodeReady, corev1.ConditionFalse, corev1.ConditionUnknown):
+		case ready == corev1.ConditionFalse, ready == corev1.ConditionUnknown:
 			found.addAt(Note, nodeSubject(node, "the node is not ready"))
 		default:
 			found.add(s)
@@ -53,14 +53,16 @@ func nodesThatHideClaims(index *clusterIndex, found *findings) {
 	}
 }
 
-// eachGPUContainer reports a pod once, for the first of its long-running GPU
-// containers in which inspect finds a problem.
-func (index *clusterIndex) eachGPUContainer(found *findings, inspect func(*corev1.Pod, *corev1.Container) (problem string)) {
-	for _, pod := range index.pods {
-		for _, container := range longRunningGPUContainers(pod) {
-			if problem := inspect(pod, container); problem != "" {
-				found.add(workloadSubject(pod, "container "+container.Name+problem))
-				break
+// eachGPUContainer makes a check that reports a pod once, for the first of its long-running
+// GPU containers in which inspect finds a problem.
+func eachGPUContainer(inspect func(*corev1.Pod, *corev1.Container) (problem string)) func(*clusterIndex, *findings) {
+	return func(index *clusterIndex, found *findings) {
+		for _, pod := range index.pods {
+			for _, container := range longRunningGPUContainers(pod) {
+				if problem := inspect(pod, container); problem != "" {
+					found.add(workloadSubject(pod, "container "+container.Name+problem))
+					break
+				}
 			}
 		}
 	}
@@ -81,29 +83,19 @@ func longRunningGPUContainers(pod *corev1.Pod) []*corev1.Container {
 	return slices.DeleteFunc(containers, func(c *corev1.Container) bool { return !capacity.GetsGPU(pod, c) })
 }
 
-func missingProbes(index *clusterIndex, found *findings) {
-	index.eachGPUContainer(found, func(pod *corev1.Pod, container *corev1.Container) string {
-		// A pod with the annotation has said what a fault should do to it.
-		if capacity.IsNodeService(pod) || pod.Annotations[api.AnnotationOnFault] != "" || wiring.Of(container).Liveness {
-			return ""
-		}
-		if container.LivenessProbe != nil {
-			return " has only its own livenessProbe"
-		}
-		return " has no livenessProbe"
-	})
+func missingProbe(pod *corev1.Pod, container *corev1.Container) string {
+	// A pod with the annotation has said what a fault should do to it.
+	if capacity.IsNodeService(pod) || pod.Annotations[api.AnnotationOnFault] != "" || wiring.Of(container).Liveness {
+		return ""
+	}
+	if container.LivenessProbe != nil {
+		return " has only its own livenessProbe"
+	}
+	return " has no livenessProbe"
 }
 
-func shortProbeTimeouts(index *clusterIndex, found *findings) {
-	index.flawedProbes(found, wiring.TimesOutEarly)
-}
-
-func miswiredProbes(index *clusterIndex, found *findings) {
-	index.flawedProbes(found, wiring.AlwaysPasses, wiring.RestartLoop)
-}
-
-func (index *clusterIndex) flawedProbes(found *findings, effects ...wiring.Effect) {
-	index.eachGPUContainer(found, func(_ *corev1.Pod, container *corev1.Container) string {
+func flawedProbes(effects ...wiring.Effect) func(*clusterIndex, *findings) {
+	return eachGPUContainer(func(_ *corev1.Pod, container *corev1.Container) string {
 		for _, flaw := range wiring.Of(container).Flaws {
 			if slices.Contains(effects, flaw.Effect) {
 				return ": " + flaw.Problem + ". " + flaw.Fix
@@ -113,13 +105,11 @@ func (index *clusterIndex) flawedProbes(found *findings, effects ...wiring.Effec
 	})
 }
 
-func missingMemoryRequests(index *clusterIndex, found *findings) {
-	index.eachGPUContainer(found, func(pod *corev1.Pod, container *corev1.Container) string {
-		if capacity.IsNodeService(pod) || reservesMemory(&container.Resources) || reservesMemory(pod.Spec.Resources) {
-			return ""
-		}
-		return " requests no memory"
-	})
+func missingMemoryRequest(pod *corev1.Pod, container *corev1.Container) string {
+	if capacity.IsNodeService(pod) || reservesMemory(&container.Resources) || reservesMemory(pod.Spec.Resources) {
+		return ""
+	}
+	return " requests no memory"
 }
 
 // reservesMemory counts a limit, which stands for a request that is not given.

@@ -35,27 +35,22 @@ func Files(paths []string, stdin io.Reader, options Options) (*Report, error) {
 // Cluster audits a live cluster.
 func Cluster(ctx context.Context, client *cluster.Client, options Options) (*Report, error) {
 	var objects cluster.Objects
-	if err := client.Read(ctx, &objects, queries(options.Namespace)...); err != nil {
+	namespace := options.Namespace
+	err := client.Read(ctx, &objects, cluster.Nodes, cluster.Namespaces.Named(namespace),
+		cluster.UnfinishedPods.In(namespace), cluster.DaemonSets.In(namespace), cluster.Budgets.In(namespace))
+	if err != nil {
 		return nil, err
 	}
 	if !hasNamespace(&objects, options.Namespace) && !objects.CouldNotRead(cluster.Namespaces) {
 		return nil, fmt.Errorf("there is no namespace %q", options.Namespace)
 	}
 	report := Run(&objects, options)
-	report.addClusterFlags(client)
+	for _, finding := range report.Findings {
+		for i, subject := range finding.Subjects {
+			finding.Subjects[i].Fix = client.WithClusterFlags(subject.Fix)
+		}
+	}
 	return report, nil
-}
-
-// queries lists what Run needs from a live cluster.
-func queries(namespace string) []cluster.Query {
-	namespaces := cluster.Namespaces
-	if namespace != "" {
-		namespaces = namespaces.Named(namespace)
-	}
-	return []cluster.Query{
-		cluster.Nodes, namespaces,
-		cluster.UnfinishedPods.In(namespace), cluster.DaemonSets.In(namespace), cluster.Budgets.In(namespace),
-	}
 }
 
 // hasNamespace keeps a misspelt namespace, which has no findings, from passing.

@@ -88,9 +88,6 @@ func Requests(pod *corev1.Pod) Amounts {
 }
 
 func withDefaultRequests(containers []corev1.Container) []corev1.Container {
-	if !slices.ContainsFunc(containers, hasBareLimit) {
-		return containers
-	}
 	containers = slices.Clone(containers)
 	for i := range containers {
 		resources := &containers[i].Resources
@@ -100,13 +97,4 @@ func withDefaultRequests(containers []corev1.Container) []corev1.Container {
 		resources.Requests = requests
 	}
 	return containers
-}
-
-func hasBareLimit(container corev1.Container) bool {
-	for name := range container.Resources.Limits {
-		if _, isRequested := container.Resources.Requests[name]; !isRequested {
-			return true
-		}
-	}
-	return false
 }

@@ -1,5 +1,5 @@
-// Package capacity does the scheduler's arithmetic: what counts as a GPU, what a
-// pod asks for, and what each node has left. It does no I/O.
+// Package capacity reads nodes and pods as the scheduler does: what counts as a GPU, what
+// a pod asks for, what state each node is in, and what it has left. It does no I/O.
 package capacity
 
 import (

@@ -7,6 +7,7 @@ import (
 	"io"
 	"net/http"
 	"net/url"
+	"strings"
 	"sync"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -17,6 +18,7 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
 	"github.com/gpuwitness/gpuwitness/internal/version"
 )
 
@@ -99,4 +101,28 @@ func (c *Client) explain(doing string, err error) error {
 		return fmt.Errorf("cannot reach the API server at %s (%w): check your kubeconfig, --context and network", c.config.Host, failed.Err)
 	}
 	return fmt.Errorf("%s: %w", doing, err)
+}
+
+// WithClusterFlags points a kubectl command at the cluster that was read. Pasted without
+// the --context that this run was given, it would act on another. Other lines stay as they are.
+func (c *Client) WithClusterFlags(line string) string {
+	if !strings.HasPrefix(line, "kubectl ") {
+		return line
+	}
+	command := "kubectl "
+	if strings.HasPrefix(line, "kubectl gpuwitness ") { // kubectl takes no flag before a plugin's name
+		command = "kubectl gpuwitness "
+	}
+	arguments := strings.TrimPrefix(line, command)
+	add := func(flag string, value *string) {
+		if value != nil && *value != "" {
+			command += show.Shell(flag, *value) + " "
+		}
+	}
+	add("--kubeconfig", c.flags.KubeConfig)
+	add("--context", c.flags.Context)
+	add("--cluster", c.flags.ClusterName)
+	add("--user", c.flags.AuthInfoName)
+	add("--server", c.flags.APIServer)
+	return command + arguments
 }

@@ -18,6 +18,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/cli-runtime/pkg/genericclioptions"
 
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
 	"github.com/gpuwitness/gpuwitness/test/fakecluster"
 )
 
@@ -122,7 +123,7 @@ func TestAgentThatHangsCostsOnlyItsDeadline(t *testing.T) {
 
 func TestCommandsAreAimedAtTheClusterThatWasRead(t *testing.T) {
 	client := &Client{flags: &genericclioptions.ConfigFlags{Context: new("prod east"), BearerToken: new("secret")}}
-	got := client.WithClusterFlags([]string{"# kubectl", "kubectl exec p -- ls", "kubectl gpuwitness why p"})
+	got := show.Each([]string{"# kubectl", "kubectl exec p -- ls", "kubectl gpuwitness why p"}, client.WithClusterFlags)
 	want := []string{"# kubectl", "kubectl --context 'prod east' exec p -- ls", "kubectl gpuwitness --context 'prod east' why p"}
 	if diff := cmp.Diff(want, got); diff != "" {
 		t.Error(diff)

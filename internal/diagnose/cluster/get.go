@@ -12,6 +12,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
+
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
 )
 
 // Kind returns the kind that kubectl would take a TYPE for: "deploy", "Job",
@@ -84,17 +86,11 @@ func (c *Client) LogTail(ctx context.Context, namespace, pod, container string, 
 // Names returns the names of what a query finds, and asks for little else.
 func (c *Client) Names(ctx context.Context, q Query) ([]string, error) {
 	const onlyMetadata = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
-	body, err := c.list(q).SetHeader("Accept", onlyMetadata).DoRaw(ctx)
+	body, err := c.list(q, metav1.ListOptions{}).SetHeader("Accept", onlyMetadata).DoRaw(ctx)
 	if err != nil {
 		return nil, err
 	}
-	var list struct {
-		Items []struct{ Metadata struct{ Name string } }
-	}
+	var list metav1.PartialObjectMetadataList
 	err = json.Unmarshal(body, &list)
-	names := make([]string, len(list.Items))
-	for i, item := range list.Items {
-		names[i] = item.Metadata.Name
-	}
-	return names, err
+	return show.Each(list.Items, func(item metav1.PartialObjectMetadata) string { return item.Name }), err
 }

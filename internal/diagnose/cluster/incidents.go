@@ -49,15 +49,10 @@ func IncidentsOf(events []corev1.Event) []Incident {
 			places[key], incidents = len(incidents), append(incidents, told.Incident)
 		}
 	}
-	SortNewestFirst(incidents)
-	return incidents
-}
-
-// SortNewestFirst orders incidents by when they began.
-func SortNewestFirst(incidents []Incident) {
 	slices.SortStableFunc(incidents, func(a, b Incident) int {
 		return cmp.Or(b.FirstSeen.Compare(a.FirstSeen), cmp.Compare(a.Node, b.Node))
 	})
+	return incidents
 }
 
 func (i Incident) with(other Incident) Incident {

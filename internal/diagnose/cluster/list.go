@@ -4,13 +4,13 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"strconv"
 
 	corev1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/client-go/kubernetes/scheme"
 	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/pager"
 )
 
 const pageSize = 1000
@@ -29,32 +29,24 @@ func fetchItems[Item any, Pointer object[Item]](ctx context.Context, r *batchRea
 		dropUnusedFields(Pointer(&items[0]))
 		return items, err
 	}
-	var items []Item
-	for next := ""; ; {
-		request := r.list(q).Param("limit", strconv.Itoa(pageSize))
-		if next != "" {
-			request.Param("continue", next)
-		}
-		result := request.Do(ctx)
+	pages := pager.New(func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
+		result := r.list(q, options).Do(ctx)
 		page, err := result.Get()
 		if err != nil {
 			return nil, cmp.Or(result.Error(), errors.New("it does not answer as an API server: check your kubeconfig and proxy"))
 		}
-		err = meta.EachListItem(page, func(found runtime.Object) error {
-			if item, ok := found.(Pointer); ok {
-				dropUnusedFields(item)
-				items = append(items, *item)
-				r.count.Add(1)
-			}
-			return nil
-		})
-		if err != nil {
-			return nil, err
+		return page, nil
+	})
+	var items []Item
+	err := pages.EachListItem(ctx, metav1.ListOptions{Limit: pageSize}, func(found runtime.Object) error {
+		if item, ok := found.(Pointer); ok {
+			dropUnusedFields(item)
+			items = append(items, *item)
+			r.count.Add(1)
 		}
-		if next, err = meta.NewAccessor().Continue(page); next == "" {
-			return items, err
-		}
-	}
+		return nil
+	})
+	return items, err
 }
 
 // dropUnusedFields drops the bulky fields that no command reads.
@@ -65,12 +57,7 @@ func dropUnusedFields(found metav1.Object) {
 	}
 }
 
-func (c *Client) list(q Query) *rest.Request {
-	request := c.get(q.resource, q.namespace)
-	for name, selector := range map[string]string{"fieldSelector": q.fields, "labelSelector": q.labels} {
-		if selector != "" {
-			request.Param(name, selector)
-		}
-	}
-	return request
+func (c *Client) list(q Query, options metav1.ListOptions) *rest.Request {
+	options.FieldSelector, options.LabelSelector = q.fields, q.labels
+	return c.get(q.resource, q.namespace).VersionedParams(&options, scheme.ParameterCodec)
 }

@@ -36,6 +36,8 @@ var (
 	Volumes        = global(corev1.SchemeGroupVersion, "persistentvolumes", func(o *Objects) *[]corev1.PersistentVolume { return &o.Volumes })
 	StorageClasses = global(storagev1.SchemeGroupVersion, "storageclasses",
 		func(o *Objects) *[]storagev1.StorageClass { return &o.StorageClasses })
+	DeviceClasses = global(resourcev1.SchemeGroupVersion, "deviceclasses",
+		func(o *Objects) *[]resourcev1.DeviceClass { return &o.DeviceClasses })
 
 	// UnfinishedPods are those that hold, or wait for, a node's resources.
 	UnfinishedPods = Pods.selecting(unfinished)
@@ -71,11 +73,6 @@ func namespaced[Item any, Pointer object[Item]](version schema.GroupVersion, res
 	return q
 }
 
-// DeviceClassesInto asks for the cluster's DeviceClasses, which Read adds to classes.
-func DeviceClassesInto(classes *[]resourcev1.DeviceClass) Query {
-	return global(resourcev1.SchemeGroupVersion, "deviceclasses", func(*Objects) *[]resourcev1.DeviceClass { return classes })
-}
-
 // OfResource returns a query for a namespaced resource of any kind. It is only for Names.
 func OfResource(resource schema.GroupVersionResource) Query {
 	return Query{resource: resource, isNamespaced: true}
@@ -90,7 +87,7 @@ func (q Query) In(namespace string) Query {
 }
 
 // Named narrows a query to one object, and needs only the right to get it. If there
-// is none, Read adds none. A kind that has namespaces needs In too.
+// is none, Read adds none. A kind that has namespaces needs In too. The empty name is all.
 func (q Query) Named(name string) Query {
 	q.name = name
 	return q

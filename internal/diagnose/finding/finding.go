@@ -27,3 +27,14 @@ type Evidence struct {
 	Time time.Time `json:"time,omitzero"`
 	Text string    `json:"text"`
 }
+
+// FalseFirst compares two answers to a question, for the sorts that rank findings.
+func FalseFirst(a, b bool) int {
+	switch {
+	case a == b:
+		return 0
+	case b:
+		return -1
+	}
+	return 1
+}

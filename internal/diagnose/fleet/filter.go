@@ -179,22 +179,12 @@ func findWorkload(ctx context.Context, client *cluster.Client, namespace, kind, 
 	if err := client.Read(ctx, &owned, cluster.Jobs.In(namespace), cluster.StatefulSets.In(namespace), cluster.Deployments.In(namespace)); err != nil {
 		return nil, err
 	}
-	for i := range owned.Jobs {
-		w.addIfOwned("Job", &owned.Jobs[i])
-	}
-	for i := range owned.StatefulSets {
-		w.addIfOwned("StatefulSet", &owned.StatefulSets[i])
-	}
-	for i := range owned.Deployments {
-		w.addIfOwned("Deployment", &owned.Deployments[i])
+	for _, child := range owned.Workloads() {
+		if owner := metav1.GetControllerOfNoCopy(child); owner != nil && owner.Kind == kind && owner.Name == name {
+			w.parts[part{child.Namespace, child.Kind + "/" + child.Name}] = true
+		}
 	}
 	return w, nil
-}
-
-func (w *Workload) addIfOwned(kind string, object metav1.Object) {
-	if owner := metav1.GetControllerOfNoCopy(object); owner != nil && owner.Kind == w.Kind && owner.Name == w.Name {
-		w.parts[part{object.GetNamespace(), kind + "/" + object.GetName()}] = true
-	}
 }
 
 var scheduledJob = regexp.MustCompile(`^Job/(.+)-\d{8,}$`)

@@ -59,7 +59,7 @@ func (v View) worst(records []Record) {
 	}
 	v.Line()
 	v.Linef(show.Bold, "Worst GPUs")
-	v.Table("", v.headings([]string{"NODE", "GPU", "FAILURES", "HARDWARE", "APPLICATION", "LAST", "ACTION", "WORST"}, "UUID"), rows)
+	v.Table(v.headings([]string{"NODE", "GPU", "FAILURES", "HARDWARE", "APPLICATION", "LAST", "ACTION", "WORST"}, "UUID"), rows)
 	v.more(len(records) - len(shown))
 }
 
@@ -90,7 +90,7 @@ func (v View) incidents(incidents []Incident) {
 	}
 	v.Line()
 	v.Linef(show.Bold, "Incidents")
-	v.Table("", v.headings([]string{"AGE", "NODE", "GPU", "KIND", "CAUSE", "HIT"}, "COUNT", "ACTION", "FIRST SEEN", "UUID", "FROM"), rows)
+	v.Table(v.headings([]string{"AGE", "NODE", "GPU", "KIND", "CAUSE", "HIT"}, "COUNT", "ACTION", "FIRST SEEN", "UUID", "FROM"), rows)
 	v.more(len(incidents) - len(shown))
 }
 

@@ -34,9 +34,11 @@ const startupGrace = time.Minute
 // A nodeStatus is all that is known of one GPU node.
 type nodeStatus struct {
 	*capacity.Node
-	agent   *cluster.Agent
-	details *api.GPUs // the agent's answer
-	events  []*corev1.Event
+	agent *cluster.Agent
+	// details is the agent's answer, and is empty unless it answered.
+	details  api.GPUs
+	answered bool
+	events   []*corev1.Event
 	// knowsPods says that Pods has all of the node's.
 	knowsPods bool
 	now       time.Time
@@ -45,11 +47,14 @@ type nodeStatus struct {
 func (s *nodeStatus) summary() Node {
 	node := Node{
 		Name: s.Name, Model: cmp.Or(s.Labels["nvidia.com/gpu.product"], s.Labels["cloud.google.com/gke-accelerator"]),
-		Ready: s.isReady(), Cordoned: s.Spec.Unschedulable,
+		Ready: s.Is(corev1.NodeReady), Cordoned: s.Spec.Unschedulable,
 		GPUs:         Counts{Present: s.present(), Offered: s.Allocatable.GPUs(), Failed: s.failed()},
-		DevicePlugin: string(s.pluginState()), Agent: s.agentState(), Problems: []string{}, Details: s.details,
+		DevicePlugin: string(s.pluginState()), Agent: s.agentState(), Problems: []string{},
 	}
-	if node.Model == "" && s.details != nil && len(s.details.GPUs) > 0 {
+	if s.answered {
+		node.Details = &s.details
+	}
+	if node.Model == "" && len(s.details.GPUs) > 0 {
 		node.Model = s.details.GPUs[0].Model
 	}
 	if s.knowsPods {
@@ -63,11 +68,7 @@ func (s *nodeStatus) summary() Node {
 
 // present outlasts a dead device plugin, whose capacity the kubelet soon forgets.
 func (s *nodeStatus) present() int64 {
-	present := max(s.Capacity.GPUs(), s.Allocatable.GPUs(), s.labelledCount())
-	if s.details != nil {
-		present = max(present, int64(len(s.details.GPUs)))
-	}
-	return present
+	return max(s.Capacity.GPUs(), s.Allocatable.GPUs(), s.labelledCount(), int64(len(s.details.GPUs)))
 }
 
 func (s *nodeStatus) labelledCount() int64 {
@@ -80,7 +81,7 @@ func (s *nodeStatus) failed() int64 {
 		return int64(len(failed))
 	}
 	// An agent that has just started, or is blind, leaves the condition as it is. So does this.
-	if problem := s.condition(api.NodeGPUProblem); problem.Status == corev1.ConditionTrue {
+	if problem := s.Condition(api.NodeGPUProblem); problem.Status == corev1.ConditionTrue {
 		return max(int64(len(cluster.GPUsNamedIn(problem.Message))), 1)
 	}
 	return 0
@@ -88,9 +89,6 @@ func (s *nodeStatus) failed() int64 {
 
 // gpusIn returns the GPUs that the agent, if it answered, says are in one of the states.
 func (s *nodeStatus) gpusIn(states ...model.State) (gpus []api.GPU) {
-	if s.details == nil {
-		return nil
-	}
 	for _, gpu := range s.details.GPUs {
 		if slices.ContainsFunc(states, func(state model.State) bool { return gpu.State == state.String() }) {
 			gpus = append(gpus, gpu)
@@ -99,37 +97,20 @@ func (s *nodeStatus) gpusIn(states ...model.State) (gpus []api.GPU) {
 	return gpus
 }
 
-// condition returns the zero value for one that the node does not have.
-func (s *nodeStatus) condition(name corev1.NodeConditionType) corev1.NodeCondition {
-	for _, condition := range s.Status.Conditions {
-		if condition.Type == name {
-			return condition
-		}
-	}
-	return corev1.NodeCondition{}
-}
-
-func (s *nodeStatus) isReady() bool {
-	return s.condition(corev1.NodeReady).Status == corev1.ConditionTrue
-}
-
 // refusesNewPods reports whether new pods are kept off the node.
 func (s *nodeStatus) refusesNewPods() bool {
 	return s.Spec.Unschedulable || slices.ContainsFunc(s.Spec.Taints, func(taint corev1.Taint) bool { return taint.Key == api.TaintGPUFailed })
 }
 
 func (s *nodeStatus) pluginState() model.PluginState {
-	var said model.PluginState
-	if s.details != nil {
-		said = model.PluginState(s.details.DevicePlugin.State)
-	}
+	said := model.PluginState(s.details.DevicePlugin.State)
 	isWatched := s.agentState() != agentMissing && s.agentState() != agentDown
 	switch offers := s.Allocatable.GPUs() > 0; {
 	case said == model.PluginRegistered, said == model.PluginDown:
 		return said
-	case s.condition(api.NodePluginProblem).Status == corev1.ConditionTrue && (isWatched || !offers): // or else it was left behind
+	case s.Is(api.NodePluginProblem) && (isWatched || !offers): // or else it was left behind
 		return model.PluginDown
-	case offers && s.isReady():
+	case offers && s.Is(corev1.NodeReady):
 		return model.PluginRegistered
 	default:
 		return pluginUnknown
@@ -140,9 +121,9 @@ func (s *nodeStatus) agentState() string {
 	switch {
 	case s.agent == nil && s.knowsPods:
 		return agentMissing
-	case s.agent == nil, !s.isReady(): // nobody keeps the status of a dead node's pods
+	case s.agent == nil, !s.Is(corev1.NodeReady): // nobody keeps the status of a dead node's pods
 		return agentUnknown
-	case s.agent.IsRunning() && s.agentReadiness().Status == corev1.ConditionTrue:
+	case s.agent.IsRunning() && capacity.IsReady(s.agent.Pod):
 		return agentReady
 	case s.now.Sub(s.agent.Pod.CreationTimestamp.Time) < startupGrace:
 		return agentStarting
@@ -151,15 +132,6 @@ func (s *nodeStatus) agentState() string {
 	default:
 		return agentDown
 	}
-}
-
-func (s *nodeStatus) agentReadiness() corev1.PodCondition {
-	for _, condition := range s.agent.Pod.Status.Conditions {
-		if condition.Type == corev1.PodReady {
-			return condition
-		}
-	}
-	return corev1.PodCondition{}
 }
 
 // newestEvent returns nil if the node has none with the reason.
@@ -201,4 +173,26 @@ func (s *nodeStatus) pluginPod() *corev1.Pod {
 		}
 	}
 	return nil
+}
+
+// mostNames is how many names a sentence has room for.
+const mostNames = 3
+
+func nameOf(gpu api.GPU) model.GPUName {
+	name := cluster.NameOfGPU(gpu.UUID, gpu.Index)
+	name.PCI = model.PCI(gpu.PCI)
+	return name
+}
+
+// holdersOf names each pod once.
+func holdersOf(gpus ...api.GPU) (pods []string) {
+	for _, gpu := range gpus {
+		for _, holder := range gpu.Holders {
+			if holder.Pod != "" {
+				pods = append(pods, holder.Namespace+"/"+holder.Pod)
+			}
+		}
+	}
+	slices.Sort(pods)
+	return slices.Compact(pods)
 }

@@ -5,10 +5,12 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/gpuwitness/gpuwitness/internal/api"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
 	"github.com/gpuwitness/gpuwitness/internal/model"
@@ -61,9 +63,6 @@ func (s *nodeStatus) problems() (problems []Problem) {
 // otherProblems returns those of the agent's that no check covers, with their codes as causes.
 // So a check that is added to the agent needs nothing here.
 func (s *nodeStatus) otherProblems() (problems []Problem) {
-	if s.details == nil {
-		return nil
-	}
 	for _, p := range s.details.Problems {
 		// A GPU's problems are the reasons for its state.
 		isCovered := p.Subject.Kind == string(model.SubjectGPU) || p.Code == "blind" || rankOf(p.Code) < len(checks)
@@ -81,7 +80,7 @@ func gpuFailed(s *nodeStatus) *Problem {
 	}
 	failed := s.gpusIn(model.Failed)
 	problem := &Problem{Summary: describeGPUs(failed)}
-	if condition := s.condition(api.NodeGPUProblem); condition.Status == corev1.ConditionTrue {
+	if condition := s.Condition(api.NodeGPUProblem); condition.Status == corev1.ConditionTrue {
 		problem.Since, problem.Summary = condition.LastTransitionTime.Time, cmp.Or(problem.Summary, condition.Message)
 	}
 	if state := s.agentState(); state == agentMissing || state == agentDown {
@@ -126,10 +125,10 @@ func describeGPUs(gpus []api.GPU) string {
 }
 
 func nodeNotReady(s *nodeStatus) *Problem {
-	if s.isReady() {
+	if s.Is(corev1.NodeReady) {
 		return nil
 	}
-	ready := s.condition(corev1.NodeReady)
+	ready := s.Condition(corev1.NodeReady)
 	return &Problem{
 		Since: ready.LastTransitionTime.Time, Summary: cmp.Or(ready.Message, "Its kubelet does not say that it is ready."),
 		Fix: []string{show.Shell("kubectl", "describe", "node", s.Name)},
@@ -140,9 +139,9 @@ func pluginDown(s *nodeStatus) *Problem {
 	if s.pluginState() != model.PluginDown {
 		return nil
 	}
-	condition := s.condition(api.NodePluginProblem)
+	condition := s.Condition(api.NodePluginProblem)
 	problem := &Problem{Since: condition.LastTransitionTime.Time, Summary: condition.Message, Fix: s.pluginFix()}
-	if s.details != nil && s.details.DevicePlugin.State == string(model.PluginDown) {
+	if s.details.DevicePlugin.State == string(model.PluginDown) {
 		problem.Since, problem.Summary = s.details.DevicePlugin.Since, s.details.DevicePlugin.Detail
 	}
 	return problem
@@ -156,7 +155,7 @@ func gpusNotOffered(s *nodeStatus) *Problem {
 		summary = fmt.Sprintf("The device plugin calls %d of its %d devices unhealthy. It takes one back only when it restarts: read its log, then delete its pod.", known-offered, known)
 	case offered > 0, s.usesDRA(), s.Labels["nvidia.com/gpu.deploy.device-plugin"] == "false", s.Labels["nvidia.com/gpu.deploy.operands"] == "false":
 		return nil
-	case s.details != nil && s.details.DevicePlugin.Detail != "":
+	case s.details.DevicePlugin.Detail != "":
 		summary = "The node offers no GPU. " + s.details.DevicePlugin.Detail
 	default:
 		summary = "The node offers no GPU: its device plugin is not running, has not registered, or calls every device unhealthy."
@@ -192,7 +191,7 @@ func gpuDegraded(s *nodeStatus) *Problem {
 	}
 	if event := s.openDegradation(); event != nil {
 		problem.Since = event.FirstTimestamp.Time
-		if s.details == nil {
+		if !s.answered {
 			problem.Summary = event.Message
 		}
 	}
@@ -223,8 +222,8 @@ func agentIsBlind(s *nodeStatus) *Problem {
 	if s.agentState() != agentBlind {
 		return nil
 	}
-	problem := &Problem{Since: s.agentReadiness().LastTransitionTime.Time, Summary: "Its agent is not ready, so faults may go unseen.", Fix: []string{logsOf(s.agent.Pod)}}
-	if s.details != nil {
+	problem := &Problem{Since: s.agentUnreadySince(), Summary: "Its agent is not ready, so faults may go unseen.", Fix: []string{logsOf(s.agent.Pod)}}
+	if s.answered {
 		sources := s.details.Sources
 		for _, source := range []api.Source{sources[model.KernelLog], sources[model.NVML], sources[model.DCGM], sources[model.PodResources]} {
 			if source.State == string(model.SourceDown) {
@@ -250,7 +249,7 @@ func agentIsDown(s *nodeStatus) *Problem {
 		}
 	}
 	return &Problem{
-		Since: s.agentReadiness().LastTransitionTime.Time, Fix: []string{logsOf(s.agent.Pod)},
+		Since: s.agentUnreadySince(), Fix: []string{logsOf(s.agent.Pod)},
 		Summary: fmt.Sprintf("Its agent is not running (%s), so faults go unseen and probes pass.", why),
 	}
 }
@@ -269,8 +268,12 @@ func agentIsMissing(s *nodeStatus) *Problem {
 }
 
 func journalDown(s *nodeStatus) *Problem {
-	if s.details == nil || s.details.Journal.State != string(model.SourceDown) {
+	if s.details.Journal.State != string(model.SourceDown) {
 		return nil
 	}
 	return &Problem{Summary: s.details.Journal.Detail, Fix: []string{logsOf(s.agent.Pod)}}
+}
+
+func (s *nodeStatus) agentUnreadySince() time.Time {
+	return capacity.PodCondition(s.agent.Pod, corev1.PodReady).LastTransitionTime.Time
 }

@@ -19,7 +19,7 @@ type View struct {
 	Wide bool
 	Now  time.Time
 	// WithClusterFlags points commands at the cluster.
-	WithClusterFlags func([]string) []string
+	WithClusterFlags func(string) string
 }
 
 // Status prints the problems, and then the totals.
@@ -133,10 +133,10 @@ func (v View) waiting(s *Status) {
 	oldest := s.Waiting[0]
 	v.total("Waiting", fmt.Sprintf("%s, for %s; the longest has waited %s", show.Count(len(s.Waiting), "pod"), show.Count(wanted, "GPU"),
 		show.Age(oldest.Since, v.Now)))
-	v.Fix("    ", v.WithClusterFlags([]string{show.Shell("kubectl", "gpuwitness", "why", "-n", oldest.Namespace, oldest.Name)}))
+	v.Fix("    ", []string{v.WithClusterFlags(show.Shell("kubectl", "gpuwitness", "why", "-n", oldest.Namespace, oldest.Name))})
 	if v.Wide {
 		v.Line()
-		v.Table("", []string{"NAMESPACE", "WAITING POD", "GPUS", "AGE"}, rows)
+		v.Table([]string{"NAMESPACE", "WAITING POD", "GPUS", "AGE"}, rows)
 	}
 }
 
@@ -154,7 +154,7 @@ func (v View) nodes(nodes []Node) {
 			node.DevicePlugin, node.Agent, node.Model)
 		rows = append(rows, append(row, show.Warning.Text(strings.Join(node.Problems, ","))))
 	}
-	v.Table("", []string{"NODE", "STATUS", "PRESENT", "OFFERED", "IN USE", "FAILED", "PLUGIN", "AGENT", "MODEL", "PROBLEMS"}, rows)
+	v.Table([]string{"NODE", "STATUS", "PRESENT", "OFFERED", "IN USE", "FAILED", "PLUGIN", "AGENT", "MODEL", "PROBLEMS"}, rows)
 }
 
 // gpus prints those of the nodes whose agents were asked.
@@ -174,7 +174,7 @@ func (v View) gpus(nodes []Node) {
 	}
 	if len(rows) > 0 {
 		v.Line()
-		v.Table("", []string{"NODE", "GPU", "UUID", "STATE", "ACTION", "HELD BY"}, rows)
+		v.Table([]string{"NODE", "GPU", "UUID", "STATE", "ACTION", "HELD BY"}, rows)
 	}
 }
 

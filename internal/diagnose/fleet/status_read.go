@@ -80,7 +80,7 @@ func ReadStatus(ctx context.Context, client *cluster.Client, selection Selection
 	for _, ns := range nodes {
 		problems := ns.problems()
 		for i := range problems {
-			problems[i].Fix = client.WithClusterFlags(problems[i].Fix)
+			problems[i].Fix = show.Each(problems[i].Fix, client.WithClusterFlags)
 		}
 		status.addNode(ns.summary(), problems)
 	}
@@ -147,7 +147,7 @@ func (s *Status) nodesToAsk(nodes []*nodeStatus, areNamed bool) []*nodeStatus {
 	var suspects []*nodeStatus
 	ranks := map[*nodeStatus]int{}
 	for _, ns := range nodes {
-		if ns.agent == nil || !ns.agent.IsRunning() || !ns.isReady() && !areNamed {
+		if ns.agent == nil || !ns.agent.IsRunning() || !ns.Is(corev1.NodeReady) && !areNamed {
 			continue
 		}
 		if problems := ns.problems(); len(problems) > 0 {
@@ -175,7 +175,7 @@ func (s *Status) ask(ctx context.Context, client *cluster.Client, nodes []*nodeS
 			s.Unreachable = append(s.Unreachable, Unreachable{nodes[i].Name, reply.Err.Error()})
 			continue
 		}
-		nodes[i].details = &reply.Answer
+		nodes[i].details, nodes[i].answered = reply.Answer, true
 		if reply.Nameless {
 			nameless = append(nameless, nodes[i].Name)
 		}

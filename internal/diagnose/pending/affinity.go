@@ -66,10 +66,8 @@ func selectorOf(selector *metav1.LabelSelector) labels.Selector {
 	return parsed
 }
 
-// namespaceLabels holds the labels of the namespaces that could be read.
-type namespaceLabels map[string]labels.Set
-
-func (t term) matches(pod *corev1.Pod, namespaces namespaceLabels) bool {
+// matches takes the labels of the namespaces that could be read.
+func (t term) matches(pod *corev1.Pod, namespaces map[string]labels.Set) bool {
 	if !t.pods.Matches(labels.Set(pod.Labels)) {
 		return false
 	}
@@ -85,7 +83,7 @@ func (t term) String() string {
 }
 
 func (a *analyzer) indexPodAffinity() podAffinityState {
-	namespaces := namespaceLabels{}
+	namespaces := map[string]labels.Set{}
 	for _, namespace := range a.objects.Namespaces {
 		namespaces[namespace.Name] = namespace.Labels
 	}
@@ -188,10 +186,7 @@ func (a *analyzer) explainAffinity(g group) finding.Finding {
 			found.Evidence = append(found.Evidence, facts("%s has no label %s.", g.nodes[0].Name, t.topologyKey)...)
 		}
 	}
-	var places []string
-	for at := range n.wanted {
-		places = append(places, at.key+"="+at.value)
-	}
+	places := show.Each(slices.Collect(maps.Keys(n.wanted)), func(at domain) string { return at.key + "=" + at.value })
 	slices.Sort(places)
 	if len(places) > 0 {
 		found.Summary = fmt.Sprintf("The pod must share a %s with %s, which runs only at %s, away from %s.", unitOf(rule.topologyKey), rule,

@@ -7,6 +7,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
 	"github.com/gpuwitness/gpuwitness/internal/plain"
@@ -22,15 +23,13 @@ type schedulingAttempt struct {
 // lastAttempt prefers the pod's condition: the Event expires, and is cut short.
 func lastAttempt(pod *corev1.Pod, events []*corev1.Event) schedulingAttempt {
 	var attempt schedulingAttempt
-	for _, condition := range pod.Status.Conditions {
-		if condition.Type == corev1.PodScheduled && condition.Status != corev1.ConditionTrue {
-			attempt = schedulingAttempt{text: condition.Message, reason: condition.Reason, time: condition.LastTransitionTime.UTC()}
-		}
+	if scheduled := capacity.PodCondition(pod, corev1.PodScheduled); scheduled.Status != corev1.ConditionTrue {
+		attempt = schedulingAttempt{text: scheduled.Message, reason: scheduled.Reason, time: scheduled.LastTransitionTime.UTC()}
 	}
 	event := latest(events, func(event *corev1.Event) bool { return event.Reason == "FailedScheduling" && !isFromKarpenter(event) })
 	if event != nil && (attempt.text == "" || attempt.text == event.Message) {
 		// The condition's time is that of the first refusal, whatever it says now.
-		attempt.text, attempt.time = event.Message, cluster.EventTime(event)
+		attempt.text, attempt.time = event.Message, cluster.LastSeen(event)
 	}
 	attempt.message = parse(attempt.text)
 	return attempt
@@ -69,12 +68,8 @@ func latest(events []*corev1.Event, matches func(*corev1.Event) bool) *corev1.Ev
 	return nil
 }
 
-func withReason(reasons ...string) func(*corev1.Event) bool {
-	return func(event *corev1.Event) bool { return slices.Contains(reasons, event.Reason) }
-}
-
 func eventEvidence(event *corev1.Event) finding.Evidence {
-	return finding.Evidence{Time: cluster.EventTime(event), Text: event.Reason + ": " + quotation(event.Message)}
+	return finding.Evidence{Time: cluster.LastSeen(event), Text: event.Reason + ": " + quotation(event.Message)}
 }
 
 // quotation fits another program's text on one line of bounded length.

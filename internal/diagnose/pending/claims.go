@@ -39,7 +39,7 @@ func (a *analyzer) comesFromDRA(node *candidate, name corev1.ResourceName) bool 
 	if !a.backedByDRA[name] || node.Allocatable[name] > 0 || node.Capacity[name] > 0 {
 		return false
 	}
-	return pluginOn(node) == nil && !isTrue(node.condition(api.NodePluginProblem))
+	return pluginOn(node) == nil && !node.Is(api.NodePluginProblem)
 }
 
 var missingResourceClaim = regexp.MustCompile(`(?i)could not find ResourceClaim|resourceclaim\S* "[^"]+" not found|ResourceClaim not created yet`)
@@ -56,13 +56,13 @@ func (a *analyzer) explainMissingClaims() []finding.Finding {
 		case name == "" && claim.ResourceClaimTemplateName != nil:
 			found = scheduler(causeClaimMissing, "The pod waits for a ResourceClaim that has not been made from the template %s.",
 				*claim.ResourceClaimTemplateName)
-		case named(a.objects.ResourceClaims, a.pod.Namespace, name) == nil && (a.attempt.text != "" || !a.objects.CouldNotRead(cluster.ResourceClaims)):
+		case cluster.Find(a.objects.ResourceClaims, a.pod.Namespace, name) == nil && (a.attempt.text != "" || !a.objects.CouldNotRead(cluster.ResourceClaims)):
 			found = scheduler(causeClaimMissing, "The pod waits for the ResourceClaim %s, which was not found in the namespace %s.", name,
 				a.pod.Namespace)
 		default:
 			continue
 		}
-		if event := latest(a.events, withReason("FailedResourceClaimCreation")); event != nil {
+		if event := cluster.Newest(a.events, "FailedResourceClaimCreation"); event != nil {
 			found.Evidence = append(found.Evidence, eventEvidence(event))
 		}
 		found.Fix = slices.Concat([]string{kubectl("get", "resourceclaims,resourceclaimtemplates", "-n", a.pod.Namespace)},
@@ -74,7 +74,7 @@ func (a *analyzer) explainMissingClaims() []finding.Finding {
 
 var missingClass = regexp.MustCompile(`device class (\S+) does not exist`)
 
-func (a *analyzer) explainDRAClause(clause parsedClause) finding.Finding {
+func (a *analyzer) explainDRAClause(clause Clause) finding.Finding {
 	found := scheduler(causeClaimUnmet, "The pod's DRA claims cannot be met: %s.", clause.text)
 	found.Fix = []string{
 		"# No ResourceSlice means that the DRA driver is not running. Otherwise, see who holds the devices:",
@@ -93,7 +93,7 @@ func (a *analyzer) explainDRAClause(clause parsedClause) finding.Finding {
 		found.Fix = []string{kubectl("get", "deviceclasses")}
 	}
 	for _, wanted := range a.pod.Spec.ResourceClaims {
-		if claim := named(a.objects.ResourceClaims, a.pod.Namespace, a.resourceClaimName(wanted)); claim != nil {
+		if claim := cluster.Find(a.objects.ResourceClaims, a.pod.Namespace, a.resourceClaimName(wanted)); claim != nil {
 			found.Evidence = append(found.Evidence, facts("The claim %s %s.", claim.Name, describeClaim(claim))...)
 			found.Fix = append(found.Fix, kubectl("describe", "resourceclaim", "-n", claim.Namespace, claim.Name))
 		}

@@ -12,6 +12,8 @@ type Clause struct {
 	Cause string `json:"cause"`
 	// Resource is what the nodes lack, if the cause is "insufficient".
 	Resource string `json:"resource,omitempty"`
+	// text has the scheduler's own words.
+	text string
 }
 
 // The causes of clauses.
@@ -64,47 +66,39 @@ var (
 // cutMark ends an Event's message that was cut to 1,024 bytes.
 const cutMark = " ..."
 
-// A parsedClause is a clause with the scheduler's own words.
-type parsedClause struct {
-	Clause
-	text string
-}
-
 // A message is what the scheduler said.
 type message struct {
 	nodes   int // how many the cluster had
-	clauses []parsedClause
+	clauses []Clause
 	// isCut says that clauses are missing from its end.
 	isCut bool
 }
 
-// Clauses parses the scheduler's message, in the wording of any version. One that
+// parse reads the scheduler's message, in the wording of any version. One that
 // lists no nodes has no clauses.
-func Clauses(text string) []Clause { return parse(text).publicClauses() }
-
 func parse(text string) message {
 	text = strings.Join(strings.Fields(text), " ")
 	found := opening.FindStringSubmatchIndex(text)
 	if found == nil || strings.Contains(text[:found[0]], "preemption:") {
 		return message{}
 	}
-	var clause message
-	clause.nodes, _ = strconv.Atoi(text[found[2]:found[3]])
+	var m message
+	m.nodes, _ = strconv.Atoi(text[found[2]:found[3]])
 	list, wasCut := strings.CutSuffix(text[found[1]:], cutMark)
 	if end := tail.FindStringIndex(list); end != nil {
 		list, wasCut = list[:end[0]], false
 	}
 	parts := splitClauses(strings.TrimRight(list, ". "))
-	if clause.isCut = wasCut; wasCut && len(parts) > 0 {
+	if m.isCut = wasCut; wasCut && len(parts) > 0 {
 		// Half a clause could name the wrong resource. Half a taint is still known to be one.
-		if last := clause.read(parts[len(parts)-1]); last.Cause == clauseOther || last.Cause == clauseInsufficient {
+		if last := m.read(parts[len(parts)-1]); last.Cause == clauseOther || last.Cause == clauseInsufficient {
 			parts = parts[:len(parts)-1]
 		}
 	}
 	for _, part := range parts {
-		clause.clauses = append(clause.clauses, clause.read(part))
+		m.clauses = append(m.clauses, m.read(part))
 	}
-	return clause
+	return m
 }
 
 // splitClauses cuts at each comma that is followed by a count, and is not inside
@@ -130,30 +124,22 @@ func splitClauses(list string) []string {
 
 // read gives a clause its cause. One without a count turned the pod away before
 // any node was tried, so it is about all of them.
-func (m message) read(text string) parsedClause {
+func (m message) read(text string) Clause {
 	nodes := m.nodes
 	if found := counted.FindStringSubmatch(text); found != nil {
 		nodes, _ = strconv.Atoi(found[1])
 		text = found[2]
 	}
 	if found := insufficient.FindStringSubmatch(text); found != nil {
-		return parsedClause{Clause{nodes, clauseInsufficient, found[1]}, text}
+		return Clause{nodes, clauseInsufficient, found[1], text}
 	}
 	if strings.EqualFold(text, "Too many pods") {
-		return parsedClause{Clause{nodes, clauseInsufficient, "pods"}, text}
+		return Clause{nodes, clauseInsufficient, "pods", text}
 	}
 	for _, wording := range wordings {
 		if wording.pattern.MatchString(text) {
-			return parsedClause{Clause{Nodes: nodes, Cause: wording.cause}, text}
+			return Clause{Nodes: nodes, Cause: wording.cause, text: text}
 		}
 	}
-	return parsedClause{Clause{Nodes: nodes, Cause: clauseOther}, text}
-}
-
-func (m message) publicClauses() []Clause {
-	clauses := make([]Clause, len(m.clauses))
-	for i, clause := range m.clauses {
-		clauses[i] = clause.Clause
-	}
-	return clauses
+	return Clause{Nodes: nodes, Cause: clauseOther, text: text}
 }

@@ -10,7 +10,7 @@ import (
 func wantClauses(t *testing.T, message, want string) {
 	t.Helper()
 	var got []string
-	for _, clause := range Clauses(message) {
+	for _, clause := range parse(message).clauses {
 		got = append(got, strings.TrimSpace(fmt.Sprint(clause.Nodes, " ", clause.Cause, " ", clause.Resource)))
 	}
 	if strings.Join(got, ", ") != want {

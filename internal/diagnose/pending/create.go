@@ -10,6 +10,7 @@ import (
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
+	"k8s.io/utils/ptr"
 
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
@@ -36,7 +37,7 @@ func NotCreated(owners []corev1.ObjectReference, objects *cluster.Objects) []fin
 // lastRefusal returns the API server's answer to an owner that still lacks pods.
 // A ReplicaSet keeps it in a condition, which outlasts the Event.
 func lastRefusal(owner corev1.ObjectReference, objects *cluster.Objects) finding.Evidence {
-	if set := named(objects.ReplicaSets, owner.Namespace, owner.Name); set != nil && owner.Kind == "ReplicaSet" {
+	if set := cluster.Find(objects.ReplicaSets, owner.Namespace, owner.Name); set != nil && owner.Kind == "ReplicaSet" {
 		for _, condition := range set.Status.Conditions {
 			if condition.Type == appsv1.ReplicaSetReplicaFailure && condition.Reason == "FailedCreate" && condition.Status == corev1.ConditionTrue {
 				return finding.Evidence{Time: condition.LastTransitionTime.UTC(), Text: condition.Message}
@@ -44,34 +45,27 @@ func lastRefusal(owner corev1.ObjectReference, objects *cluster.Objects) finding
 		}
 	}
 	events := objects.EventsAbout(owner.Kind, owner.Namespace, owner.Name, owner.UID)
-	failed, succeeded := latest(events, withReason("FailedCreate")), latest(events, withReason("SuccessfulCreate"))
-	isFailing := failed != nil && (succeeded == nil || !cluster.EventTime(succeeded).After(cluster.EventTime(failed)))
+	failed, succeeded := cluster.Newest(events, "FailedCreate"), cluster.Newest(events, "SuccessfulCreate")
+	isFailing := failed != nil && (succeeded == nil || !cluster.LastSeen(succeeded).After(cluster.LastSeen(failed)))
 	if !isFailing || hasItsPods(owner, objects) {
 		return finding.Evidence{}
 	}
-	return finding.Evidence{Time: cluster.EventTime(failed), Text: failed.Message}
+	return finding.Evidence{Time: cluster.LastSeen(failed), Text: failed.Message}
 }
 
 func hasItsPods(owner corev1.ObjectReference, objects *cluster.Objects) bool {
 	switch owner.Kind {
 	case "ReplicaSet":
-		set := named(objects.ReplicaSets, owner.Namespace, owner.Name)
-		return set != nil && set.Status.Replicas >= orOne(set.Spec.Replicas)
+		set := cluster.Find(objects.ReplicaSets, owner.Namespace, owner.Name)
+		return set != nil && set.Status.Replicas >= ptr.Deref(set.Spec.Replicas, 1)
 	case "StatefulSet":
-		set := named(objects.StatefulSets, owner.Namespace, owner.Name)
-		return set != nil && set.Status.Replicas >= orOne(set.Spec.Replicas)
+		set := cluster.Find(objects.StatefulSets, owner.Namespace, owner.Name)
+		return set != nil && set.Status.Replicas >= ptr.Deref(set.Spec.Replicas, 1)
 	case "Job":
-		job := named(objects.Jobs, owner.Namespace, owner.Name)
-		return job != nil && (job.Status.CompletionTime != nil || job.Status.Active >= orOne(job.Spec.Parallelism))
+		job := cluster.Find(objects.Jobs, owner.Namespace, owner.Name)
+		return job != nil && (job.Status.CompletionTime != nil || job.Status.Active >= ptr.Deref(job.Spec.Parallelism, 1))
 	}
 	return false
-}
-
-func orOne(count *int32) int32 {
-	if count == nil {
-		return 1
-	}
-	return *count
 }
 
 var (

@@ -129,7 +129,7 @@ func (a *analyzer) choosePool() []*candidate {
 // hasGPUs accepts weaker signs than capacity.IsGPUNode does, since a node whose
 // plugin never ran has no others.
 func (a *analyzer) hasGPUs(node *candidate) bool {
-	if capacity.IsGPUNode(node.Node.Node) || isTrue(node.condition(api.NodePluginProblem)) ||
+	if capacity.IsGPUNode(node.Node.Node) || node.Is(api.NodePluginProblem) ||
 		slices.ContainsFunc(node.Spec.Taints, func(taint corev1.Taint) bool { return model.IsGPUResource(taint.Key) }) {
 		return true
 	}
@@ -141,18 +141,6 @@ func (a *analyzer) hasGPUs(node *candidate) bool {
 	}
 	return false
 }
-
-// condition returns the node's condition of that type, or the zero one.
-func (c *candidate) condition(name corev1.NodeConditionType) corev1.NodeCondition {
-	for _, condition := range c.Status.Conditions {
-		if condition.Type == name {
-			return condition
-		}
-	}
-	return corev1.NodeCondition{}
-}
-
-func isTrue(condition corev1.NodeCondition) bool { return condition.Status == corev1.ConditionTrue }
 
 func where[T any](all []T, keep func(T) bool) []T {
 	return slices.DeleteFunc(slices.Clone(all), func(item T) bool { return !keep(item) })

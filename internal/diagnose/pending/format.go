@@ -52,33 +52,11 @@ func firstFew[T any](all []T) []T { return all[:min(len(all), fewFacts)] }
 
 // most returns the first of the items with the highest score. There must be one.
 func most[T any](items []T, score func(T) int64) T {
-	best, highest := items[0], score(items[0])
-	for _, item := range items[1:] {
-		if next := score(item); next > highest {
-			best, highest = item, next
-		}
-	}
-	return best
-}
-
-// named returns the object with that namespace and name, or nil.
-func named[T any, Pointer interface {
-	*T
-	metav1.Object
-}](objects []T, namespace, name string) Pointer {
-	for i := range objects {
-		if object := Pointer(&objects[i]); object.GetName() == name && object.GetNamespace() == namespace {
-			return object
-		}
-	}
-	return nil
+	return slices.MaxFunc(items, func(a, b T) int { return cmp.Compare(score(a), score(b)) })
 }
 
 func list[T any](items []T, name func(T) string) string {
-	names := make([]string, len(items))
-	for i, item := range items {
-		names[i] = name(item)
-	}
+	names := show.Each(items, name)
 	if last := len(names) - 1; last > 0 && last < fewNames {
 		return strings.Join(names[:last], ", ") + " and " + names[last]
 	}
@@ -138,31 +116,27 @@ func (a *analyzer) podEvents() string {
 	return kubectl("events", "-n", a.pod.Namespace, "--for", "pod/"+a.pod.Name)
 }
 
-// An owner is where the pod's spec comes from, as kubectl names it.
-type owner struct {
-	name string
-	// isEditable says that a change to its template reaches the pod.
-	isEditable bool
-}
-
-func (a *analyzer) owner() owner {
+// owner returns where the pod's spec comes from, as kubectl names it, and whether
+// a change to its template reaches the pod.
+func (a *analyzer) owner() (name string, isEditable bool) {
 	controller := metav1.GetControllerOf(a.pod)
 	if controller == nil {
-		return owner{name: "pod/" + a.pod.Name}
+		return "pod/" + a.pod.Name, false
 	}
 	hash := a.pod.Labels[appsv1.DefaultDeploymentUniqueLabelKey]
 	if deployment, isDeployed := strings.CutSuffix(controller.Name, "-"+hash); controller.Kind == "ReplicaSet" && hash != "" && isDeployed {
-		return owner{"deployment/" + deployment, true}
+		return "deployment/" + deployment, true
 	}
-	isEditable := controller.APIVersion == "apps/v1" && (controller.Kind == "StatefulSet" || controller.Kind == "DaemonSet")
-	return owner{strings.ToLower(controller.Kind) + "/" + controller.Name, isEditable}
+	isEditable = controller.APIVersion == "apps/v1" && (controller.Kind == "StatefulSet" || controller.Kind == "DaemonSet")
+	return strings.ToLower(controller.Kind) + "/" + controller.Name, isEditable
 }
 
 // change gives advice about the pod's spec, and the way to follow it.
 func (a *analyzer) change(format string, args ...any) []string {
-	advice, owner := "# "+plain.Line(fmt.Sprintf(format, args...)), a.owner()
-	if owner.isEditable {
-		return []string{advice + ":", kubectl("edit", "-n", a.pod.Namespace, owner.name)}
+	advice := "# " + plain.Line(fmt.Sprintf(format, args...))
+	owner, isEditable := a.owner()
+	if isEditable {
+		return []string{advice + ":", kubectl("edit", "-n", a.pod.Namespace, owner)}
 	}
-	return []string{advice + ". A change to its spec means creating it again:", kubectl("get", "-n", a.pod.Namespace, owner.name, "-o", "yaml")}
+	return []string{advice + ". A change to its spec means creating it again:", kubectl("get", "-n", a.pod.Namespace, owner, "-o", "yaml")}
 }

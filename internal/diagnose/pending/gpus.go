@@ -120,10 +120,7 @@ func (a *analyzer) explainUnknownResource(g group) finding.Finding {
 			}
 		}
 	}
-	var names []string
-	for _, other := range instead.Names() {
-		names = append(names, string(other))
-	}
+	names := show.Each(instead.Names(), func(other corev1.ResourceName) string { return string(other) })
 	found := scheduler(causeWrongResource,
 		"The pod asks for %s, which no node offers: the name is wrong, or its device plugin is not running.", name)
 	found.Fix = slices.Concat([]string{kubectl("get", "node", g.nodes[0].Name, "-o", "jsonpath={.status.allocatable}")},
@@ -133,10 +130,8 @@ func (a *analyzer) explainUnknownResource(g group) finding.Finding {
 			show.Some(names, fewFacts))
 		found.Fix = a.change("Ask for %s in place of %s", strings.Join(firstFew(names), " or "), name)
 		found.Evidence = perNode(g.nodes, func(node *candidate) []finding.Evidence {
-			var offers []string
-			for _, other := range node.Allocatable.GPUNames() {
-				offers = append(offers, amount(other, node.Allocatable[other]))
-			}
+			describe := func(other corev1.ResourceName) string { return amount(other, node.Allocatable[other]) }
+			offers := show.Each(node.Allocatable.GPUNames(), describe)
 			return facts("%s offers %s.", node.Name, cmp.Or(strings.Join(offers, ", "), "no GPU"))
 		})
 	}

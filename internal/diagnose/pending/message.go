@@ -16,10 +16,10 @@ import (
 func (a *analyzer) explainSchedulerMessage(feasible []*candidate) []finding.Finding {
 	clauses := a.attempt.clauses
 	if len(clauses) == 0 && a.attempt.text != "" && !a.attempt.isCut { // an error, or another scheduler's wording
-		clauses = []parsedClause{a.attempt.read(strings.TrimRight(quotation(a.attempt.text), ". "))}
+		clauses = []Clause{a.attempt.read(strings.TrimRight(quotation(a.attempt.text), ". "))}
 	}
-	clauses = where(clauses, func(clause parsedClause) bool { return !a.hasChecked(clause, feasible) })
-	slices.SortStableFunc(clauses, func(x, y parsedClause) int {
+	clauses = where(clauses, func(clause Clause) bool { return !a.hasChecked(clause, feasible) })
+	slices.SortStableFunc(clauses, func(x, y Clause) int {
 		return cmp.Or(cmp.Compare(a.weight(y), a.weight(x)), cmp.Compare(y.Nodes, x.Nodes))
 	})
 	var findings []finding.Finding
@@ -33,7 +33,7 @@ func (a *analyzer) explainSchedulerMessage(feasible []*candidate) []finding.Find
 }
 
 // hasChecked says that the filters have checked what the clause is about, with newer facts.
-func (a *analyzer) hasChecked(clause parsedClause, feasible []*candidate) bool {
+func (a *analyzer) hasChecked(clause Clause, feasible []*candidate) bool {
 	if len(a.nodes) == 0 {
 		return false
 	}
@@ -58,15 +58,15 @@ func (a *analyzer) hasChecked(clause parsedClause, feasible []*candidate) bool {
 
 // isAboutOtherNodes says that a clause only counts the nodes that the pod's own
 // affinity, or its volume, left out by name.
-func isAboutOtherNodes(clause parsedClause) bool {
+func isAboutOtherNodes(clause Clause) bool {
 	return strings.Contains(clause.text, "plugin(s) [NodeAffinity]") || strings.Contains(clause.text, "requested node name")
 }
 
-func isEmptyCluster(clause parsedClause) bool {
+func isEmptyCluster(clause Clause) bool {
 	return strings.HasPrefix(clause.text, "no nodes available")
 }
 
-func (a *analyzer) isGPUShortage(clause parsedClause) bool {
+func (a *analyzer) isGPUShortage(clause Clause) bool {
 	return clause.Cause == clauseInsufficient && clause.Resource == string(a.gpu)
 }
 
@@ -85,33 +85,32 @@ const (
 var namedTaint = regexp.MustCompile(`\{([^:}]+): ?([^}]*)\}`)
 
 // taintIn returns the taint that a clause names. From 1.34.2 it names none.
-func taintIn(clause parsedClause) (corev1.Taint, bool) {
+func taintIn(clause Clause) (corev1.Taint, bool) {
 	if match := namedTaint.FindStringSubmatch(clause.text); match != nil {
 		return corev1.Taint{Key: match[1], Value: match[2]}, true
 	}
 	return corev1.Taint{}, false
 }
 
-func (a *analyzer) weight(clause parsedClause) int {
-	switch clause.Cause {
-	case clauseTaint:
+func (a *analyzer) weight(clause Clause) int {
+	switch {
+	case clause.Cause == clauseTaint:
 		return a.taintWeight(clause)
-	case clauseUnschedulable:
-		return background
-	case clauseSelector:
+	case clause.Cause == clauseSelector:
 		return selection
-	case clausePorts:
+	case clause.Cause == clausePorts, a.isGPUShortage(clause):
 		return gpuShortage
-	case clauseInsufficient:
-		return a.shortageWeight(clause)
-	}
-	if isAboutOtherNodes(clause) {
+	case clause.Cause == clauseInsufficient && a.hasGPUsToSpare():
+		return shortageBesideFreeGPUs
+	case clause.Cause == clauseInsufficient:
+		return shortage
+	case clause.Cause == clauseUnschedulable, isAboutOtherNodes(clause):
 		return background
 	}
 	return lateFilter
 }
 
-func (a *analyzer) taintWeight(clause parsedClause) int {
+func (a *analyzer) taintWeight(clause Clause) int {
 	taint, isNamed := taintIn(clause)
 	hasOwn := slices.ContainsFunc(a.pod.Spec.Tolerations,
 		func(toleration corev1.Toleration) bool { return stateTaints[toleration.Key] != notReady })
@@ -125,21 +124,11 @@ func (a *analyzer) taintWeight(clause parsedClause) int {
 	return selection
 }
 
-func (a *analyzer) shortageWeight(clause parsedClause) int {
-	switch {
-	case a.isGPUShortage(clause):
-		return gpuShortage
-	case a.hasGPUsToSpare():
-		return shortageBesideFreeGPUs
-	}
-	return shortage
-}
-
 // hasGPUsToSpare says that the scheduler found another resource short on more nodes
 // than GPUs, so some of those have the GPUs free.
 func (a *analyzer) hasGPUsToSpare() bool {
 	short := a.attempt.count(clauseInsufficient, a.gpu)
-	return a.gpu != "" && !a.attempt.isCut && slices.ContainsFunc(a.attempt.clauses, func(clause parsedClause) bool {
+	return a.gpu != "" && !a.attempt.isCut && slices.ContainsFunc(a.attempt.clauses, func(clause Clause) bool {
 		return clause.Cause == clauseInsufficient && clause.Nodes > short
 	})
 }

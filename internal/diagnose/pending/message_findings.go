@@ -24,7 +24,7 @@ var plainClauses = map[string]struct{ cause, summary string }{
 	clausePorts:  {causePorts, "A host port that the pod needs is taken on %s."},
 }
 
-func (a *analyzer) explainClause(clause parsedClause, feasible []*candidate) finding.Finding {
+func (a *analyzer) explainClause(clause Clause, feasible []*candidate) finding.Finding {
 	if plain, isPlain := plainClauses[clause.Cause]; isPlain {
 		found := scheduler(plain.cause, plain.summary, show.Count(clause.Nodes, "node"))
 		found.Fix = []string{kubectl("get", "nodes"), kubectl("get", "pods", "-n", a.pod.Namespace, "-o", "wide", "--show-labels")}
@@ -54,13 +54,13 @@ func (a *analyzer) explainClause(clause parsedClause, feasible []*candidate) fin
 
 // explainUnknownClause quotes every clause that is not understood: the one about fewest
 // nodes is often the one about the GPU nodes.
-func (a *analyzer) explainUnknownClause(clause parsedClause) finding.Finding {
+func (a *analyzer) explainUnknownClause(clause Clause) finding.Finding {
 	who, reasons := "The scheduler, or an extender of it,", clause.text
 	if a.hasOwnScheduler() {
 		who = "The scheduler " + a.pod.Spec.SchedulerName
 	}
-	if unknown := where(a.attempt.clauses, func(s parsedClause) bool { return s.Cause == clauseOther && !isAboutOtherNodes(s) }); len(unknown) > 0 {
-		reasons = list(unknown, func(s parsedClause) string { return fmt.Sprintf("%s (%s)", s.text, show.Count(s.Nodes, "node")) })
+	if unknown := where(a.attempt.clauses, func(s Clause) bool { return s.Cause == clauseOther && !isAboutOtherNodes(s) }); len(unknown) > 0 {
+		reasons = list(unknown, func(s Clause) string { return fmt.Sprintf("%s (%s)", s.text, show.Count(s.Nodes, "node")) })
 	}
 	found := scheduler(causeRefused, "%s turned the pod away in words of its own: %s.", who, reasons)
 	found.Fix = []string{"# Read that scheduler's log, and these:", a.podEvents()}
@@ -69,7 +69,7 @@ func (a *analyzer) explainUnknownClause(clause parsedClause) finding.Finding {
 
 const gpuColumns = `custom-columns=NODE:.metadata.name,CAPACITY:.status.capacity.%[1]s,OFFERED:.status.allocatable.%[1]s,TAINTS:.spec.taints[*].key`
 
-func (a *analyzer) explainShortageClause(clause parsedClause, feasible []*candidate) finding.Finding {
+func (a *analyzer) explainShortageClause(clause Clause, feasible []*candidate) finding.Finding {
 	name, nodes := corev1.ResourceName(clause.Resource), show.Count(clause.Nodes, "node")
 	found := scheduler(shortageCause(name), "The scheduler found too little %s left for the pod on %s.", noun(name), nodes)
 	if need := a.needs[name]; need > 0 {
@@ -98,7 +98,7 @@ func (a *analyzer) explainShortageClause(clause parsedClause, feasible []*candid
 			"GPUs are free, but the nodes that have them have too little %s left for the pod. Pods that ask for no GPU may have stranded them.", noun(name))
 	}
 	// The nodes that are short may be ones that the pod was never meant for.
-	fences := where(a.attempt.clauses, func(s parsedClause) bool { return s.Cause == clauseTaint && a.taintWeight(s) != background })
+	fences := where(a.attempt.clauses, func(s Clause) bool { return s.Cause == clauseTaint && a.taintWeight(s) != background })
 	if fenced := (message{clauses: fences}).count(clauseTaint, ""); fenced > 0 && len(a.nodes) == 0 {
 		found.Summary += fmt.Sprintf(" A taint keeps it off %s: if it belongs there, the cause is a missing toleration.",
 			show.Count(fenced, "other node"))
@@ -123,7 +123,7 @@ func (a *analyzer) explainAlertEvents() []finding.Finding {
 	return findings
 }
 
-func (a *analyzer) explainTaintClause(clause parsedClause) finding.Finding {
+func (a *analyzer) explainTaintClause(clause Clause) finding.Finding {
 	nodes := show.Count(clause.Nodes, "node")
 	found := scheduler(causeTaint, "The pod does not tolerate a taint on %s. The scheduler does not say which.", nodes)
 	switch taint, isNamed := taintIn(clause); {
@@ -150,7 +150,7 @@ func (a *analyzer) explainTaintClause(clause parsedClause) finding.Finding {
 	return found
 }
 
-func (a *analyzer) explainSelectorClause(clause parsedClause) finding.Finding {
+func (a *analyzer) explainSelectorClause(clause Clause) finding.Finding {
 	nodes := show.Count(clause.Nodes, "node")
 	found := scheduler(causeSelector, "The pod's node selector or affinity does not match %s: a label is wrong, or no such node exists yet.",
 		nodes)

@@ -11,7 +11,6 @@ import (
 	"slices"
 
 	corev1 "k8s.io/api/core/v1"
-	resourcev1 "k8s.io/api/resource/v1"
 
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
@@ -22,7 +21,7 @@ import (
 type Answer struct {
 	// Findings has the most likely cause first.
 	Findings []finding.Finding
-	// Clauses is the scheduler's message, parsed. It is never nil.
+	// Clauses is the scheduler's message, parsed.
 	Clauses []Clause
 	// RuledOut names what was checked and is not the cause.
 	RuledOut []string
@@ -53,12 +52,12 @@ type analyzer struct {
 }
 
 // Explain says why a pod has not been given a node. It has at least one finding.
-func Explain(pod *corev1.Pod, objects *cluster.Objects, classes []resourcev1.DeviceClass) Answer {
+func Explain(pod *corev1.Pod, objects *cluster.Objects) Answer {
 	a := &analyzer{pod: pod, objects: objects, needs: capacity.Requests(pod), unexplained: map[corev1.ResourceName]int{}}
-	a.backedByDRA = capacity.BackedByDRA(classes, objects.Pods)
+	a.backedByDRA = capacity.BackedByDRA(objects.DeviceClasses, objects.Pods)
 	a.events = objects.EventsAbout("Pod", pod.Namespace, pod.Name, pod.UID)
 	a.attempt = lastAttempt(pod, a.events)
-	answer := Answer{Clauses: a.attempt.publicClauses()}
+	answer := Answer{Clauses: a.attempt.clauses}
 	if a.isGated() {
 		// Whoever lifts a gate may also add selectors and tolerations, so the nodes say nothing yet.
 		answer.Findings = deduplicate([]finding.Finding{a.explainGates()})

@@ -28,24 +28,23 @@ var (
 	pluginAlert = nodeAlert{api.NodePluginProblem, api.ReasonPluginDown, api.ReasonPluginRecovered}
 )
 
-// nodeEventsIn lists, by node and oldest first, the agent's Events that bear on what is offered.
+// nodeEventsIn lists, by node and oldest first, the Events about nodes.
 func nodeEventsIn(objects *cluster.Objects) map[string][]*corev1.Event {
-	matters := withReason(gpuAlert.began, gpuAlert.ended, pluginAlert.began, pluginAlert.ended, api.ReasonWithheld)
 	byNode := map[string][]*corev1.Event{}
 	for i := range objects.Events {
-		if event := &objects.Events[i]; event.InvolvedObject.Kind == "Node" && matters(event) {
+		if event := &objects.Events[i]; event.InvolvedObject.Kind == "Node" {
 			byNode[event.InvolvedObject.Name] = append(byNode[event.InvolvedObject.Name], event)
 		}
 	}
 	for _, events := range byNode {
-		slices.SortStableFunc(events, func(a, b *corev1.Event) int { return cluster.EventTime(a).Compare(cluster.EventTime(b)) })
+		slices.SortStableFunc(events, func(a, b *corev1.Event) int { return cluster.LastSeen(a).Compare(cluster.LastSeen(b)) })
 	}
 	return byNode
 }
 
 // activeEvent returns the Event that began the alert, unless a later one ended it.
 func (a nodeAlert) activeEvent(events []*corev1.Event) *corev1.Event {
-	if event := latest(events, withReason(a.began, a.ended)); event != nil && event.Reason == a.began {
+	if event := cluster.Newest(events, a.began, a.ended); event != nil && event.Reason == a.began {
 		return event
 	}
 	return nil
@@ -54,8 +53,8 @@ func (a nodeAlert) activeEvent(events []*corev1.Event) *corev1.Event {
 // alertEvidence returns the agent's message while an alert is active. The condition decides,
 // if the node has it.
 func (a *analyzer) alertEvidence(alert nodeAlert, node *candidate) []finding.Evidence {
-	condition := node.condition(alert.condition)
-	if isTrue(condition) {
+	condition := node.Condition(alert.condition)
+	if condition.Status == corev1.ConditionTrue {
 		return []finding.Evidence{conditionEvidence(node, condition)}
 	}
 	if event := alert.activeEvent(a.nodeEvents[node.Name]); event != nil && condition.Type == "" {
@@ -84,7 +83,7 @@ func (a *analyzer) failedGPUs(node *candidate) int64 {
 // checkPlugin says why a node offers fewer GPUs than it has.
 func (a *analyzer) checkPlugin(node *candidate, name corev1.ResourceName) {
 	_, wasOffered := node.Capacity[name]
-	reason := node.condition(api.NodePluginProblem).Reason
+	reason := node.Condition(api.NodePluginProblem).Reason
 	plugin := pluginOn(node)
 	failed := a.failedGPUs(node)
 	// A dead plugin leaves its capacity behind for five minutes, which looks the same
@@ -223,7 +222,7 @@ func (a *analyzer) explainUnhealthy(g group) finding.Finding {
 			total), nodeNames(g.nodes))
 	found.Evidence = perNode(g.nodes, func(node *candidate) []finding.Evidence {
 		evidence := a.offerEvidence(node)
-		if event := latest(a.nodeEvents[node.Name], withReason(api.ReasonWithheld)); event != nil {
+		if event := cluster.Newest(a.nodeEvents[node.Name], api.ReasonWithheld); event != nil {
 			evidence = append(evidence, eventEvidence(event))
 		}
 		return evidence

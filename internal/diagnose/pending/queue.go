@@ -10,6 +10,7 @@ import (
 
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
 )
 
 func (a *analyzer) isGated() bool {
@@ -17,10 +18,7 @@ func (a *analyzer) isGated() bool {
 }
 
 func (a *analyzer) explainGates() finding.Finding {
-	var gates []string
-	for _, gate := range a.pod.Spec.SchedulingGates {
-		gates = append(gates, gate.Name)
-	}
+	gates := show.Each(a.pod.Spec.SchedulingGates, func(gate corev1.PodSchedulingGate) string { return gate.Name })
 	found := scheduler(causeGated, "A scheduling gate holds the pod, so the scheduler has not tried to place it: %s.",
 		cmp.Or(strings.Join(gates, ", "), "it has just been lifted, or was not saved"))
 	if a.attempt.text != "" {

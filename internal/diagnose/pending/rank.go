@@ -62,19 +62,9 @@ func rankStates(nodes []*candidate) []group {
 		return g.kind == gpuFailed && !slices.ContainsFunc(g.nodes, func(node *candidate) bool { return !node.withholdsGoodGPUs })
 	}
 	slices.SortStableFunc(groups, func(a, b group) int {
-		return cmp.Or(falseFirst(isFar(a), isFar(b)), cmp.Compare(weight(b), weight(a)), falseFirst(isSecondary(a), isSecondary(b)))
+		return cmp.Or(finding.FalseFirst(isFar(a), isFar(b)), cmp.Compare(weight(b), weight(a)), finding.FalseFirst(isSecondary(a), isSecondary(b)))
 	})
 	return groups
-}
-
-func falseFirst(a, b bool) int {
-	switch {
-	case a == b:
-		return 0
-	case b:
-		return -1
-	}
-	return 1
 }
 
 // groupBy groups nodes by their failures of the wanted kinds, in the kinds' order.

@@ -95,7 +95,8 @@ func (w wait) explain(t *testing.T, hasAllPods bool) Answer {
 		cmp.Or(w.meta, "labels: {app: train}"), cmp.Or(w.spec, gpus(1)), conditions, w.status)
 	objects := load(t, append([]string{pod}, w.objects...)...)
 	objects.HasAllPods = hasAllPods
-	return Explain(&objects.Pods[0], objects, w.classes)
+	objects.DeviceClasses = w.classes
+	return Explain(&objects.Pods[0], objects)
 }
 
 func wantEach(t *testing.T, hasAllPods bool, waits []wait) {

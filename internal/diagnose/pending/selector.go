@@ -104,15 +104,8 @@ func unmet(terms [][]labelRule, node *candidate) []labelRule {
 }
 
 func describeTerms(terms [][]labelRule) string {
-	var alternatives []string
-	for _, term := range terms {
-		var parts []string
-		for _, d := range term {
-			parts = append(parts, d.String())
-		}
-		alternatives = append(alternatives, strings.Join(parts, " and "))
-	}
-	return strings.Join(alternatives, ", or ")
+	describe := func(term []labelRule) string { return strings.Join(show.Each(term, labelRule.String), " and ") }
+	return strings.Join(show.Each(terms, describe), ", or ")
 }
 
 // mainMismatch returns the unmet requirement to name, and the nodes that come closest to matching.

@@ -6,7 +6,9 @@ import (
 	"slices"
 
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/utils/ptr"
 
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
@@ -25,21 +27,15 @@ func (a *analyzer) countSpreads() []spread {
 	hard := where(a.pod.Spec.TopologySpreadConstraints, func(c corev1.TopologySpreadConstraint) bool {
 		return c.WhenUnsatisfiable == corev1.DoNotSchedule
 	})
-	labelled := where(a.nodes, func(node *candidate) bool { return missingKey(hard, node) == "" })
+	labelled := a.nodes
+	for _, constraint := range hard {
+		labelled = where(labelled, func(node *candidate) bool { return metav1.HasLabel(node.ObjectMeta, constraint.TopologyKey) })
+	}
 	spreads := make([]spread, len(hard))
 	for i, constraint := range hard {
 		spreads[i] = a.countSpread(constraint, labelled)
 	}
 	return spreads
-}
-
-func missingKey(constraints []corev1.TopologySpreadConstraint, node *candidate) string {
-	for _, constraint := range constraints {
-		if _, isLabelled := node.Labels[constraint.TopologyKey]; !isLabelled {
-			return constraint.TopologyKey
-		}
-	}
-	return ""
 }
 
 func (a *analyzer) countSpread(constraint corev1.TopologySpreadConstraint, nodes []*candidate) spread {
@@ -50,13 +46,11 @@ func (a *analyzer) countSpread(constraint corev1.TopologySpreadConstraint, nodes
 			selector = selector.Add(same...)
 		}
 	}
-	is := func(policy *corev1.NodeInclusionPolicy, want corev1.NodeInclusionPolicy) bool {
-		return policy != nil && *policy == want
-	}
+	ignoresSelector := ptr.Deref(constraint.NodeAffinityPolicy, "") == corev1.NodeInclusionPolicyIgnore
+	honorsTaints := ptr.Deref(constraint.NodeTaintsPolicy, "") == corev1.NodeInclusionPolicyHonor
 	s := spread{TopologySpreadConstraint: constraint, pods: map[string]int32{}, most: constraint.MaxSkew}
 	for _, node := range nodes {
-		if !node.isSelected && !is(constraint.NodeAffinityPolicy, corev1.NodeInclusionPolicyIgnore) ||
-			len(node.untolerated) > 0 && is(constraint.NodeTaintsPolicy, corev1.NodeInclusionPolicyHonor) {
+		if !node.isSelected && !ignoresSelector || len(node.untolerated) > 0 && honorsTaints {
 			continue
 		}
 		var count int32
@@ -84,8 +78,7 @@ func (s spread) emptiest() string {
 }
 
 func (s spread) isUnlabelled(node *candidate) bool {
-	_, isLabelled := node.domain(s.TopologyKey)
-	return !isLabelled
+	return !metav1.HasLabel(node.ObjectMeta, s.TopologyKey)
 }
 
 func (s spread) isFull(node *candidate) bool { return s.pods[node.Labels[s.TopologyKey]] > s.most }
@@ -118,10 +111,7 @@ func (a *analyzer) explainSkew(g group) finding.Finding {
 		found.Summary = fmt.Sprintf("Topology spread asks for at least %s (minDomains), and with %d it allows no more replicas on %s.",
 			show.Count(*s.MinDomains, unit), len(s.pods), nodeNames(g.nodes))
 	}
-	var counts []string
-	for _, value := range slices.Sorted(maps.Keys(s.pods)) {
-		counts = append(counts, fmt.Sprintf("%d in %s", s.pods[value], value))
-	}
+	counts := show.Each(slices.Sorted(maps.Keys(s.pods)), func(value string) string { return fmt.Sprintf("%d in %s", s.pods[value], value) })
 	found.Evidence = facts("Replicas by %s: %s.", s.TopologyKey, show.Some(counts, 2*fewFacts))
 	found.Fix = slices.Concat([]string{
 		"# A " + unit + " counts even if its nodes have no GPU or are tainted, unless a node selector or nodeTaintsPolicy: Honor leaves them out.",

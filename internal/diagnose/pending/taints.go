@@ -11,6 +11,7 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
@@ -133,20 +134,16 @@ func (a *analyzer) nearMiss(taints []corev1.Taint) string {
 }
 
 func taintNames(taints []corev1.Taint) string {
-	names := make([]string, len(taints))
-	for i, taint := range taints {
-		names[i] = taint.ToString()
-	}
-	return strings.Join(names, " and ")
+	return strings.Join(show.Each(taints, func(taint corev1.Taint) string { return taint.ToString() }), " and ")
 }
 
 // tolerate gives the patch that adds tolerations. A patch replaces the list, so it
 // repeats those that are there.
 func (a *analyzer) tolerate(taints []corev1.Taint) []string {
-	owner := a.owner()
+	owner, isEditable := a.owner()
 	tolerations := where(a.pod.Spec.Tolerations, func(toleration corev1.Toleration) bool {
 		isDefault := stateTaints[toleration.Key] == notReady && toleration.TolerationSeconds != nil && *toleration.TolerationSeconds == 300
-		return !isDefault || !owner.isEditable // a pod may not lose one; a template never had it
+		return !isDefault || !isEditable // a pod may not lose one; a template never had it
 	})
 	for _, taint := range taints {
 		added := corev1.Toleration{Key: taint.Key, Operator: corev1.TolerationOpEqual, Value: taint.Value, Effect: taint.Effect}
@@ -157,10 +154,10 @@ func (a *analyzer) tolerate(taints []corev1.Taint) []string {
 	}
 	list, _ := json.Marshal(tolerations) // strings and numbers cannot fail
 	spec := fmt.Sprintf(`{"spec":{"tolerations":%s}}`, list)
-	if owner.isEditable {
+	if isEditable {
 		return []string{
 			"# If the pod belongs on those nodes, add the toleration. This replaces the workload's running pods too.",
-			kubectl("patch", "-n", a.pod.Namespace, owner.name, "-p", `{"spec":{"template":`+spec+`}}`),
+			kubectl("patch", "-n", a.pod.Namespace, owner, "-p", `{"spec":{"template":`+spec+`}}`),
 		}
 	}
 	return []string{
@@ -191,7 +188,7 @@ func (a *analyzer) explainNotReady(g group) finding.Finding {
 		found.Summary = fmt.Sprintf("The pod could use %s, which are not ready or cannot be reached.", nodeNames(g.nodes))
 	}
 	found.Evidence = perNode(g.nodes, func(node *candidate) []finding.Evidence {
-		if ready := node.condition(corev1.NodeReady); ready.Type != "" && !isTrue(ready) {
+		if ready := node.Condition(corev1.NodeReady); ready.Type != "" && ready.Status != corev1.ConditionTrue {
 			return []finding.Evidence{conditionEvidence(node, ready)}
 		}
 		return taintFacts(notReady)(node)

@@ -8,7 +8,9 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
 	volumehelpers "k8s.io/component-helpers/storage/volume"
+	"k8s.io/utils/ptr"
 
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
 )
 
@@ -34,7 +36,7 @@ func (a *analyzer) claimNames() []string {
 func (a *analyzer) volumeClaims() []*corev1.PersistentVolumeClaim {
 	var claims []*corev1.PersistentVolumeClaim
 	for _, name := range a.claimNames() {
-		if claim := named(a.objects.VolumeClaims, a.pod.Namespace, name); claim != nil {
+		if claim := cluster.Find(a.objects.VolumeClaims, a.pod.Namespace, name); claim != nil {
 			claims = append(claims, claim)
 		}
 	}
@@ -44,7 +46,7 @@ func (a *analyzer) volumeClaims() []*corev1.PersistentVolumeClaim {
 func (a *analyzer) boundVolumes() []boundVolume {
 	var volumes []boundVolume
 	for _, claim := range a.volumeClaims() {
-		if volume := named(a.objects.Volumes, "", claim.Spec.VolumeName); volume != nil && volume.Spec.NodeAffinity != nil {
+		if volume := cluster.Find(a.objects.Volumes, "", claim.Spec.VolumeName); volume != nil && volume.Spec.NodeAffinity != nil {
 			volumes = append(volumes, boundVolume{claim.Name, volume})
 		}
 	}
@@ -80,7 +82,7 @@ var missingVolumeClaim = regexp.MustCompile(`persistentvolumeclaim "([^"]+)" not
 
 // explainVolumeClaims tells of a claim that holds the pod up on every node.
 func (a *analyzer) explainVolumeClaims() []finding.Finding {
-	if match := missingVolumeClaim.FindStringSubmatch(a.attempt.text); match != nil && named(a.objects.VolumeClaims, a.pod.Namespace, match[1]) == nil {
+	if match := missingVolumeClaim.FindStringSubmatch(a.attempt.text); match != nil && cluster.Find(a.objects.VolumeClaims, a.pod.Namespace, match[1]) == nil {
 		found := scheduler(causeVolumeUnbound, "The pod mounts the PersistentVolumeClaim %s, which does not exist in the namespace %s.",
 			match[1], a.pod.Namespace)
 		found.Fix = slices.Concat([]string{kubectl("get", "pvc", "-n", a.pod.Namespace)}, a.change("Create the claim, or correct its name"))
@@ -103,8 +105,8 @@ func (a *analyzer) explainVolumeClaims() []finding.Finding {
 // to get a node: that is an effect, and no cause.
 func (a *analyzer) claimTrouble(claim *corev1.PersistentVolumeClaim) string {
 	className := volumehelpers.GetPersistentVolumeClaimClass(claim)
-	class := named(a.objects.StorageClasses, "", className)
-	waitsForPod := class != nil && class.VolumeBindingMode != nil && *class.VolumeBindingMode == storagev1.VolumeBindingWaitForFirstConsumer
+	class := cluster.Find(a.objects.StorageClasses, "", className)
+	waitsForPod := class != nil && ptr.Deref(class.VolumeBindingMode, "") == storagev1.VolumeBindingWaitForFirstConsumer
 	switch node := claim.Annotations[volumehelpers.AnnSelectedNode]; {
 	case claim.DeletionTimestamp != nil:
 		return "is being deleted"
@@ -128,7 +130,7 @@ func (a *analyzer) claimTrouble(claim *corev1.PersistentVolumeClaim) string {
 
 var unboundWording = regexp.MustCompile(`(?i)unbound|to bind|binding volumes|persistentvolumeclaim "|non-existent|free storage`)
 
-func (a *analyzer) explainVolumeClause(clause parsedClause) finding.Finding {
+func (a *analyzer) explainVolumeClause(clause Clause) finding.Finding {
 	found := scheduler(causeVolumeConflict, "The pod's volumes keep it off the nodes that could take it: %s.", clause.text)
 	if unboundWording.MatchString(clause.text) {
 		found = scheduler(causeVolumeUnbound, "A volume claim of the pod's is unbound: %s.", clause.text)

@@ -13,7 +13,6 @@ import (
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
-	resourcev1 "k8s.io/api/resource/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
@@ -31,10 +30,6 @@ var errTooLarge = fmt.Errorf("it is over the limit of %d MiB: save less of it", 
 // Contents is what some files hold.
 type Contents struct {
 	cluster.Objects
-	DeviceClasses []resourcev1.DeviceClass
-	// Others are the objects of kinds that Objects has no place for, such as a JobSet.
-	Others []metav1.PartialObjectMetadata
-
 	// indexes says where each object is in its list, so that a later copy reindexes it.
 	indexes map[identity]int
 }
@@ -141,4 +136,15 @@ func (c *Contents) parse(text []byte) error {
 		return err
 	}
 	return c.addAll(values, metav1.TypeMeta{}, 0)
+}
+
+// ReadLog returns the end of a saved log, which is where a crash shows.
+func ReadLog(path string, stdin io.Reader) (string, error) {
+	const kept = 1 << 20
+	text, err := readText(path, stdin)
+	if err != nil {
+		return "", fmt.Errorf("cannot read the log %s: %w", Name(path), err)
+	}
+	// A log that was copied from a chat or a web page has no-break spaces.
+	return strings.TrimSpace(strings.ReplaceAll(string(text[max(len(text)-kept, 0):]), "\u00a0", " ")), nil
 }

@@ -47,23 +47,25 @@ func (f *Format) Set(text string) error {
 	return nil
 }
 
-// IsData reports whether the output is for a program.
-func (f *Format) IsData() bool { return *f == JSON || *f == YAML }
-
 // IsWide reports whether people asked to see everything.
 func (f *Format) IsWide() bool { return *f == Wide }
 
-// Data prints an answer as YAML if that is the format, and otherwise as JSON.
-func Data[Answer any](out io.Writer, format *Format, answer Answer) error {
-	if *format == YAML {
+// Print writes an answer as JSON or YAML if that is the format, and otherwise calls forPeople.
+func Print[Answer any](out io.Writer, format *Format, answer Answer, forPeople func(*Printer)) error {
+	switch *format {
+	case JSON:
+		encoder := json.NewEncoder(out)
+		encoder.SetIndent("", "  ")
+		encoder.SetEscapeHTML(false)
+		return encoder.Encode(answer)
+	case YAML:
 		text, err := yaml.Marshal(answer)
 		if err == nil {
 			_, err = out.Write(text)
 		}
 		return err
 	}
-	encoder := json.NewEncoder(out)
-	encoder.SetIndent("", "  ")
-	encoder.SetEscapeHTML(false)
-	return encoder.Encode(answer)
+	printer := NewPrinter(out)
+	forPeople(printer)
+	return printer.err
 }

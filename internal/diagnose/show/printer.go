@@ -61,9 +61,6 @@ func terminalWidth(out io.Writer) int {
 	return cmp.Or(max(width, 0), usual)
 }
 
-// Err returns the first error in writing.
-func (p *Printer) Err() error { return p.err }
-
 // Line prints spans as one line. With none, it prints an empty one.
 func (p *Printer) Line(spans ...Span) {
 	var line strings.Builder
@@ -116,13 +113,10 @@ func (p *Printer) Fix(indent string, lines []string) {
 	}
 }
 
-// Table prints rows in aligned columns under headings, if there are any. An
-// empty cell shows as "-".
-func (p *Printer) Table(indent string, headings []string, rows [][]Span) {
+// Table prints rows in aligned columns under headings. An empty cell shows as "-".
+func (p *Printer) Table(headings []string, rows [][]Span) {
 	const gap = 2
-	if len(headings) > 0 {
-		rows = append([][]Span{Cells(headings...)}, rows...)
-	}
+	rows = append([][]Span{Cells(headings...)}, rows...)
 	cellText := func(cell Span) string { return cmp.Or(plain.Line(cell.text), "-") }
 	var widths []int
 	for _, row := range rows {
@@ -134,7 +128,7 @@ func (p *Printer) Table(indent string, headings []string, rows [][]Span) {
 		}
 	}
 	for _, row := range rows {
-		line, padding := []Span{}, indent
+		line, padding := []Span{}, ""
 		for i, cell := range row {
 			text := cellText(cell)
 			line = append(line, Plain.Text(padding), cell.style.Text(text))

@@ -15,7 +15,7 @@ func TestWorkloadTextStaysText(t *testing.T) {
 	p.Linef(Bad, "%s", hostile)
 	p.Paragraph(hostile, Bold, hostile)
 	p.Fix("", []string{hostile})
-	p.Table("", []string{hostile}, [][]Span{Cells(hostile)})
+	p.Table([]string{hostile}, [][]Span{Cells(hostile)})
 	if strings.ContainsAny(out.String(), "\x1b\u202e") || strings.Count(out.String(), "\n") != 5 {
 		t.Errorf("got %q", &out)
 	}
@@ -24,7 +24,7 @@ func TestWorkloadTextStaysText(t *testing.T) {
 func TestTerminalGetsColourAndWrappingThatKeepColumnsAndCommands(t *testing.T) {
 	var out strings.Builder
 	p := &Printer{out: &out, coloured: true, width: 40}
-	p.Table("", []string{"A", "B"}, [][]Span{{Bad.Text("né"), Plain.Text("")}})
+	p.Table([]string{"A", "B"}, [][]Span{{Bad.Text("né"), Plain.Text("")}})
 	p.Paragraph("> ", Plain, "one two three four five six seven eight nine")
 	p.Fix("", []string{"kubectl one two three four five six seven eight"})
 	want := "A   B\n\x1b[1;31mné\x1b[0m  -\n> one two three four five six seven\n  eight nine\n\x1b[36mkubectl one two three four five six seven eight\x1b[0m\n"

@@ -23,12 +23,15 @@ func Quote(text string) string {
 }
 
 // Shell returns a command to paste, with each word quoted if it needs to be.
-func Shell(words ...string) string {
-	quoted := make([]string, len(words))
-	for i, word := range words {
-		quoted[i] = Quote(word)
+func Shell(words ...string) string { return strings.Join(Each(words, Quote), " ") }
+
+// Each returns the text of each item. It is never nil.
+func Each[Item any](items []Item, text func(Item) string) []string {
+	texts := make([]string, len(items))
+	for i, item := range items {
+		texts[i] = text(item)
 	}
-	return strings.Join(quoted, " ")
+	return texts
 }
 
 // Age says how long before now something happened, as kubectl does: "5m", "3d2h".

@@ -12,6 +12,7 @@ import (
 
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
+	"github.com/gpuwitness/gpuwitness/internal/inject/wiring"
 	"github.com/gpuwitness/gpuwitness/internal/plain"
 )
 
@@ -46,7 +47,7 @@ func newAnalyzer(facts *Facts) *analyzer {
 		az.events[about(event)] = append(az.events[about(event)], event)
 	}
 	for _, events := range az.events {
-		slices.SortStableFunc(events, func(a, b *corev1.Event) int { return lastSeen(a).Compare(lastSeen(b)) })
+		slices.SortStableFunc(events, func(a, b *corev1.Event) int { return cluster.LastSeen(a).Compare(cluster.LastSeen(b)) })
 	}
 	if az.now.IsZero() {
 		az.now = latestTime(facts)
@@ -76,22 +77,10 @@ func firstSeen(event *corev1.Event) time.Time {
 	return cmp.Or(event.FirstTimestamp.Time, event.EventTime.Time, event.LastTimestamp.Time, event.CreationTimestamp.Time)
 }
 
-func lastSeen(event *corev1.Event) time.Time { return cluster.EventTime(event) }
-
 // containerOf returns the container that an Event is about, if it says.
 func containerOf(event *corev1.Event) string {
 	_, name, _ := strings.Cut(event.InvolvedObject.FieldPath, "{")
 	return strings.TrimSuffix(name, "}")
-}
-
-// newest returns the last of some Events that has one of the reasons, or nil.
-func newest(events []*corev1.Event, reasons ...string) *corev1.Event {
-	for _, event := range slices.Backward(events) {
-		if slices.Contains(reasons, event.Reason) {
-			return event
-		}
-	}
-	return nil
 }
 
 func eventEvidence(event *corev1.Event) finding.Evidence {
@@ -100,9 +89,9 @@ func eventEvidence(event *corev1.Event) finding.Evidence {
 		count = event.Series.Count
 	}
 	if count > 1 {
-		return evidencef(lastSeen(event), "Event %s (%d times): %s", event.Reason, count, quote(event.Message))
+		return evidencef(cluster.LastSeen(event), "Event %s (%d times): %s", event.Reason, count, quote(event.Message))
 	}
-	return evidencef(lastSeen(event), "Event %s: %s", event.Reason, quote(event.Message))
+	return evidencef(cluster.LastSeen(event), "Event %s: %s", event.Reason, quote(event.Message))
 }
 
 func quote(message string) string {
@@ -119,7 +108,7 @@ func latestTime(facts *Facts) (latest time.Time) {
 		}
 	}
 	for i := range facts.Events {
-		see(metav1.NewTime(lastSeen(&facts.Events[i])))
+		see(metav1.NewTime(cluster.LastSeen(&facts.Events[i])))
 	}
 	for i := range facts.Nodes {
 		for _, condition := range facts.Nodes[i].Status.Conditions {
@@ -155,8 +144,7 @@ func containersOf(pod *corev1.Pod) (containers []container) {
 	add := func(specs []corev1.Container, statuses []corev1.ContainerStatus, isInit bool) {
 		first := len(containers)
 		for i := range specs {
-			isSidecar := specs[i].RestartPolicy != nil && *specs[i].RestartPolicy == corev1.ContainerRestartPolicyAlways
-			containers = append(containers, container{Container: &specs[i], isInit: isInit && !isSidecar})
+			containers = append(containers, container{Container: &specs[i], isInit: isInit && !wiring.IsSidecar(&specs[i])})
 		}
 		for _, status := range statuses {
 			if i := slices.IndexFunc(containers[first:], func(c container) bool { return c.Name == status.Name }); i >= 0 {

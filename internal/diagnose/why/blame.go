@@ -11,6 +11,7 @@ import (
 
 	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
 	"github.com/gpuwitness/gpuwitness/internal/model"
@@ -198,13 +199,13 @@ func (p *podAnalyzer) recoveryAfter(f *fault) []finding.Evidence {
 		}
 		return nil
 	}
-	c := p.nodeCondition(api.NodeGPUProblem)
-	isClear := c != nil && c.Status == corev1.ConditionFalse
+	c := capacity.NodeCondition(p.node, api.NodeGPUProblem)
+	isClear := c.Status == corev1.ConditionFalse
 	if isClear && !f.FirstSeen.IsZero() && c.LastTransitionTime.After(f.FirstSeen) {
 		return []finding.Evidence{evidencef(c.LastTransitionTime.Time, "Node %s has had no failed GPU since.", f.Node)}
 	}
 	latest := p.latestStates()[f.GPU].event
-	if latest != nil && latest.Reason == api.ReasonRecovered && lastSeen(latest).After(f.FirstSeen) {
+	if latest != nil && latest.Reason == api.ReasonRecovered && cluster.LastSeen(latest).After(f.FirstSeen) {
 		return []finding.Evidence{eventEvidence(latest)}
 	}
 	return nil

@@ -42,10 +42,7 @@ func findTarget(typeName, namespace, name string, facts *Facts) (Target, error) 
 	case 1:
 		return matches[0], nil
 	}
-	var namespaces []string
-	for _, match := range matches {
-		namespaces = append(namespaces, match.Namespace)
-	}
+	namespaces := show.Each(matches, func(match Target) string { return match.Namespace })
 	slices.Sort(namespaces)
 	return Target{}, fmt.Errorf("%s is in more than one namespace (%s): choose one with -n", name, show.Some(namespaces, 5))
 }
@@ -101,12 +98,11 @@ func (az *analyzer) waitingKey(pod *corev1.Pod) string {
 	if pod.Spec.NodeName != "" {
 		return ""
 	}
-	p := az.forPod(pod)
-	scheduled, owner := p.condition(corev1.PodScheduled), parent(&pod.ObjectMeta)
+	scheduled, owner := capacity.PodCondition(pod, corev1.PodScheduled), parent(&pod.ObjectMeta)
 	switch {
-	case !p.isUnscheduled():
+	case !az.forPod(pod).isUnscheduled():
 		return ""
-	case scheduled == nil || owner == nil:
+	case scheduled.Type == "" || owner == nil:
 		return fullName(pod)
 	default:
 		return strings.Join([]string{pod.Namespace, owner.Kind, owner.Name, scheduled.Message}, "\n")
@@ -131,7 +127,7 @@ func (az *analyzer) explainTroubled(namespace string) (report, error) {
 	if az.GivenLog = log; log != "" {
 		if len(pods) > 1 {
 			return report{}, fmt.Errorf("the log may be of any of %d pods (%s): name one, as in `why %s -f FILE --logs FILE`", len(pods),
-				show.Some(names(pods), 3), pods[0].Name)
+				show.Some(show.Each(pods, (*corev1.Pod).GetName), 3), pods[0].Name)
 		}
 		return az.explainPod(pods[0]), nil
 	}
@@ -176,13 +172,6 @@ func (az *analyzer) commonWorkload(pods []*corev1.Pod) (Target, bool) {
 	return workload, top.Kind != kindPod && !slices.ContainsFunc(pods, func(pod *corev1.Pod) bool {
 		return pod.Namespace != workload.Namespace || !az.leadsTo(az.ownersOf(pod), workload)
 	})
-}
-
-func names(pods []*corev1.Pod) (names []string) {
-	for _, pod := range pods {
-		names = append(names, pod.Name)
-	}
-	return names
 }
 
 // merge joins the reports of several pods. It keeps the clauses of the first that

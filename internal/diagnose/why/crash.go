@@ -32,23 +32,12 @@ func (p *podAnalyzer) crashes() []rankedFinding {
 	// A container that merely followed comes after the one that it followed.
 	slices.SortStableFunc(all, func(a, b []rankedFinding) int {
 		return cmp.Or(
-			compareFalseFirst(a[0].fault == nil, b[0].fault == nil),
-			compareFalseFirst(a[0].mayFollow, b[0].mayFollow),
-			compareFalseFirst(a[0].Cause == restartedWithPod.cause, b[0].Cause == restartedWithPod.cause),
+			finding.FalseFirst(a[0].fault == nil, b[0].fault == nil),
+			finding.FalseFirst(a[0].mayFollow, b[0].mayFollow),
+			finding.FalseFirst(a[0].Cause == restartedWithPod.cause, b[0].Cause == restartedWithPod.cause),
 		)
 	})
 	return slices.Concat(all...)
-}
-
-func compareFalseFirst(a, b bool) int {
-	switch {
-	case a == b:
-		return 0
-	case b:
-		return -1
-	default:
-		return 1
-	}
 }
 
 func (p *podAnalyzer) crash(c container) []rankedFinding {

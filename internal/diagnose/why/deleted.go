@@ -11,6 +11,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
 )
 
 var createdPod = regexp.MustCompile(`^(?:Created pod: |create Pod )([a-z0-9.-]+)`)
@@ -47,7 +49,7 @@ func (az *analyzer) deletedPodFindings(family []Target) (findings []rankedFindin
 	}
 	for _, name := range slices.Sorted(maps.Keys(isMember)) {
 		target := Target{kindPod, workload.Namespace, name}
-		if az.pods[target] == nil && newest(az.events[target], endReasons...) != nil {
+		if az.pods[target] == nil && cluster.Newest(az.events[target], endReasons...) != nil {
 			gone = append(gone, deletedPod{name: name})
 		}
 	}
@@ -96,11 +98,11 @@ func (az *analyzer) explainDeleted(target Target, uid string) report {
 		pod.Spec.NodeName = faults[0].Node
 		c := container{Container: &corev1.Container{Name: faults[0].who.Container.Container}}
 		p.findings = p.withPattern(p.blame(c, faults))
-	} else if event := newest(p.podEvents, endReasons...); event != nil {
+	} else if event := cluster.Newest(p.podEvents, endReasons...); event != nil {
 		pod.Spec.NodeName, pod.Status.Reason = event.Source.Host, event.Reason
 		p.findings = p.podFailure()
 		for i := range p.findings {
-			p.findings[i].at = lastSeen(event)
+			p.findings[i].at = cluster.LastSeen(event)
 		}
 	}
 	for i := range p.findings {

@@ -10,6 +10,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/gpuwitness/gpuwitness/internal/api"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
 	"github.com/gpuwitness/gpuwitness/internal/model"
@@ -95,7 +97,7 @@ func (p *podAnalyzer) podFailure() []rankedFinding {
 	status := &p.pod.Status
 	text := strings.TrimPrefix(status.Reason+": "+status.Message, ": ")
 	said := evidencef(time.Time{}, "The pod's status says: %s", strings.TrimSuffix(quote(text), ":"))
-	if event := newest(p.podEvents, status.Reason); event != nil && status.Reason != "" {
+	if event := cluster.Newest(p.podEvents, status.Reason); event != nil && status.Reason != "" {
 		text, said = cmp.Or(status.Reason, event.Reason)+": "+cmp.Or(status.Message, event.Message), eventEvidence(event)
 	}
 	d, ok := recognise(failureSignatures, text)
@@ -120,7 +122,7 @@ func (p *podAnalyzer) podFailure() []rankedFinding {
 // readmission knows a pod that the kubelet had run before it refused it.
 func (p *podAnalyzer) readmission(said finding.Evidence) (rankedFinding, bool) {
 	d, evidence := readmission, []finding.Evidence{said}
-	if started := newest(p.podEvents, "Started"); started != nil {
+	if started := cluster.Newest(p.podEvents, "Started"); started != nil {
 		evidence = append(evidence, eventEvidence(started))
 	}
 	for _, c := range p.containers {
@@ -135,7 +137,7 @@ func (p *podAnalyzer) readmission(said finding.Evidence) (rankedFinding, bool) {
 	if len(evidence) == 1 {
 		return rankedFinding{}, false
 	}
-	if restart := newest(p.nodeEvents(), "Starting", "Rebooted"); restart != nil && lastSeen(restart).After(p.pod.CreationTimestamp.Time) {
+	if restart := cluster.Newest(p.nodeEvents(), "Starting", "Rebooted"); restart != nil && cluster.LastSeen(restart).After(p.pod.CreationTimestamp.Time) {
 		evidence = append(evidence, eventEvidence(restart))
 	}
 	return p.about(d, evidence...), true
@@ -157,12 +159,12 @@ func underPressure(text string) diagnosis {
 }
 
 func (p *podAnalyzer) disruption() []rankedFinding {
-	condition := p.condition(corev1.DisruptionTarget)
-	if condition == nil || condition.Status != corev1.ConditionTrue {
+	condition := capacity.PodCondition(p.pod, corev1.DisruptionTarget)
+	if condition.Status != corev1.ConditionTrue {
 		return nil
 	}
 	said := evidencef(condition.LastTransitionTime.Time, "The pod has the condition DisruptionTarget (%s): %s", condition.Reason, quote(condition.Message))
-	if remedy := newest(p.podEvents, api.ReasonEvicted); remedy != nil {
+	if remedy := cluster.Newest(p.podEvents, api.ReasonEvicted); remedy != nil {
 		rf := p.about(diagnosis{model.LayerKubelet, "evicted-by-remedy", "was evicted by gpuwitness, because of a GPU fault.", []string{seeHistory}}, eventEvidence(remedy), said)
 		rf.relevance = past // the fault is the cause
 		return []rankedFinding{rf}

@@ -79,8 +79,8 @@ func faultsIn(facts *Facts) (faults []*fault) {
 		if incident.Action == "" { // it had no annotation
 			completeFromCatalog(&incident, event)
 		}
-		if lastSeen(event).After(incident.LastSeen) {
-			incident.LastSeen = lastSeen(event)
+		if cluster.LastSeen(event).After(incident.LastSeen) {
+			incident.LastSeen = cluster.LastSeen(event)
 		}
 		add(incident, "Event "+event.Reason)
 	}

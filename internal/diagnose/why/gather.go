@@ -18,6 +18,7 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
 )
 
@@ -102,24 +103,12 @@ func (g *collector) readWorkload(ctx context.Context, typeName string) error {
 
 // selector returns that of the one workload that has been read, if any has.
 func (g *collector) selector() string {
-	var selector *metav1.LabelSelector
-	switch {
-	case len(g.Jobs) > 0:
-		selector = g.Jobs[0].Spec.Selector
-	case len(g.Deployments) > 0:
-		selector = g.Deployments[0].Spec.Selector
-	case len(g.StatefulSets) > 0:
-		selector = g.StatefulSets[0].Spec.Selector
-	case len(g.DaemonSets) > 0:
-		selector = g.DaemonSets[0].Spec.Selector
-	case len(g.ReplicaSets) > 0:
-		selector = g.ReplicaSets[0].Spec.Selector
+	for _, workload := range g.Workloads() {
+		if selector, err := metav1.LabelSelectorAsSelector(workload.Selector); err == nil {
+			return selector.String()
+		}
 	}
-	parsed, err := metav1.LabelSelectorAsSelector(selector)
-	if err != nil {
-		return ""
-	}
-	return parsed.String()
+	return ""
 }
 
 // readOwners follows the pods' owners through the kinds that no list has, as from
@@ -164,7 +153,7 @@ func (g *collector) subjects() (cases []*podAnalyzer) {
 		cases = append(cases, az.forPod(pod.DeepCopy()))
 	}
 	slices.SortStableFunc(cases, func(a, b *podAnalyzer) int {
-		return cmp.Or(compareFalseFirst(len(a.podFaults) == 0, len(b.podFaults) == 0), compareFalseFirst(a.isReady(), b.isReady()), a.endedAt().Compare(b.endedAt()))
+		return cmp.Or(finding.FalseFirst(len(a.podFaults) == 0, len(b.podFaults) == 0), finding.FalseFirst(a.isReady(), b.isReady()), a.endedAt().Compare(b.endedAt()))
 	})
 	return cases
 }
@@ -206,7 +195,7 @@ func (g *collector) readSurroundings(ctx context.Context) error {
 		return err
 	}
 	if slices.ContainsFunc(subjects, g.mayWaitForDRA) {
-		if err := g.read(ctx, cluster.DeviceClassesInto(&g.DeviceClasses)); err != nil {
+		if err := g.read(ctx, cluster.DeviceClasses); err != nil {
 			return err
 		}
 	}
@@ -270,7 +259,7 @@ func (g *collector) hasLostPods(subjects []*podAnalyzer) bool {
 	if g.target.Kind == kindPod {
 		return len(subjects) == 0 && len(g.nodesInEvents()) == 0
 	}
-	job := (&analyzer{Facts: g.Facts}).job(g.target)
+	job := g.job(g.target)
 	finished := 0
 	for _, p := range subjects {
 		if capacity.IsFinished(p.pod) {

@@ -16,6 +16,7 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
@@ -53,17 +54,11 @@ func (g *collector) askAgents(ctx context.Context, subjects []*podAnalyzer, node
 	if hasLostPods || g.target.Kind != kindPod && len(agents) <= mostAtOnce {
 		// One that is not ready may be on a dead node, and hold up those behind it.
 		far = slices.SortedFunc(maps.Values(agents), func(a, b cluster.Agent) int {
-			return cmp.Or(compareFalseFirst(isUnready(a.Pod), isUnready(b.Pod)), strings.Compare(a.Node(), b.Node()))
+			return cmp.Or(finding.FalseFirst(!capacity.IsReady(a.Pod), !capacity.IsReady(b.Pod)), strings.Compare(a.Node(), b.Node()))
 		})
 	}
 	g.queryAgents(ctx, near, far)
 	return nil
-}
-
-func isUnready(pod *corev1.Pod) bool {
-	return !slices.ContainsFunc(pod.Status.Conditions, func(c corev1.PodCondition) bool {
-		return c.Type == corev1.PodReady && c.Status == corev1.ConditionTrue
-	})
 }
 
 // takeAgentsOf takes the nodes' agents out of agents, and notes the GPU nodes that have none.

@@ -71,7 +71,7 @@ func (p *podAnalyzer) latestStates() map[string]gpuState {
 	states := map[string]gpuState{}
 	for _, event := range slices.Concat(p.nodeEvents(), p.podEvents) {
 		change, ok := cluster.GPUChangeOf(event)
-		if known := states[change.GPU].event; ok && (known == nil || !lastSeen(event).Before(lastSeen(known))) {
+		if known := states[change.GPU].event; ok && (known == nil || !cluster.LastSeen(event).Before(cluster.LastSeen(known))) {
 			states[change.GPU] = gpuState{change, event}
 		}
 	}
@@ -160,7 +160,7 @@ func (p *podAnalyzer) statesInEvents() (findings []rankedFinding) {
 			addFailed(cluster.GPUsNamedIn(event.Message), event)
 		}
 	}
-	problem := cmp.Or(p.nodeCondition(api.NodeGPUProblem), &corev1.NodeCondition{})
+	problem := capacity.NodeCondition(p.node, api.NodeGPUProblem)
 	if problem.Status == corev1.ConditionTrue {
 		addFailed(cluster.GPUsNamedIn(problem.Message), nil)
 	}
@@ -175,7 +175,7 @@ func (p *podAnalyzer) statesInEvents() (findings []rankedFinding) {
 			findings = append(findings, rf)
 			continue
 		}
-		isClearedSince := problem.Status == corev1.ConditionFalse && problem.LastTransitionTime.After(lastSeen(state.event))
+		isClearedSince := problem.Status == corev1.ConditionFalse && problem.LastTransitionTime.After(cluster.LastSeen(state.event))
 		if state.State != model.Failed.String() || !isClearedSince {
 			rf := p.onUnhealthyGPU(state.GPUChange, eventEvidence(state.event))
 			rf.at = firstSeen(state.event)

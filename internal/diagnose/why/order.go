@@ -10,6 +10,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
@@ -94,7 +95,7 @@ func inOrderOfFailure(findings []rankedFinding) []rankedFinding {
 		}
 	}
 	slices.SortStableFunc(firsts, func(a, b rankedFinding) int {
-		return cmp.Or(compareFalseFirst(isSymptom(a), isSymptom(b)), compareFalseFirst(isUndated(a), isUndated(b)), brokeAt(a).Compare(brokeAt(b)))
+		return cmp.Or(finding.FalseFirst(isSymptom(a), isSymptom(b)), finding.FalseFirst(isUndated(a), isUndated(b)), brokeAt(a).Compare(brokeAt(b)))
 	})
 	if len(firsts) < 2 {
 		return append(firsts, rest...)

@@ -16,20 +16,8 @@ func ownersIn(facts *Facts) map[Target]*metav1.ObjectMeta {
 	for i := range facts.Others {
 		add(facts.Others[i].Kind, &facts.Others[i].ObjectMeta)
 	}
-	for i := range facts.Jobs {
-		add("Job", &facts.Jobs[i].ObjectMeta)
-	}
-	for i := range facts.ReplicaSets {
-		add("ReplicaSet", &facts.ReplicaSets[i].ObjectMeta)
-	}
-	for i := range facts.Deployments {
-		add("Deployment", &facts.Deployments[i].ObjectMeta)
-	}
-	for i := range facts.StatefulSets {
-		add("StatefulSet", &facts.StatefulSets[i].ObjectMeta)
-	}
-	for i := range facts.DaemonSets {
-		add("DaemonSet", &facts.DaemonSets[i].ObjectMeta)
+	for _, workload := range facts.Workloads() {
+		add(workload.Kind, workload.ObjectMeta)
 	}
 	for i := range facts.Pods { // a LeaderWorkerSet's leader owns its workers, and so does Spark's driver
 		add(kindPod, &facts.Pods[i].ObjectMeta)

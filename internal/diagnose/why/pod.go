@@ -9,6 +9,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/pending"
 	"github.com/gpuwitness/gpuwitness/internal/model"
@@ -50,7 +51,7 @@ func (az *analyzer) explainPod(pod *corev1.Pod) report {
 }
 
 func (p *podAnalyzer) explainWait() {
-	answer := pending.Explain(p.pod, &p.Objects, p.DeviceClasses)
+	answer := pending.Explain(p.pod, &p.Objects)
 	// No scheduler has seen a manifest, so its silence means nothing.
 	isManifest := p.pod.Status.Phase == "" && p.pod.CreationTimestamp.IsZero()
 	for _, found := range answer.Findings {
@@ -72,36 +73,18 @@ func (p *podAnalyzer) isUnscheduled() bool {
 	if p.pod.Spec.NodeName != "" || p.pod.DeletionTimestamp != nil || len(status.ContainerStatuses)+len(status.InitContainerStatuses) > 0 {
 		return false
 	}
-	if scheduled := p.condition(corev1.PodScheduled); scheduled != nil {
+	if scheduled := capacity.PodCondition(p.pod, corev1.PodScheduled); scheduled.Type != "" {
 		return scheduled.Status != corev1.ConditionTrue
 	}
 	// A pod that was saved in part can show in other ways that it had a node.
 	hasLeft := status.Phase != "" && status.Phase != corev1.PodPending || status.Reason != "" || p.GivenLog != ""
-	return !hasLeft && newest(p.podEvents, sandboxReasons...) == nil
-}
-
-func (p *podAnalyzer) condition(kind corev1.PodConditionType) *corev1.PodCondition {
-	for i, condition := range p.pod.Status.Conditions {
-		if condition.Type == kind {
-			return &p.pod.Status.Conditions[i]
-		}
-	}
-	return nil
-}
-
-func (p *podAnalyzer) nodeCondition(kind corev1.NodeConditionType) *corev1.NodeCondition {
-	for i := 0; p.node != nil && i < len(p.node.Status.Conditions); i++ {
-		if p.node.Status.Conditions[i].Type == kind {
-			return &p.node.Status.Conditions[i]
-		}
-	}
-	return nil
+	return !hasLeft && cluster.Newest(p.podEvents, sandboxReasons...) == nil
 }
 
 // nodeTrouble returns a Node condition as evidence, if it is True.
 func (p *podAnalyzer) nodeTrouble(kinds ...corev1.NodeConditionType) (evidence []finding.Evidence) {
 	for _, kind := range kinds {
-		if c := p.nodeCondition(kind); c != nil && c.Status == corev1.ConditionTrue {
+		if c := capacity.NodeCondition(p.node, kind); c.Status == corev1.ConditionTrue {
 			evidence = append(evidence, evidencef(c.LastTransitionTime.Time, "Node %s has the condition %s: %s", p.node.Name, kind,
 				quote(cmp.Or(c.Message, c.Reason))))
 		}
@@ -151,8 +134,8 @@ func (p *podAnalyzer) ruleOut() {
 	if node != "" && !has(misplaced.cause) {
 		note("Scheduling: it was given node %s.", node)
 	}
-	switch ready := p.nodeCondition(corev1.NodeReady); {
-	case ready != nil && ready.Status == corev1.ConditionTrue && p.nodeTrouble(pressures...) == nil && !has(evicted.cause, nodeRestarted.cause):
+	switch ready := capacity.NodeCondition(p.node, corev1.NodeReady); {
+	case ready.Status == corev1.ConditionTrue && p.nodeTrouble(pressures...) == nil && !has(evicted.cause, nodeRestarted.cause):
 		note("The node: it is Ready, and under no pressure.")
 	case p.node == nil && node != "" && p.Now.IsZero():
 		p.unread = append(p.unread, "node "+node+": not in the file")

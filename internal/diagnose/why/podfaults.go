@@ -9,6 +9,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/gpuwitness/gpuwitness/internal/api"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 	"github.com/gpuwitness/gpuwitness/internal/xid"
@@ -35,10 +36,10 @@ func (p *podAnalyzer) ownFaults() (own []*fault) {
 	}
 	for _, event := range p.podEvents {
 		if event.Reason == "Unhealthy" {
-			add(byProbe, containerOf(event), event.Message, firstSeen(event), lastSeen(event))
+			add(byProbe, containerOf(event), event.Message, firstSeen(event), cluster.LastSeen(event))
 		}
 	}
-	if marked := p.condition(api.PodGPUFault); marked != nil && marked.Status == corev1.ConditionTrue {
+	if marked := capacity.PodCondition(p.pod, api.PodGPUFault); marked.Status == corev1.ConditionTrue {
 		since := marked.LastTransitionTime.Time
 		add(byCondition, "", marked.Message, since, since)
 	}

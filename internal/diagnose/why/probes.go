@@ -7,7 +7,9 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/utils/ptr"
 
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
 	"github.com/gpuwitness/gpuwitness/internal/inject/wiring"
 	"github.com/gpuwitness/gpuwitness/internal/model"
@@ -98,7 +100,7 @@ func (p *podAnalyzer) eventNearEnd(r run, reason, words string) *corev1.Event {
 		if name, ok := strings.CutPrefix(message, "container "); ok && named == "" {
 			named, _, _ = strings.Cut(name, " ")
 		}
-		isThisRun := (named == "" || named == r.container.Name) && r.overlaps(firstSeen(event), lastSeen(event))
+		isThisRun := (named == "" || named == r.container.Name) && r.overlaps(firstSeen(event), cluster.LastSeen(event))
 		if event.Reason == reason && strings.Contains(message, words) && isThisRun {
 			return event
 		}
@@ -107,10 +109,7 @@ func (p *podAnalyzer) eventNearEnd(r run, reason, words string) *corev1.Event {
 }
 
 func (p *podAnalyzer) gracePeriod() time.Duration {
-	if seconds := p.pod.Spec.TerminationGracePeriodSeconds; seconds != nil {
-		return time.Duration(*seconds) * time.Second
-	}
-	return corev1.DefaultTerminationGracePeriodSeconds * time.Second
+	return time.Duration(ptr.Deref(p.pod.Spec.TerminationGracePeriodSeconds, corev1.DefaultTerminationGracePeriodSeconds)) * time.Second
 }
 
 // likelyProbeKill knows a probe that never passed by the length of the run. The

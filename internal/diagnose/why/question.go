@@ -8,6 +8,8 @@ import (
 	"slices"
 	"strings"
 
+	corev1 "k8s.io/api/core/v1"
+
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/saved"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
@@ -49,14 +51,14 @@ func (q Question) AskCluster(ctx context.Context, client *cluster.Client) (Answe
 	answer, err := Explain(target, facts)
 	if errors.Is(err, ErrNotFound) {
 		err = fmt.Errorf("there is no %s %q in namespace %s, and no trace of one: check the name and -n", strings.ToLower(target.Kind), q.name, target.Namespace)
-		if slices.Contains(facts.Unread, "pods in namespace "+target.Namespace+": forbidden") {
+		if facts.CouldNotRead(cluster.Pods) {
 			err = fmt.Errorf("you may not read pods in namespace %s: check -n, or ask for the role `view` there", target.Namespace)
 		} else if len(facts.Unread) > 0 {
 			err = fmt.Errorf("%w (could not read %s)", err, strings.Join(answer.Unread, "; "))
 		}
 	}
 	for i, found := range answer.Findings {
-		answer.Findings[i].Fix = client.WithClusterFlags(found.Fix)
+		answer.Findings[i].Fix = show.Each(found.Fix, client.WithClusterFlags)
 	}
 	return answer, err
 }
@@ -67,7 +69,7 @@ func (q Question) AskFiles(namespace string, stdin io.Reader) (Answer, error) {
 	if err != nil {
 		return Answer{}, err
 	}
-	facts := &Facts{Objects: contents.Objects, Others: contents.Others, DeviceClasses: contents.DeviceClasses, GivenLog: q.Log}
+	facts := &Facts{Objects: contents.Objects, GivenLog: q.Log}
 	target := Target{Namespace: namespace}
 	if q.name != "" {
 		target, err = findTarget(q.typeName, namespace, q.name, facts)
@@ -83,13 +85,8 @@ func (q Question) AskFiles(namespace string, stdin io.Reader) (Answer, error) {
 }
 
 func (q Question) notInFiles(namespace string, contents saved.Contents) error {
-	var files, pods []string
-	for _, file := range q.files {
-		files = append(files, saved.Name(file))
-	}
-	for _, pod := range contents.Pods {
-		pods = append(pods, pod.Namespace+"/"+pod.Name)
-	}
+	files := show.Each(q.files, saved.Name)
+	pods := show.Each(contents.Pods, func(pod corev1.Pod) string { return fullName(&pod) })
 	wanted := q.typeName
 	if q.name != "" {
 		wanted += fmt.Sprintf(" %q", q.name)

@@ -10,6 +10,7 @@ import (
 
 	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
 	"github.com/gpuwitness/gpuwitness/internal/inject/wiring"
 	"github.com/gpuwitness/gpuwitness/internal/model"
@@ -82,7 +83,7 @@ func (p *podAnalyzer) unready() []rankedFinding {
 			continue
 		}
 		for _, event := range slices.Backward(p.podEvents) {
-			isThisRun := cmp.Or(containerOf(event), c.Name) == c.Name && run{start: c.status.State.Running.StartedAt.Time}.covers(lastSeen(event))
+			isThisRun := cmp.Or(containerOf(event), c.Name) == c.Name && run{start: c.status.State.Running.StartedAt.Time}.covers(cluster.LastSeen(event))
 			if event.Reason == "Unhealthy" && isThisRun {
 				return []rankedFinding{p.aboutContainer(c, diagnosis{model.LayerApplication, "not-ready", "is running, but does not pass its probe yet.", []string{"{logs}"}}, eventEvidence(event))}
 			}
@@ -97,7 +98,7 @@ func (p *podAnalyzer) probeAdvice(c container) (findings []rankedFinding) {
 	}
 	check := "kubectl -n {ns} exec {pod} -c {container} -- " + show.Quote(c.probeProgram()) + " check"
 	wired := wiring.Of(c.Container)
-	silent := newest(p.podEvents, api.ReasonProbeSilent)
+	silent := cluster.Newest(p.podEvents, api.ReasonProbeSilent)
 	switch {
 	case !wired.Liveness && silent == nil:
 		findings = append(findings, p.aboutContainer(c, diagnosis{model.LayerApplication, "no-probe", "has no gpuwitness liveness probe, so a GPU fault will not restart it.", []string{
@@ -132,7 +133,7 @@ var claimUnlisted = diagnosis{
 
 // unlistedClaim goes by the agent's Event, or else by the kubelet's version.
 func (p *podAnalyzer) unlistedClaim(c container) []rankedFinding {
-	switch event := newest(p.podEvents, api.ReasonClaimUnlisted); {
+	switch event := cluster.Newest(p.podEvents, api.ReasonClaimUnlisted); {
 	case len(p.heldGPUs()) > 0:
 	case event != nil:
 		return []rankedFinding{p.aboutContainer(c, claimUnlisted, eventEvidence(event))}

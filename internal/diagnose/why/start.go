@@ -10,6 +10,7 @@ import (
 
 	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
@@ -125,7 +126,7 @@ func (p *podAnalyzer) startFailures() (findings []rankedFinding) {
 		return findings
 	}
 	// Whatever the kubelet last said of the pod is what it is stuck on.
-	switch event := newest(p.podEvents, slices.Concat(sandboxReasons, []string{"Pulling", "Pulled", "Started", "Failed"})...); {
+	switch event := cluster.Newest(p.podEvents, slices.Concat(sandboxReasons, []string{"Pulling", "Pulled", "Started", "Failed"})...); {
 	case event == nil, event.Reason == "Pulled", event.Reason == "Started":
 		return p.slowInit()
 	case event.Reason == "Pulling":

@@ -8,16 +8,18 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/utils/ptr"
 
 	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
 // deletedAt is when the deletion was asked for. The timestamp is its deadline.
 func deletedAt(pod *corev1.Pod) time.Time {
-	return pod.DeletionTimestamp.Add(-time.Duration(*cmp.Or(pod.DeletionGracePeriodSeconds, new(int64))) * time.Second)
+	return pod.DeletionTimestamp.Add(-time.Duration(ptr.Deref(pod.DeletionGracePeriodSeconds, 0)) * time.Second)
 }
 
 // termination explains a pod that nobody can reach, or that is being deleted and is still there.
@@ -35,7 +37,7 @@ func (p *podAnalyzer) termination() []rankedFinding {
 		return findings
 	}
 	const timeout = 10 * time.Second
-	failed := newest(p.podEvents, "FailedKillPod")
+	failed := cluster.Newest(p.podEvents, "FailedKillPod")
 	isOverdue := p.now.After(p.pod.DeletionTimestamp.Add(timeout))
 	if findings == nil && (failed != nil || isOverdue) && (isRunning || len(p.pod.Finalizers) == 0) {
 		if failed != nil {
@@ -72,7 +74,7 @@ func (p *podAnalyzer) nodeUnreachable() (finding.Evidence, bool) {
 	if capacity.IsFinished(p.pod) && (p.pod.DeletionTimestamp == nil || len(p.pod.Finalizers) > 0) {
 		return finding.Evidence{}, false
 	}
-	if ready := p.nodeCondition(corev1.NodeReady); ready != nil {
+	if ready := capacity.NodeCondition(p.node, corev1.NodeReady); ready.Type != "" {
 		return evidencef(ready.LastTransitionTime.Time, "Node %s became Ready=%s: %s", p.node.Name, ready.Status,
 			quote(cmp.Or(ready.Message, ready.Reason))), ready.Status == corev1.ConditionUnknown
 	}
@@ -80,9 +82,9 @@ func (p *podAnalyzer) nodeUnreachable() (finding.Evidence, bool) {
 		return evidencef(time.Time{}, "Node %s has the taint %s.", p.node.Name, corev1.TaintNodeUnreachable), true
 	}
 	// With no right to read the node, the pod's own Event may tell.
-	event, ready := newest(p.podEvents, "NodeNotReady"), p.condition(corev1.PodReady)
-	isLatest := event != nil && event == newest(p.podEvents, "NodeNotReady", "Started", "Killing", "Unhealthy", "BackOff")
-	if isLatest && ready != nil && ready.Status != corev1.ConditionTrue {
+	event, ready := cluster.Newest(p.podEvents, "NodeNotReady"), capacity.PodCondition(p.pod, corev1.PodReady)
+	isLatest := event != nil && event == cluster.Newest(p.podEvents, "NodeNotReady", "Started", "Killing", "Unhealthy", "BackOff")
+	if isLatest && ready.Type != "" && ready.Status != corev1.ConditionTrue {
 		return eventEvidence(event), true
 	}
 	return finding.Evidence{}, false

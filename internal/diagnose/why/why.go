@@ -10,8 +10,6 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	resourcev1 "k8s.io/api/resource/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
@@ -22,11 +20,6 @@ import (
 // Facts is all that an answer rests on.
 type Facts struct {
 	cluster.Objects
-	// Others are owners of kinds that Objects has no place for.
-	Others []metav1.PartialObjectMetadata
-	// DeviceClasses say which resources come from DRA.
-	DeviceClasses []resourcev1.DeviceClass
-
 	// Logs holds the tails of the logs that were read from the cluster.
 	Logs map[Log]string
 	// GivenLog is the log that the user brought.
@@ -167,16 +160,14 @@ func (r *report) answer(unread []string) Answer {
 
 // timeline puts evidence in order, with what has no time last.
 func timeline(evidence []finding.Evidence) []finding.Evidence {
-	var timed, untimed []finding.Evidence
-	for _, e := range evidence {
-		if e.Time = e.Time.UTC().Truncate(time.Second); e.Time.IsZero() {
-			untimed = append(untimed, e)
-		} else {
-			timed = append(timed, e)
-		}
+	evidence = slices.Clone(evidence)
+	for i := range evidence {
+		evidence[i].Time = evidence[i].Time.UTC().Truncate(time.Second)
 	}
-	slices.SortStableFunc(timed, func(a, b finding.Evidence) int { return a.Time.Compare(b.Time) })
-	return distinct(append(timed, untimed...))
+	slices.SortStableFunc(evidence, func(a, b finding.Evidence) int {
+		return cmp.Or(finding.FalseFirst(a.Time.IsZero(), b.Time.IsZero()), a.Time.Compare(b.Time))
+	})
+	return distinct(evidence)
 }
 
 // distinct keeps the first of each item, and is never nil.

@@ -10,6 +10,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/pending"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
@@ -85,13 +86,11 @@ func (az *analyzer) notCreated(family []Target) (findings []rankedFinding) {
 	return findings
 }
 
-func (az *analyzer) job(workload Target) *batchv1.Job {
-	for i, job := range az.Jobs {
-		if workload == (Target{"Job", job.Namespace, job.Name}) {
-			return &az.Jobs[i]
-		}
+func (f *Facts) job(workload Target) *batchv1.Job {
+	if workload.Kind != "Job" {
+		return nil
 	}
-	return nil
+	return cluster.Find(f.Jobs, workload.Namespace, workload.Name)
 }
 
 func jobCondition(job *batchv1.Job, kind batchv1.JobConditionType) *batchv1.JobCondition {
