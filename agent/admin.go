@@ -2,10 +2,17 @@ package agent
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"log/slog"
+	"slices"
+	"strings"
 	"sync"
 
 	"github.com/gpuwitness/gpuwitness/agent/internal/server"
+	"github.com/gpuwitness/gpuwitness/internal/api"
+	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/plain"
 )
 
 // An admin carries out the commands that change something.
@@ -31,8 +38,61 @@ func (a *admin) start(ctx context.Context, wg *sync.WaitGroup, stateDir string) 
 		return
 	}
 	wg.Go(func() {
-		if err := serve(ctx, server.NewAdmin(a), listener); err != nil {
+		if err := server.ServeAdmin(ctx, a, stateDir, listener); err != nil {
 			warn(err)
 		}
 	})
+}
+
+// Clear takes an operator's word that GPUs are well. One unknown name clears none.
+func (a *admin) Clear(ctx context.Context, caller string, request api.ClearRequest) (answer api.Cleared, err error) {
+	chosen, err := choose(a.loop.Snapshot().GPUs, request)
+	if err != nil {
+		return answer, err
+	}
+	for _, before := range chosen {
+		name := before.Name()
+		if !a.loop.apply(ctx, model.Clear{GPU: name.ID()}) {
+			return answer, ctx.Err()
+		}
+		cleared := api.ClearedGPU{Name: name.String(), Was: before.State.String()}
+		gpus := a.loop.Snapshot().GPUs
+		if i := slices.IndexFunc(gpus, func(gpu model.GPU) bool { return gpu.Name().ID() == name.ID() }); i >= 0 {
+			cleared.Now = gpus[i].State.String()
+			if symptoms := gpus[i].Symptoms; len(symptoms) > 0 {
+				answer.Warnings = append(answer.Warnings,
+					fmt.Sprintf("at the last reading of %s, %s. Unless that has ended, its state will come back.",
+						name.Short(), strings.Join(symptoms, ", and ")))
+			}
+		}
+		answer.GPUs = append(answer.GPUs, cleared)
+		a.log.Warn("GPU cleared", "gpu", cleared.Name, "by", caller, "was", cleared.Was, "reasons", strings.Join(before.Reasons, " "))
+	}
+	if !a.loop.save(ctx) {
+		answer.Warnings = append(answer.Warnings,
+			"the journal could not be written, so a restart of the agent may undo this. `gpuwitness gpus` says why.")
+	}
+	return answer, nil
+}
+
+func choose(gpus []model.GPU, request api.ClearRequest) (chosen []model.GPU, err error) {
+	if len(gpus) == 0 {
+		return nil, errors.New("the agent knows of no GPU: `gpuwitness gpus` shows what its sources lack")
+	}
+	for _, text := range request.GPUs {
+		if !slices.ContainsFunc(gpus, func(gpu model.GPU) bool { return gpu.Name().Matches(text) }) {
+			var names []string
+			for _, gpu := range gpus {
+				names = append(names, gpu.Name().String())
+			}
+			return nil, fmt.Errorf("this node has no GPU %q: give the index, UUID or PCI address of one of these: %s",
+				plain.Cut(text, 100), strings.Join(names, ", "))
+		}
+	}
+	for _, gpu := range gpus {
+		if request.All || slices.ContainsFunc(request.GPUs, gpu.Name().Matches) {
+			chosen = append(chosen, gpu)
+		}
+	}
+	return chosen, nil
 }

@@ -8,13 +8,19 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
+	"os"
 	"strings"
 	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/gpuwitness/gpuwitness/agent/internal/events"
 	"github.com/gpuwitness/gpuwitness/agent/internal/journal"
 	"github.com/gpuwitness/gpuwitness/agent/internal/kube"
+	"github.com/gpuwitness/gpuwitness/agent/internal/metrics"
 	"github.com/gpuwitness/gpuwitness/agent/internal/probetracker"
+	"github.com/gpuwitness/gpuwitness/agent/internal/server"
 	"github.com/gpuwitness/gpuwitness/agent/internal/watch"
 	"github.com/gpuwitness/gpuwitness/internal/clock"
 	"github.com/gpuwitness/gpuwitness/internal/health"
@@ -29,7 +35,8 @@ func Run(ctx context.Context, config Config) error { return run(ctx, config) }
 
 // run also watches the extra sources.
 func run(ctx context.Context, config Config, extra ...source) error {
-	log := cmp.Or(config.Log, slog.Default())
+	config.Log = cmp.Or(config.Log, slog.Default())
+	log := config.Log
 	if err := config.validate(); err != nil {
 		return err
 	}
@@ -66,8 +73,6 @@ func run(ctx context.Context, config Config, extra ...source) error {
 	defer stop()
 
 	j, saved := journal.Open(config.StateDir)
-	verdicts.IsAlive = func(process model.Process) bool { return isAlive(config.ProcRoot, process) }
-	verdicts.NodeName = config.NodeName
 	tracker := health.NewTracker(verdicts, clock.Now())
 	var position model.LogPosition
 	if saved.State != nil {
@@ -99,7 +104,7 @@ func run(ctx context.Context, config Config, extra ...source) error {
 		// A verdict that the last agent gave but had not saved is in the log's backlog.
 		awaitSources(ctx, l, backlogWait, model.KernelLog)
 	}
-	return serve(ctx, newServer(config, l, probes, reporter), listener)
+	return newServer(config, l, probes, reporter).Serve(ctx, listener)
 }
 
 // connect returns nil if the agent is to run without an API server.
@@ -118,4 +123,50 @@ func connect(config Config) (*watch.Watcher, error) {
 	default:
 		return nil, nil
 	}
+}
+
+// newServer ties the routes to the rest of the agent. There may be no reporter.
+func newServer(config Config, l *loop, probes *probetracker.Tracker, reporter *events.Reporter) *server.Server {
+	exporter := metrics.New(config.NodeName, config.MetricsPodLabels, func() metrics.State {
+		state := metrics.State{Snapshot: l.Snapshot(), DroppedRecords: l.position().Lost}
+		state.Queued, state.QueueCapacity = len(l.queue), cap(l.queue)
+		state.SilentProbes, _ = probes.Silent(time.Now())
+		if reporter != nil {
+			state.EventsWritten, state.EventsFailed = reporter.Writes()
+		}
+		return state
+	})
+	return server.New(server.Config{
+		Node:  config.NodeName,
+		Agent: l,
+		Answered: func(query model.Query, verdict model.Verdict) {
+			probes.Seen(query.Who, query.From)
+			exporter.CountProbe(query.Check, verdict.Outcome)
+		},
+		Metrics:          exporter.Authorized,
+		PublicMetrics:    exporter.Public,
+		MetricsTokenFile: config.MetricsTokenFile,
+		Log:              config.Log,
+	})
+}
+
+// lockStateDir keeps a second agent off the node, where it would report every
+// fault again. If the directory is unusable, the agent runs without the lock.
+func lockStateDir(dir string) (unlock func(), err error) {
+	err = os.MkdirAll(dir, 0o700)
+	if errors.Is(err, unix.ENOTDIR) {
+		return nil, fmt.Errorf("--state-dir %s is not a directory: name one", dir)
+	}
+	var locked *os.File
+	if err == nil {
+		locked, err = os.Open(dir)
+	}
+	if err != nil {
+		return func() {}, nil //nolint:nilerr // the journal reports it, and the agent works from memory
+	}
+	if err := unix.Flock(int(locked.Fd()), unix.LOCK_EX|unix.LOCK_NB); errors.Is(err, unix.EWOULDBLOCK) {
+		_ = locked.Close()
+		return nil, fmt.Errorf("another agent is using --state-dir %s: stop it, or give this one its own", dir)
+	}
+	return func() { _ = locked.Close() }, nil
 }

@@ -18,11 +18,11 @@ type changeLog struct {
 	plugin   model.PluginState
 }
 
-func newChangeLog(log *slog.Logger) *changeLog {
-	return &changeLog{log: log, states: map[model.PCI]model.State{}}
-}
-
-func (c *changeLog) record(snapshot *model.Snapshot) {
+// record logs new incidents whole, since a log collector keeps them after the node has gone.
+func (c *changeLog) record(snapshot *model.Snapshot, news []*model.Incident) {
+	for _, incident := range news {
+		c.log.Warn("incident", "incident", api.IncidentOf(incident, api.OnNode))
+	}
 	c.recordSources(snapshot.Sources)
 	c.recordProblems(snapshot.Problems)
 	if snapshot.Plugin.State == model.PluginRegistered && c.plugin != model.PluginRegistered {
@@ -70,11 +70,4 @@ func hasProblem(problems []model.Problem, wanted model.Problem) bool {
 	return slices.ContainsFunc(problems, func(p model.Problem) bool {
 		return p.Code == wanted.Code && p.Subject == wanted.Subject && p.Reason == wanted.Reason
 	})
-}
-
-// recordNews logs incidents whole, since a log collector keeps them after the node has gone.
-func (c *changeLog) recordNews(news []*model.Incident) {
-	for _, incident := range news {
-		c.log.Warn("incident", "incident", api.IncidentOf(incident, api.OnNode))
-	}
 }

@@ -85,7 +85,8 @@ func (c Config) health() (health.Config, error) {
 	if err != nil {
 		return health.Config{}, fmt.Errorf("--fail-on: %w", err)
 	}
-	config := health.Config{FailOn: failOn, BootID: bootID(c.ProcRoot), MaxIncidents: maxIncidents}
+	config := health.Config{NodeName: c.NodeName, FailOn: failOn, BootID: bootID(c.ProcRoot), MaxIncidents: maxIncidents}
+	config.IsAlive = func(process model.Process) bool { return isAlive(c.ProcRoot, process) }
 	if c.Policy != "" {
 		config.Policy, err = xid.LoadPolicy(c.Policy)
 	}

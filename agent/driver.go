@@ -103,8 +103,8 @@ func (m *driverManager) run(ctx context.Context) {
 		}
 		if asker != nil {
 			asker <- current.plan
+			asker = nil
 		}
-		asker = nil
 		var tick <-chan time.Time
 		if current.mode != holding { // the other modes can end with time alone
 			tick = time.After(time.Second)

@@ -24,13 +24,6 @@ func (m *driverManager) poll(ctx context.Context, p plan, atOnce bool) {
 	}
 }
 
-func (m *driverManager) pollSoon() {
-	select {
-	case m.pollNow <- struct{}{}:
-	default:
-	}
-}
-
 // pollOnce takes the reading of the first source that gives one.
 func (m *driverManager) pollOnce(ctx context.Context, p plan) {
 	hasReading := false

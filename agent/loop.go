@@ -4,8 +4,11 @@ import (
 	"context"
 	"iter"
 	"log/slog"
+	"sync"
+	"sync/atomic"
 	"time"
 
+	"github.com/gpuwitness/gpuwitness/agent/internal/kube"
 	"github.com/gpuwitness/gpuwitness/internal/clock"
 	"github.com/gpuwitness/gpuwitness/internal/health"
 	"github.com/gpuwitness/gpuwitness/internal/model"
@@ -49,8 +52,9 @@ type request struct {
 
 func newLoop(tracker *health.Tracker, journal *journalWriter, s sources, log *slog.Logger) *loop {
 	l := &loop{
-		tracker: tracker, journal: journal, changes: newChangeLog(log), position: s.kernelLog.Position,
-		queue: make(chan model.Observation, queueLength), requests: make(chan request), saves: make(chan chan struct{}),
+		tracker: tracker, journal: journal, position: s.kernelLog.Position,
+		changes: &changeLog{log: log, states: map[model.PCI]model.State{}},
+		queue:   make(chan model.Observation, queueLength), requests: make(chan request), saves: make(chan chan struct{}),
 	}
 	l.saved.Store(&health.Snapshot{})
 	for _, status := range append(s.initialStatuses(), journal.status()) {
@@ -200,8 +204,7 @@ func (l *loop) publish() {
 		l.awaitThis, l.awaitNext = l.awaitNext, nil
 		l.journal.changes <- l.tracker.Save()
 	}
-	l.changes.recordNews(news)
-	l.changes.record(&snapshot.Snapshot)
+	l.changes.record(&snapshot.Snapshot, news)
 }
 
 func (l *loop) isDiskStuck(now model.Uptime) bool {
@@ -230,3 +233,29 @@ func (l *loop) saveForTheLastTime() {
 	case <-giveUp:
 	}
 }
+
+// A feed holds the latest snapshot, and wakes its readers when there is a newer.
+type feed struct {
+	atomic.Pointer[health.Snapshot]
+	mu      sync.Mutex
+	readers []chan struct{}
+}
+
+func (f *feed) subscribe() chan struct{} {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	changed := make(chan struct{}, 1)
+	f.readers = append(f.readers, changed)
+	return changed
+}
+
+func (f *feed) publish(snapshot *health.Snapshot) {
+	f.Store(snapshot)
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for _, changed := range f.readers {
+		kube.Notify(changed)
+	}
+}
+
+func (f *feed) latest() *model.Snapshot { return &f.Load().Snapshot }

@@ -130,7 +130,7 @@ func (s sources) start(ctx context.Context, wg *sync.WaitGroup, l *loop, probes 
 		case model.Fault, model.Faults, model.Pod, model.PodGone:
 			s.kubelet.Nudge() // who holds what matters now, or has just changed
 		case model.DriverLoaded:
-			driver.pollSoon() // which may find a GPU well again
+			kube.Notify(driver.pollNow) // which may find a GPU well again
 		}
 	}
 	driver.report = report

@@ -1,17 +1,12 @@
 package main
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
-	"os"
 	"strings"
 
 	"github.com/spf13/cobra"
 
-	"github.com/gpuwitness/gpuwitness/agent"
-	"github.com/gpuwitness/gpuwitness/internal/api"
-	"github.com/gpuwitness/gpuwitness/internal/display"
 	"github.com/gpuwitness/gpuwitness/internal/xid"
 )
 
@@ -44,18 +39,6 @@ func (f *format) Set(text string) error {
 	return nil
 }
 
-// addAgentFlag returns a function that connects to the agent which the flag names.
-func addAgentFlag(cmd *cobra.Command) func() (*api.Client, error) {
-	address := cmd.Flags().String("agent", "", "the agent's `URL` (default $GPUWITNESS_HOST, or this machine's)")
-	return func() (*api.Client, error) {
-		client, err := api.NewClient(cmp.Or(*address, os.Getenv("GPUWITNESS_HOST"), "127.0.0.1"))
-		if err != nil {
-			return nil, fmt.Errorf("--agent: %w", err)
-		}
-		return client, nil
-	}
-}
-
 // addPolicyFlag returns a function that loads the policy which the flag names.
 func addPolicyFlag(cmd *cobra.Command) func() (xid.Policy, error) {
 	path := cmd.Flags().String("policy", "", "a policy `file` that overrides codes")
@@ -74,21 +57,5 @@ func oneArgument(what string) cobra.PositionalArgs {
 			return fmt.Errorf("%s takes one argument, and got %d: give %s", cmd.Name(), len(args), what)
 		}
 		return nil
-	}
-}
-
-// addStateDirFlag returns a function that names the agent which the flag means.
-func addStateDirFlag(cmd *cobra.Command) func() api.Admin {
-	usual := agent.DefaultConfig().StateDir
-	dir := cmd.Flags().String("state-dir", "",
-		"the agent's state `directory`, where its admin socket is (default $GPUWITNESS_STATE_DIR, or "+usual+")")
-	return func() api.Admin {
-		return api.Admin{StateDir: cmp.Or(*dir, strings.TrimSpace(os.Getenv("GPUWITNESS_STATE_DIR")), usual)}
-	}
-}
-
-func printWarnings(cmd *cobra.Command, warnings []string) {
-	for _, warning := range warnings {
-		display.Line(cmd.ErrOrStderr(), "Warning:", warning)
 	}
 }

@@ -50,6 +50,20 @@ type ClearedGPU struct {
 	Now  string `json:"now,omitempty"`
 }
 
+// A DrillRequest names the container to fail. With no pod, it fails none.
+type DrillRequest struct {
+	Namespace string        `json:"namespace,omitempty"`
+	Pod       string        `json:"pod,omitempty"`
+	Container string        `json:"container,omitempty"`
+	For       time.Duration `json:"for"`
+}
+
+// Drilled answers a DrillRequest.
+type Drilled struct {
+	Container Container `json:"container,omitzero"`
+	Warnings  []string  `json:"warnings,omitempty"`
+}
+
 // LongestRelease bounds a release, so that one that is forgotten ends.
 const LongestRelease = 24 * time.Hour
 
@@ -96,6 +110,11 @@ type Admin struct {
 // Clear has the agent take GPUs for healthy again.
 func (a Admin) Clear(ctx context.Context, request ClearRequest) (Cleared, error) {
 	return post[Cleared](ctx, a, "/clear", request)
+}
+
+// Drill has the agent raise a pretend fault.
+func (a Admin) Drill(ctx context.Context, request DrillRequest) (Drilled, error) {
+	return post[Drilled](ctx, a, "/drill", request)
 }
 
 // Release returns once the agent has let go of the driver, or ended a release.

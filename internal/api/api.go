@@ -10,23 +10,6 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
-// The reasons of Events.
-const (
-	ReasonXid       = "GPUXidError"
-	ReasonSXid      = "GPUSXidError"
-	ReasonFailed    = "GPUFailed"
-	ReasonDegraded  = "GPUDegraded"
-	ReasonRecovered = "GPURecovered"
-	ReasonBlind     = "GPUMonitoringBlind"
-	ReasonDrill     = "GPUDrill"
-	ReasonJournal   = "GPUJournalProblem"
-
-	ReasonPluginDown      = "GPUDevicePluginDown"
-	ReasonPluginRecovered = "GPUDevicePluginRecovered"
-	ReasonStillOffered    = "GPUStillOffered"
-	ReasonWithheld        = "GPUWithheld"
-)
-
 // GPUs is the answer of /gpus.
 type GPUs struct {
 	Node          string       `json:"node"`

@@ -1,5 +1,36 @@
 package api
 
+import (
+	"regexp"
+	"strings"
+)
+
+// The reasons of Events.
+const (
+	ReasonXid       = "GPUXidError"
+	ReasonSXid      = "GPUSXidError"
+	ReasonFailed    = "GPUFailed"
+	ReasonDegraded  = "GPUDegraded"
+	ReasonRecovered = "GPURecovered"
+	ReasonBlind     = "GPUMonitoringBlind"
+	ReasonDrill     = "GPUDrill"
+	ReasonJournal   = "GPUJournalProblem"
+
+	ReasonPluginDown      = "GPUDevicePluginDown"
+	ReasonPluginRecovered = "GPUDevicePluginRecovered"
+	ReasonStillOffered    = "GPUStillOffered"
+	ReasonWithheld        = "GPUWithheld"
+
+	ReasonTainted       = "GPUNodeTainted"
+	ReasonUntainted     = "GPUNodeUntainted"
+	ReasonEvicted       = "GPUPodEvicted"
+	ReasonRemedyRefused = "GPURemedyRefused"
+	ReasonRemedyDryRun  = "GPURemedyDryRun"
+
+	ReasonProbeSilent   = "GPUProbeSilent"   // a container's probe is set up, and never reaches the agent
+	ReasonClaimUnlisted = "GPUClaimUnlisted" // the kubelet does not list a pod's GPU from DRA, so the agent cannot protect it
+)
+
 // The types of conditions. For each, True is bad.
 const (
 	NodeGPUProblem    = "GPUProblem"
@@ -13,15 +44,6 @@ const (
 	AnnotationOnFault = "gpuwitness.io/on-fault"
 	OnFaultEvict      = "evict"
 	OnFaultIgnore     = "ignore"
-)
-
-// The reasons of the remedies' Events.
-const (
-	ReasonTainted       = "GPUNodeTainted"
-	ReasonUntainted     = "GPUNodeUntainted"
-	ReasonEvicted       = "GPUPodEvicted"
-	ReasonRemedyRefused = "GPURemedyRefused"
-	ReasonRemedyDryRun  = "GPURemedyDryRun"
 )
 
 // AnnotationIncident is on each GPUXidError and GPUSXidError Event. It holds the
@@ -48,6 +70,8 @@ type GPUChange struct {
 	Advice  string   `json:"advice,omitempty"`
 }
 
-// ReasonProbeSilent is the Event of a container whose probe is set up, and never
-// reaches the agent.
-const ReasonProbeSilent = "GPUProbeSilent"
+var probeCommand = regexp.MustCompile(`(^|[/\s"'])gpuwitness-probe["']?\s(.*\s)?(live|ready)\b`)
+
+// RunsProbe reports whether an exec probe's command runs gpuwitness-probe, by
+// itself or through a shell.
+func RunsProbe(command []string) bool { return probeCommand.MatchString(strings.Join(command, " ")) }

@@ -5,7 +5,6 @@ package conditions
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"log/slog"
 	"slices"
 	"time"
@@ -87,7 +86,9 @@ func (w *NodeWriter) Write(ctx context.Context, snapshot *model.Snapshot) time.T
 	case !w.limiter.Allow():
 		return now.Add(time.Second)
 	}
-	if err := w.patch(ctx, changes); err != nil {
+	var patch conditionPatch[corev1.NodeCondition]
+	patch.Status.Conditions = changes
+	if err := w.cluster.PatchNode(ctx, types.StrategicMergePatchType, patch, "status"); err != nil {
 		if w.retry.Failures == 0 && ctx.Err() == nil {
 			w.log.Warn("cannot write the node's conditions; the agent needs patch on nodes/status", "error", err)
 		}
@@ -184,14 +185,4 @@ type conditionPatch[Condition corev1.NodeCondition | corev1.PodCondition] struct
 	Status struct {
 		Conditions []Condition `json:"conditions"`
 	} `json:"status"`
-}
-
-func (w *NodeWriter) patch(ctx context.Context, conditions []corev1.NodeCondition) error {
-	var patch conditionPatch[corev1.NodeCondition]
-	patch.Status.Conditions = conditions
-	body, err := json.Marshal(patch)
-	if err != nil {
-		return err
-	}
-	return w.cluster.PatchNode(ctx, types.StrategicMergePatchType, body, "status")
 }

@@ -8,6 +8,7 @@ import (
 
 	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
+	policyv1 "k8s.io/api/policy/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/serializer"
@@ -40,12 +41,14 @@ type Client struct {
 
 // NewClient uses a kubeconfig, or with none, the pod's service account.
 func NewClient(node, kubeconfig string) (*Client, error) {
-	config, err := loadConfig(kubeconfig)
+	rules := &clientcmd.ClientConfigLoadingRules{ExplicitPath: kubeconfig}
+	loader := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, &clientcmd.ConfigOverrides{})
+	config, err := loadConfig(loader, kubeconfig)
 	if err != nil {
 		return nil, err
 	}
 	scheme := runtime.NewScheme()
-	if err := errors.Join(corev1.AddToScheme(scheme), coordinationv1.AddToScheme(scheme)); err != nil {
+	if err := errors.Join(corev1.AddToScheme(scheme), coordinationv1.AddToScheme(scheme), policyv1.AddToScheme(scheme)); err != nil {
 		return nil, err
 	}
 	config.APIPath, config.GroupVersion = "/api", &corev1.SchemeGroupVersion
@@ -59,7 +62,11 @@ func NewClient(node, kubeconfig string) (*Client, error) {
 	if err != nil {
 		return nil, fmt.Errorf("the API server's credentials are unusable: %w", err)
 	}
-	return &Client{NodeName: node, Namespace: ownNamespace(kubeconfig), Host: config.Host, REST: client}, nil
+	namespace, _, err := loader.Namespace() // that of the kubeconfig's context, or else the pod's
+	if err != nil {
+		namespace = metav1.NamespaceDefault
+	}
+	return &Client{NodeName: node, Namespace: namespace, Host: config.Host, REST: client}, nil
 }
 
 // Close drops the connections that are left, once nothing uses the Client.
@@ -67,10 +74,9 @@ func (c *Client) Close() {
 	utilnet.CloseIdleConnectionsFor(c.REST.Client.Transport)
 }
 
-func loadConfig(kubeconfig string) (*rest.Config, error) {
+func loadConfig(loader clientcmd.ClientConfig, kubeconfig string) (*rest.Config, error) {
 	if kubeconfig != "" {
-		loader := &clientcmd.ClientConfigLoadingRules{ExplicitPath: kubeconfig}
-		config, err := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(loader, &clientcmd.ConfigOverrides{}).ClientConfig()
+		config, err := loader.ClientConfig()
 		if err != nil {
 			return nil, fmt.Errorf("--kubeconfig %s is unusable: %w", kubeconfig, err)
 		}
@@ -84,14 +90,4 @@ func loadConfig(kubeconfig string) (*rest.Config, error) {
 		return nil, fmt.Errorf("the pod's service account is unusable (%w): mount its token, or use --kube=off", err)
 	}
 	return config, nil
-}
-
-// ownNamespace returns the namespace of the kubeconfig's context, or else the pod's.
-func ownNamespace(kubeconfig string) string {
-	loader := &clientcmd.ClientConfigLoadingRules{ExplicitPath: kubeconfig}
-	namespace, _, err := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(loader, &clientcmd.ConfigOverrides{}).Namespace()
-	if err != nil {
-		return metav1.NamespaceDefault
-	}
-	return namespace
 }

@@ -69,7 +69,7 @@ type collector struct {
 func (collector) Describe(chan<- *prometheus.Desc) {}
 
 func (c collector) Collect(out chan<- prometheus.Metric) {
-	s := newScrape(c.read(), c.podLabels)
+	s := &scrape{State: c.read(), podLabels: c.podLabels, series: map[seriesKey]series{}}
 	s.showGPUs()
 	s.showProblems()
 	s.showHolders()

@@ -62,10 +62,6 @@ type series struct {
 	value  float64
 }
 
-func newScrape(state State, podLabels bool) *scrape {
-	return &scrape{state, podLabels, map[seriesKey]series{}}
-}
-
 func (s *scrape) containerLabels(ref model.ContainerRef) labels {
 	if !s.podLabels {
 		return nil
@@ -87,15 +83,12 @@ func (s *scrape) flag(f *family, l labels, isTrue bool) {
 }
 
 func (s *scrape) send(out chan<- prometheus.Metric) {
-	descs := map[*family]*prometheus.Desc{}
 	for key, one := range s.series {
 		var names, values []string
 		for i := 0; i < len(one.labels); i += 2 {
 			names, values = append(names, one.labels[i]), append(values, strings.ToValidUTF8(one.labels[i+1], "?"))
 		}
-		if descs[key.family] == nil {
-			descs[key.family] = prometheus.NewDesc(key.name, key.help, names, nil)
-		}
-		out <- prometheus.MustNewConstMetric(descs[key.family], key.kind, one.value, values...)
+		desc := prometheus.NewDesc(key.name, key.help, names, nil)
+		out <- prometheus.MustNewConstMetric(desc, key.kind, one.value, values...)
 	}
 }

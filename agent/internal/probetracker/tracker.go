@@ -3,11 +3,14 @@
 package probetracker
 
 import (
+	"cmp"
+	"maps"
 	"net/netip"
 	"slices"
 	"sync"
 	"time"
 
+	"github.com/gpuwitness/gpuwitness/agent/internal/kube"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
@@ -16,21 +19,13 @@ const grace = 30 * time.Second
 
 // A Tracker lists the containers that should be asking. It is safe for concurrent use.
 type Tracker struct {
-	mu     sync.Mutex
-	byUID  map[string]*pod
-	byName map[podName]*pod
-	added  chan struct{}
-}
-
-type podName struct{ namespace, name string }
-
-type pod struct {
-	name      podName
-	addresses []netip.Addr
-	entries   map[string]*entry // by container
+	mu      sync.Mutex
+	entries map[model.ContainerRef]*entry
+	added   chan struct{}
 }
 
 type entry struct {
+	addresses []netip.Addr // its pod's
 	// due is when its silence has lasted too long. It is zero while it does not run.
 	due      time.Time
 	patience time.Duration
@@ -39,7 +34,7 @@ type entry struct {
 
 // New returns an empty Tracker.
 func New() *Tracker {
-	return &Tracker{byUID: map[string]*pod{}, byName: map[podName]*pod{}, added: make(chan struct{}, 1)}
+	return &Tracker{entries: map[model.ContainerRef]*entry{}, added: make(chan struct{}, 1)}
 }
 
 // Added receives when there is a new container to wait for.
@@ -53,13 +48,9 @@ func (t *Tracker) Observe(observation model.Observation, now time.Time) {
 	case model.Pod:
 		t.expect(seen, now)
 	case model.PodGone:
-		t.forget(seen.UID)
+		maps.DeleteFunc(t.entries, func(ref model.ContainerRef, _ *entry) bool { return ref.UID == seen.UID })
 	case model.PodList:
-		for uid := range t.byUID {
-			if !seen.UIDs[uid] {
-				t.forget(uid)
-			}
-		}
+		maps.DeleteFunc(t.entries, func(ref model.ContainerRef, _ *entry) bool { return !seen.UIDs[ref.UID] })
 	case model.SourceStatus:
 		if seen.Source == model.PodResources && seen.State == model.SourceDown {
 			t.postpone(now)
@@ -67,52 +58,27 @@ func (t *Tracker) Observe(observation model.Observation, now time.Time) {
 	}
 }
 
-func (t *Tracker) expect(seen model.Pod, now time.Time) {
-	for _, container := range seen.Containers {
-		if container.ProbeWithin == 0 && t.byUID[seen.UID] == nil {
-			continue
-		}
-		e := t.entryOf(seen, container.Name)
-		switch e.patience = container.ProbeWithin + grace; {
+func (t *Tracker) expect(pod model.Pod, now time.Time) {
+	for _, container := range pod.Containers {
+		ref := model.ContainerRef{Namespace: pod.Namespace, Pod: pod.Name, UID: pod.UID, Container: container.Name}
+		e := cmp.Or(t.entries[ref], &entry{})
+		e.addresses, e.patience = pod.Addresses, container.ProbeWithin+grace
+		switch {
 		case container.ProbeWithin == 0:
 			e.due = time.Time{}
 		case e.due.IsZero() && !e.wasSeen:
 			e.due = now.Add(e.patience)
-			select {
-			case t.added <- struct{}{}:
-			default:
-			}
+			t.entries[ref] = e
+			kube.Notify(t.added)
 		}
 	}
 }
 
-func (t *Tracker) entryOf(seen model.Pod, container string) *entry {
-	known := t.byUID[seen.UID]
-	if known == nil {
-		known = &pod{name: podName{seen.Namespace, seen.Name}, entries: map[string]*entry{}}
-		t.byUID[seen.UID], t.byName[known.name] = known, known
-	}
-	known.addresses = seen.Addresses
-	if known.entries[container] == nil {
-		known.entries[container] = &entry{}
-	}
-	return known.entries[container]
-}
-
-func (t *Tracker) forget(uid string) {
-	if gone := t.byUID[uid]; gone != nil && t.byName[gone.name] == gone {
-		delete(t.byName, gone.name)
-	}
-	delete(t.byUID, uid)
-}
-
 // postpone starts each wait again: a kubelet that is away runs no probe.
 func (t *Tracker) postpone(now time.Time) {
-	for _, known := range t.byUID {
-		for _, e := range known.entries {
-			if now.Before(e.due) {
-				e.due = now.Add(e.patience)
-			}
+	for _, e := range t.entries {
+		if now.Before(e.due) {
+			e.due = now.Add(e.patience)
 		}
 	}
 }
@@ -123,18 +89,13 @@ func (t *Tracker) postpone(now time.Time) {
 func (t *Tracker) Seen(who model.ContainerRef, from netip.Addr) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	asker := t.byUID[who.UID]
-	if who.UID == "" {
-		asker = t.byName[podName{who.Namespace, who.Pod}]
-	}
-	if asker == nil {
-		return
-	}
-	if isGuess := who.UID == "" && from.IsValid() && !slices.Contains(asker.addresses, from); isGuess {
-		return
-	}
-	for container, e := range asker.entries {
-		if who.Container == "" || who.Container == container {
+	for ref, e := range t.entries {
+		isPod := who.UID == ref.UID
+		if who.UID == "" {
+			isFromPod := !from.IsValid() || slices.Contains(e.addresses, from)
+			isPod = who.Namespace == ref.Namespace && who.Pod == ref.Pod && isFromPod
+		}
+		if isPod && (who.Container == "" || who.Container == ref.Container) {
 			e.wasSeen, e.due = true, time.Time{}
 		}
 	}
@@ -144,16 +105,11 @@ func (t *Tracker) Seen(who model.ContainerRef, from netip.Addr) {
 func (t *Tracker) Silent(now time.Time) (silent []model.ContainerRef, next time.Time) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	for uid, known := range t.byUID {
-		for container, e := range known.entries {
-			switch {
-			case e.due.IsZero():
-			case !now.Before(e.due):
-				ref := model.ContainerRef{Namespace: known.name.namespace, Pod: known.name.name, UID: uid, Container: container}
-				silent = append(silent, ref)
-			case next.IsZero() || e.due.Before(next):
-				next = e.due
-			}
+	for ref, e := range t.entries {
+		if now.Before(e.due) {
+			next = kube.Sooner(next, e.due)
+		} else if !e.due.IsZero() {
+			silent = append(silent, ref)
 		}
 	}
 	return silent, next

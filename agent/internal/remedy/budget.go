@@ -13,6 +13,7 @@ import (
 
 	"github.com/gpuwitness/gpuwitness/agent/internal/kube"
 	"github.com/gpuwitness/gpuwitness/internal/api"
+	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
 const (
@@ -49,10 +50,7 @@ type budgetError struct{ error }
 func (e budgetError) Unwrap() error { return e.error }
 
 func holderOf(lease coordinationv1.Lease) string {
-	if lease.Spec.HolderIdentity == nil {
-		return ""
-	}
-	return *lease.Spec.HolderIdentity
+	return model.OptionalOf(lease.Spec.HolderIdentity).Value
 }
 
 func (b *budget) read(ctx context.Context) ([]coordinationv1.Lease, error) {

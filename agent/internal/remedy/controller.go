@@ -11,6 +11,8 @@ import (
 
 	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
+	policyv1 "k8s.io/api/policy/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/gpuwitness/gpuwitness/agent/internal/events"
 	"github.com/gpuwitness/gpuwitness/agent/internal/kube"
@@ -223,8 +225,8 @@ func (c *Controller) recordDone(s step) {
 
 func (c *Controller) recordFailed(s step, err error, failures int) {
 	why := err.Error()
-	if words, ok := disruptionBudgetRefusal(err); ok {
-		why = "a PodDisruptionBudget forbids it (" + words + ")"
+	if cause, ok := apierrors.StatusCause(err, policyv1.DisruptionBudgetCause); ok {
+		why = "a PodDisruptionBudget forbids it (" + cause.Message + ")"
 	}
 	c.record(failures == 1, events.Event{
 		Subject: s.key(), Pod: s.pod, Reason: api.ReasonRemedyRefused,

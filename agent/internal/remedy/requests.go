@@ -2,15 +2,12 @@ package remedy
 
 import (
 	"context"
-	"encoding/json"
 	"slices"
 
 	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
 	policyv1 "k8s.io/api/policy/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/rest"
 
@@ -56,11 +53,7 @@ func (c APIServer) SetTaint(ctx context.Context, node *corev1.Node, isWanted boo
 	if isWanted {
 		patch.Spec.Taints = append(patch.Spec.Taints, corev1.Taint{Key: api.TaintGPUFailed, Effect: corev1.TaintEffectNoSchedule})
 	}
-	body, err := json.Marshal(patch)
-	if err != nil {
-		return err
-	}
-	return c.PatchNode(ctx, types.MergePatchType, body)
+	return c.PatchNode(ctx, types.MergePatchType, patch)
 }
 
 // GetNode reads any node from the API server.
@@ -92,27 +85,11 @@ func (c APIServer) AnyNode(ctx context.Context, willDo func(*corev1.Node) bool) 
 // Evict asks the API server to evict this very pod, and no namesake.
 func (c APIServer) Evict(ctx context.Context, pod watch.Pod) error {
 	eviction := &policyv1.Eviction{
-		TypeMeta:      metav1.TypeMeta{APIVersion: "policy/v1", Kind: "Eviction"},
 		ObjectMeta:    metav1.ObjectMeta{Namespace: pod.Namespace, Name: pod.Name},
 		DeleteOptions: &metav1.DeleteOptions{Preconditions: metav1.NewUIDPreconditions(pod.UID)},
 	}
-	return send(ctx, c.REST.Post().Namespace(pod.Namespace).Resource("pods").Name(pod.Name).SubResource("eviction"), eviction)
-}
-
-// disruptionBudgetRefusal returns the API server's words, if a PodDisruptionBudget
-// is why an eviction failed.
-func disruptionBudgetRefusal(err error) (string, bool) {
-	cause, ok := apierrors.StatusCause(err, policyv1.DisruptionBudgetCause)
-	return cause.Message, ok
-}
-
-// send takes an object of any API group, which must name its own kind.
-func send(ctx context.Context, request *rest.Request, object runtime.Object) error {
-	body, err := json.Marshal(object)
-	if err != nil {
-		return err
-	}
-	return request.SetHeader("Content-Type", runtime.ContentTypeJSON).Body(body).MaxRetries(0).Do(ctx).Error()
+	return c.REST.Post().Namespace(pod.Namespace).Resource("pods").Name(pod.Name).SubResource("eviction").
+		Body(eviction).MaxRetries(0).Do(ctx).Error()
 }
 
 func (c APIServer) leases(request *rest.Request) *rest.Request {
@@ -129,17 +106,13 @@ func (c APIServer) Leases(ctx context.Context, label string) ([]coordinationv1.L
 
 // PutLease creates a Lease, or if it has a resourceVersion, replaces that version.
 func (c APIServer) PutLease(ctx context.Context, lease coordinationv1.Lease) error {
-	lease.TypeMeta = metav1.TypeMeta{APIVersion: "coordination.k8s.io/v1", Kind: "Lease"}
 	if lease.ResourceVersion == "" {
-		return send(ctx, c.leases(c.REST.Post()), &lease)
+		return c.leases(c.REST.Post()).Body(&lease).Do(ctx).Error()
 	}
-	return send(ctx, c.leases(c.REST.Put()).Name(lease.Name), &lease)
+	return c.leases(c.REST.Put()).Name(lease.Name).Body(&lease).Do(ctx).Error()
 }
 
 // DeleteLease deletes a Lease, unless it has changed since it was read.
 func (c APIServer) DeleteLease(ctx context.Context, lease coordinationv1.Lease) error {
-	return send(ctx, c.leases(c.REST.Delete()).Name(lease.Name), &metav1.DeleteOptions{
-		TypeMeta:      metav1.TypeMeta{APIVersion: "v1", Kind: "DeleteOptions"},
-		Preconditions: &metav1.Preconditions{ResourceVersion: &lease.ResourceVersion},
-	})
+	return c.leases(c.REST.Delete()).Name(lease.Name).Body(metav1.NewRVDeletionPrecondition(lease.ResourceVersion)).Do(ctx).Error()
 }

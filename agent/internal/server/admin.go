@@ -30,13 +30,15 @@ type Admin interface {
 
 type callerKey struct{}
 
-// NewAdmin returns the server for ListenAdmin's socket, whose mode is its only guard.
-func NewAdmin(admin Admin) *http.Server {
+// ServeAdmin answers on ListenAdmin's socket, whose mode is its only guard, until ctx
+// ends. It then removes the socket.
+func ServeAdmin(ctx context.Context, admin Admin, stateDir string, listener net.Listener) error {
+	defer os.Remove(filepath.Join(stateDir, api.AdminSocket))
 	mux := http.NewServeMux()
 	mux.Handle("POST /drill", order(admin.Drill))
 	mux.Handle("POST /clear", order(admin.Clear))
 	mux.Handle("POST /release", order(admin.Release))
-	return &http.Server{
+	server := &http.Server{
 		Handler:           mux,
 		ReadHeaderTimeout: 5 * time.Second,
 		IdleTimeout:       time.Minute,
@@ -44,6 +46,7 @@ func NewAdmin(admin Admin) *http.Server {
 			return context.WithValue(ctx, callerKey{}, callerOf(conn))
 		},
 	}
+	return serve(ctx, server, listener)
 }
 
 func order[Request, Answer any](carryOut func(context.Context, string, Request) (Answer, error)) http.HandlerFunc {
@@ -85,23 +88,18 @@ func callerOf(conn net.Conn) string {
 
 // ListenAdmin opens the admin socket, for this user alone. The caller must hold
 // the lock on stateDir, since whatever socket is there is taken to be stale.
-func ListenAdmin(ctx context.Context, stateDir string) (net.Listener, error) {
-	path := filepath.Join(stateDir, api.AdminSocket)
-	if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
+func ListenAdmin(ctx context.Context, stateDir string) (listener net.Listener, err error) {
+	if err := os.Remove(filepath.Join(stateDir, api.AdminSocket)); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}
-	var listener net.Listener
-	err := api.WithAdminAddress(stateDir, func(address string) (err error) {
+	err = api.WithAdminAddress(stateDir, func(address string) (err error) {
 		listener, err = (&net.ListenConfig{Control: makePrivate}).Listen(ctx, "unix", address)
 		return err
 	})
-	if err != nil {
-		return nil, err
-	}
 	if socket, ok := listener.(*net.UnixListener); ok {
 		socket.SetUnlinkOnClose(false) // its address may have held a descriptor that is closed now
 	}
-	return adminListener{listener, path}, nil
+	return listener, err
 }
 
 // makePrivate runs before the socket is bound. Linux gives the file the socket's
@@ -110,10 +108,3 @@ func makePrivate(_, _ string, socket syscall.RawConn) (err error) {
 	controlErr := socket.Control(func(fd uintptr) { err = unix.Fchmod(int(fd), 0o600) })
 	return errors.Join(controlErr, err)
 }
-
-type adminListener struct {
-	net.Listener
-	path string
-}
-
-func (l adminListener) Close() error { return errors.Join(os.Remove(l.path), l.Listener.Close()) }

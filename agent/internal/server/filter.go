@@ -36,9 +36,11 @@ func parseFilter(rawQuery string, now time.Time) (filter, error) {
 		}
 		switch name {
 		case "since":
-			if f.since, err = parseSince(value, now); err != nil {
-				return f, err
+			since, ok := api.ParseSince(value, now)
+			if !ok && value != "" {
+				return f, fmt.Errorf("since=%s is neither a duration such as 90m or 3d, nor a time such as 2026-01-02T15:04:05Z", quote(value))
 			}
+			f.since = since
 		case "limit":
 			if f.limit, err = strconv.Atoi(cmp.Or(value, strconv.Itoa(defaultLimit))); err != nil || f.limit < 1 || f.limit > highestLimit {
 				return f, fmt.Errorf("limit=%s is not a whole number from 1 to %d", quote(value), highestLimit)
@@ -54,16 +56,6 @@ func parseFilter(rawQuery string, now time.Time) (filter, error) {
 		}
 	}
 	return f, nil
-}
-
-func parseSince(text string, now time.Time) (time.Time, error) {
-	if text == "" {
-		return time.Time{}, nil
-	}
-	if since, ok := api.ParseSince(text, now); ok {
-		return since, nil
-	}
-	return time.Time{}, fmt.Errorf("since=%s is neither a duration such as 90m or 3d, nor a time such as 2026-01-02T15:04:05Z", quote(text))
 }
 
 func quote(text string) string { return strconv.Quote(plain.Cut(text, 64)) }

@@ -2,7 +2,6 @@ package server
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"iter"
@@ -67,10 +66,10 @@ func listen(t *testing.T, agent Agent, adjustments ...func(*Server)) port {
 		t.Fatal(err)
 	}
 	ended := make(chan error)
-	go func() { ended <- s.Serve(listener) }()
+	go func() { ended <- s.Serve(t.Context(), listener) }()
 	t.Cleanup(func() {
-		if closeErr, err := s.Close(), <-ended; closeErr != nil || !errors.Is(err, http.ErrServerClosed) {
-			t.Error(closeErr, err)
+		if err := <-ended; err != nil {
+			t.Error(err)
 		}
 	})
 	return port{t, listener.Addr().String()}

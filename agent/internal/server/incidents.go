@@ -72,7 +72,9 @@ func newestFirst(inMemory []*model.Incident, archive iter.Seq[*model.Incident]) 
 func writeIncidents(w io.Writer, incidents iter.Seq[*model.Incident], wanted filter, audience api.Audience) error {
 	const indent = "    "
 	var one bytes.Buffer
-	encoder := newEncoder(&one, indent)
+	encoder := json.NewEncoder(&one)
+	encoder.SetIndent(indent, "  ")
+	encoder.SetEscapeHTML(false)
 	out := bufio.NewWriterSize(w, 16<<10) // it keeps the first error, for a later write to return
 	_, _ = out.WriteString("{\n  \"incidents\": [")
 	count, separator, end := 0, "\n", "]\n}\n"
@@ -101,12 +103,4 @@ func writeIncidents(w io.Writer, incidents iter.Seq[*model.Incident], wanted fil
 func setContentType(w http.ResponseWriter, contentType string) {
 	w.Header().Set("Content-Type", contentType)
 	w.Header().Set("X-Content-Type-Options", "nosniff")
-}
-
-// newEncoder lays JSON out for a bare curl.
-func newEncoder(w io.Writer, prefix string) *json.Encoder {
-	encoder := json.NewEncoder(w)
-	encoder.SetIndent(prefix, "  ")
-	encoder.SetEscapeHTML(false)
-	return encoder
 }

@@ -60,8 +60,9 @@ func (l *lane) enter(ctx context.Context, c *conn) bool {
 		return false
 	}
 	// Shedding has its own goroutine, since this one would lose its place in line if it woke.
-	stop := l.shedStalledUntilStopped()
-	defer stop()
+	waitEnded := make(chan struct{})
+	defer close(waitEnded)
+	go l.shedStalledUntil(waitEnded)
 	select {
 	case l.places <- struct{}{}:
 		l.mu.Lock()
@@ -80,35 +81,26 @@ func (l *lane) leave(c *conn) {
 	<-l.places
 }
 
-// shedStalledUntilStopped cuts off the callers who hold a place and do not read.
-func (l *lane) shedStalledUntilStopped() (stop func()) {
-	stopped := make(chan struct{})
-	go func() {
-		tick := time.NewTicker(longestStall / 4)
-		defer tick.Stop()
-		for {
-			select {
-			case <-stopped:
-				return
-			case <-tick.C:
-				for _, c := range l.stalled() {
-					c.shed()
-				}
-			}
+func (l *lane) shedStalledUntil(done <-chan struct{}) {
+	for {
+		select {
+		case <-done:
+			return
+		case <-time.After(longestStall / 4):
+			l.shedStalled()
 		}
-	}()
-	return func() { close(stopped) }
+	}
 }
 
-func (l *lane) stalled() (conns []*conn) {
+// shedStalled cuts off the callers who hold a place and do not read.
+func (l *lane) shedStalled() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for c := range l.answering {
 		if c.stalledFor() > longestStall {
-			conns = append(conns, c)
+			c.shed()
 		}
 	}
-	return conns
 }
 
 func replyBusy(w http.ResponseWriter) {

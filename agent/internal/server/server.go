@@ -7,6 +7,7 @@ package server
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"iter"
 	"log/slog"
@@ -97,17 +98,23 @@ func New(config Config) *Server {
 	return s
 }
 
-// Serve answers on a TCP listener until Close, and then returns http.ErrServerClosed.
-func (s *Server) Serve(l net.Listener) error {
+// Serve answers on a TCP listener until ctx ends.
+func (s *Server) Serve(ctx context.Context, l net.Listener) error {
 	tcp, ok := l.(*net.TCPListener)
 	if !ok {
 		return fmt.Errorf("%s is not a TCP listener", l.Addr())
 	}
-	return s.http.Serve(newListener(tcp, s.room, s.isNode))
+	return serve(ctx, s.http, newListener(tcp, s.room, s.isNode))
 }
 
-// Close ends Serve and every connection.
-func (s *Server) Close() error { return s.http.Close() }
+func serve(ctx context.Context, server *http.Server, listener net.Listener) error {
+	// Every answer is immediate, and a probe that is cut off passes.
+	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
+	if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
+		return fmt.Errorf("serve %s: %w", listener.Addr(), err)
+	}
+	return nil
+}
 
 // keepAliveOnlyForNode gives others one request to a connection. With an endless
 // run of requests on each, they could keep the kubelet waiting for a processor.
@@ -189,7 +196,7 @@ func (s *Server) gpus(w http.ResponseWriter, request *http.Request) {
 	switch format := request.URL.Query().Get("format"); strings.ToLower(strings.TrimSpace(format)) {
 	case "", "json":
 		setContentType(w, "application/json")
-		_ = newEncoder(w, "").Encode(answer)
+		_ = display.JSON(w, answer)
 	case "table":
 		setContentType(w, "text/plain; charset=utf-8")
 		_ = display.GPUs(w, answer)

@@ -2,6 +2,7 @@ package watch
 
 import (
 	"context"
+	"encoding/json"
 	"maps"
 	"sync"
 
@@ -40,12 +41,16 @@ func (w *Watcher) NodeUID() types.UID {
 	return w.cache.nodeUID
 }
 
-// PatchNode patches this node. Node shows the result at once, even if the watch lags.
-func (w *Watcher) PatchNode(ctx context.Context, kind types.PatchType, patch []byte, subresource ...string) error {
+// PatchNode sends patch as JSON. Node shows the result at once, even if the watch lags.
+func (w *Watcher) PatchNode(ctx context.Context, kind types.PatchType, patch any, subresource ...string) error {
+	body, err := json.Marshal(patch)
+	if err != nil {
+		return err
+	}
 	ctx, cancel := context.WithTimeout(ctx, kube.WriteTimeout)
 	defer cancel()
 	var node corev1.Node
-	err := w.REST.Patch(kind).Resource("nodes").Name(w.NodeName).SubResource(subresource...).Body(patch).MaxRetries(0).Do(ctx).Into(&node)
+	err = w.REST.Patch(kind).Resource("nodes").Name(w.NodeName).SubResource(subresource...).Body(body).MaxRetries(0).Do(ctx).Into(&node)
 	if err == nil {
 		w.cache.wroteNode(&node)
 	}
@@ -97,20 +102,11 @@ func isOlder(node, other *corev1.Node) bool {
 func (c *objectCache) setPod(pod *corev1.Pod) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.pods == nil {
-		c.pods = map[string]Pod{}
-	}
 	c.pods[string(pod.UID)] = summarize(pod)
 }
 
-func (c *objectCache) dropPod(uid string) {
+func (c *objectCache) dropPods(isGone func(uid string) bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	delete(c.pods, uid)
-}
-
-func (c *objectCache) listedPods(uids map[string]bool) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	maps.DeleteFunc(c.pods, func(uid string, _ Pod) bool { return !uids[uid] })
+	maps.DeleteFunc(c.pods, func(uid string, _ Pod) bool { return isGone(uid) })
 }

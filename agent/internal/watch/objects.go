@@ -5,10 +5,12 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
@@ -96,4 +98,25 @@ func ownerOf(pod *corev1.Pod) model.Owner {
 		owner.Deployment = name
 	}
 	return owner
+}
+
+// probeWithin returns the time in which a container's exec probe should have run
+// three times, or zero. An httpGet that does not arrive fails, which is loud enough.
+func probeWithin(pod *corev1.Pod, status corev1.ContainerStatus) (within time.Duration) {
+	isPastStartup := status.Started == nil || *status.Started
+	if status.State.Running == nil || !isPastStartup || pod.DeletionTimestamp != nil {
+		return 0
+	}
+	for _, container := range slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers) {
+		if container.Name != status.Name {
+			continue
+		}
+		for _, probe := range [...]*corev1.Probe{container.LivenessProbe, container.ReadinessProbe} {
+			if probe != nil && probe.Exec != nil && api.RunsProbe(probe.Exec.Command) {
+				seconds := int64(probe.InitialDelaySeconds) + 3*int64(max(probe.PeriodSeconds, probe.TimeoutSeconds, 1))
+				within = max(within, time.Duration(seconds)*time.Second)
+			}
+		}
+	}
+	return within
 }

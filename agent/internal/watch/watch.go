@@ -35,7 +35,9 @@ type Watcher struct {
 }
 
 // New returns a Watcher that has seen nothing yet.
-func New(client *kube.Client) *Watcher { return &Watcher{Client: client, grants: newGrantCache()} }
+func New(client *kube.Client) *Watcher {
+	return &Watcher{Client: client, cache: objectCache{pods: map[string]Pod{}}, grants: newGrantCache()}
+}
 
 // Watch reports this node, its pods and their DRA grants until ctx ends. It rides out
 // the API server's absence by itself, so that it need not list them again.
@@ -43,6 +45,10 @@ func (w *Watcher) Watch(ctx context.Context, report func(model.Observation)) err
 	ctx = klog.NewContext(ctx, klog.Logger{}) // failures are reported as the source's state
 	status := &watchStatus{report: report, pods: errConnecting, nodes: errConnecting}
 
+	dropPods := func(isGone func(uid string) bool) {
+		w.cache.dropPods(isGone)
+		w.grants.drop(isGone)
+	}
 	pods := store[*corev1.Pod]{
 		changed: func(pod *corev1.Pod) {
 			w.cache.setPod(pod)
@@ -50,13 +56,11 @@ func (w *Watcher) Watch(ctx context.Context, report func(model.Observation)) err
 			w.grants.setPod(pod) // last, so that a pod's grants never come before it
 		},
 		gone: func(uid string) {
-			w.cache.dropPod(uid)
-			w.grants.drop(func(other string) bool { return other == uid })
+			dropPods(func(other string) bool { return other == uid })
 			report(model.PodGone{UID: uid})
 		},
 		listed: func(uids map[string]bool) {
-			w.cache.listedPods(uids)
-			w.grants.drop(func(uid string) bool { return !uids[uid] })
+			dropPods(func(uid string) bool { return !uids[uid] })
 			report(model.PodList{UIDs: uids})
 		},
 	}
