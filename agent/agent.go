@@ -153,14 +153,10 @@ func newServer(config Config, l *loop, probes *probetracker.Tracker, reporter *e
 // lockStateDir keeps a second agent off the node, where it would report every
 // fault again. If the directory is unusable, the agent runs without the lock.
 func lockStateDir(dir string) (unlock func(), err error) {
-	err = os.MkdirAll(dir, 0o700)
-	if errors.Is(err, unix.ENOTDIR) {
+	if err := os.MkdirAll(dir, 0o700); errors.Is(err, unix.ENOTDIR) {
 		return nil, fmt.Errorf("--state-dir %s is not a directory: name one", dir)
 	}
-	var locked *os.File
-	if err == nil {
-		locked, err = os.Open(dir)
-	}
+	locked, err := os.Open(dir)
 	if err != nil {
 		return func() {}, nil //nolint:nilerr // the journal reports it, and the agent works from memory
 	}

@@ -32,13 +32,6 @@ type driverManager struct {
 	known planInput // all but the time and the snapshot
 }
 
-func newDriverManager(l *loop, releaseUntil model.Moment) *driverManager {
-	return &driverManager{
-		loop: l, known: planInput{releaseUntil: releaseUntil},
-		requests: make(chan chan plan), pollNow: make(chan struct{}, 1),
-	}
-}
-
 // observe keeps what the planner needs to know and the snapshot does not show.
 func (m *driverManager) observe(observation model.Observation) {
 	switch seen := observation.(type) {

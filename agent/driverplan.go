@@ -2,6 +2,7 @@ package agent
 
 import (
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/gpuwitness/gpuwitness/internal/model"
@@ -108,10 +109,7 @@ func resetDue(snapshot *model.Snapshot) (model.GPUName, bool) {
 
 // mayBeReading reports whether a child's next reading is worth waiting for.
 func (p *planner) mayBeReading(snapshot *model.Snapshot) bool {
-	for _, name := range p.sources {
-		if status := snapshot.Sources[name]; status.State == model.SourceOK || status.Starting {
-			return true
-		}
-	}
-	return false
+	return slices.ContainsFunc(p.sources, func(name model.SourceName) bool {
+		return snapshot.Sources[name].State == model.SourceOK || snapshot.Sources[name].Starting
+	})
 }

@@ -2,7 +2,6 @@ package agent
 
 import (
 	"context"
-	"iter"
 	"maps"
 	"math"
 	"slices"
@@ -85,12 +84,11 @@ func (w *journalWriter) status() model.SourceStatus {
 	return model.SourceStatus{Source: model.Journal, State: model.SourceOK, Detail: detail}
 }
 
-func (w *journalWriter) incidents() iter.Seq[*model.Incident] {
-	return func(yield func(*model.Incident) bool) {
-		for saved, err := range w.journal.Incidents(math.MaxUint64) {
-			if err != nil || !yield(saved.Model()) {
-				return
-			}
+// incidents yields the journal's incidents, newest first, up to the first that cannot be read.
+func (w *journalWriter) incidents(yield func(*model.Incident) bool) {
+	for saved, err := range w.journal.Incidents(math.MaxUint64) {
+		if err != nil || !yield(saved.Model()) {
+			return
 		}
 	}
 }

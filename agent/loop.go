@@ -72,7 +72,7 @@ func (l *loop) Archived() iter.Seq[*model.Incident] {
 	if len(l.Snapshot().Incidents) < maxIncidents {
 		return nil
 	}
-	return l.journal.incidents()
+	return l.journal.incidents
 }
 
 // Responds reports whether the loop answers before ctx ends.

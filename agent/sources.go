@@ -118,9 +118,12 @@ func (s sources) initialStatuses() (statuses []model.SourceStatus) {
 
 // start runs the sources, and returns the manager of those that hold the driver.
 func (s sources) start(ctx context.Context, wg *sync.WaitGroup, l *loop, probes *probetracker.Tracker, release model.Moment) *driverManager {
-	driver := newDriverManager(l, release)
+	driver := &driverManager{
+		loop: l, known: planInput{releaseUntil: release},
+		requests: make(chan chan plan), pollNow: make(chan struct{}, 1),
+	}
 	// This runs on the source's goroutine, and keeps I/O out of the loop.
-	report := func(observation model.Observation) {
+	driver.report = func(observation model.Observation) {
 		driver.observe(observation)
 		probes.Observe(observation, time.Now())
 		s.pids.resolve(observation)
@@ -133,7 +136,6 @@ func (s sources) start(ctx context.Context, wg *sync.WaitGroup, l *loop, probes 
 			kube.Notify(driver.pollNow) // which may find a GPU well again
 		}
 	}
-	driver.report = report
 	for _, src := range s.table {
 		if src.off == "" && src.holdsDriver {
 			driver.sources = append(driver.sources, src)
@@ -144,7 +146,7 @@ func (s sources) start(ctx context.Context, wg *sync.WaitGroup, l *loop, probes 
 		if src.off == "" && !src.holdsDriver {
 			wg.Go(func() {
 				awaitSources(ctx, l, catchUpWait, src.startsAfter...)
-				src.supervise(ctx, report)
+				src.supervise(ctx, driver.report)
 			})
 		}
 	}

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/model"
@@ -21,7 +22,7 @@ type desiredEvent struct {
 	subject string
 	// formerSubject is what the subject was while less was known. An Event begun under it goes on.
 	formerSubject string
-	on            target
+	on            corev1.ObjectReference // empty for the node
 	reason        string
 	message       string
 	count         int
@@ -34,17 +35,14 @@ type desiredEvent struct {
 	hit      *model.Involvement
 }
 
-// A target is the object that an Event goes on. The empty target is the node.
-type target struct {
-	apiVersion, kind, namespace, name, uid string
-}
-
-func podTarget(ref model.ContainerRef) target {
-	return target{"v1", "Pod", ref.Namespace, ref.Pod, ref.UID}
+func podTarget(ref model.ContainerRef) corev1.ObjectReference {
+	return corev1.ObjectReference{APIVersion: "v1", Kind: "Pod", Namespace: ref.Namespace, Name: ref.Pod, UID: types.UID(ref.UID)}
 }
 
 // key names the Event, here and in the journal.
-func (e desiredEvent) key() string { return hash(e.subject + "\n" + e.reason + "\n" + e.on.uid) }
+func (e desiredEvent) key() string {
+	return hash(e.subject + "\n" + e.reason + "\n" + string(e.on.UID))
+}
 
 func hash(text string) string {
 	sum := sha256.Sum256([]byte(text))

@@ -32,7 +32,7 @@ func xidOf(code int) model.Signal { return model.Signal{Kind: model.Xid, Code: c
 
 func summaries(events []desiredEvent) (lines []string) {
 	for _, e := range events {
-		lines = append(lines, e.reason+" "+e.on.kind+"/"+e.on.name+": "+e.message)
+		lines = append(lines, e.reason+" "+e.on.Kind+"/"+e.on.Name+": "+e.message)
 	}
 	return lines
 }

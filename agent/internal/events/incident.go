@@ -4,6 +4,9 @@ import (
 	"cmp"
 	"fmt"
 
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+
 	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
@@ -25,7 +28,7 @@ func incidentEvents(node string, incident *model.Incident) []desiredEvent {
 		return drillEvents(node, incident)
 	}
 	var events []desiredEvent
-	add := func(on target, hit *model.Involvement, message string) {
+	add := func(on corev1.ObjectReference, hit *model.Involvement, message string) {
 		about, cause := "", incident.Cause
 		if hit != nil {
 			about, cause = hit.UID+hit.Container, hit.Cause
@@ -39,17 +42,19 @@ func incidentEvents(node string, incident *model.Incident) []desiredEvent {
 	}
 	text := xidMessage{node: node, incident: incident}
 	if faultReasons[incident.Cause.Kind] != "" {
-		add(target{}, nil, text.forNode())
+		add(corev1.ObjectReference{}, nil, text.forNode())
 	}
-	for i, hit := range incident.Containers {
+	for _, hit := range incident.Containers {
 		isKnownPod := hit.UID != "" && hit.Pod != ""
 		if hit.Role == model.Bystander || !isKnownPod || faultReasons[hit.Cause.Kind] == "" {
 			continue
 		}
-		add(podTarget(hit.ContainerRef), &incident.Containers[i], text.forContainer(hit, "container "+hit.Container))
+		add(podTarget(hit.ContainerRef), &hit, text.forContainer(hit, "container "+hit.Container))
 		if owner := hit.Owner; owner.UID != "" {
-			add(target{owner.APIVersion, owner.Kind, hit.Namespace, owner.Name, owner.UID}, &incident.Containers[i],
-				text.forContainer(hit, "container "+hit.Container+" of pod "+hit.Pod))
+			workload := corev1.ObjectReference{
+				APIVersion: owner.APIVersion, Kind: owner.Kind, Namespace: hit.Namespace, Name: owner.Name, UID: types.UID(owner.UID),
+			}
+			add(workload, &hit, text.forContainer(hit, "container "+hit.Container+" of pod "+hit.Pod))
 		}
 	}
 	return events
@@ -64,9 +69,10 @@ func drillEvents(node string, drill *model.Incident) []desiredEvent {
 	}
 	named := drill.Containers[0].ContainerRef
 	event.message += fmt.Sprintf(" The probe of %s fails, and should restart it once.", named)
-	onPod := event
-	if onPod.on = podTarget(named); named.UID == "" {
+	if named.UID == "" {
 		return []desiredEvent{event}
 	}
+	onPod := event
+	onPod.on = podTarget(named)
 	return []desiredEvent{event, onPod}
 }

@@ -7,6 +7,7 @@ import (
 
 	"github.com/gpuwitness/gpuwitness/agent/internal/kube"
 	"github.com/gpuwitness/gpuwitness/agent/internal/watch"
+	"github.com/gpuwitness/gpuwitness/internal/model"
 	"github.com/gpuwitness/gpuwitness/internal/plain"
 )
 
@@ -31,7 +32,7 @@ func (r *Reporter) Record(event Event) {
 	}
 	r.recorded.add(e)
 	if pod := event.Pod; pod.UID != "" {
-		e.on = target{"v1", "Pod", pod.Namespace, pod.Name, pod.UID}
+		e.on = podTarget(model.ContainerRef{Namespace: pod.Namespace, Pod: pod.Name, UID: pod.UID})
 		r.recorded.add(e)
 	}
 	kube.Notify(r.recorded.added)

@@ -210,7 +210,7 @@ func (r *Reporter) send(ctx context.Context, e desiredEvent, state *eventState) 
 	}
 	willRetry := err != nil && !kube.IsPermanent(err)
 	if err != nil && !r.failing && ctx.Err() == nil {
-		r.log.Warn("cannot write an Event", "reason", e.reason, "kind", e.on.kind, "name", e.on.name, "retry", willRetry, "error", err)
+		r.log.Warn("cannot write an Event", "reason", e.reason, "kind", e.on.Kind, "name", e.on.Name, "retry", willRetry, "error", err)
 	}
 	if r.failing = willRetry; willRetry {
 		state.retry.Failed(err, maxBackoff)

@@ -138,7 +138,7 @@ func TestDeletedNamespaceBlocksNothing(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		c := newCluster(t.Context())
 		attempts, events := c.show(showing(incidentOf(xidOf(31), model.Culprit), incidentOf(xidOf(13), model.Culprit)), func(e desiredEvent) error {
-			if e.on.namespace == "ml" {
+			if e.on.Namespace == "ml" {
 				return apierrors.NewNotFound(schema.GroupResource{Resource: "namespaces"}, "ml")
 			}
 			return nil
@@ -270,7 +270,7 @@ func TestNoCrowdHoldsUpTheNews(t *testing.T) {
 		_, events := newCluster(t.Context()).show(snapshot, nil, time.Millisecond)
 		first := map[string]int{}
 		for _, event := range events {
-			first[event.reason+" on "+cmp.Or(event.on.kind, "Node")]++
+			first[event.reason+" on "+cmp.Or(event.on.Kind, "Node")]++
 		}
 		want := map[string]int{"GPUFailed on Node": failedGPUs, "GPUXidError on Node": 1, "GPUXidError on Pod": kube.WriteBurst - failedGPUs - 1}
 		if !maps.Equal(first, want) {
@@ -293,7 +293,7 @@ func TestVictimBeyondTheMessageReachesTheAnnotation(t *testing.T) {
 		c := newCluster(t.Context())
 		c.show(showing(crowded(20)), nil, time.Minute)
 		_, events := c.show(showing(crowded(21)), nil, time.Minute)
-		onNode := events[slices.IndexFunc(events, func(e desiredEvent) bool { return e.on == target{} })]
+		onNode := events[slices.IndexFunc(events, func(e desiredEvent) bool { return e.on.Kind == "" })]
 		if annotation := onNode.annotations()[api.AnnotationIncident]; !strings.Contains(annotation, "name-20") {
 			t.Errorf("the last victim is not in %s", annotation)
 		}

@@ -30,7 +30,7 @@ func (c eventClient) writeEvent(ctx context.Context, e desiredEvent, exists bool
 		}
 		// It has expired.
 	}
-	if e.on.kind == "ReplicaSet" {
+	if e.on.Kind == "ReplicaSet" {
 		event.InvolvedObject = c.controllerOf(ctx, event.InvolvedObject)
 	}
 	err := c.REST.Post().Namespace(event.Namespace).Resource("events").Body(event).MaxRetries(0).Do(ctx).Error()
@@ -58,10 +58,8 @@ func (c eventClient) patchEvent(ctx context.Context, event *corev1.Event) error 
 }
 
 func (c eventClient) eventOf(e desiredEvent) *corev1.Event {
-	on := e.on
-	object := corev1.ObjectReference{APIVersion: on.apiVersion, Kind: on.kind, Namespace: on.namespace, Name: on.name, UID: types.UID(on.uid)}
-	namespace := on.namespace
-	if on == (target{}) {
+	object, namespace := e.on, e.on.Namespace
+	if object == (corev1.ObjectReference{}) {
 		// `kubectl describe node` also takes the name for a UID, as the kubelet writes it.
 		uid := cmp.Or(c.NodeUID(), types.UID(c.NodeName))
 		object, namespace = corev1.ObjectReference{APIVersion: "v1", Kind: "Node", Name: c.NodeName, UID: uid}, metav1.NamespaceDefault

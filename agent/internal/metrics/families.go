@@ -83,7 +83,7 @@ func (s *scrape) showProblems() {
 	for _, p := range s.Problems {
 		var device model.Device
 		if p.Subject.Kind == model.SubjectGPU {
-			device, _ = s.deviceWithID(p.Subject.ID)
+			device = s.deviceOf(p.Subject.ID, model.Device{})
 		}
 		s.set(problem, gpuLabels(device).with("code", p.Code, "layer", string(p.Layer), "kind", string(p.Subject.Kind),
 			"subject", p.Subject.ID, "state", p.State.String(), "action", p.Action.String()), 1)
@@ -111,7 +111,8 @@ func (s *scrape) showIncidents() {
 		if incident.Drill || incident.Historic {
 			continue
 		}
-		name := gpuLabels(s.deviceOf(incident.GPU))
+		replaced := model.Device{Index: incident.GPU.Index, UUID: incident.GPU.UUID, PCI: incident.GPU.PCI}
+		name := gpuLabels(s.deviceOf(incident.GPU.ID(), replaced))
 		s.set(lastIncident, name.with("cause", incident.Cause.String(), "layer", layerOf(incident),
 			"action", incident.Action.String()), seconds(incident.Last))
 		for _, hit := range incident.Containers {
@@ -125,21 +126,14 @@ func (s *scrape) showIncidents() {
 	}
 }
 
-// deviceOf returns the GPU of that name, or the name alone if it has been replaced.
-func (s *scrape) deviceOf(name model.GPUName) model.Device {
-	if device, ok := s.deviceWithID(name.ID()); ok {
-		return device
-	}
-	return model.Device{Index: name.Index, UUID: name.UUID, PCI: name.PCI}
-}
-
-func (s *scrape) deviceWithID(id string) (model.Device, bool) {
+// deviceOf returns the GPU with that ID, or else absent.
+func (s *scrape) deviceOf(id string, absent model.Device) model.Device {
 	for _, gpu := range s.GPUs {
 		if gpu.Name().ID() == id {
-			return gpu.Device, true
+			return gpu.Device
 		}
 	}
-	return model.Device{}, false
+	return absent
 }
 
 // layerOf names one owner for a whole incident, so that it pages only one.

@@ -71,7 +71,7 @@ func New(config Config) *Server {
 		Config:        config,
 		room:          connectionRoom(),
 		isNode:        new(nodeAddresses).contains,
-		token:         newTokenFile(config.MetricsTokenFile, config.Log),
+		token:         &tokenFile{path: config.MetricsTokenFile, log: config.Log, complaint: rate.Sometimes{Interval: time.Hour}},
 		gpusLane:      newLane(8, rate.Inf),
 		metricsLane:   newLane(8, rate.Inf),
 		incidentsLane: newLane(32, rate.Inf), // these are streamed, and cost little

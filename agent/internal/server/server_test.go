@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/gpuwitness/gpuwitness/internal/api"
+	"github.com/gpuwitness/gpuwitness/internal/display"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
@@ -169,7 +170,7 @@ func TestIncidentsReachIntoTheJournal(t *testing.T) {
 			t.Errorf("%q: got %s, want %s", query, got, want)
 		}
 		var whole strings.Builder
-		if err := newEncoder(&whole, "").Encode(answer); err != nil || body != whole.String() {
+		if err := display.JSON(&whole, answer); err != nil || body != whole.String() {
 			t.Errorf("%q: the stream is\n%s\nand the type is written as\n%s%v", query, body, &whole, err)
 		}
 	}

@@ -12,7 +12,6 @@ import (
 	"os"
 	"strings"
 	"syscall"
-	"time"
 
 	"golang.org/x/time/rate"
 
@@ -27,10 +26,6 @@ type tokenFile struct {
 	path      string
 	log       *slog.Logger
 	complaint rate.Sometimes
-}
-
-func newTokenFile(path string, log *slog.Logger) *tokenFile {
-	return &tokenFile{path: path, log: log, complaint: rate.Sometimes{Interval: time.Hour}}
 }
 
 // admits reports whether a request bears the token.

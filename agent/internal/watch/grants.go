@@ -37,10 +37,6 @@ type draPod struct {
 	isForbidden bool // its last read was refused
 }
 
-func newGrantCache() *grantCache {
-	return &grantCache{changed: make(chan struct{}, 1), pods: map[string]*draPod{}}
-}
-
 // setPod has a pod's claims read, unless that is done. A claim that was not ready is
 // read again when its pod changes, as it must before any container runs.
 func (g *grantCache) setPod(pod *corev1.Pod) {
@@ -138,7 +134,7 @@ func (w *Watcher) readGrants(ctx context.Context, report func(model.Observation)
 	for uid, pod := range w.grants.takeDue() {
 		devices, err := w.grantsOf(ctx, uid, pod)
 		if w.grants.record(uid, devices, err) {
-			report(model.DRAGrants{PodUID: uid, Devices: cloneGrants(devices)})
+			report(model.DRAGrants{PodUID: uid, Devices: devices})
 		}
 	}
 	next, warning := w.grants.status()
@@ -184,14 +180,6 @@ func (w *Watcher) reservedClaims(ctx context.Context, uid string, pod draPod) (m
 		}
 	}
 	return claims, nil
-}
-
-func cloneGrants(devices map[string][]string) map[string][]string {
-	clone := make(map[string][]string, len(devices))
-	for container, names := range devices {
-		clone[container] = slices.Clone(names)
-	}
-	return clone
 }
 
 // RunningWithDRA returns the UIDs of the pods in which a container runs that has a GPU from DRA.

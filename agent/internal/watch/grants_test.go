@@ -271,7 +271,7 @@ func TestAClaimThatIsNotReadyIsReadAgainWhenItsPodChanges(t *testing.T) {
 
 func TestAChangingPodDoesNotHurryAFailedRead(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		book, reads := newGrantCache(), 0
+		book, reads := New(nil).grants, 0
 		for range time.Hour / time.Second {
 			book.setPod(claimingPod("main"))
 			for uid := range book.takeDue() {

@@ -36,7 +36,8 @@ type Watcher struct {
 
 // New returns a Watcher that has seen nothing yet.
 func New(client *kube.Client) *Watcher {
-	return &Watcher{Client: client, cache: objectCache{pods: map[string]Pod{}}, grants: newGrantCache()}
+	grants := &grantCache{changed: make(chan struct{}, 1), pods: map[string]*draPod{}}
+	return &Watcher{Client: client, cache: objectCache{pods: map[string]Pod{}}, grants: grants}
 }
 
 // Watch reports this node, its pods and their DRA grants until ctx ends. It rides out
@@ -64,17 +65,18 @@ func (w *Watcher) Watch(ctx context.Context, report func(model.Observation)) err
 			report(model.PodList{UIDs: uids})
 		},
 	}
+	noSuchNode := fmt.Errorf("the cluster has no node %q: set --node-name to this node's name", w.NodeName)
 	nodes := store[*corev1.Node]{
 		changed: func(node *corev1.Node) {
 			w.cache.setNode(node)
 			report(nodeOf(node))
 			status.set(&status.node, nil)
 		},
-		gone: func(string) { w.cache.setNode(nil); status.set(&status.node, w.noSuchNode()) },
+		gone: func(string) { w.cache.setNode(nil); status.set(&status.node, noSuchNode) },
 		listed: func(uids map[string]bool) {
 			w.cache.listedNodes(uids)
 			if len(uids) == 0 {
-				status.set(&status.node, w.noSuchNode())
+				status.set(&status.node, noSuchNode)
 			}
 		},
 	}
@@ -134,10 +136,6 @@ func (w *Watcher) explain(resource string, err error) error {
 	}
 }
 
-func (w *Watcher) noSuchNode() error {
-	return fmt.Errorf("the cluster has no node %q: set --node-name to this node's name", w.NodeName)
-}
-
 // A watchStatus makes one source's state of two watches.
 type watchStatus struct {
 	report func(model.Observation)
@@ -174,3 +172,42 @@ func (s *watchStatus) reportLocked() {
 		s.report(status)
 	}
 }
+
+// A store takes a reflector's objects and passes them on. It keeps none.
+type store[Object metav1.Object] struct {
+	changed func(Object)
+	gone    func(uid string)
+	listed  func(uids map[string]bool)
+}
+
+func (s store[Object]) Add(item any) error { return s.Update(item) }
+
+func (s store[Object]) Update(item any) error {
+	object, ok := item.(Object)
+	if !ok {
+		return fmt.Errorf("unexpected %T", item)
+	}
+	s.changed(object)
+	return nil
+}
+
+func (s store[Object]) Delete(item any) error {
+	if object, ok := item.(Object); ok {
+		s.gone(string(object.GetUID()))
+	}
+	return nil
+}
+
+func (s store[Object]) Replace(items []any, _ string) error {
+	uids := map[string]bool{}
+	for _, item := range items {
+		if object, ok := item.(Object); ok {
+			uids[string(object.GetUID())] = true
+			s.changed(object)
+		}
+	}
+	s.listed(uids)
+	return nil
+}
+
+func (s store[Object]) Resync() error { return nil }
