@@ -33,7 +33,7 @@ func newGPUsCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		if output.isJSON {
+		if output.isJSON() {
 			return display.JSON(cmd.OutOrStdout(), answer)
 		}
 		return display.GPUs(cmd.OutOrStdout(), answer)
@@ -62,7 +62,7 @@ func newIncidentsCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		if output.isJSON {
+		if output.isJSON() {
 			return display.JSON(cmd.OutOrStdout(), answer)
 		}
 		if answer.Truncated {
@@ -96,7 +96,7 @@ func newReportCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		if output.isJSON {
+		if output.isJSON() {
 			return display.JSON(cmd.OutOrStdout(), report)
 		}
 		return display.Report(cmd.OutOrStdout(), report)

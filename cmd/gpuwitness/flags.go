@@ -11,29 +11,21 @@ import (
 )
 
 // A format is the value of --output: JSON, or the command's own layout for people.
-type format struct {
-	forPeople string
-	isJSON    bool
-}
+type format struct{ chosen, forPeople string }
 
 func addOutputFlag(cmd *cobra.Command, forPeople string) *format {
-	f := &format{forPeople: forPeople}
+	f := &format{chosen: forPeople, forPeople: forPeople}
 	cmd.Flags().VarP(f, "output", "o", forPeople+" or json")
 	return f
 }
 
-func (f *format) Type() string { return "format" }
-
-func (f *format) String() string {
-	if f.isJSON {
-		return "json"
-	}
-	return f.forPeople
-}
+func (f *format) Type() string   { return "format" }
+func (f *format) String() string { return f.chosen }
+func (f *format) isJSON() bool   { return f.chosen == "json" }
 
 func (f *format) Set(text string) error {
-	f.isJSON = strings.EqualFold(text, "json")
-	if !f.isJSON && !strings.EqualFold(text, f.forPeople) {
+	f.chosen = strings.ToLower(text)
+	if !f.isJSON() && f.chosen != f.forPeople {
 		return errors.New("use " + f.forPeople + " or json")
 	}
 	return nil

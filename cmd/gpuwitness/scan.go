@@ -34,7 +34,7 @@ func newScanCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		err = scanPath(cmd, args[0], scan.Options{Policy: policy, DriverVersion: *version}, output.isJSON)
+		err = scanPath(cmd, args[0], scan.Options{Policy: policy, DriverVersion: *version}, output.isJSON())
 		if pathErr, ok := errors.AsType[*fs.PathError](err); ok && pathErr.Op != "write" {
 			return fmt.Errorf("cannot read %s: %w; name a log's file, or - for standard input", args[0], pathErr.Err)
 		}

@@ -24,13 +24,13 @@ func newXidCommand() *cobra.Command {
 			return err
 		}
 		if len(args) == 0 {
-			return display.Codes(cmd.OutOrStdout(), policy, output.isJSON)
+			return display.Codes(cmd.OutOrStdout(), policy, output.isJSON())
 		}
 		signal, err := parseCode(strings.Join(args, " "))
 		if err != nil {
 			return err
 		}
-		return display.Code(cmd.OutOrStdout(), signal, policy, output.isJSON)
+		return display.Code(cmd.OutOrStdout(), signal, policy, output.isJSON())
 	}
 	return cmd
 }

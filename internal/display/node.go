@@ -35,7 +35,11 @@ func GPUs(out io.Writer, answer api.GPUs) error {
 	}
 	problems := otherProblems(answer)
 	for _, problem := range problems {
-		Line(out, "Problem on", subjectLabel(problem.Subject, answer.GPUs), "("+problem.Code+"):", problem.Message)
+		subject := problem.Subject.ID
+		if gpu, ok := findGPU(problem.Subject, answer.GPUs); ok {
+			subject = gpuLabel(gpu)
+		}
+		Line(out, "Problem on", subject, "("+problem.Code+"):", problem.Message)
 	}
 	printPlugin(out, answer.DevicePlugin)
 	printSources(out, answer, problems)
@@ -60,13 +64,6 @@ func findGPU(subject api.Subject, gpus []api.GPU) (api.GPU, bool) {
 		}
 	}
 	return api.GPU{}, false
-}
-
-func subjectLabel(subject api.Subject, gpus []api.GPU) string {
-	if gpu, ok := findGPU(subject, gpus); ok {
-		return gpuLabel(gpu)
-	}
-	return subject.ID
 }
 
 var mismatches = map[string]string{

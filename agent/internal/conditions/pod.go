@@ -84,26 +84,23 @@ func (w *PodWriter) write(ctx context.Context, snapshot *model.Snapshot) (next t
 	maps.DeleteFunc(w.marks, func(uid string, _ *mark) bool { return pods[uid].UID == "" })
 
 	var wg sync.WaitGroup
-	var open []*mark
-	for uid, message := range victims(snapshot, pods) {
+	messages := victims(snapshot, pods)
+	for uid, message := range messages {
 		if w.marks[uid] == nil {
 			w.marks[uid] = &mark{}
 		}
 		m := w.marks[uid]
 		switch {
-		case m.isDone:
-			continue
-		case !m.IsDue():
+		case m.isDone, !m.IsDue():
 		case !w.limiter.Allow():
 			m.NotBefore = time.Now().Add(kube.WritePeriod)
 		default:
 			wg.Go(func() { w.attempt(ctx, pods[uid], message, m) })
 		}
-		open = append(open, m)
 	}
 	wg.Wait()
-	for _, m := range open {
-		if !m.isDone {
+	for uid := range messages {
+		if m := w.marks[uid]; !m.isDone {
 			next = kube.Sooner(next, m.NotBefore)
 		}
 	}

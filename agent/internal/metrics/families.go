@@ -47,6 +47,15 @@ const (
 	mostFaults  = 256
 )
 
+func (s *scrape) showAll(isAuthorized bool) {
+	s.showGPUs()
+	s.showProblems()
+	s.showHolders()
+	s.showIncidents()
+	s.showAgent()
+	s.flag(authorized, nil, isAuthorized)
+}
+
 func (s *scrape) showGPUs() {
 	for _, gpu := range s.GPUs {
 		name := gpuLabels(gpu.Device)

@@ -41,40 +41,21 @@ func New(node string, podLabels bool, read func() State) *Exporter {
 		}
 	}
 	process := collectors.NewProcessCollector(collectors.ProcessCollectorOpts{})
-	handler := func(c collector) http.Handler {
+	handler := func(isAuthorized bool) http.Handler {
+		collect := prometheus.CollectorFunc(func(out chan<- prometheus.Metric) {
+			s := &scrape{State: read(), podLabels: podLabels && isAuthorized, series: map[seriesKey]series{}}
+			s.showAll(isAuthorized)
+			s.send(out)
+		})
 		registry := prometheus.NewRegistry()
-		prometheus.WrapRegistererWith(prometheus.Labels{"hostname": node}, registry).MustRegister(c, probes, process)
+		prometheus.WrapRegistererWith(prometheus.Labels{"hostname": node}, registry).MustRegister(collect, probes, process)
 		// A compressor would cost more memory than the whole answer.
 		return promhttp.HandlerFor(registry, promhttp.HandlerOpts{DisableCompression: true})
 	}
-	return &Exporter{
-		Authorized: handler(collector{isAuthorized: true, podLabels: podLabels, read: read}),
-		Public:     handler(collector{read: read}),
-		probes:     probes,
-	}
+	return &Exporter{Authorized: handler(true), Public: handler(false), probes: probes}
 }
 
 // CountProbe counts one answer.
 func (e *Exporter) CountProbe(check model.ProbeKind, outcome model.Outcome) {
 	e.probes.WithLabelValues(string(check), string(cmp.Or(outcome, model.Unknown))).Inc()
-}
-
-type collector struct {
-	isAuthorized bool
-	podLabels    bool
-	read         func() State
-}
-
-// Describe describes nothing, since the label names depend on a setting.
-func (collector) Describe(chan<- *prometheus.Desc) {}
-
-func (c collector) Collect(out chan<- prometheus.Metric) {
-	s := &scrape{State: c.read(), podLabels: c.podLabels, series: map[seriesKey]series{}}
-	s.showGPUs()
-	s.showProblems()
-	s.showHolders()
-	s.showIncidents()
-	s.showAgent()
-	s.flag(authorized, nil, c.isAuthorized)
-	s.send(out)
 }

@@ -2,6 +2,7 @@ package watch
 
 import (
 	"context"
+	"errors"
 	"maps"
 	"slices"
 	"sync"
@@ -111,7 +112,7 @@ func (g *grantCache) record(uid string, devices map[string][]string, err error) 
 }
 
 // status returns when the next retry is due, if any is, and a warning if reads are forbidden.
-func (g *grantCache) status() (next time.Time, warning string) {
+func (g *grantCache) status() (next time.Time, warning error) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	for _, pod := range g.pods {
@@ -119,27 +120,24 @@ func (g *grantCache) status() (next time.Time, warning string) {
 			next = kube.Sooner(next, pod.retry.NotBefore)
 		}
 		if pod.isForbidden {
-			warning = claimsForbidden
+			warning = errClaimsForbidden
 		}
 	}
 	return next, warning
 }
 
-// claimsForbidden names no claim or pod, since anybody may read a source's detail.
-const claimsForbidden = "the agent may not get resourceclaims, so it cannot tell which container of a pod has which DRA device, " +
-	"or which pods only monitor one: apply this version's ClusterRole"
+// errClaimsForbidden names no claim or pod, since anybody may read a source's detail.
+var errClaimsForbidden = errors.New("the agent may not get resourceclaims, so it cannot tell which container of a pod has which DRA device, " +
+	"or which pods only monitor one: apply this version's ClusterRole")
 
-// readGrants reports the grants of the pods that are due, and returns when to look again.
-func (w *Watcher) readGrants(ctx context.Context, report func(model.Observation), warn func(string)) time.Time {
+// readGrants reports the grants of the pods that are due.
+func (w *Watcher) readGrants(ctx context.Context, report func(model.Observation)) {
 	for uid, pod := range w.grants.takeDue() {
 		devices, err := w.grantsOf(ctx, uid, pod)
 		if w.grants.record(uid, devices, err) {
 			report(model.DRAGrants{PodUID: uid, Devices: devices})
 		}
 	}
-	next, warning := w.grants.status()
-	warn(warning)
-	return next
 }
 
 // grantsOf leaves out each container that has a claim which is not ready, or not read.

@@ -139,7 +139,7 @@ func (c *draCluster) step(t *testing.T, pod *corev1.Pod) (got grants) {
 	if pod != nil {
 		c.grants.setPod(pod)
 	}
-	c.readGrants(t.Context(), func(seen model.Observation) { got = seen.(model.DRAGrants).Devices }, func(string) {})
+	c.readGrants(t.Context(), func(seen model.Observation) { got = seen.(model.DRAGrants).Devices })
 	return got
 }
 

@@ -93,7 +93,12 @@ func (w *Watcher) Watch(ctx context.Context, report func(model.Observation)) err
 	}
 	follow("pods", "spec.nodeName", &corev1.Pod{}, pods, &status.pods)
 	follow("nodes", "metadata.name", &corev1.Node{}, nodes, &status.nodes)
-	kube.Reconcile(ctx, w.grants.changed, func(ctx context.Context) time.Time { return w.readGrants(ctx, report, status.warn) })
+	kube.Reconcile(ctx, w.grants.changed, func(ctx context.Context) time.Time {
+		w.readGrants(ctx, report)
+		next, warning := w.grants.status()
+		status.set(&status.warning, warning)
+		return next
+	})
 	wg.Wait()
 	return nil
 }
@@ -142,30 +147,23 @@ type watchStatus struct {
 
 	mu                sync.Mutex
 	pods, nodes, node error
-	warning           string // the detail while the watches work
+	warning           error // the detail while the watches work
 	reported          model.SourceStatus
 }
 
+// set changes one of the errors, and reports the state if that has changed.
 func (s *watchStatus) set(field *error, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	*field = err
-	s.reportLocked()
-}
-
-func (s *watchStatus) warn(warning string) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.warning = warning
-	s.reportLocked()
-}
-
-func (s *watchStatus) reportLocked() {
-	status := model.SourceStatus{Source: model.Kubernetes, State: model.SourceOK, Detail: s.warning}
-	if first := cmp.Or(s.pods, s.nodes, s.node); errors.Is(first, errConnecting) {
+	status := model.SourceStatus{Source: model.Kubernetes, State: model.SourceOK}
+	switch failure := cmp.Or(s.pods, s.nodes, s.node); {
+	case errors.Is(failure, errConnecting):
 		return
-	} else if first != nil {
-		status.State, status.Detail = model.SourceDown, first.Error()
+	case failure != nil:
+		status.State, status.Detail = model.SourceDown, failure.Error()
+	case s.warning != nil:
+		status.Detail = s.warning.Error()
 	}
 	if status != s.reported {
 		s.reported = status
