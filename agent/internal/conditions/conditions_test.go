@@ -53,6 +53,7 @@ func TestNodeConditionsChangeOnlyOnEvidence(t *testing.T) {
 	w := NewNodeWriter(nil, RepairCondition{Type: repair}, nil)
 	good := w.changes(sighted(model.Healthy), nil, then)
 	bad := w.changes(sighted(model.Failed, withPlugin(model.PluginDown)), nil, then)
+	w.changes(sighted(model.Healthy), nil, time.Now()) // the plugin has just been seen, whichever case runs first
 	foreign := func(status corev1.ConditionStatus) []corev1.NodeCondition {
 		return append(slices.Clone(good[:2]), corev1.NodeCondition{Type: repair, Status: status, Reason: "NvidiaFabricError"})
 	}
