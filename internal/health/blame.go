@@ -53,30 +53,30 @@ type attribution struct {
 
 // blame looks for the one process whose work a fault ended.
 func (t *Tracker) blame(g *gpu, v assessment) {
-	c := &attribution{
+	a := &attribution{
 		impact:   v.impact(g, model.Victim),
 		instance: instance{v.fault.GPUInstance, v.fault.ComputeInstance},
 		read:     v.bounds.By, due: t.now.Boot + channelWait, comm: v.fault.Comm,
 		isLate: t.wasReadLate(v),
 	}
 	if !t.works(model.KernelLog) && v.fault.Source != model.KernelLog {
-		c.due = t.now.Boot + lookLag // no line will come
+		a.due = t.now.Boot + lookLag // no line will come
 	}
 	namesChannel := xid.NamesChannel(v.fault)
 	if namesChannel {
-		g.findOwner(c, v.fault) // of a harmless line too, since it shows who uses the GPU
+		g.findOwner(a, v.fault) // of a harmless line too, since it shows who uses the GPU
 	}
 	if bug, ok := t.bugBehind(v); ok {
-		c.blameOnBug(bug, c.joinOrigin(v))
+		a.blameOnBug(bug, a.joinOrigin(v))
 	} else if hitsOneProcess(v.cause) {
-		c.blameOnItself(v, namesChannel)
+		a.blameOnItself(v, namesChannel)
 	}
 	switch {
-	case c.owner != nil && c.cause.Reach != model.ReachesNobody:
-		g.noteNamed(c)
-		t.addAttribution(c)
-	case c.owner == nil && endsOneProcess(v, namesChannel):
-		t.addAttribution(c)
+	case a.owner != nil && a.cause.Reach != model.ReachesNobody:
+		g.noteNamed(a)
+		t.addAttribution(a)
+	case a.owner == nil && endsOneProcess(v, namesChannel):
+		t.addAttribution(a)
 	}
 }
 
@@ -96,15 +96,15 @@ func endsOneProcess(v assessment, namesChannel bool) bool {
 }
 
 // addAttribution folds a burst of lines into one attribution for each process, or each second.
-func (t *Tracker) addAttribution(c *attribution) {
+func (t *Tracker) addAttribution(a *attribution) {
 	isSame := func(waiting *attribution) bool {
-		return waiting.incident == c.incident && waiting.cause.Signal == c.cause.Signal && waiting.instance == c.instance &&
-			sameProcess(waiting.owner, c.owner) && sameProcess(waiting.samePID, c.samePID) &&
-			(c.owner != nil || c.window.After-waiting.window.After < time.Second)
+		return waiting.incident == a.incident && waiting.cause.Signal == a.cause.Signal && waiting.instance == a.instance &&
+			sameProcess(waiting.owner, a.owner) && sameProcess(waiting.samePID, a.samePID) &&
+			(a.owner != nil || a.window.After-waiting.window.After < time.Second)
 	}
-	if !slices.ContainsFunc(t.attributions, isSame) && !t.decide(c) && len(t.attributions) < mostAttributions {
-		c.incident.doubt(model.DoubtPending)
-		t.attributions = append(t.attributions, c)
+	if !slices.ContainsFunc(t.attributions, isSame) && !t.decide(a) && len(t.attributions) < mostAttributions {
+		a.incident.doubt(model.DoubtPending)
+		t.attributions = append(t.attributions, a)
 	}
 }
 
@@ -117,39 +117,39 @@ func (t *Tracker) decideAttributions() {
 }
 
 // decide reports false if an attribution must wait.
-func (t *Tracker) decide(c *attribution) bool {
+func (t *Tracker) decide(a *attribution) bool {
 	decide := t.convictOnlyUser
-	if c.owner != nil {
+	if a.owner != nil {
 		decide = t.convictOwner
 	}
-	isDecided := decide(c)
+	isDecided := decide(a)
 	if isDecided {
-		t.incidents.keepUntilSaved(c.incident)
+		t.incidents.keepUntilSaved(a.incident)
 	}
 	return isDecided
 }
 
 // convictOwner fails the container whose process owned the channel, whoever holds the GPU.
-func (t *Tracker) convictOwner(c *attribution) bool {
-	ref, where := t.locate(*c.owner, c.gpu)
+func (t *Tracker) convictOwner(a *attribution) bool {
+	ref, where := t.locate(*a.owner, a.gpu)
 	if where == undecided {
-		if t.mayYetLocate(c) {
+		if t.mayYetLocate(a) {
 			return false
 		}
-		ref, where = t.locateByUID(*c.owner, c.gpu)
+		ref, where = t.locateByUID(*a.owner, a.gpu)
 	}
-	isServer := t.convictMPSClients(c, ref)
+	isServer := t.convictMPSClients(a, ref)
 	switch {
 	case isServer:
-		t.nodeImpacts.add(c.impact)
+		t.nodeImpacts.add(a.impact)
 	case where == onHost:
-		c.incident.doubt(model.DoubtHostProcess)
-	case where == undecided, t.mayBeMPSServer(c, ref):
-		c.incident.doubt(model.DoubtUnplaced)
-		t.nodeImpacts.add(c.impact)
+		a.incident.doubt(model.DoubtHostProcess)
+	case where == undecided, t.mayBeMPSServer(a, ref):
+		a.incident.doubt(model.DoubtUnplaced)
+		t.nodeImpacts.add(a.impact)
 	default:
-		hit := c.on(ref, c.role, model.ByChannel)
-		hit.after = t.ownersTime(c)
+		hit := a.on(ref, a.role, model.ByChannel)
+		hit.after = t.ownersTime(a)
 		t.apply(hit)
 		t.nodeImpacts.add(hit)
 	}
@@ -157,32 +157,32 @@ func (t *Tracker) convictOwner(c *attribution) bool {
 }
 
 // mayYetLocate reports whether word of the owner's container may be on its way.
-func (t *Tracker) mayYetLocate(c *attribution) bool {
+func (t *Tracker) mayYetLocate(a *attribution) bool {
 	if t.works(model.Kubernetes) {
-		return t.now.Boot < c.due
+		return t.now.Boot < a.due
 	}
-	if !t.awaitsPods() && t.lastAsked >= c.read {
+	if !t.awaitsPods() && t.lastAsked >= a.read {
 		return false // with no API server, the kubelet has had the last word
 	}
-	return t.now.Boot-c.read < statusWait
+	return t.now.Boot-a.read < statusWait
 }
 
 // ownersTime returns a time by which the owner's run had begun, and its successor had not.
-func (t *Tracker) ownersTime(c *attribution) model.Uptime {
-	if isSandbox(*c.owner) {
-		return c.after // it outlives runs, so its life says nothing of theirs
+func (t *Tracker) ownersTime(a *attribution) model.Uptime {
+	if isSandbox(*a.owner) {
+		return a.after // it outlives runs, so its life says nothing of theirs
 	}
 	// The run is older than its process, but an age is rounded down to the second.
 	const rounding = 2 * time.Second
-	began := min(c.owner.Started+rounding, c.alive)
-	_, own, hasStatus := t.findRun(*c.owner)
+	began := min(a.owner.Started+rounding, a.alive)
+	_, own, hasStatus := t.findRun(*a.owner)
 	switch {
 	case t.awaitsPods():
 		return began // the process may be left over from a run that has ended unseen
 	case hasStatus:
-		began = max(began, min(own.start.By, c.alive), c.after)
+		began = max(began, min(own.start.By, a.alive), a.after)
 		return min(began, own.end.After-1)
 	default:
-		return max(began, c.after)
+		return max(began, a.after)
 	}
 }

@@ -51,7 +51,7 @@ var (
 	journalDown = model.Check{
 		Code: "journal-down", Layer: model.LayerMonitoring, State: model.Degraded, Action: model.FixAccess, Event: "GPUJournalProblem",
 	}
-	journalLostOld = model.Check{Code: "journal-incomplete", Layer: model.LayerMonitoring, Event: "GPUJournalProblem", EventOnce: true}
+	journalIncomplete = model.Check{Code: "journal-incomplete", Layer: model.LayerMonitoring, Event: "GPUJournalProblem", EventOnce: true}
 )
 
 // secondReading lets a symptom that shows only once pass.

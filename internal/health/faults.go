@@ -16,7 +16,7 @@ func (t *Tracker) observeFault(fault model.Fault) {
 	t.advanceLog(fault.Record)
 	t.inHistory = fault.Historic && !t.works(model.KernelLog)
 	t.settleEscalations() // a line from well after a fault shows that no more belong to it
-	t.record(fault)
+	t.countAndAct(fault)
 }
 
 // An assessment is a fault, what it means where it happened, and the GPUs it harms.
@@ -37,8 +37,8 @@ func (v assessment) impact(g *gpu, role model.Role) impact {
 	return impact{role: role, cause: v.cause, after: v.bounds.After, window: v.fault.Window, incident: v.incident, gpu: g}
 }
 
-// record counts a fault, and acts on what is new in it.
-func (t *Tracker) record(fault model.Fault) {
+// countAndAct counts a fault, and acts on what is new in it.
+func (t *Tracker) countAndAct(fault model.Fault) {
 	t.grantDevices()
 	bounds := fault.Window
 	fault.Window = cmp.Or(fault.Likely, fault.Window)

@@ -79,7 +79,7 @@ func (t *Tracker) releaseDeferred() {
 		if t.unsaved = true; waiting.Kind == model.Unavailable {
 			t.observeUnavailable(waiting.Fault)
 		} else {
-			t.record(waiting.Fault)
+			t.countAndAct(waiting.Fault)
 		}
 		return true
 	})

@@ -10,20 +10,20 @@ import (
 
 // convictMPSClients fails the containers that go down with a channel's owner because
 // they use one MPS server. It reports whether the owner is that server itself.
-func (t *Tracker) convictMPSClients(c *attribution, owner model.ContainerRef) (isServer bool) {
-	if c.cause.Reach >= model.ReachesHolders {
+func (t *Tracker) convictMPSClients(a *attribution, owner model.ContainerRef) (isServer bool) {
+	if a.cause.Reach >= model.ReachesHolders {
 		return false
 	}
-	clients := t.mpsClients(c)
+	clients := t.mpsClients(a)
 	ownerIsClient := slices.ContainsFunc(clients, func(client grant) bool { return sameContainer(client.ref, owner) })
-	isServer = len(clients) > 0 && !ownerIsClient && t.isMPSServer(c, owner)
+	isServer = len(clients) > 0 && !ownerIsClient && t.isMPSServer(a, owner)
 	if !ownerIsClient && !isServer {
 		return false
 	}
-	for _, client := range sharingOneServer(clients, owner, c.instance) {
-		if !sameContainer(client.ref, owner) && !c.isPartial && t.wasRunning(client.holder, c.window) {
-			hit := c.on(client.ref, model.Victim, model.ByMPSServer)
-			hit.after = c.began
+	for _, client := range sharingOneServer(clients, owner, a.instance) {
+		if !sameContainer(client.ref, owner) && !a.isPartial && t.wasRunning(client.holder, a.window) {
+			hit := a.on(client.ref, model.Victim, model.ByMPSServer)
+			hit.after = a.began
 			t.apply(hit)
 		}
 	}
@@ -54,17 +54,17 @@ func sharingOneServer(clients []grant, owner model.ContainerRef, where instance)
 }
 
 // mpsClients returns the holders that use the MPS server which the node provides.
-func (t *Tracker) mpsClients(c *attribution) []grant {
-	holders := slices.DeleteFunc(c.gpu.everyHolder(), func(held grant) bool { return !held.covers(c.instance) })
+func (t *Tracker) mpsClients(a *attribution) []grant {
+	holders := slices.DeleteFunc(a.gpu.everyHolder(), func(held grant) bool { return !held.covers(a.instance) })
 	if t.mpsNode {
 		return holders // the device plugin gives no other way onto the GPU
 	}
 	var clients []grant
-	for _, known := range c.gpu.users {
-		if c.window.After-known.seen > longestPause || known.Started > c.window.By {
+	for _, known := range a.gpu.users {
+		if a.window.After-known.seen > longestPause || known.Started > a.window.By {
 			continue
 		}
-		ref, _ := t.locate(known.Process, c.gpu)
+		ref, _ := t.locate(known.Process, a.gpu)
 		i := slices.IndexFunc(holders, func(held grant) bool { return sameContainer(held.ref, ref) })
 		switch {
 		case known.mpsClient && i >= 0:
@@ -78,26 +78,26 @@ func (t *Tracker) mpsClients(c *attribution) []grant {
 }
 
 // mayBeMPSServer is enough to spare a channel's owner, which then only ran a client's work.
-func (t *Tracker) mayBeMPSServer(c *attribution, owner model.ContainerRef) bool {
-	return strings.HasPrefix(c.comm, "nvidia-cuda-mps") && !t.holdsGPU(cmp.Or(owner.UID, c.owner.PodUID))
+func (t *Tracker) mayBeMPSServer(a *attribution, owner model.ContainerRef) bool {
+	return strings.HasPrefix(a.comm, "nvidia-cuda-mps") && !t.holdsGPU(cmp.Or(owner.UID, a.owner.PodUID))
 }
 
 // isMPSServer needs more than the name, which any tenant can take.
 // The server belongs to the host or a DaemonSet, or, as with DRA, it is the one
 // process that NVML lists beside the clients.
-func (t *Tracker) isMPSServer(c *attribution, owner model.ContainerRef) bool {
-	if !t.mayBeMPSServer(c, owner) {
+func (t *Tracker) isMPSServer(a *attribution, owner model.ContainerRef) bool {
+	if !t.mayBeMPSServer(a, owner) {
 		return false
 	}
-	if c.owner.PodUID == "" || t.ownerOf(owner).Kind == "DaemonSet" {
+	if a.owner.PodUID == "" || t.ownerOf(owner).Kind == "DaemonSet" {
 		return true
 	}
 	isListed, hasClients := false, false
-	for _, listed := range c.gpu.Users {
+	for _, listed := range a.gpu.Users {
 		switch {
 		case listed.MPSClient:
 			hasClients = true
-		case listed.PID != c.owner.PID:
+		case listed.PID != a.owner.PID:
 			return false
 		default:
 			isListed = true

@@ -22,7 +22,7 @@ func (t *Tracker) checkNode() {
 	for _, result := range [...]model.Result{
 		down, isBlind,
 		resultOf(journalDown, journal.State == model.SourceDown, journal.Detail),
-		resultOf(journalLostOld, journal.State == model.SourceOK && journal.Detail != "", journal.Detail),
+		resultOf(journalIncomplete, journal.State == model.SourceOK && journal.Detail != "", journal.Detail),
 	} {
 		t.report(t.problems, result, t.now.Boot)
 	}

@@ -19,39 +19,39 @@ const (
 
 // convictOnlyUser fails the one container that can have lost its work to a fault
 // which names no process.
-func (t *Tracker) convictOnlyUser(c *attribution) bool {
-	if t.isExplained(c) {
+func (t *Tracker) convictOnlyUser(a *attribution) bool {
+	if t.isExplained(a) {
 		return true
 	}
-	suspects := t.suspectsOf(c)
-	c.watched = c.watched || !c.isLate && t.watchedUsers(c, suspects)
-	mayYetBeWatched := !c.watched && t.now.Boot < c.read+longestPause
-	mayLackHolders := t.isKubeletStarting && mayBeShared(c, suspects) && t.now.Boot-c.read <= tooLate
-	mayLearnMore := t.now.Boot < c.due || mayYetBeWatched || mayLackHolders || t.mayTakeWholeGPU(c.incident)
-	if mayLearnMore && !c.isLate {
+	suspects := t.suspectsOf(a)
+	a.watched = a.watched || !a.isLate && t.watchedUsers(a, suspects)
+	mayYetBeWatched := !a.watched && t.now.Boot < a.read+longestPause
+	mayLackHolders := t.isKubeletStarting && mayBeShared(a, suspects) && t.now.Boot-a.read <= tooLate
+	mayLearnMore := t.now.Boot < a.due || mayYetBeWatched || mayLackHolders || t.mayTakeWholeGPU(a.incident)
+	if mayLearnMore && !a.isLate {
 		return false
 	}
-	doubt := t.doubtAbout(c, suspects)
+	doubt := t.doubtAbout(a, suspects)
 	if doubt != model.DoubtRunEnded && doubt != model.DoubtOtherUser {
-		t.nodeImpacts.add(c.impact) // whoever it was, a pod that owns the node owns it
+		t.nodeImpacts.add(a.impact) // whoever it was, a pod that owns the node owns it
 	}
 	if doubt != "" {
-		c.incident.doubt(doubt)
+		a.incident.doubt(doubt)
 		return true
 	}
-	hit := c.on(suspects[0].ref, c.role, model.ByOnlyUser)
-	hit.after = min(hit.after, c.began)
-	if c.samePID != nil {
-		hit.after = min(hit.after, c.alive) // a run that began since is its successor
+	hit := a.on(suspects[0].ref, a.role, model.ByOnlyUser)
+	hit.after = min(hit.after, a.began)
+	if a.samePID != nil {
+		hit.after = min(hit.after, a.alive) // a run that began since is its successor
 	}
 	t.apply(hit)
 	return true
 }
 
 // isExplained reports whether another line has named the process, whose own attribution then stands for this one.
-func (t *Tracker) isExplained(c *attribution) bool {
-	for _, known := range c.gpu.users {
-		if known.named != 0 && (known.named-c.read).Abs() <= channelWait && !t.isInOtherInstance(known.Process, c) {
+func (t *Tracker) isExplained(a *attribution) bool {
+	for _, known := range a.gpu.users {
+		if known.named != 0 && (known.named-a.read).Abs() <= channelWait && !t.isInOtherInstance(known.Process, a) {
 			return true
 		}
 	}
@@ -71,19 +71,19 @@ func (t *Tracker) wasReadLate(v assessment) bool {
 }
 
 // doubtAbout returns the first reason not to convict, if there is any.
-func (t *Tracker) doubtAbout(c *attribution, suspects []grant) model.Doubt {
+func (t *Tracker) doubtAbout(a *attribution, suspects []grant) model.Doubt {
 	switch {
-	case slices.ContainsFunc(suspects, func(held grant) bool { return t.endedJustBefore(held.holder, c.window) }):
+	case slices.ContainsFunc(suspects, func(held grant) bool { return t.endedJustBefore(held.holder, a.window) }):
 		return model.DoubtRunEnded
-	case len(suspects) == 0, len(suspects) == 1 && t.cameAfter(suspects[0].holder, c.window):
+	case len(suspects) == 0, len(suspects) == 1 && t.cameAfter(suspects[0].holder, a.window):
 		return model.DoubtNoHolder
-	case len(suspects) > 1, suspects[0].unplaced, c.gpu.contested:
+	case len(suspects) > 1, suspects[0].unplaced, a.gpu.contested:
 		return model.DoubtShared
-	case t.hadOtherUser(c, suspects[0].holder):
+	case t.hadOtherUser(a, suspects[0].holder):
 		return model.DoubtOtherUser
-	case !c.watched, t.now.Boot-c.read > tooLate:
+	case !a.watched, t.now.Boot-a.read > tooLate:
 		return model.DoubtNotWatching
-	case t.logGap.Known && t.logGap.Value.window.By >= c.after:
+	case t.logGap.Known && t.logGap.Value.window.By >= a.after:
 		return model.DoubtMissingLines
 	default:
 		return ""
@@ -92,23 +92,23 @@ func (t *Tracker) doubtAbout(c *attribution, suspects []grant) model.Doubt {
 
 // watchedUsers reports whether the lists of the GPU's users run without a pause
 // from before a fault until after it.
-func (t *Tracker) watchedUsers(c *attribution, suspects []grant) bool {
-	fault := model.Window{After: c.after, By: c.read}
-	if mayBeShared(c, suspects) && !t.kubeletWatch.covers(fault) {
+func (t *Tracker) watchedUsers(a *attribution, suspects []grant) bool {
+	fault := model.Window{After: a.after, By: a.read}
+	if mayBeShared(a, suspects) && !t.kubeletWatch.covers(fault) {
 		return false
 	}
 	// To turn NVML off is to tell the agent to go by the kubelet's word alone.
-	return t.isTurnedOff(model.NVML) || c.gpu.userWatch.covers(fault)
+	return t.isTurnedOff(model.NVML) || a.gpu.userWatch.covers(fault)
 }
 
-func mayBeShared(c *attribution, suspects []grant) bool {
-	return slices.ContainsFunc(suspects, func(held grant) bool { return held.mayShare(c.instance) })
+func mayBeShared(a *attribution, suspects []grant) bool {
+	return slices.ContainsFunc(suspects, func(held grant) bool { return held.mayShare(a.instance) })
 }
 
 // suspectsOf returns the holders that may have been running where a fault came.
-func (t *Tracker) suspectsOf(c *attribution) []grant {
-	return slices.DeleteFunc(c.gpu.everyHolder(), func(held grant) bool {
-		return !held.covers(c.instance) || !t.mayHaveRun(held.holder, c.window)
+func (t *Tracker) suspectsOf(a *attribution) []grant {
+	return slices.DeleteFunc(a.gpu.everyHolder(), func(held grant) bool {
+		return !held.covers(a.instance) || !t.mayHaveRun(held.holder, a.window)
 	})
 }
 
@@ -147,22 +147,22 @@ func (t *Tracker) endedJustBefore(h *holder, fault model.Window) bool {
 }
 
 // hadOtherUser reports whether a process was on the GPU that may not be of the holder's run.
-func (t *Tracker) hadOtherUser(c *attribution, h *holder) bool {
+func (t *Tracker) hadOtherUser(a *attribution, h *holder) bool {
 	var seen []model.Process
-	if c.samePID != nil {
-		seen = append(seen, *c.samePID)
+	if a.samePID != nil {
+		seen = append(seen, *a.samePID)
 	}
-	for _, known := range c.gpu.users {
-		if c.window.After-known.seen <= justBefore && known.Started <= c.read && !t.isInOtherInstance(known.Process, c) {
+	for _, known := range a.gpu.users {
+		if a.window.After-known.seen <= justBefore && known.Started <= a.read && !t.isInOtherInstance(known.Process, a) {
 			seen = append(seen, known.Process)
 		}
 	}
 	return slices.ContainsFunc(seen, func(process model.Process) bool {
-		return !t.mayBelongTo(process, h, c.gpu) || process.ContainerID != seen[0].ContainerID
+		return !t.mayBelongTo(process, h, a.gpu) || process.ContainerID != seen[0].ContainerID
 	})
 }
 
-func (t *Tracker) isInOtherInstance(process model.Process, c *attribution) bool {
-	ref, _ := t.locate(process, c.gpu)
-	return slices.ContainsFunc(c.gpu.holders, func(held grant) bool { return sameContainer(held.ref, ref) && !held.covers(c.instance) })
+func (t *Tracker) isInOtherInstance(process model.Process, a *attribution) bool {
+	ref, _ := t.locate(process, a.gpu)
+	return slices.ContainsFunc(a.gpu.holders, func(held grant) bool { return sameContainer(held.ref, ref) && !held.covers(a.instance) })
 }

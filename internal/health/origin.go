@@ -32,40 +32,40 @@ func (t *Tracker) bugBehind(v assessment) (model.Diagnosis, bool) {
 }
 
 // blameOnItself gives the role and date of a fault that is not put down to an application's earlier one.
-func (c *attribution) blameOnItself(v assessment, namesChannel bool) {
-	if c.cause.Reach == model.ReachesCulprit {
-		c.role = model.Culprit
+func (a *attribution) blameOnItself(v assessment, namesChannel bool) {
+	if a.cause.Reach == model.ReachesCulprit {
+		a.role = model.Culprit
 	}
 	_, isRemoval := xid.CausedBy(v.fault)
 	isUnexplainedTimeout := v.fault.Code == xid.ContextSwitchTimeout && v.worst.Known
-	switch first := &c.incident.origin; {
+	switch first := &a.incident.origin; {
 	case isRemoval, isUnexplainedTimeout:
-		c.joinOrigin(v)
+		a.joinOrigin(v)
 	case !endsOneProcess(v, namesChannel):
-	case first.Known && first.Value.last.isNear(instantOf(v.fault), time.Second) && c.after-first.Value.after <= time.Second:
-		c.began, first.Value.named = c.after, first.Value.named || namesChannel
+	case first.Known && first.Value.last.isNear(instantOf(v.fault), time.Second) && a.after-first.Value.after <= time.Second:
+		a.began, first.Value.named = a.after, first.Value.named || namesChannel
 	default:
-		c.began, *first = c.after, model.Some(origin{last: instantOf(v.fault), after: c.after, named: namesChannel})
+		a.began, *first = a.after, model.Some(origin{last: instantOf(v.fault), after: a.after, named: namesChannel})
 	}
 }
 
 // blameOnBug makes the channel's owner the culprit of an earlier fault, unless another process is known to be.
-func (c *attribution) blameOnBug(bug model.Diagnosis, first *origin) {
-	if c.owner != nil && first.named && !c.gpu.isCulprit(*c.owner) {
-		c.cause = xid.Collateral(c.cause)
+func (a *attribution) blameOnBug(bug model.Diagnosis, first *origin) {
+	if a.owner != nil && first.named && !a.gpu.isCulprit(*a.owner) {
+		a.cause = xid.Collateral(a.cause)
 		return
 	}
-	c.role, c.cause = model.Culprit, bug
-	first.named = first.named || c.owner != nil
+	a.role, a.cause = model.Culprit, bug
+	first.named = first.named || a.owner != nil
 }
 
 // joinOrigin dates a late line by the fault that it belongs to, and returns that.
-func (c *attribution) joinOrigin(v assessment) *origin {
-	first, at := &c.incident.origin, instantOf(v.fault)
+func (a *attribution) joinOrigin(v assessment) *origin {
+	first, at := &a.incident.origin, instantOf(v.fault)
 	if !first.Known || !first.Value.last.isNear(at, chainLength) {
-		*first = model.Some(origin{after: c.after, isPartial: true})
+		*first = model.Some(origin{after: a.after, isPartial: true})
 	}
 	first.Value.last = at
-	c.began, c.isPartial = min(first.Value.after, c.after), first.Value.isPartial
+	a.began, a.isPartial = min(first.Value.after, a.after), first.Value.isPartial
 	return &first.Value
 }

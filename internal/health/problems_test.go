@@ -61,7 +61,7 @@ func TestTheAgentsOwnTroublesAreProblems(t *testing.T) {
 }
 
 func TestReleasedJournalsConditionsBecomeProblems(t *testing.T) {
-	state := record.State{BootID: "first", GPUs: []record.GPU{{PCI: string(pci(0)), UUID: uuid(0), State: "failed", Was: "healthy", Conditions: []record.Condition{
+	state := record.State{BootID: "first", GPUs: []record.GPU{{PCI: string(pci(0)), UUID: uuid(0), State: "failed", Was: "healthy", Conditions: []record.Problem{
 		{Name: "heat", State: "degraded", Action: "inspect"},
 		{Name: "dcgm-pcie", State: "degraded", Action: "inspect"},
 		{Name: "sram", State: "failed", Action: "replace-gpu"},

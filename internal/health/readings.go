@@ -26,10 +26,11 @@ func (g *gpu) symptoms() (seen []symptom) {
 	}
 	r := &g.Readings
 
-	// Worn silicon does not heal, so only the bad news counts.
-	tell(remapFailed, r.Repairs.Failed.Value, true, "row remapping had failed",
+	// Worn silicon does not heal, so a reading that says otherwise is not believed.
+	isUnrepairable, isWornOut := r.Repairs.Failed.Value, r.ECC.SRAMThresholdExceeded.Value
+	tell(remapFailed, isUnrepairable, isUnrepairable, "row remapping had failed",
 		"Bad GPU memory could not be taken out of use (row remapping failed).")
-	tell(sramWornOut, r.ECC.SRAMThresholdExceeded.Value, true, "its SRAM errors were past the threshold",
+	tell(sramWornOut, isWornOut, isWornOut, "its SRAM errors were past the threshold",
 		"Uncorrectable SRAM errors have passed NVIDIA's threshold for replacement.")
 	tell(remapPending, r.Repairs.Pending.Known, r.Repairs.Pending.Value, "a memory repair was waiting for a reset",
 		"Bad GPU memory is marked, and goes out of use at the next reset.")

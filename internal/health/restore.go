@@ -40,10 +40,10 @@ func (t *Tracker) Restore(state record.State, incidents []record.Incident) model
 	}
 	t.restoreHolders(state.Holders)
 	for i, saved := range state.GPUs {
-		t.gpus[i].impacts = record.Each(saved.Strikes, t.restoreImpact)
+		t.gpus[i].impacts = record.Each(saved.Impacts, t.restoreImpact)
 	}
-	t.nodeImpacts = record.Each(state.NodeStrikes, t.restoreImpact)
-	t.attributions = record.Each(state.Charges, t.restoreAttribution)
+	t.nodeImpacts = record.Each(state.NodeImpacts, t.restoreImpact)
+	t.attributions = record.Each(state.Attributions, t.restoreAttribution)
 	t.escalations = record.Each(state.Escalations, t.restoreEscalation)
 	t.logGap, t.rejudging = restoreInstant(state.LogGap), state.Rejudging
 	if state.Log != nil {
@@ -64,7 +64,7 @@ func (t *Tracker) restoreGPU(saved record.GPU, isSameBoot bool) {
 	g.health, g.was, g.since = model.ParseState(saved.State), model.ParseState(saved.Was), saved.Since
 	g.widestLink = saved.WidestLink
 	maps.Copy(g.faulted, saved.Faulted)
-	g.damage = record.Each(saved.Problems, func(p record.Problem) damage {
+	g.damage = record.Each(saved.Problems, func(p record.Damage) damage {
 		return damage{p.Cause.Model(), p.Historic, p.At, model.OptionalOf(p.CuredIfAnswers)}
 	})
 	g.problems.restore(saved.Conditions, saved.Since, isSameBoot)
@@ -108,7 +108,7 @@ var releasedChecks = map[string]model.Check{
 }
 
 // restore dates a problem that was stored without a time by since.
-func (s problemSet) restore(saved []record.Condition, since time.Time, isSameBoot bool) {
+func (s problemSet) restore(saved []record.Problem, since time.Time, isSameBoot bool) {
 	for _, c := range saved {
 		p := model.Problem{Check: cmp.Or(releasedChecks[c.Name], degrading(c.Name, secondReading)), Since: since}
 		if rest := c.Check; rest != nil {
@@ -204,7 +204,7 @@ func (t *Tracker) restoreHolders(saved []record.Holder) {
 
 // restoreImpact makes do without an incident or a GPU that has been dropped:
 // the verdict needs neither.
-func (t *Tracker) restoreImpact(saved record.Strike) impact {
+func (t *Tracker) restoreImpact(saved record.Impact) impact {
 	restored := impact{
 		target: model.ContainerRef(saved.Target), role: model.ParseRole(saved.Role), evidence: model.Evidence(saved.Evidence),
 		cause: saved.Cause.Model(), after: saved.After, window: model.Window(saved.Window),
@@ -217,9 +217,9 @@ func (t *Tracker) restoreImpact(saved record.Strike) impact {
 	return restored
 }
 
-func (t *Tracker) restoreAttribution(saved record.Charge) *attribution {
+func (t *Tracker) restoreAttribution(saved record.Attribution) *attribution {
 	restored := &attribution{
-		impact:   t.restoreImpact(saved.Strike),
+		impact:   t.restoreImpact(saved.Impact),
 		instance: instance{model.OptionalOf(saved.GPUInstance), model.OptionalOf(saved.ComputeInstance)},
 		samePID:  (*model.Process)(saved.Doubt), alive: saved.Alive, comm: saved.Comm,
 		read: saved.Read, began: saved.Began, isPartial: saved.Partial, watched: saved.Watched,
@@ -234,7 +234,7 @@ func (t *Tracker) restoreAttribution(saved record.Charge) *attribution {
 // restoreEscalation waits afresh, since no evidence was being gathered meanwhile.
 func (t *Tracker) restoreEscalation(saved record.Escalation) *escalation {
 	return &escalation{
-		impact: t.restoreImpact(saved.Strike), mild: saved.Mild.Model(), at: restoreInstant(&saved.At).Value,
+		impact: t.restoreImpact(saved.Impact), mild: saved.Mild.Model(), at: restoreInstant(&saved.At).Value,
 		read: t.now.Boot, historic: saved.Historic, answered: saved.Answered,
 	}
 }

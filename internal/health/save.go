@@ -51,13 +51,13 @@ func (t *Tracker) saveState() record.State {
 	state := record.State{
 		BootID: t.config.BootID, Saved: record.Moment(t.now), Steady: t.wallSteady,
 		DriverVersion: t.driverVersion, MPS: t.mpsNode, NewestRun: t.newestRun, LastIncident: t.incidents.opened,
-		NodeStrikes: record.Each(t.nodeImpacts, impact.save),
-		Plugin:      t.plugin.Save(),
-		Conditions:  t.problems.save(),
-		Charges:     record.Each(t.attributions, (*attribution).save),
-		Escalations: record.Each(t.escalations, (*escalation).save),
-		Rejudging:   t.Rejudging(),
-		LogGap:      saveInstant(t.logGap),
+		NodeImpacts:  record.Each(t.nodeImpacts, impact.save),
+		Plugin:       t.plugin.Save(),
+		Conditions:   t.problems.save(),
+		Attributions: record.Each(t.attributions, (*attribution).save),
+		Escalations:  record.Each(t.escalations, (*escalation).save),
+		Rejudging:    t.Rejudging(),
+		LogGap:       saveInstant(t.logGap),
 	}
 	if t.log.Known {
 		state.Log = new(record.PositionOf(t.log.Value))
@@ -97,9 +97,9 @@ func (g *gpu) save() record.GPU {
 	saved.Xids, saved.Faulted, saved.Recoveries = maps.Clone(g.xids), maps.Clone(g.faulted), slices.Clone(g.recoveries)
 	saved.Offer, saved.WidestLink = record.Offer{Most: g.offer.most}, g.widestLink
 	saved.Worked, saved.Struck = g.worked, g.lastHit
-	saved.Strikes = record.Each(g.impacts, impact.save)
-	saved.Problems = record.Each(g.damage, func(p damage) record.Problem {
-		return record.Problem{Cause: record.DiagnosisOf(p.cause), Historic: p.historic, At: p.at, CuredIfAnswers: p.curedIfAnswers.Pointer()}
+	saved.Impacts = record.Each(g.impacts, impact.save)
+	saved.Problems = record.Each(g.damage, func(p damage) record.Damage {
+		return record.Damage{Cause: record.DiagnosisOf(p.cause), Historic: p.historic, At: p.at, CuredIfAnswers: p.curedIfAnswers.Pointer()}
 	})
 	saved.Conditions = g.problems.save()
 	for _, index := range slices.Sorted(maps.Keys(g.linksSeen)) {
@@ -118,9 +118,9 @@ func (g *gpu) save() record.GPU {
 	return saved
 }
 
-func (s problemSet) save() []record.Condition {
-	return record.Each(s.raised(), func(p *problem) record.Condition {
-		return record.Condition{
+func (s problemSet) save() []record.Problem {
+	return record.Each(s.raised(), func(p *problem) record.Problem {
+		return record.Problem{
 			Name: p.Code, State: p.State.String(), Action: p.Action.String(), Reason: p.Message, LastSeen: p.lastFailed,
 			Check: &record.Check{
 				Layer: string(p.Layer), Since: p.Since, ClearAfter: p.ClearAfter, SurvivesReboot: p.SurvivesReboot,
@@ -131,23 +131,23 @@ func (s problemSet) save() []record.Condition {
 	})
 }
 
-func (s impact) save() record.Strike {
-	return record.Strike{
+func (s impact) save() record.Impact {
+	return record.Impact{
 		Target: record.Container(s.target), Role: s.role.String(), Evidence: string(s.evidence), Cause: record.DiagnosisOf(s.cause),
 		After: s.after, Window: record.Window(s.window), Incident: s.incident.Serial, PCI: string(s.gpu.PCI),
 	}
 }
 
-func (c *attribution) save() record.Charge {
-	return record.Charge{
-		Strike: c.impact.save(), GPUInstance: c.instance.gpuInstance.Pointer(), ComputeInstance: c.instance.computeInstance.Pointer(),
+func (c *attribution) save() record.Attribution {
+	return record.Attribution{
+		Impact: c.impact.save(), GPUInstance: c.instance.gpuInstance.Pointer(), ComputeInstance: c.instance.computeInstance.Pointer(),
 		Process: (*record.Process)(c.owner), Certain: c.owner != nil, Doubt: (*record.Process)(c.samePID), Alive: c.alive, Comm: c.comm,
 		Read: c.read, Began: c.began, Partial: c.isPartial, Watched: c.watched, Due: c.due,
 	}
 }
 
 func (e *escalation) save() record.Escalation {
-	return record.Escalation{Strike: e.impact.save(), Mild: record.DiagnosisOf(e.mild), At: e.at.save(), Historic: e.historic, Answered: e.answered}
+	return record.Escalation{Impact: e.impact.save(), Mild: record.DiagnosisOf(e.mild), At: e.at.save(), Historic: e.historic, Answered: e.answered}
 }
 
 func (i instant) save() record.Instant {

@@ -76,35 +76,35 @@ func (g *gpu) lastWith(pid int) (last user, ok bool) {
 
 // findOwner looks for the process behind the pid of a channel. One that had the pid
 // within a turnaround of the fault, before it and after it, is that process.
-func (g *gpu) findOwner(c *attribution, fault model.Fault) {
-	latestStart := min(c.read, max(c.after, fault.Earliest)+pidTurnaround)
+func (g *gpu) findOwner(a *attribution, fault model.Fault) {
+	latestStart := min(a.read, max(a.after, fault.Earliest)+pidTurnaround)
 	isOldEnough := func(p model.Process) bool { return p.Started <= latestStart }
 	live := fault.Process
 	if live != nil && isOldEnough(*live) {
 		if _, isKnown := g.users[idOf(*live)]; !isKnown {
-			g.forgetUsers(c.read)
+			g.forgetUsers(a.read)
 		}
-		g.see(*live, c.read)
-		c.owner, c.alive = live, c.read
+		g.see(*live, a.read)
+		a.owner, a.alive = live, a.read
 		return
 	}
 	// A process that faults has often exited by the time its line is read.
 	known, wasSeen := g.lastWith(fault.PID)
-	wasJustSeen := wasSeen && !known.unplaced && c.read-known.seen <= pidTurnaround
+	wasJustSeen := wasSeen && !known.unplaced && a.read-known.seen <= pidTurnaround
 	switch {
 	case wasJustSeen && isOldEnough(known.Process):
-		c.owner, c.alive, c.after = &known.Process, known.seen, min(c.after, known.seen)
+		a.owner, a.alive, a.after = &known.Process, known.seen, min(a.after, known.seen)
 	case wasSeen:
-		c.samePID, c.alive = &known.Process, known.seen
-	case live != nil && live.Started <= c.read:
-		c.samePID, c.alive = live, c.read
+		a.samePID, a.alive = &known.Process, known.seen
+	case live != nil && live.Started <= a.read:
+		a.samePID, a.alive = live, a.read
 	}
 }
 
-func (g *gpu) noteNamed(c *attribution) {
-	known := g.users[idOf(*c.owner)]
-	known.named, known.culprit = c.read, known.culprit || c.role == model.Culprit
-	g.users[idOf(*c.owner)] = known
+func (g *gpu) noteNamed(a *attribution) {
+	known := g.users[idOf(*a.owner)]
+	known.named, known.culprit = a.read, known.culprit || a.role == model.Culprit
+	g.users[idOf(*a.owner)] = known
 }
 
 // isCulprit reports whether a process, or another of its run, has faulted on g.

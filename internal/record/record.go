@@ -24,16 +24,16 @@ type State struct {
 	Steady Uptime    `json:"wallSteady"` // since when the wall clock had not stepped
 	Log    *Position `json:"log,omitempty"`
 
-	DriverVersion string       `json:"driverVersion,omitempty"`
-	GPUs          []GPU        `json:"gpus,omitempty"`
-	Holders       []Holder     `json:"holders,omitempty"`
-	Pods          []Pod        `json:"pods,omitempty"`
-	MPS           bool         `json:"mps,omitempty"`
-	NewestRun     Uptime       `json:"newestRun,omitempty"`
-	NodeStrikes   []Strike     `json:"nodeStrikes,omitempty"`
-	Charges       []Charge     `json:"charges,omitempty"`
-	Conditions    []Condition  `json:"conditions,omitempty"` // those that are no GPU's
-	Escalations   []Escalation `json:"escalations,omitempty"`
+	DriverVersion string        `json:"driverVersion,omitempty"`
+	GPUs          []GPU         `json:"gpus,omitempty"`
+	Holders       []Holder      `json:"holders,omitempty"`
+	Pods          []Pod         `json:"pods,omitempty"`
+	MPS           bool          `json:"mps,omitempty"`
+	NewestRun     Uptime        `json:"newestRun,omitempty"`
+	NodeImpacts   []Impact      `json:"nodeStrikes,omitempty"`
+	Attributions  []Attribution `json:"charges,omitempty"`
+	Conditions    []Problem     `json:"conditions,omitempty"` // those that are no GPU's
+	Escalations   []Escalation  `json:"escalations,omitempty"`
 	// Rejudging says that an earlier State was lost, and the log has yet to be judged again.
 	Rejudging bool     `json:"rejudging,omitempty"`
 	LogGap    *Instant `json:"logGap,omitempty"` // the latest
@@ -101,10 +101,10 @@ type GPU struct {
 	Was        string      `json:"was"`
 	Since      time.Time   `json:"since,omitzero"`
 	Replaces   string      `json:"replaces,omitempty"`
-	Problems   []Problem   `json:"problems,omitempty"`
-	Conditions []Condition `json:"conditions,omitempty"`
+	Problems   []Damage    `json:"problems,omitempty"`
+	Conditions []Problem   `json:"conditions,omitempty"`
 	Xids       map[int]int `json:"xids,omitempty"`
-	Strikes    []Strike    `json:"strikes,omitempty"`
+	Impacts    []Impact    `json:"strikes,omitempty"`
 	Offer      Offer       `json:"offer,omitzero"`
 
 	Recoveries []time.Time          `json:"recoveries,omitempty"`
@@ -146,16 +146,16 @@ type User struct {
 	Culprit   bool   `json:"culprit,omitempty"`
 }
 
-// A Problem is a fault's lasting effect on a GPU.
-type Problem struct {
+// A Damage is a fault's lasting effect on a GPU.
+type Damage struct {
 	Cause          Diagnosis `json:"cause"`
 	Historic       bool      `json:"historic,omitempty"`
 	At             Uptime    `json:"at,omitempty"`
 	CuredIfAnswers *Uptime   `json:"curedIfAnswers,omitempty"`
 }
 
-// A Condition is a problem that a check has raised.
-type Condition struct {
+// A Problem is what a check has raised.
+type Problem struct {
 	Name     string `json:"name"` // the check's code
 	State    string `json:"state"`
 	Action   string `json:"action"`
@@ -180,8 +180,8 @@ type Check struct {
 	SubjectID      string        `json:"subjectID,omitempty"`
 }
 
-// A Strike fails the runs that had started by After.
-type Strike struct {
+// An Impact fails the runs that had started by After.
+type Impact struct {
 	Target   Container `json:"target,omitzero"` // empty for every holder
 	Role     string    `json:"role"`
 	Evidence string    `json:"evidence,omitempty"`
@@ -192,9 +192,9 @@ type Strike struct {
 	PCI      string    `json:"pci"`
 }
 
-// A Charge is a fault that is waiting to be laid on a container.
-type Charge struct {
-	Strike
+// An Attribution is a fault that is waiting to be laid on a container.
+type Attribution struct {
+	Impact
 	GPUInstance     *int     `json:"gi,omitempty"`
 	ComputeInstance *int     `json:"ci,omitempty"`
 	Process         *Process `json:"process,omitempty"`
@@ -211,7 +211,7 @@ type Charge struct {
 
 // An Escalation is a fault that may yet turn out to have taken the whole GPU.
 type Escalation struct {
-	Strike
+	Impact
 	Mild     Diagnosis `json:"mild"`
 	At       Instant   `json:"at"`
 	Historic bool      `json:"historic,omitempty"`

@@ -18,7 +18,7 @@ var oldFaultEdits = map[string]struct{ file, right, wrong, symptom string }{
 		"internal/xid/channel.go", "	return false\n}", "	return fault.PID != 0 && fault.Code != FirmwareTimeout\n}", "an innocent run",
 	},
 	"the only holder is charged when nobody was watching": {
-		"internal/health/onlyuser.go", "case !c.watched, ", "case ", "an innocent run",
+		"internal/health/onlyuser.go", "case !a.watched, ", "case ", "an innocent run",
 	},
 	"a contained memory error fails every tenant": {
 		"internal/health/context.go", "case xid.MayBeContained(v.fault):", "case false:", "an innocent run",

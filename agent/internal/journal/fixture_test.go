@@ -105,7 +105,7 @@ func format1() Contents {
 		trainer = record.Container{Namespace: "ml", Pod: "train-0", UID: "pod-uid", Container: "trainer"}
 		owner   = record.Owner{APIVersion: "apps/v1", Kind: "ReplicaSet", Name: "train-5d", UID: "owner-uid", Deployment: "train"}
 		process = record.Process{PID: 4242, Started: 310 * s, PodUID: "pod-uid", ContainerID: "c0ffee"}
-		strike  = record.Strike{
+		impact  = record.Impact{
 			Target: trainer, Role: "victim", Cause: ecc, After: 895 * s, Window: record.Window{After: 900 * s, By: 901 * s}, Incident: 7, PCI: "0000:3b:00",
 		}
 	)
@@ -117,10 +117,10 @@ func format1() Contents {
 		Links:     []record.Link{{Index: 5, RemotePCI: "0000:c3:00", RemotePort: new(33)}},
 		Users:     []record.User{{Process: process, Seen: 880 * s, MPSClient: true}},
 		State:     "failed", Was: "degraded", Since: at(2), Replaces: "GPU-9999",
-		Problems:   []record.Problem{{Cause: ecc, Historic: true, At: 901 * s, CuredIfAnswers: new(950 * s)}},
-		Conditions: []record.Condition{{Name: "thermal", State: "degraded", Action: "inspect", Reason: "It is hot.", LastSeen: 870 * s}},
+		Problems:   []record.Damage{{Cause: ecc, Historic: true, At: 901 * s, CuredIfAnswers: new(950 * s)}},
+		Conditions: []record.Problem{{Name: "thermal", State: "degraded", Action: "inspect", Reason: "It is hot.", LastSeen: 870 * s}},
 		Xids:       map[int]int{31: 1, 48: 2},
-		Strikes:    []record.Strike{strike},
+		Impacts:    []record.Impact{impact},
 		Recoveries: []time.Time{at(3)},
 		Offer:      record.Offer{Most: 4, Mismatch: "still-offered", Since: record.Moment{Boot: 905 * s, Wall: at(13)}, Raised: true},
 		Faulted:    map[string]time.Time{"ml/Deployment/train": at(4)},
@@ -147,7 +147,7 @@ func format1() Contents {
 			AnchorStamp: 898 * s, Anchor: record.Window{After: 896 * s, By: 897 * s},
 		},
 		DriverVersion: "580.65.06", GPUs: []record.GPU{gpu}, Holders: []record.Holder{holder}, Pods: []record.Pod{pod},
-		MPS: true, NewestRun: 306 * s, NodeStrikes: []record.Strike{strike}, LastIncident: 7,
+		MPS: true, NewestRun: 306 * s, NodeImpacts: []record.Impact{impact}, LastIncident: 7,
 		Plugin: record.Plugin{
 			KubeletStarted: at(14), SocketCreated: at(15), Registered: at(16), WasPaused: true, UsesDRA: true, Drops: []time.Duration{700 * s},
 			Gap: &record.OpenGap{
@@ -155,8 +155,8 @@ func format1() Contents {
 			},
 			Ended: []record.EndedGap{{Began: at(18), Ended: at(19), Length: 60 * s, AtMost: true, Cause: "crashed", Alarm: "It was down.", Drops: 2}},
 		},
-		Charges: []record.Charge{{
-			Strike: strike, GPUInstance: new(1), ComputeInstance: new(2), Process: &process, Doubt: &record.Process{PID: 4243},
+		Attributions: []record.Attribution{{
+			Impact: impact, GPUInstance: new(1), ComputeInstance: new(2), Process: &process, Doubt: &record.Process{PID: 4243},
 			Comm: "python", Certain: true, Due: 1010 * s,
 		}},
 	}
