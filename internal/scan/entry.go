@@ -16,6 +16,9 @@ type entry struct {
 // longestEnvelope is more than any logger writes before a message.
 const longestEnvelope = 4 << 10
 
+// messageStart finds "nvidia-nvswitch3: ", and not a host that is named alike.
+var messageStart = regexp.MustCompile(xid.GPUPrefix + "|" + bootBanner + "|" + xid.SwitchPrefix + `\d*: `)
+
 // readEntry splits a line at the first of the prefixes that messages start with.
 // What looks like a later one is part of that message, and may be a thread's name.
 func readEntry(text []byte) (entry, bool) {
@@ -23,11 +26,11 @@ func readEntry(text []byte) (entry, bool) {
 	if journal, ok := readJournalEntry(text); ok {
 		return journal, true
 	}
-	start := min(indexFrom(text, 0, []byte(xid.GPUPrefix)), indexFrom(text, 0, []byte(bootBanner)), indexSwitchPrefix(text))
-	if start == len(text) {
+	start := messageStart.FindIndex(text)
+	if start == nil {
 		return entry{}, false
 	}
-	before, message := text[:start], text[start:]
+	before, message := text[:start[0]], text[start[0]:]
 	if len(before) > longestEnvelope {
 		return entry{envelope{foreign: true}, message}, true
 	}
@@ -40,15 +43,6 @@ func readEntry(text []byte) (entry, bool) {
 		found.message = bytes.TrimSuffix(found.message, []byte("]"))
 	}
 	return found, true
-}
-
-// indexSwitchPrefix finds "nvidia-nvswitch3: ", and not a host that is named alike.
-func indexSwitchPrefix(text []byte) int {
-	at := indexFrom(text, 0, []byte(xid.SwitchPrefix))
-	for at < len(text) && !bytes.HasPrefix(bytes.TrimLeft(text[at+len(xid.SwitchPrefix):], "0123456789"), []byte(": ")) {
-		at = indexFrom(text, at+1, []byte(xid.SwitchPrefix))
-	}
-	return at
 }
 
 var colour = regexp.MustCompile(`\x1b\[[0-9;]*[mK]`)

@@ -155,9 +155,6 @@ func cutName(text string) (name, rest string) {
 var repeated = regexp.MustCompile(`^message repeated (\d{1,9}) times: \[`)
 
 func (r *envelopeReader) cutRepeats(text string) (rest string, ok bool) {
-	if text[0] != 'm' {
-		return "", false
-	}
 	match := repeated.FindStringSubmatch(text)
 	if match == nil {
 		return "", false

@@ -176,9 +176,10 @@ func TestALogReadsAlikeHoweverItWasSaved(t *testing.T) {
 	}
 }
 
-func TestAFaultIsFoundWhereverABlockEnds(t *testing.T) {
+func TestAFaultIsFoundWhereverAReadEnds(t *testing.T) {
+	const firstRead = 4096 // of a bufio.Scanner
 	for shift := 0; shift < len(contained)+3; shift += 4 {
-		lines := (lookBack + blockSize - shift) / 2
+		lines := (firstRead - shift) / 2
 		faults, result := faultsIn(t, []byte(strings.Repeat("a\n", lines)+contained+"\n"))
 		if len(faults) != 1 || faults[0].Line != contained || result.Incidents[0].Line != lines+1 {
 			t.Fatalf("%d bytes before the end: found %+v", shift, result)
@@ -187,7 +188,7 @@ func TestAFaultIsFoundWhereverABlockEnds(t *testing.T) {
 }
 
 func TestAVeryLongLineCostsNoOther(t *testing.T) {
-	long := strings.Repeat("x", 3*blockSize)
+	long := strings.Repeat("x", 3*longestLine)
 	faults, result := faultsIn(t, []byte(long+" "+contained+"\n"+contained+"\nNVRM: Xid (PCI:0000:5e:00): 31, "+long+"\n"+contained))
 	if len(faults) != 3 || faults[1].Code != 31 || result.Incidents[0].Line != 3 {
 		t.Errorf("found %d faults, and %d incidents", len(faults), len(result.Incidents))

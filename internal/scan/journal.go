@@ -4,7 +4,9 @@ import (
 	"bytes"
 	"encoding/json"
 	"regexp"
+	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/gpuwitness/gpuwitness/internal/model"
@@ -49,6 +51,45 @@ func (f *journalField) UnmarshalJSON(value []byte) error {
 		*f = journalField(value)
 		return nil
 	}
+}
+
+// flatObjectLength measures the object that text starts with. It returns 0 unless
+// that could be an entry, which holds no other object.
+func flatObjectLength(text []byte) (length int, isCutShort bool) {
+	const (
+		decoration     = "\u00a0\x1b;mK"
+		betweenStrings = ":, \t\r\n[]0123456789+-.eE" + "null" + "true" + "false" + decoration
+	)
+	inString := false
+	for i := 1; i < len(text); i++ {
+		switch b := text[i]; {
+		case b == '"':
+			inString = !inString
+		case inString && b == '\\':
+			i++
+		case inString && strings.IndexByte(lineEnds, b) >= 0:
+			return 0, false
+		case inString:
+		case b == '}':
+			return i + 1, false
+		case strings.IndexByte(betweenStrings, b) < 0:
+			return 0, false
+		}
+	}
+	return 0, true
+}
+
+// entryAsLine rewrites an entry as plain JSON on one line. It reports false for any
+// other object, and for an entry that is plainly of no interest.
+func entryAsLine(object []byte) ([]byte, bool) {
+	text := withoutDecoration(object)
+	if !hasClue(text) && !bytes.Contains(text, []byte("[")) { // an array of bytes would hide a clue
+		return nil, false
+	}
+	fields := bytes.TrimRight(text[:len(text)-1], ", \t\r\n")
+	journal, ok := parseJournalEntry(slices.Concat(fields, []byte("}")))
+	line, _ := json.Marshal(journal) // strings cannot fail
+	return line, ok
 }
 
 // readJournalEntry reads a line that is one entry.

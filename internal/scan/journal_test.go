@@ -67,7 +67,7 @@ var journalLayouts = map[string]func(entries []string) string{
 		return `{"MESSAGE":"eth0` + "\n" + `{"PRIORITY":` + "\n" + each(e, "", "\n")
 	},
 	"after a huge entry": func(e []string) string {
-		return `[{"_HOSTNAME":"gpu-9","MESSAGE":"` + strings.Repeat("x{", longestObject) + `"},` + strings.Join(e, ",") + "]"
+		return `[{"_HOSTNAME":"gpu-9","MESSAGE":"` + strings.Repeat("x{", longestLine) + `"},` + strings.Join(e, ",") + "]"
 	},
 }
 
@@ -131,7 +131,7 @@ func TestAnEntryIsOnTheLineWhereItStarts(t *testing.T) {
 }
 
 func TestAnArrayOnOneLineIsReadToItsEnd(t *testing.T) {
-	const copies = 10 * blockSize / 600
+	const copies = 10 * longestLine / 600
 	faults, result := faultsIn(t, []byte("["+strings.Repeat(each(journalOf(asString), "", ","), copies)+"{}]"))
 	if len(faults) != 2*copies || result.Foreign != copies {
 		t.Errorf("found %d faults and %d forged, want %d and %d", len(faults), result.Foreign, 2*copies, copies)
@@ -140,9 +140,9 @@ func TestAnArrayOnOneLineIsReadToItsEnd(t *testing.T) {
 
 func TestAnObjectWithoutEndIsNotHeldInMemory(t *testing.T) {
 	for _, opening := range []string{`{"MESSAGE":"`, `{"MESSAGE":[`} {
-		log := strings.NewReader(opening + strings.Repeat("1,", 4*longestObject))
-		if _, err := flatten(log).Read(make([]byte, 1)); err != nil || log.Size()-int64(log.Len()) > 2*longestObject {
-			t.Errorf("%s: read %d bytes before giving any, %v", opening, log.Size()-int64(log.Len()), err)
+		// The reader's buffer has a limit, so holding the object would end in an error.
+		if faults, _ := faultsIn(t, []byte(opening+strings.Repeat("1,", 4*longestLine)+"\n"+contained)); len(faults) != 1 {
+			t.Errorf("%s: found %d faults after it, want 1", opening, len(faults))
 		}
 	}
 }

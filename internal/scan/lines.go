@@ -1,30 +1,32 @@
 package scan
 
 import (
+	"bufio"
 	"bytes"
-	"errors"
+	"cmp"
 	"io"
+	"regexp"
 	"slices"
 )
 
 const (
-	// blockSize keeps a block in the CPU's cache while each clue is searched for.
-	// It is also the longest line that is read to its end.
-	blockSize = 256 << 10
-	// lookBack is how much of the block before stays in view.
+	// longestLine is the most that is read of one line, or of one JSON object.
+	longestLine = 256 << 10
+	// lookBack is how much skipped text is sure to stay in view.
 	lookBack = 16 << 10
+	// lineEnds has NUL since a crash leaves a run of them in a log, and the next boot writes after it.
+	lineEnds = "\n\r\x00"
 
 	bootBanner     = "Linux version "
 	journalHeading = "journalctl -b -" // as nvidia-bug-report.sh heads each boot's journal
 )
 
-// clues are what a line must hold to be worth reading. Each starts with a rare
-// letter, which lets bytes.Index run at the speed of memchr, and is short enough
-// to survive the colours that grep puts around its match.
-var clues = [...][]byte{[]byte("VRM"), []byte("Xid"), []byte(bootBanner), []byte(journalHeading)}
+// clues are what a line must hold to be worth reading. Each is short enough to
+// survive the colours that grep puts around its match.
+var clues = [][]byte{[]byte("VRM"), []byte("Xid"), []byte(bootBanner), []byte(journalHeading)}
 
 func hasClue(text []byte) bool {
-	return slices.ContainsFunc(clues[:], func(clue []byte) bool { return bytes.Contains(text, clue) })
+	return slices.ContainsFunc(clues, func(clue []byte) bool { return bytes.Contains(text, clue) })
 }
 
 // A line is one that holds a clue. It is valid until the next is found.
@@ -35,118 +37,118 @@ type line struct {
 	skipped []byte
 }
 
-// A finder searches whole blocks, since splitting every line of a log would take
-// ten times as long.
+// A finder splits a log into lines. It makes each entry of journalctl's JSON a line
+// of its own, however that was laid out.
+//
+// encoding/json cannot find the entries: they may lie among other text, or in an
+// array that is cut short or has a comma too many.
 type finder struct {
-	visit   func(line)
-	buffer  []byte
-	next    int // where in the buffer the search goes on
-	visited int // where the last line that was visited ends
-
-	newline  []byte // what is counted as a line's end
-	lines    int    // that end before next
-	overlong bool   // the buffer starts in the midst of a line that was cut
+	visit            func(line)
+	current, skipped []byte
+	isJSONLine       bool // the current line has had the start of an object
+	isObject         bool // the piece that split last returned is a whole object
+	feeds, returns   int  // how many LFs and CRs have passed
 }
 
-// findLines visits the lines that hold a clue, in order. A line ends at LF, CR or
-// NUL: a crash leaves a run of NULs in a log, and the next boot writes after it.
+// findLines visits the lines that hold a clue, in order.
 func findLines(text io.Reader, visit func(line)) error {
 	f := finder{visit: visit}
-	for {
-		err := f.fill(text)
-		if f.newline == nil {
-			f.newline = newlineOf(f.buffer)
+	pieces := bufio.NewScanner(text)
+	pieces.Buffer(nil, 2*longestLine)
+	pieces.Split(f.split)
+	for pieces.Scan() {
+		if f.isObject {
+			f.addObject(pieces.Bytes())
+		} else {
+			f.addText(pieces.Bytes())
 		}
-		if f.overlong {
-			f.next = lineEnd(f.buffer, f.next)
-		}
-		end := lineStart(f.buffer, f.next, len(f.buffer))
-		switch {
-		case errors.Is(err, io.EOF):
-			f.search(f.buffer)
-			return nil
-		case err != nil:
-			f.search(f.buffer[:end]) // half of "79" would be another code
-			return err
-		}
-		if f.overlong = end == f.next; f.overlong {
-			end = len(f.buffer)
-		}
-		f.search(f.buffer[:end])
-		f.slide()
 	}
+	if pieces.Err() == nil { // or the last line may be cut, and half of "79" is another code
+		f.endLine()
+	}
+	return pieces.Err()
 }
 
-// fill is not io.ReadFull, which would hide a gzip stream's early end in its own.
-func (f *finder) fill(text io.Reader) error {
-	const full = lookBack + blockSize
-	for len(f.buffer) < full {
-		f.buffer = slices.Grow(f.buffer, bytes.MinRead) // a short log needs no whole block
-		n, err := text.Read(f.buffer[len(f.buffer):min(cap(f.buffer), full)])
-		f.buffer = f.buffer[:len(f.buffer)+n]
-		if err != nil {
-			return err
+// split is a bufio.SplitFunc, whose pieces are JSON objects and the text between them.
+func (f *finder) split(data []byte, atEOF bool) (int, []byte, error) {
+	if len(data) == 0 {
+		return 0, nil, nil
+	}
+	f.isObject = false
+	if data[0] == '{' && f.mayBeJSON() {
+		f.isJSONLine = true
+		length, isCutShort := flatObjectLength(data[:min(len(data), longestLine)])
+		if isCutShort && !atEOF && len(data) < longestLine {
+			return 0, nil, nil
+		}
+		if length > 0 {
+			f.isObject = true
+			return length, data[:length], nil
 		}
 	}
-	return nil
+	if next := bytes.IndexByte(data[1:], '{'); next >= 0 {
+		data = data[:1+next]
+	}
+	return len(data), data, nil
 }
 
-func (f *finder) search(block []byte) {
-	var found [len(clues)]int
-	for i := range found {
-		found[i] = -1
+// jsonLead matches what may come before JSON in a line: an array's punctuation,
+// json-seq's separator, and a label such as json-sse's "data:", grep's or pdsh's.
+// Anything more is a logger's envelope, and then the JSON is some program's words.
+var jsonLead = regexp.MustCompile(`^([^\s\[\]{]+: ?){0,2}[\s\x1e\x{a0}\x{feff}\[\],]*$`)
+
+func (f *finder) mayBeJSON() bool {
+	const longestLead = 512
+	return f.isJSONLine || len(f.current) < longestLead && jsonLead.Match(f.current)
+}
+
+func (f *finder) addObject(object []byte) {
+	if text, isEntry := entryAsLine(object); isEntry {
+		f.endLine()
+		f.addText(text)
+		f.endLine()
+		f.countLines(object)
+	} else {
+		f.addText(object)
 	}
+	f.isJSONLine = true
+}
+
+func (f *finder) addText(text []byte) {
 	for {
-		for i, clue := range clues {
-			if found[i] < f.next {
-				found[i] = indexFrom(block, f.next, clue)
-			}
-		}
-		first := slices.Min(found[:])
-		f.lines += bytes.Count(block[f.next:first], f.newline)
-		if first == len(block) {
-			f.next = first
+		end := bytes.IndexAny(text, lineEnds)
+		if end < 0 {
+			f.extendLine(text)
 			return
 		}
-		start, end := lineStart(block, f.next, first), lineEnd(block, first)
-		f.visit(line{text: block[start:end], number: f.lines + 1, skipped: block[f.visited:start]})
-		f.next, f.visited = end, end
+		f.extendLine(text[:end])
+		f.endLine()
+		f.skipped = append(f.skipped, text[end])
+		f.countLines(text[end : end+1])
+		text = text[end+1:]
 	}
 }
 
-func (f *finder) slide() {
-	dropped := max(f.next-lookBack, 0)
-	f.buffer = f.buffer[:copy(f.buffer, f.buffer[dropped:])]
-	f.next, f.visited = f.next-dropped, max(f.visited-dropped, 0)
+func (f *finder) extendLine(text []byte) {
+	room := longestLine - len(f.current)
+	f.current = append(f.current, text[:min(len(text), room)]...)
 }
 
-func newlineOf(head []byte) []byte {
-	if bytes.IndexByte(head, '\n') < 0 && bytes.IndexByte(head, '\r') >= 0 {
-		return []byte("\r")
-	}
-	return []byte("\n")
+func (f *finder) countLines(text []byte) {
+	f.feeds += bytes.Count(text, []byte("\n"))
+	f.returns += bytes.Count(text, []byte("\r"))
 }
 
-// indexFrom returns the length of text if the clue is not in it.
-func indexFrom(text []byte, from int, clue []byte) int {
-	if i := bytes.Index(text[from:], clue); i >= 0 {
-		return from + i
+func (f *finder) endLine() {
+	if hasClue(f.current) {
+		// CRs count only in a log that has no LFs.
+		f.visit(line{text: f.current, number: 1 + cmp.Or(f.feeds, f.returns), skipped: f.skipped})
+		f.skipped = f.skipped[:0]
+	} else {
+		f.skipped = append(f.skipped, f.current...)
 	}
-	return len(text)
-}
-
-func endsLine(b byte) bool { return b <= '\r' && (b == '\n' || b == '\r' || b == 0) }
-
-func lineStart(text []byte, earliest, at int) int {
-	for at > earliest && !endsLine(text[at-1]) {
-		at--
+	if len(f.skipped) > lookBack+longestLine {
+		f.skipped = slices.Delete(f.skipped, 0, len(f.skipped)-lookBack)
 	}
-	return at
-}
-
-func lineEnd(text []byte, at int) int {
-	for at < len(text) && !endsLine(text[at]) {
-		at++
-	}
-	return at
+	f.current, f.isJSONLine = f.current[:0], false
 }

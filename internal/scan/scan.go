@@ -45,7 +45,7 @@ type Incident struct {
 // Read scans text that Open returned. With an error, it returns what came before.
 func Read(text io.Reader, options Options) (Result, error) {
 	s := scanner{Options: options, hosts: map[string]*host{}}
-	err := findLines(flatten(text), s.readLine)
+	err := findLines(text, s.readLine)
 	s.result.Incidents = s.incidents()
 	return s.result, err
 }
