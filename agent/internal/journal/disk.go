@@ -32,9 +32,9 @@ func (d disk) open(flag int) (*store, error) {
 	case err != nil:
 		return nil, err
 	case !info.Mode().IsRegular():
-		return nil, foreign()
+		return nil, errForeign
 	case info.Size() == 0:
-		return nil, truncated()
+		return nil, errTruncated
 	}
 	file, err := d.openFile(d.path, flag, 0)
 	if err != nil {
@@ -125,8 +125,9 @@ func syncDir(path string) {
 	}
 }
 
-func (d disk) checkWritable() error {
-	file, err := d.openFile(d.path, os.O_RDWR, 0)
+// touch opens a file and closes it again, to create it or to see that it can be opened.
+func (d disk) touch(path string, flag int) error {
+	file, err := d.openFile(path, flag, 0o600)
 	if err != nil {
 		return err
 	}

@@ -23,7 +23,7 @@ func hasMetaHeaders(head []byte) bool {
 
 // lastCommit chooses between the two meta pages as bbolt does.
 func lastCommit(head []byte) (last commit, err error) {
-	err = foreign()
+	err = errForeign
 	valid := 0
 	for at := pageHeaderSize; at+metaSize+8 <= len(head); at += pageSize {
 		meta := head[at:]
@@ -38,7 +38,7 @@ func lastCommit(head []byte) (last commit, err error) {
 				err = damaged("its header fails its checksum")
 			}
 		case native.Uint32(meta[4:]) != boltVersion || native.Uint32(meta[8:]) != pageSize:
-			return commit{}, foreign()
+			return commit{}, errForeign
 		default:
 			if valid++; err != nil || number > last.number {
 				last = commit{

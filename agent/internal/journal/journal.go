@@ -58,8 +58,10 @@ type Journal struct {
 	known    ledger
 	rejected *rejection // of a file that has yet to be set aside
 	setAside string     // says what became of the last file that was
-	dropped  dropped
 	closed   bool
+	// These say which limits have cost incidents since the agent started. They are
+	// not counts, since each new wording of the status is a new Event.
+	droppedForRoom, droppedFromMemory bool
 }
 
 // Open opens the journal in dir, or starts one. It always returns a Journal
@@ -137,7 +139,7 @@ func (j *Journal) flush() error {
 	defer j.publish(err)
 	if err != nil {
 		if j.backlog.trim(j.disk.limit / backlogShare) {
-			j.dropped.fromMemory = true
+			j.droppedFromMemory = true
 		}
 		return fmt.Errorf("write the journal: %w", err)
 	}
@@ -153,18 +155,18 @@ func (j *Journal) tryFlush() error {
 		return err
 	}
 	err := j.store.write(&j.backlog)
-	j.dropped.forRoom = j.dropped.forRoom || j.store.overflowed
+	j.droppedForRoom = j.droppedForRoom || j.store.overflowed
 	return err
 }
 
 // makeWritable leaves j with a store that can be written, or says why not.
 func (j *Journal) makeWritable() error {
 	if j.store != nil && j.store.isAt(j.disk.path) {
-		if !j.store.readOnly() {
+		if !j.store.db.IsReadOnly() {
 			return nil
 		}
 		// History stays readable for as long as nothing better can be had.
-		if err := j.disk.checkWritable(); err != nil {
+		if err := j.disk.touch(j.disk.path, os.O_RDWR); err != nil {
 			return err
 		}
 	}
@@ -190,7 +192,7 @@ func (j *Journal) reopen() error {
 	}
 	if store.ledger != j.known && store.ledger != (ledger{}) {
 		_ = store.close()
-		return superseded()
+		return errSuperseded
 	}
 	j.store = store
 	return nil
@@ -210,7 +212,8 @@ func (j *Journal) setRejectedAside() error {
 	path, err := j.disk.setAside(j.rejected.label)
 	switch {
 	case err == nil:
-		j.setAside = describeSetAside(j.rejected, path)
+		j.setAside = fmt.Sprintf("the previous journal %s, so it was renamed to %s and its history is no longer shown: %s",
+			j.rejected.reason, path, j.rejected.cure)
 	case !errors.Is(err, os.ErrNotExist): // else someone has moved it for us
 		return err
 	}

@@ -70,7 +70,7 @@ func checkBounds(file *os.File, size int64, head []byte) error {
 		return err
 	}
 	if last.pages > uint64(size/pageSize) {
-		return truncated()
+		return errTruncated
 	}
 	// After a reboot, one pass in order saves a seek for every page. The walk meets
 	// any error that matters again.

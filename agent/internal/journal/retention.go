@@ -35,9 +35,9 @@ func trustedTime(state record.State) time.Time {
 }
 
 // dropExpired drops incidents that ended over keepFor ago.
-func (w *writer) dropExpired(now time.Time) error {
+func (w *writer) dropExpired(now time.Time) {
 	if now.IsZero() {
-		return nil
+		return
 	}
 	for _, class := range []byte{noise, trouble} {
 		end := rankAt(class, now.Add(-keepFor))
@@ -45,12 +45,9 @@ func (w *writer) dropExpired(now time.Time) error {
 			if bytes.Compare(rank, end) >= 0 {
 				break
 			}
-			if err := w.drop(rank); err != nil {
-				return err
-			}
+			w.drop(rank)
 		}
 	}
-	return nil
 }
 
 // excess estimates by how many bytes a transaction cuts into the reserve.
@@ -62,9 +59,9 @@ func (s *store) excess(w *writer) int {
 
 // dropBytes drops the lowest ranks, up to a given count, until size bytes are
 // freed. It spares the newest incident.
-func (w *writer) dropBytes(size, most int) error {
+func (w *writer) dropBytes(size, most int) {
 	if size <= 0 {
-		return nil
+		return
 	}
 	goal := w.growth - size
 	newest, _ := incidentsBucket.of(w.tx).Cursor().Last()
@@ -76,11 +73,8 @@ func (w *writer) dropBytes(size, most int) error {
 			continue
 		}
 		w.overflowed = true
-		if err := w.drop(rank); err != nil {
-			return err
-		}
+		w.drop(rank)
 	}
-	return nil
 }
 
 // makeRoom prepares for a backlog that is too large for the reserve, since a
@@ -96,11 +90,11 @@ func (s *store) makeRoom(b *backlog) error {
 	}
 	waiting := b.droppable()
 	for again := true; again; {
-		err := s.update(func(w *writer) error {
+		err := s.update(func(w *writer) {
 			stored := w.ranksFrom(rank{noise}, dropsPerCommit)
 			hasMore := len(stored) == dropsPerCommit
 			again = false
-			for excess := s.excess(w) + needed; excess > 0 && len(stored)+len(waiting) > 0; {
+			for excess := s.excess(w) + needed; w.err == nil && excess > 0 && len(stored)+len(waiting) > 0; {
 				w.overflowed = true
 				if len(stored) == 0 || len(waiting) > 0 && bytes.Compare(waiting[0].rank, stored[0]) < 0 {
 					size := footprint(len(waiting[0].json))
@@ -109,15 +103,12 @@ func (s *store) makeRoom(b *backlog) error {
 					continue
 				}
 				excess -= footprint(len(incidentsBucket.of(w.tx).Get(stored[0].serialKey())))
-				if err := w.drop(stored[0]); err != nil {
-					return err
-				}
+				w.drop(stored[0])
 				if stored = stored[1:]; len(stored) == 0 && hasMore {
 					again = true
 					break
 				}
 			}
-			return nil
 		})
 		if err != nil {
 			return err
@@ -149,9 +140,7 @@ func (w *writer) ranksFrom(start rank, most int) (ranks []rank) {
 	return ranks
 }
 
-func (w *writer) drop(rank rank) error {
-	if err := w.delete(ranksBucket, rank); err != nil {
-		return err
-	}
-	return w.delete(incidentsBucket, rank.serialKey())
+func (w *writer) drop(rank rank) {
+	w.delete(ranksBucket, rank)
+	w.delete(incidentsBucket, rank.serialKey())
 }

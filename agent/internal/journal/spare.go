@@ -144,11 +144,7 @@ func (d disk) rescueSpare() error {
 	if exists(d.path + rescuedSuffix) {
 		return nil
 	}
-	file, err := d.openFile(d.path+rescuedSuffix, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
-	if err != nil {
-		return err
-	}
-	return file.Close()
+	return d.touch(d.path+rescuedSuffix, os.O_WRONLY|os.O_CREATE|os.O_EXCL)
 }
 
 func exists(path string) bool {

@@ -18,12 +18,6 @@ type status struct {
 	detail string
 }
 
-// dropped says which limits have cost incidents since the agent started. It has
-// no counts, since each new wording of the status is a new Event.
-type dropped struct {
-	forRoom, fromMemory bool
-}
-
 // Status says whether the journal is being written. The detail is one line with
 // the cause and the cure if it is not, or if a file was ever set aside or an
 // incident dropped before its time, and is otherwise empty.
@@ -42,11 +36,11 @@ func (j *Journal) publish(err error) {
 	if j.setAside != "" {
 		parts = append(parts, j.setAside)
 	}
-	if j.dropped.forRoom {
+	if j.droppedForRoom {
 		parts = append(parts, fmt.Sprintf("the journal has reached its limit of %d MiB, so incidents were dropped before their %d days were up, "+
 			"first those that left their GPU healthy: stop the workloads that keep faulting", j.disk.limit>>20, keepFor/(24*time.Hour)))
 	}
-	if j.dropped.fromMemory {
+	if j.droppedFromMemory {
 		parts = append(parts, "more incidents came while the journal could not be written than can wait in memory, so some were dropped, "+
 			"first those that left their GPU healthy: look for them in the agent's log")
 	}
@@ -90,10 +84,6 @@ func explain(err error, dir string) (cause, cure string) {
 	return err.Error(), fmt.Sprintf("check %s and its disk, or change --state-dir", dir)
 }
 
-func describeSetAside(why *rejection, path string) string {
-	return fmt.Sprintf("the previous journal %s, so it was renamed to %s and its history is no longer shown: %s", why.reason, path, why.cure)
-}
-
 // A rejection is the error of a file that trying again will not mend.
 type rejection struct {
 	label  string // goes into the file's new name
@@ -108,16 +98,14 @@ func isRejection(err error) bool {
 	return ok
 }
 
+var (
+	errTruncated  = &rejection{"truncated", "is cut short", "check the disk, then delete that file"}
+	errForeign    = &rejection{"not-a-journal", "is not a gpuwitness journal", "delete that file if nothing else needs it"}
+	errSuperseded = &rejection{"superseded", "could not be read when the agent started", "delete that file once it is not needed"}
+)
+
 func damaged(format string, args ...any) error {
 	return &rejection{"damaged", "is damaged (" + plain.Cut(fmt.Sprintf(format, args...), 120) + ")", "check the disk, then delete that file"}
-}
-
-func truncated() error {
-	return &rejection{"truncated", "is cut short", "check the disk, then delete that file"}
-}
-
-func foreign() error {
-	return &rejection{"not-a-journal", "is not a gpuwitness journal", "delete that file if nothing else needs it"}
 }
 
 func newer(format int) error {
@@ -125,8 +113,4 @@ func newer(format int) error {
 		"newer", fmt.Sprintf("has format %d, where this release reads format %d", format, currentFormat),
 		"to use it again, stop the agent, rename it back and run the newer release",
 	}
-}
-
-func superseded() error {
-	return &rejection{"superseded", "could not be read when the agent started", "delete that file once it is not needed"}
 }

@@ -52,8 +52,6 @@ func (s *store) close() error {
 	return s.file.Close()
 }
 
-func (s *store) readOnly() bool { return s.db.IsReadOnly() }
-
 // isAt reports whether the file still has its name, as far as can be told. What
 // is written to a deleted one is lost.
 func (s *store) isAt(path string) bool {

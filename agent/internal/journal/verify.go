@@ -55,7 +55,7 @@ func checkRecords(tx *bbolt.Tx) (counted ledger, err error) {
 	case format > currentFormat:
 		return ledger{}, newer(format)
 	case format == 0 && ranksBucket.of(tx) == nil:
-		return ledger{}, foreign()
+		return ledger{}, errForeign
 	}
 	err = tx.ForEach(func(name []byte, values *bbolt.Bucket) error {
 		if values == nil {
