@@ -30,6 +30,22 @@ func NeedsLine(signal model.Signal) bool {
 		(code == NVLinkError || code == RecoveryChanged || isNVLink5(code))
 }
 
+// GroupKey returns all of a fault's text that a verdict can depend on, so that the
+// lines of a storm can be counted together. Most of an Xid's detail, such as an
+// address or a channel's number, is only for people.
+//
+// isOrdered marks a fault whose meaning depends on its place among the others.
+func (*Parser) GroupKey(fault model.Fault) (key string, isOrdered bool) {
+	switch {
+	case fault.Kind != model.Xid, NeedsLine(fault.Signal), fault.Code == ContextSwitchTimeout:
+		return fault.Line, true
+	case fault.Code == ContainedECC:
+		return fault.Line, false
+	}
+	cause, hasCause := CausedBy(fault)
+	return fmt.Sprint(NamesChannel(fault), MayBeContained(fault), hasCause, cause), false
+}
+
 func (e entry) replace(old model.Diagnosis) model.Diagnosis {
 	replaced := e.diagnosis(old.Signal)
 	replaced.Switch = old.Switch

@@ -72,8 +72,6 @@ func cutProcess(text string) (pid int, comm, detail string) {
 	return pid, comm, detail
 }
 
-func trimSeparator(text string) string { return strings.TrimLeft(text, ", ") }
-
 // cutComm splits a thread's name from the driver's words, at the last ", " that a
 // name can reach. The name may itself hold one, so the split is a best guess,
 // and no verdict is ever decoded from the start of a fault's detail.
@@ -141,7 +139,7 @@ func parseHead(kind model.FaultKind, line, text string) (fault model.Fault, rest
 	fault.Code = int(code)
 	fault.GPUInstance = numberAfter(instances, "GPU-I:")
 	fault.ComputeInstance = numberAfter(instances, "GPU-CI:")
-	return fault, trimSeparator(text), true
+	return fault, strings.TrimLeft(text, ", "), true
 }
 
 func numberAfter(text, label string) model.Optional[int] {

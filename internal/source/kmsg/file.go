@@ -86,28 +86,20 @@ func watchForWrites(path string) int {
 
 // wait returns when there may be more to read, or after timeout.
 func (f *logFile) wait(timeout time.Duration) error {
-	wasWritten, err := f.awaitWakeup(timeout)
-	switch {
-	case err != nil:
-		return fmt.Errorf("wait for the kernel log %s: %w", f.path, err)
-	case f.isDevice, wasWritten && !f.info.Mode().IsRegular():
-		return nil
-	default:
-		return f.checkStillThere(wasWritten)
-	}
-}
-
-func (f *logFile) awaitWakeup(timeout time.Duration) (wasWritten bool, err error) {
 	// poll ignores a descriptor of -1, and then only sleeps.
 	ready, err := unix.Poll([]unix.PollFd{{Fd: int32(f.wakeup), Events: unix.POLLIN}}, int(timeout.Milliseconds())+1)
-	if errors.Is(err, unix.EINTR) {
-		return false, nil
+	if err != nil && !errors.Is(err, unix.EINTR) {
+		return fmt.Errorf("wait for the kernel log %s: %w", f.path, err)
 	}
-	if ready > 0 && f.wakeup != f.fd {
+	wasWritten := ready > 0
+	if wasWritten && f.wakeup != f.fd {
 		var events [4096]byte
 		_, _ = unix.Read(f.wakeup, events[:]) // only their arrival matters
 	}
-	return ready > 0, err
+	if f.isDevice || wasWritten && !f.info.Mode().IsRegular() {
+		return nil
+	}
+	return f.checkStillThere(wasWritten)
 }
 
 func (f *logFile) checkStillThere(wasWritten bool) error {

@@ -6,7 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -33,28 +33,19 @@ type Log struct {
 	past    Past
 	parsers []Parser
 
-	mu       sync.Mutex
-	reported model.LogPosition // all before it has been reported
+	reported atomic.Pointer[model.LogPosition] // all before it has been reported
 }
 
 // New returns a source that goes on from a position in this boot's log. From the
 // zero position, past says what to make of all that the log holds already.
 func New(path string, from model.LogPosition, past Past, parsers ...Parser) *Log {
-	return &Log{path: path, past: past, parsers: parsers, reported: from}
+	l := &Log{path: path, past: past, parsers: parsers}
+	l.reported.Store(&from)
+	return l
 }
 
 // Position returns a place in the log before which every fault has been reported.
-func (l *Log) Position() model.LogPosition {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.reported
-}
-
-func (l *Log) setPosition(position model.LogPosition) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.reported = position
-}
+func (l *Log) Position() model.LogPosition { return *l.reported.Load() }
 
 // Watch reports the log's faults until it breaks or ctx ends.
 func (l *Log) Watch(ctx context.Context, report func(model.Observation)) error {
@@ -114,7 +105,7 @@ func (r *logReader) reportAll() {
 	if r.history > 0 {
 		position.Empty = 0 // whoever goes on from here is still in the history
 	}
-	r.setPosition(position)
+	r.reported.Store(&position)
 }
 
 // read handles a buffer of records, and reports whether that emptied the log.
