@@ -3,6 +3,7 @@ package nvml
 import (
 	"bufio"
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -50,12 +51,10 @@ func startChild(program string, args ...string) (*child, error) {
 	cmd.WaitDelay = time.Second                           // the library's own children may hold stderr open
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true} // Ctrl-C is for the agent alone
 
-	// Nothing is written to this pipe. It closes however the agent ends.
-	if _, err := cmd.StdinPipe(); err != nil {
-		return nil, fmt.Errorf("cannot start %s: %w", childName, err)
-	}
-	stdout, err := cmd.StdoutPipe()
-	if err != nil {
+	// Nothing is written to standard input. It closes however the agent ends.
+	_, stdinErr := cmd.StdinPipe()
+	stdout, stdoutErr := cmd.StdoutPipe()
+	if err := cmp.Or(stdinErr, stdoutErr); err != nil {
 		return nil, fmt.Errorf("cannot start %s: %w", childName, err)
 	}
 	if err := cmd.Start(); err != nil {

@@ -1,7 +1,6 @@
 package nvml
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -26,6 +25,7 @@ const (
 type relay struct {
 	source  model.SourceName
 	report  func(model.Observation)
+	silence time.Duration      // how long the child may hang
 	samples *sampleLog         // for DCGM
 	roster  *roster            // for NVML
 	status  model.SourceStatus // as last reported
@@ -35,9 +35,13 @@ type relay struct {
 	hung    bool // and is left running, since it is fragile
 }
 
-// run relays until the child fails or ctx ends, and then stops the child.
-func (r *relay) run(ctx context.Context, c *child, silence time.Duration) error {
-	err := r.follow(ctx, c, cmp.Or(silence, defaultSilence))
+// run starts a child, relays until it fails or ctx ends, and then stops it.
+func (r *relay) run(ctx context.Context, program string, args ...string) error {
+	c, err := startChild(program, args...)
+	if err != nil {
+		return err
+	}
+	err = r.follow(ctx, c)
 	if ctx.Err() == nil {
 		// A child that is stuck in the driver may take minutes to die.
 		r.setStatus(model.SourceDown, err.Error())
@@ -48,9 +52,9 @@ func (r *relay) run(ctx context.Context, c *child, silence time.Duration) error 
 }
 
 // follow relays the child's messages, and decides which hangs to wait out.
-func (r *relay) follow(ctx context.Context, c *child, silence time.Duration) error {
+func (r *relay) follow(ctx context.Context, c *child) error {
 	for silences := 1; ; silences++ {
-		err := c.follow(ctx, silence, r.forward)
+		err := c.follow(ctx, r.silence, r.forward)
 		isStarting := r.source == model.NVML && !r.hasRead
 		switch {
 		case !errors.Is(err, errHung):
@@ -60,9 +64,9 @@ func (r *relay) follow(ctx context.Context, c *child, silence time.Duration) err
 			r.setStatus(model.SourceDown, "a call to the driver has hung, and is waited for, since confidential GPUs without "+
 				"persistence mode need a reset once their last client has gone: look for Xids in the kernel log")
 		case !isStarting:
-			return r.explainHang(silence)
+			return r.explainHang(r.silence)
 		case silences == silencesToStart:
-			return r.explainHang(silencesToStart * silence)
+			return r.explainHang(silencesToStart * r.silence)
 		}
 	}
 }
@@ -93,7 +97,14 @@ func (r *relay) forwardInventory(inventory *wire.Inventory) {
 	}
 	r.hasRead, r.hung = true, r.hung && inventory.Stalled
 	r.setFragile(inventory.Fragile)
-	r.report(r.inventoryOf(inventory))
+	named := model.Inventory{Source: r.source, Began: inventory.Began, DriverVersion: inventory.DriverVersion}
+	for _, device := range inventory.Devices {
+		// An index alone names no GPU: the numbering shifts when one drops out.
+		if device.PCI != "" {
+			named.Devices = append(named.Devices, device.Device)
+		}
+	}
+	r.report(named)
 	if !r.hung {
 		r.setStatus(r.stateOf(inventory))
 	}
@@ -112,15 +123,8 @@ func (r *relay) forwardFaults(message wire.Message) {
 			r.report(fault)
 		}
 	}
-	if event := message.Event; event != nil {
-		r.report(model.Fault{
-			Signal:          event.Signal,
-			Source:          r.source,
-			PCI:             event.PCI,
-			Window:          model.Window{After: event.After, By: event.By},
-			GPUInstance:     event.GPUInstance,
-			ComputeInstance: event.ComputeInstance,
-		})
+	if message.Event != nil {
+		r.report(*message.Event)
 	}
 	if message.NoAnswer != nil {
 		r.report(*message.NoAnswer)
@@ -132,17 +136,6 @@ func (r *relay) setStatus(state model.SourceState, detail string) {
 		r.status = status
 		r.report(status)
 	}
-}
-
-func (r *relay) inventoryOf(sent *wire.Inventory) model.Inventory {
-	inventory := model.Inventory{Source: r.source, Began: sent.Began, DriverVersion: sent.DriverVersion}
-	for _, device := range sent.Devices {
-		// An index alone names no GPU: the numbering shifts when one drops out.
-		if device.PCI != "" {
-			inventory.Devices = append(inventory.Devices, device.Device)
-		}
-	}
-	return inventory
 }
 
 // stateOf says whether Xids would arrive, and for which GPUs they would not. A
@@ -171,4 +164,28 @@ func (r *relay) stateOf(inventory *wire.Inventory) (model.SourceState, string) {
 	default:
 		return model.SourceOK, fmt.Sprintf("only the kernel log shows the Xids of GPU %s (%s)", strings.Join(unheard, ", "), why)
 	}
+}
+
+// A roster remembers which GPU is at each index, from one child to the next: a
+// GPU that was lost before a child started cannot tell it who it is.
+type roster []model.Device
+
+// complete names the devices that have no address, unless the numbering may have changed.
+func (r *roster) complete(devices []wire.Device) {
+	isSame := slices.EqualFunc(*r, devices, func(known model.Device, now wire.Device) bool {
+		return known.PCI == now.PCI || now.PCI == "" || known.PCI == "" && !r.has(now.PCI)
+	})
+	before := *r
+	*r = make(roster, len(devices))
+	for i := range devices {
+		device := &devices[i].Device
+		if isSame && device.PCI == "" {
+			device.PCI, device.UUID = before[i].PCI, before[i].UUID
+		}
+		(*r)[i] = model.Device{PCI: device.PCI, UUID: device.UUID}
+	}
+}
+
+func (r *roster) has(pci model.PCI) bool {
+	return slices.ContainsFunc(*r, func(known model.Device) bool { return known.PCI == pci })
 }

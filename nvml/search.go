@@ -37,11 +37,7 @@ func libraryDirs() []string {
 func findLibrary(path, driverRoot string) (string, error) {
 	switch {
 	case path != "":
-		path, err := checkLibrary(path, cmp.Or(driverRoot, hostRoot))
-		if err != nil {
-			return "", fmt.Errorf("--nvml-library: %w: give the path of %s, or leave it out to search", err, libraryName)
-		}
-		return path, nil
+		return checkLibrary("--nvml-library", libraryName, path, cmp.Or(driverRoot, hostRoot))
 	case driverRoot != "":
 		if _, err := os.Stat(driverRoot); err != nil {
 			return "", fmt.Errorf("--driver-root: %w: give the directory that the driver is installed under, or leave it out to search", err)
@@ -53,16 +49,16 @@ func findLibrary(path, driverRoot string) (string, error) {
 	}
 }
 
-// checkLibrary checks a path that the user gave, which may lie under root.
-func checkLibrary(path, root string) (string, error) {
+// checkLibrary checks the path that a flag gives for a library, which may lie under root.
+func checkLibrary(flag, name, path, root string) (string, error) {
 	path, err := filepath.Abs(path) // dlopen would search for a bare name
 	if inside, found := strings.CutPrefix(path, filepath.Clean(root)+"/"); found {
 		path, err = resolveIn(root, inside)
 	}
-	if err != nil {
-		return "", err
+	if err := cmp.Or(err, checkRegular(path)); err != nil {
+		return "", fmt.Errorf("%s: %w: give the path of %s, or leave it out to search", flag, err, name)
 	}
-	return path, checkRegular(path)
+	return path, nil
 }
 
 func searchLibrary(roots ...string) (string, error) {
@@ -84,11 +80,7 @@ func findDCGM(path string) (string, error) {
 		found, _ := search(dcgmName, []string{"/", hostRoot})
 		return cmp.Or(found, dcgmName), nil // the loader has places of its own to look
 	}
-	path, err := checkLibrary(path, hostRoot)
-	if err != nil {
-		return "", fmt.Errorf("--dcgm-library: %w: give the path of %s, or leave it out to search", err, dcgmName)
-	}
-	return path, nil
+	return checkLibrary("--dcgm-library", dcgmName, path, hostRoot)
 }
 
 // search returns the first library of this name. Failing that, its error is the

@@ -16,17 +16,13 @@ import (
 
 const pollsPerInventory = 4
 
-// The symbols behind the binding's calls, those that it makes unasked included.
-var (
-	dcgmNeeded = []string{
-		"errorString", "dcgmInit", "dcgmConnect_v2", "dcgmGetEntityGroupEntities",
-		"dcgmGroupCreate", "dcgmGroupAddEntity", "dcgmGroupDestroy", "dcgmFieldGroupCreate", "dcgmFieldGroupDestroy",
-		"dcgmWatchFields", "dcgmUpdateAllFields", "dcgmGetValuesSince_v2", "dcgmEntitiesGetLatestValues",
-	}
-	dcgmHealth    = []string{"dcgmHealthSet", "dcgmHealthCheck"}
-	dcgmHierarchy = []string{"dcgmGetGpuInstanceHierarchy"}
-	dcgmStatus    = []string{"dcgmGetGpuStatus"}
-)
+// dcgmNeeded are the symbols behind the calls that there is no doing without, those
+// that the binding makes unasked included.
+var dcgmNeeded = []string{
+	"errorString", "dcgmInit", "dcgmConnect_v2", "dcgmGetEntityGroupEntities",
+	"dcgmGroupCreate", "dcgmGroupAddEntity", "dcgmGroupDestroy", "dcgmFieldGroupCreate", "dcgmFieldGroupDestroy",
+	"dcgmWatchFields", "dcgmUpdateAllFields", "dcgmGetValuesSince_v2", "dcgmEntitiesGetLatestValues",
+}
 
 // errRearranged ends a session whose groups no longer hold all there is to watch.
 var errRearranged = errors.New("the GPUs or MIG devices have changed")
@@ -64,7 +60,7 @@ func (e *engine) connect() error {
 	if err := e.lib.Open(); err != nil {
 		return fmt.Errorf("cannot load DCGM (%w): %s", err, cure)
 	}
-	if symbol := e.missing(dcgmNeeded); symbol != "" {
+	if symbol := e.missing(dcgmNeeded...); symbol != "" {
 		return fmt.Errorf("%s has no %s: %s", e.library, symbol, cure)
 	}
 	const rtldNoLoad = 4
@@ -80,7 +76,7 @@ func (e *engine) connect() error {
 }
 
 // missing returns the first of these symbols that the library lacks, if any.
-func (e *engine) missing(symbols []string) string {
+func (e *engine) missing(symbols ...string) string {
 	for _, symbol := range symbols {
 		if e.lib.Lookup(symbol) != nil {
 			return symbol

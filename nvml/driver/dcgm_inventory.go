@@ -164,10 +164,6 @@ func valuesOf(entity dcgm.GroupEntityPair, from uint, fields ...dcgm.Short) valu
 	return v
 }
 
-func entityOf(value *dcgm.FieldValue_v2) dcgm.GroupEntityPair {
-	return dcgm.GroupEntityPair{EntityGroupId: value.EntityGroupId, EntityId: value.EntityID}
-}
-
 func holds(value *dcgm.FieldValue_v2, fieldType uint) bool {
 	return value != nil && value.Status == dcgm.DCGM_ST_OK && value.FieldType == fieldType
 }

@@ -54,7 +54,7 @@ func (e *engine) survey() (found arrangement, err error) {
 	if found.gpus, err = dcgm.GetEntityGroupEntities(dcgm.FE_GPU); err != nil {
 		return found, e.failed("list the GPUs", err)
 	}
-	if e.missing(dcgmHierarchy) == "" {
+	if e.missing("dcgmGetGpuInstanceHierarchy") == "" {
 		// A node without MIG may refuse, and a lost engine shows at the next call.
 		if hierarchy, err := dcgm.GetGPUInstanceHierarchy(); err == nil {
 			found.mig, found.knowsMIG = slices.Clone(hierarchy.EntityList[:hierarchy.Count]), true
@@ -64,7 +64,7 @@ func (e *engine) survey() (found arrangement, err error) {
 }
 
 func (e *engine) statusOf(gpu uint) dcgm.EntityStatus {
-	if e.missing(dcgmStatus) != "" {
+	if e.missing("dcgmGetGpuStatus") != "" {
 		return dcgm.EntityStatusUnknown
 	}
 	return dcgm.GetGPUStatus(gpu)
@@ -114,7 +114,7 @@ func (s *session) open() (err error) {
 			s.fields = append(s.fields, set.fields...)
 		}
 	}
-	s.health.start(s.gpuGroup, s.missing(dcgmHealth))
+	s.health.start(s.gpuGroup, s.missing("dcgmHealthSet", "dcgmHealthCheck"))
 	return nil
 }
 

@@ -40,7 +40,7 @@ func (s *session) sendSamples(sweep bool) error {
 	for _, batch := range [][]dcgm.FieldValue_v2{values, latest} {
 		for i := range batch {
 			value := &batch[i] // each is 4 KiB
-			sample, ok := s.places[entityOf(value)]
+			sample, ok := s.places[dcgm.GroupEntityPair{EntityGroupId: value.EntityGroupId, EntityId: value.EntityID}]
 			if code := integerIn(value); ok && code.Value > 0 {
 				sample.Code, sample.Stamp = int(code.Value), time.Duration(value.TS)*time.Microsecond
 				reading.Xids = append(reading.Xids, sample)

@@ -5,6 +5,8 @@ package driver
 import (
 	"errors"
 	"fmt"
+	"math"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -12,18 +14,64 @@ import (
 
 	"github.com/gpuwitness/gpuwitness/internal/clock"
 	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/nvml/internal/wire"
 )
 
 // waitTimeout keeps an event's window within twice itself. It is also the pause
 // after a wait that failed, which may do so at once.
 const waitTimeout = 250 * time.Millisecond
 
-var errNoEvents = errors.New("Xid events are not supported") //nolint:staticcheck // Xid is a name
-
 // otherEvents are registered for where a GPU has them. A fatal timeout of the firmware
 // raises no Xid event, only the first of these. The rest say that the readings have changed.
 const otherEvents = nvml.EventTypeGpuUnavailableError | nvml.EventTypeGpuRecoveryAction |
 	nvml.EventTypeFatalPoisonError | nvml.EventTypeNonFatalPoisonError
+
+// An inbox takes the events of all listeners.
+type inbox struct {
+	lib         library
+	send        func(wire.Message)
+	unavailable *unavailability
+	// urgent asks for the next inventory ahead of its time.
+	urgent chan struct{}
+
+	addresses sync.Map // each nvml.Device's model.PCI, since a lost GPU cannot be asked for its own
+	heard     sync.Map // has the model.PCI of each GPU that has had an event since it was last read
+}
+
+// placeOf returns the GPU that an event names, or failing that, the one of its set.
+func (in *inbox) placeOf(event nvml.EventData, ofSet model.PCI) model.PCI {
+	if pci, ok := in.addresses.Load(event.Device); ok {
+		return pci.(model.PCI)
+	}
+	if info, result := call(in.lib, "nvmlDeviceGetPciInfo_v3", event.Device.GetPciInfo); result == nvml.SUCCESS {
+		return addressOf(info)
+	}
+	return ofSet
+}
+
+func (in *inbox) deliver(event nvml.EventData, ofSet model.PCI, after model.Uptime) {
+	told := &model.Fault{Source: model.NVML, PCI: in.placeOf(event, ofSet), Window: model.Window{After: after, By: clock.Uptime()}}
+	in.heard.Store(told.PCI, true)
+
+	switch event.EventType {
+	case nvml.EventTypeXidCriticalError:
+		told.Signal = model.Signal{Kind: model.Xid, Code: int(event.EventData)}
+		told.GPUInstance, told.ComputeInstance = instanceID(event.GpuInstanceId), instanceID(event.ComputeInstanceId)
+		in.send(wire.Message{Event: told})
+		return
+	case nvml.EventTypeGpuUnavailableError:
+		told.Kind = model.Unavailable
+		in.unavailable.heard(told)
+	}
+	select {
+	case in.urgent <- struct{}{}:
+	default:
+	}
+}
+
+func instanceID(id uint32) model.Optional[int] {
+	return known(int(id), id != math.MaxUint32) // which means the whole GPU
+}
 
 // A listener waits for one GPU's events for as long as the process lives.
 //
@@ -40,14 +88,14 @@ type listener struct {
 
 func (in *inbox) listen(device nvml.Device, pci model.PCI) (*listener, error) {
 	lib := in.lib
-	for _, needed := range []function{fnEventSet, fnRegister, fnWait, fnFree} {
+	for _, needed := range []string{"nvmlEventSetCreate", "nvmlDeviceRegisterEvents", "nvmlEventSetWait_v2", "nvmlEventSetFree"} {
 		if !lib.has(needed) {
-			return nil, fmt.Errorf("the library has no %s", needed[0])
+			return nil, fmt.Errorf("the library has no %s", needed)
 		}
 	}
-	supported, result := call(lib, fnEventTypes, device.GetSupportedEventTypes)
+	supported, result := call(lib, "nvmlDeviceGetSupportedEventTypes", device.GetSupportedEventTypes)
 	if result == nvml.SUCCESS && supported&nvml.EventTypeXidCriticalError == 0 {
-		return nil, errNoEvents
+		return nil, errors.New("Xid events are not supported") //nolint:staticcheck // Xid is a name
 	}
 	set, result := lib.EventSetCreate()
 	if result != nvml.SUCCESS {
@@ -95,11 +143,11 @@ func (l *listener) stalled() bool {
 	return clock.Uptime()-model.Uptime(l.returned.Load()) > 4*waitTimeout
 }
 
-// err says why the last wait failed, if it did.
-func (l *listener) err() error {
+// trouble says why the last wait failed, if it did.
+func (l *listener) trouble() string {
 	result := nvml.Return(l.result.Load())
 	if result == nvml.SUCCESS || result == nvml.ERROR_TIMEOUT {
-		return nil
+		return ""
 	}
-	return fmt.Errorf("cannot wait for events: %s", l.lib.describe(result))
+	return "cannot wait for events: " + l.lib.describe(result)
 }

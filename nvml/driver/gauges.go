@@ -60,7 +60,7 @@ func (g *gauges) read(r *reader, device *model.Device, sysRoot string) {
 	}
 	readings.Recovery = r.recovery()
 	readings.TemperatureC = r.temperature()
-	readings.PowerMilliwatts = as[int](ask(r, fnPower, r.gpu.GetPowerUsage))
+	readings.PowerMilliwatts = as[int](ask(r, "nvmlDeviceGetPowerUsage", r.gpu.GetPowerUsage))
 	readings.MemoryUsedBytes, readings.MemoryTotalBytes = r.memory()
 	readings.Throttle = r.throttle()
 	r.readPCIe(&readings.PCIe, len(device.Users) > 0)
@@ -73,18 +73,18 @@ func hasGauges(readings model.Readings) bool {
 }
 
 func (g *gauges) describe(r *reader, device *model.Device, sysRoot string) {
-	device.Minor = cmp.Or(ask(r, fnMinor, r.gpu.GetMinorNumber), device.Minor)
-	device.Model = cmp.Or(ask(r, fnName, r.gpu.GetName).Value, device.Model)
-	device.Serial = cmp.Or(ask(r, fnSerial, r.gpu.GetSerial).Value, device.Serial)
-	device.VBIOS = cmp.Or(ask(r, fnVBIOS, r.gpu.GetVbiosVersion).Value, device.VBIOS)
+	device.Minor = cmp.Or(ask(r, "nvmlDeviceGetMinorNumber", r.gpu.GetMinorNumber), device.Minor)
+	device.Model = cmp.Or(ask(r, "nvmlDeviceGetName", r.gpu.GetName).Value, device.Model)
+	device.Serial = cmp.Or(ask(r, "nvmlDeviceGetSerial", r.gpu.GetSerial).Value, device.Serial)
+	device.VBIOS = cmp.Or(ask(r, "nvmlDeviceGetVbiosVersion", r.gpu.GetVbiosVersion).Value, device.VBIOS)
 	g.kept.PCIe = r.pcieLimits(sysRoot, device.PCI)
 	g.described = r.failures == 0
 }
 
 func (g *gauges) readSlow(r *reader) {
 	before := g.kept
-	g.kept.PowerLimitMilliW = as[int](ask(r, fnPowerLimit, r.gpu.GetEnforcedPowerLimit))
-	g.kept.PCIe.Replays = as[uint64](ask(r, fnReplays, r.gpu.GetPcieReplayCounter))
+	g.kept.PowerLimitMilliW = as[int](ask(r, "nvmlDeviceGetEnforcedPowerLimit", r.gpu.GetEnforcedPowerLimit))
+	g.kept.PCIe.Replays = as[uint64](ask(r, "nvmlDeviceGetPcieReplayCounter", r.gpu.GetPcieReplayCounter))
 	g.kept.ECC = r.ecc()
 	g.kept.Repairs = r.repairs()
 	g.kept.Fabric, g.kept.FabricTrouble = r.fabric()
@@ -112,34 +112,34 @@ func (r *reader) recovery() model.Optional[model.Recovery] {
 }
 
 func (r *reader) temperature() model.Optional[int] {
-	if celsius, ok := try(r, fnTemperature, with(r.gpu.GetTemperature, nvml.TEMPERATURE_GPU)); ok {
+	if celsius, ok := try(r, "nvmlDeviceGetTemperature", with(r.gpu.GetTemperature, nvml.TEMPERATURE_GPU)); ok {
 		return model.Some(int(celsius))
 	}
-	reading, ok := try(r, fnTemperatureV, r.gpu.GetTemperatureV().V1)
+	reading, ok := try(r, "nvmlDeviceGetTemperatureV", r.gpu.GetTemperatureV().V1)
 	return known(int(reading.Temperature), ok)
 }
 
 func (r *reader) memory() (used, total model.Optional[uint64]) {
 	// The older call counts what the driver reserves as used.
-	if memory, ok := try(r, fnMemoryV2, r.gpu.GetMemoryInfo_v2); ok {
+	if memory, ok := try(r, "nvmlDeviceGetMemoryInfo_v2", r.gpu.GetMemoryInfo_v2); ok {
 		return model.Some(memory.Used), model.Some(memory.Total)
 	}
-	memory, ok := try(r, fnMemory, r.gpu.GetMemoryInfo)
+	memory, ok := try(r, "nvmlDeviceGetMemoryInfo", r.gpu.GetMemoryInfo)
 	return known(memory.Used, ok), known(memory.Total, ok)
 }
 
 func (r *reader) throttle() model.Optional[model.Throttle] {
-	if reasons, ok := try(r, fnClockEvents, r.gpu.GetCurrentClocksEventReasons); ok {
+	if reasons, ok := try(r, "nvmlDeviceGetCurrentClocksEventReasons", r.gpu.GetCurrentClocksEventReasons); ok {
 		return model.Some(model.Throttle(reasons))
 	}
-	return as[model.Throttle](ask(r, fnThrottle, r.gpu.GetCurrentClocksThrottleReasons))
+	return as[model.Throttle](ask(r, "nvmlDeviceGetCurrentClocksThrottleReasons", r.gpu.GetCurrentClocksThrottleReasons))
 }
 
 func (r *reader) ecc() model.ECC {
 	count := func(kind nvml.MemoryErrorType, counter nvml.EccCounterType) model.Optional[uint64] {
-		return ask(r, fnECC, func() (uint64, nvml.Return) { return r.gpu.GetTotalEccErrors(kind, counter) })
+		return ask(r, "nvmlDeviceGetTotalEccErrors", func() (uint64, nvml.Return) { return r.gpu.GetTotalEccErrors(kind, counter) })
 	}
-	sram, ok := try(r, fnSRAM, r.gpu.GetSramEccErrorStatus)
+	sram, ok := try(r, "nvmlDeviceGetSramEccErrorStatus", r.gpu.GetSramEccErrorStatus)
 	return model.ECC{
 		VolatileCorrected:     count(nvml.MEMORY_ERROR_TYPE_CORRECTED, nvml.VOLATILE_ECC),
 		VolatileUncorrected:   count(nvml.MEMORY_ERROR_TYPE_UNCORRECTED, nvml.VOLATILE_ECC),
@@ -152,7 +152,7 @@ func (r *reader) ecc() model.ECC {
 }
 
 func (r *reader) repairs() model.Repairs {
-	rows, ok := try(r, fnRows, func() (model.Repairs, nvml.Return) {
+	rows, ok := try(r, "nvmlDeviceGetRemappedRows", func() (model.Repairs, nvml.Return) {
 		correctable, uncorrectable, pending, failed, result := r.gpu.GetRemappedRows()
 		return model.Repairs{
 			RowsCorrectable: model.Some(correctable), RowsUncorrectable: model.Some(uncorrectable),
@@ -163,12 +163,12 @@ func (r *reader) repairs() model.Repairs {
 		return rows
 	}
 	pages := func(cause nvml.PageRetirementCause) model.Optional[int] {
-		addresses, ok := try(r, fnPages, with(r.gpu.GetRetiredPages, cause))
+		addresses, ok := try(r, "nvmlDeviceGetRetiredPages", with(r.gpu.GetRetiredPages, cause))
 		return known(len(addresses), ok)
 	}
 	return model.Repairs{
 		PagesSingleBit: pages(nvml.PAGE_RETIREMENT_CAUSE_MULTIPLE_SINGLE_BIT_ECC_ERRORS),
 		PagesDoubleBit: pages(nvml.PAGE_RETIREMENT_CAUSE_DOUBLE_BIT_ECC_ERROR),
-		Pending:        asFlag(ask(r, fnPagesPending, r.gpu.GetRetiredPagesPendingStatus)),
+		Pending:        asFlag(ask(r, "nvmlDeviceGetRetiredPagesPendingStatus", r.gpu.GetRetiredPagesPendingStatus)),
 	}
 }

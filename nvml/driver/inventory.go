@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
@@ -26,12 +27,11 @@ func watchNVML(opts options, send func(wire.Message)) error {
 		return err
 	}
 	w := &watcher{lib: lib, sysRoot: opts.sysRoot, confidential: lib.isConfidential()}
-	w.driverVersion, _ = call(lib, fnDriverVersion, lib.SystemGetDriverVersion)
-	w.unavailable = newUnavailability(w.driverVersion, send)
-	w.inbox = newInbox(lib, send, w.unavailable)
+	w.driverVersion, _ = call(lib, "nvmlSystemGetDriverVersion", lib.SystemGetDriverVersion)
+	w.inbox = &inbox{lib: lib, send: send, unavailable: newUnavailability(w.driverVersion, send), urgent: make(chan struct{}, 1)}
 	go w.stopwatch.report(opts.patience, func(silent *model.NoAnswer) {
 		send(wire.Message{NoAnswer: silent})
-		w.unavailable.unanswered(silent.PCI, opts.patience)
+		w.inbox.unavailable.unanswered(silent.PCI, opts.patience)
 	})
 	for {
 		inventory, err := w.read()
@@ -58,7 +58,6 @@ type watcher struct {
 	lib           library
 	sysRoot       string
 	inbox         *inbox
-	unavailable   *unavailability
 	stopwatch     stopwatch
 	confidential  bool
 	driverVersion string
@@ -77,7 +76,7 @@ type gpu struct {
 
 func (w *watcher) read() (*wire.Inventory, error) {
 	if w.driverVersion == "" {
-		w.driverVersion, _ = call(w.lib, fnDriverVersion, w.lib.SystemGetDriverVersion)
+		w.driverVersion, _ = call(w.lib, "nvmlSystemGetDriverVersion", w.lib.SystemGetDriverVersion)
 	}
 	inventory := &wire.Inventory{Began: clock.Uptime(), DriverVersion: w.driverVersion}
 	if err := w.count(); err != nil {
@@ -92,7 +91,7 @@ func (w *watcher) read() (*wire.Inventory, error) {
 	for i := range w.gpus {
 		g := &w.gpus[i]
 		w.measure(g)
-		w.unavailable.read(g.Device.Device, inventory.Began)
+		w.inbox.unavailable.read(g.Device.Device, inventory.Began)
 		if g.listener != nil && g.listener.stalled() {
 			inventory.Stalled = true
 		}
@@ -111,7 +110,7 @@ func (w *watcher) read() (*wire.Inventory, error) {
 
 // count makes room for the GPUs at first, and later checks that they are as many.
 func (w *watcher) count() error {
-	count, result := call(w.lib, fnCount, w.lib.DeviceGetCount)
+	count, result := call(w.lib, "nvmlDeviceGetCount_v2", w.lib.DeviceGetCount)
 	switch {
 	case result == nvml.ERROR_GPU_IS_LOST && w.gpus != nil:
 		return nil // asking each will show which
@@ -148,13 +147,11 @@ func (w *watcher) keepListening(g *gpu) string {
 	if g.result != nvml.SUCCESS {
 		return w.lib.describe(g.result)
 	}
-	var err error
-	if g.listener == nil {
-		g.listener, err = w.inbox.listen(g.handle, g.PCI)
-	} else {
-		err = g.listener.err()
+	if g.listener != nil {
+		return g.listener.trouble()
 	}
-	if err != nil {
+	var err error
+	if g.listener, err = w.inbox.listen(g.handle, g.PCI); err != nil {
 		return err.Error()
 	}
 	return ""
@@ -162,17 +159,17 @@ func (w *watcher) keepListening(g *gpu) string {
 
 // identify asks which GPU is at g's index. It fails if that gives no address.
 func (w *watcher) identify(g *gpu) nvml.Return {
-	handle, result := call(w.lib, fnHandle, with(w.lib.DeviceGetHandleByIndex, g.Index.Value))
+	handle, result := call(w.lib, "nvmlDeviceGetHandleByIndex_v2", with(w.lib.DeviceGetHandleByIndex, g.Index.Value))
 	if result != nvml.SUCCESS {
 		return result
 	}
-	pci, result := call(w.lib, fnPCI, handle.GetPciInfo)
+	pci, result := call(w.lib, "nvmlDeviceGetPciInfo_v3", handle.GetPciInfo)
 	if result != nvml.SUCCESS {
 		return result
 	}
 	g.handle, g.PCI = handle, addressOf(pci)
-	w.inbox.introduce(handle, g.PCI)
-	if uuid, result := call(w.lib, fnUUID, handle.GetUUID); result == nvml.SUCCESS {
+	w.inbox.addresses.Store(handle, g.PCI)
+	if uuid, result := call(w.lib, "nvmlDeviceGetUUID", handle.GetUUID); result == nvml.SUCCESS {
 		g.UUID = uuid
 	}
 	return nvml.SUCCESS
@@ -189,12 +186,12 @@ func (w *watcher) measure(g *gpu) {
 	g.Readings = model.Readings{}
 	if r.note(g.result) {
 		// An event often comes with new counts, or a repair that is due.
-		if w.inbox.takeNews(g.PCI) {
+		if _, hadEvent := w.inbox.heard.LoadAndDelete(g.PCI); hadEvent {
 			g.expire()
 		}
 		g.read(r, &g.Device.Device, w.sysRoot)
 		if w.confidential {
-			mode, ok := try(r, fnPersistence, g.handle.GetPersistenceMode)
+			mode, ok := try(r, "nvmlDeviceGetPersistenceMode", g.handle.GetPersistenceMode)
 			g.persistent = mode == nvml.FEATURE_ENABLED || !ok && g.persistent
 		}
 	}
@@ -222,4 +219,39 @@ func (w *watcher) measure(g *gpu) {
 
 func addressOf(pci nvml.PciInfo) model.PCI {
 	return model.PCI(fmt.Sprintf("%04x:%02x:%02x", pci.Domain, pci.Bus, pci.Device))
+}
+
+// A stopwatch times how long the GPU that is being asked has given no answer. That
+// may be one call that hangs, or several that each wait some seconds and fail.
+type stopwatch struct {
+	waiting atomic.Pointer[model.NoAnswer] // nil while no GPU is being asked
+}
+
+// restart times from now on. A GPU that has yet to give its address is not timed:
+// the driver may be starting it, which is slow.
+func (s *stopwatch) restart(pci model.PCI) {
+	if pci == "" {
+		s.stop()
+		return
+	}
+	s.waiting.Store(&model.NoAnswer{PCI: pci, Since: clock.Uptime()})
+}
+
+func (s *stopwatch) stop() { s.waiting.Store(nil) }
+
+// report tells of a wait each time that it has lasted for patience, until the
+// process ends. It counts ticks, since a ticker drops those that pass while the
+// process is frozen, which are not the GPU's fault.
+func (s *stopwatch) report(patience time.Duration, tell func(*model.NoAnswer)) {
+	const ticksAllowed = 5
+	var last *model.NoAnswer
+	ticks := 0
+	for range time.Tick(patience / ticksAllowed) {
+		waiting := s.waiting.Load()
+		if waiting == nil || waiting != last {
+			last, ticks = waiting, 0
+		} else if ticks++; ticks%ticksAllowed == 0 {
+			tell(waiting)
+		}
+	}
 }

@@ -18,8 +18,8 @@ import (
 // pcieLimits returns the best that a GPU can do where it is plugged in.
 func (r *reader) pcieLimits(sysRoot string, gpu model.PCI) model.PCIeLink {
 	link := model.PCIeLink{
-		MaxGeneration: ask(r, fnMaxGeneration, r.gpu.GetMaxPcieLinkGeneration),
-		MaxWidth:      ask(r, fnMaxWidth, r.gpu.GetMaxPcieLinkWidth),
+		MaxGeneration: ask(r, "nvmlDeviceGetMaxPcieLinkGeneration", r.gpu.GetMaxPcieLinkGeneration),
+		MaxWidth:      ask(r, "nvmlDeviceGetMaxPcieLinkWidth", r.gpu.GetMaxPcieLinkWidth),
 	}
 	// NVML promises to allow for the slot. Where it does not, a card in a narrow
 	// one would be degraded for good.
@@ -41,8 +41,8 @@ func slotWidth(sysRoot string, gpu model.PCI) (lanes int, ok bool) {
 
 func (r *reader) readPCIe(link *model.PCIeLink, hasUsers bool) {
 	link.Busy = r.busy(hasUsers)
-	link.Generation = ask(r, fnGeneration, r.gpu.GetCurrPcieLinkGeneration)
-	link.Width = ask(r, fnWidth, r.gpu.GetCurrPcieLinkWidth)
+	link.Generation = ask(r, "nvmlDeviceGetCurrPcieLinkGeneration", r.gpu.GetCurrPcieLinkGeneration)
+	link.Width = ask(r, "nvmlDeviceGetCurrPcieLinkWidth", r.gpu.GetCurrPcieLinkWidth)
 	if link.Busy.Value && (link.Generation != link.MaxGeneration || link.Width != link.MaxWidth) {
 		link.Busy = r.busy(hasUsers) // the work may have ended in between
 	}
@@ -51,11 +51,11 @@ func (r *reader) readPCIe(link *model.PCIeLink, hasUsers bool) {
 // busy needs both signs. Data-centre GPUs idle in P0, and others do light work
 // in a slow state on a slow link.
 func (r *reader) busy(hasUsers bool) model.Optional[bool] {
-	state, ok := try(r, fnPState, r.gpu.GetPerformanceState)
+	state, ok := try(r, "nvmlDeviceGetPerformanceState", r.gpu.GetPerformanceState)
 	if !ok || state > nvml.PSTATE_2 {
 		return known(false, ok)
 	}
-	rates, ok := try(r, fnUtilization, r.gpu.GetUtilizationRates)
+	rates, ok := try(r, "nvmlDeviceGetUtilizationRates", r.gpu.GetUtilizationRates)
 	if !ok { // as under MIG
 		return known(true, hasUsers)
 	}
@@ -65,7 +65,7 @@ func (r *reader) busy(hasUsers bool) model.Optional[bool] {
 // links reads the state of each NVLink, and the far end of those that are new.
 func (r *reader) links(before []model.NVLink) (links []model.NVLink) {
 	for index := range nvml.NVLINK_MAX_LINKS {
-		state, ok := try(r, fnLinkState, with(r.gpu.GetNvLinkState, index))
+		state, ok := try(r, "nvmlDeviceGetNvLinkState", with(r.gpu.GetNvLinkState, index))
 		if r.last == nvml.ERROR_INVALID_ARGUMENT {
 			break // past the last
 		}
@@ -88,7 +88,7 @@ func (r *reader) links(before []model.NVLink) (links []model.NVLink) {
 // farEnd returns the device and port that a link leads to. The driver takes the
 // port from the far device's own link number, which is what an SXid prints.
 func (r *reader) farEnd(link int) (model.PCI, model.Optional[int]) {
-	pci, ok := try(r, fnLinkRemote, with(r.gpu.GetNvLinkRemotePciInfo, link))
+	pci, ok := try(r, "nvmlDeviceGetNvLinkRemotePciInfo_v2", with(r.gpu.GetNvLinkRemotePciInfo, link))
 	// A switch that is outside this machine, or hidden from it, has no address.
 	if !ok || pci.Domain == math.MaxUint32 || pci.Domain|pci.Bus|pci.Device == 0 {
 		return "", model.Optional[int]{}
@@ -118,21 +118,23 @@ func (r *reader) countErrors(links []model.NVLink) {
 			continue
 		}
 		for _, counter := range linkErrorCounters {
-			count := ask(r, fnLinkErrors, func() (uint64, nvml.Return) { return r.gpu.GetNvLinkErrorCounter(link.Index, counter) })
+			count := ask(r, "nvmlDeviceGetNvLinkErrorCounter", func() (uint64, nvml.Return) {
+				return r.gpu.GetNvLinkErrorCounter(link.Index, counter)
+			})
 			links[i].Errors = sum(links[i].Errors, count)
 		}
 	}
 }
 
 func (r *reader) fabric() (state model.Optional[model.Fabric], trouble []string) {
-	if info, ok := try(r, fnFabricV, r.gpu.GetGpuFabricInfoV().V2); ok {
+	if info, ok := try(r, "nvmlDeviceGetGpuFabricInfoV", r.gpu.GetGpuFabricInfoV().V2); ok {
 		// The mask comes with the fabric manager's answer.
 		if info.State == nvml.GPU_FABRIC_STATE_COMPLETED {
 			trouble = troubleIn(info.HealthMask)
 		}
 		return fabricOf(info.State, nvml.Return(info.Status)), trouble
 	}
-	if info, ok := try(r, fnFabric, r.gpu.GetGpuFabricInfo); ok {
+	if info, ok := try(r, "nvmlDeviceGetGpuFabricInfo", r.gpu.GetGpuFabricInfo); ok {
 		return fabricOf(info.State, nvml.Return(info.Status)), nil
 	}
 	return state, nil

@@ -30,10 +30,8 @@ type options struct {
 	address  string        // for DCGM
 }
 
-// A mode sends what one library says. It returns only when that is of no more use.
-type mode func(options, func(wire.Message)) error
-
-func parse(args []string) (watch mode, opts options, ok bool) {
+// parse returns a function that sends what one library says, and returns only when that is of no more use.
+func parse(args []string) (watch func(options, func(wire.Message)) error, opts options, ok bool) {
 	flags := flag.NewFlagSet("gpuwitness-driver", flag.ContinueOnError)
 	flags.SetOutput(io.Discard)
 	flags.DurationVar(&opts.period, "period", 2*time.Second, "")
@@ -66,7 +64,7 @@ func Main(args []string) int {
 		fmt.Fprintln(os.Stderr, usage)
 		return 2
 	}
-	out, err := takeStdout()
+	send, err := takeStdout()
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "gpuwitness-driver: set up standard output:", err)
 		return 1
@@ -78,22 +76,16 @@ func Main(args []string) int {
 		status <- 0
 	}()
 	go func() {
-		err := watch(opts, out.send)
-		out.send(wire.Message{Failure: err.Error()})
+		err := watch(opts, send)
+		send(wire.Message{Failure: err.Error()})
 		status <- 1
 	}()
 	return <-status
 }
 
-// An output sends whole messages from any goroutine.
-type output struct {
-	mu      sync.Mutex
-	encoder *json.Encoder
-}
-
-// takeStdout keeps standard output for messages. Whatever a library prints goes
-// to standard error instead.
-func takeStdout() (*output, error) {
+// takeStdout keeps standard output for messages, which send writes whole from any
+// goroutine. Whatever a library prints goes to standard error instead.
+func takeStdout() (send func(wire.Message), err error) {
 	fd, err := unix.FcntlInt(uintptr(unix.Stdout), unix.F_DUPFD_CLOEXEC, 0)
 	if err != nil {
 		return nil, err
@@ -101,12 +93,12 @@ func takeStdout() (*output, error) {
 	if err := unix.Dup2(unix.Stderr, unix.Stdout); err != nil {
 		return nil, err
 	}
-	return &output{encoder: json.NewEncoder(os.NewFile(uintptr(fd), "messages"))}, nil
-}
-
-func (o *output) send(message wire.Message) {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	// A write fails only once the agent is gone, and then standard input closes.
-	_ = o.encoder.Encode(message)
+	var mu sync.Mutex
+	encoder := json.NewEncoder(os.NewFile(uintptr(fd), "messages"))
+	return func(message wire.Message) {
+		mu.Lock()
+		defer mu.Unlock()
+		// A write fails only once the agent is gone, and then standard input closes.
+		_ = encoder.Encode(message)
+	}, nil
 }

@@ -46,23 +46,24 @@ func (r *reader) absent() bool {
 }
 
 // try makes one call, unless the GPU has turned out to be lost.
-func try[T any](r *reader, f function, get func() (T, nvml.Return)) (value T, ok bool) {
+func try[T any](r *reader, symbol string, get func() (T, nvml.Return)) (value T, ok bool) {
 	if r.lost {
 		return value, false
 	}
-	value, result := call(r.lib, f, get)
+	value, result := call(r.lib, symbol, get)
 	return value, r.note(result)
 }
 
 // ask is try for a value that goes into the model.
-func ask[T comparable](r *reader, f function, get func() (T, nvml.Return)) model.Optional[T] {
-	return known(try(r, f, get))
+func ask[T comparable](r *reader, symbol string, get func() (T, nvml.Return)) model.Optional[T] {
+	return known(try(r, symbol, get))
 }
 
 // fields reads several numbers in one call. Each has a result of its own.
 func (r *reader) fields(fields ...nvml.FieldValue) []model.Optional[uint64] {
 	numbers := make([]model.Optional[uint64], len(fields))
-	if _, ok := try(r, fnFields, func() (struct{}, nvml.Return) { return struct{}{}, r.gpu.GetFieldValues(fields) }); !ok {
+	fill := func() (struct{}, nvml.Return) { return struct{}{}, r.gpu.GetFieldValues(fields) }
+	if _, ok := try(r, "nvmlDeviceGetFieldValues", fill); !ok {
 		return numbers
 	}
 	for i, field := range fields {
@@ -84,4 +85,34 @@ func numberIn(field nvml.FieldValue) model.Optional[uint64] {
 	default:
 		return model.Optional[uint64]{}
 	}
+}
+
+// known returns value if ok, and otherwise nothing.
+func known[T comparable](value T, ok bool) model.Optional[T] {
+	if !ok {
+		return model.Optional[T]{}
+	}
+	return model.Some(value)
+}
+
+type integer interface {
+	~int | ~int32 | ~int64 | ~uint32 | ~uint64
+}
+
+// as converts a number that may be missing.
+func as[To, From integer](number model.Optional[From]) model.Optional[To] {
+	return known(To(number.Value), number.Known)
+}
+
+// asFlag reads a number that may be missing as a flag.
+func asFlag[From integer](number model.Optional[From]) model.Optional[bool] {
+	return known(number.Value != 0, number.Known)
+}
+
+// sum adds up the numbers that are known, if any is.
+func sum(numbers ...model.Optional[uint64]) (total model.Optional[uint64]) {
+	for _, number := range numbers {
+		total = known(total.Value+number.Value, total.Known || number.Known)
+	}
+	return total
 }

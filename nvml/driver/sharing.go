@@ -14,7 +14,7 @@ import (
 
 // migMode says whether MIG is on. It is off on a GPU that has none.
 func (r *reader) migMode() model.Optional[bool] {
-	mode, ok := try(r, fnMIGMode, func() (int, nvml.Return) {
+	mode, ok := try(r, "nvmlDeviceGetMigMode", func() (int, nvml.Return) {
 		current, _, result := r.gpu.GetMigMode()
 		return current, result
 	})
@@ -24,12 +24,12 @@ func (r *reader) migMode() model.Optional[bool] {
 // instances returns as much of the MIG layout as can be read. A device whose UUID
 // is among those from before is not asked for the rest.
 func (r *reader) instances(before []model.Instance) (layout []model.Instance, incomplete bool) {
-	slots, ok := try(r, fnMIGSlots, r.gpu.GetMaxMigDeviceCount)
+	slots, ok := try(r, "nvmlDeviceGetMaxMigDeviceCount", r.gpu.GetMaxMigDeviceCount)
 	if !ok {
 		return nil, true
 	}
 	for slot := range slots {
-		mig, ok := try(r, fnMIGHandle, with(r.gpu.GetMigDeviceHandleByIndex, slot))
+		mig, ok := try(r, "nvmlDeviceGetMigDeviceHandleByIndex", with(r.gpu.GetMigDeviceHandleByIndex, slot))
 		if r.last == nvml.ERROR_NOT_FOUND {
 			continue // an empty slot
 		}
@@ -47,14 +47,15 @@ func (r *reader) instances(before []model.Instance) (layout []model.Instance, in
 }
 
 func (r *reader) instance(mig nvml.Device, before []model.Instance) (model.Instance, bool) {
-	uuid, ok := try(r, fnUUID, mig.GetUUID)
+	uuid, ok := try(r, "nvmlDeviceGetUUID", mig.GetUUID)
 	if !ok && !r.absent() {
 		return model.Instance{}, false
 	}
 	if i := slices.IndexFunc(before, func(old model.Instance) bool { return old.UUID == uuid }); ok && i >= 0 {
 		return before[i], true
 	}
-	gi, ci := ask(r, fnGPUInstanceID, mig.GetGpuInstanceId), ask(r, fnComputeID, mig.GetComputeInstanceId)
+	gi := ask(r, "nvmlDeviceGetGpuInstanceId", mig.GetGpuInstanceId)
+	ci := ask(r, "nvmlDeviceGetComputeInstanceId", mig.GetComputeInstanceId)
 	if !gi.Known || !ci.Known {
 		return model.Instance{}, false
 	}
@@ -63,12 +64,12 @@ func (r *reader) instance(mig nvml.Device, before []model.Instance) (model.Insta
 	// The rest may need privileges, and the layout is of use without it. But what is
 	// missing only for now would take their GPU from the pods that go by it.
 	isSettled := func() bool { return r.last == nvml.SUCCESS || r.last == nvml.ERROR_NO_PERMISSION || r.absent() }
-	_, instance.Profile, _ = strings.Cut(ask(r, fnName, mig.GetName).Value, " MIG ")
+	_, instance.Profile, _ = strings.Cut(ask(r, "nvmlDeviceGetName", mig.GetName).Value, " MIG ")
 	if !isSettled() {
 		return instance, false
 	}
-	if handle, ok := try(r, fnGPUInstance, with(r.gpu.GetGpuInstanceById, gi.Value)); ok {
-		info, ok := try(r, fnGPUInstanceInfo, handle.GetInfo)
+	if handle, ok := try(r, "nvmlDeviceGetGpuInstanceById", with(r.gpu.GetGpuInstanceById, gi.Value)); ok {
+		info, ok := try(r, "nvmlGpuInstanceGetInfo", handle.GetInfo)
 		instance.ProfileID, instance.Start = known(int(info.ProfileId), ok), known(int(info.Placement.Start), ok)
 	}
 	return instance, isSettled()
@@ -78,12 +79,12 @@ func (r *reader) instance(mig nvml.Device, before []model.Instance) (model.Insta
 // The list is incomplete if a call fails, or if the GPU supports none.
 func (r *reader) users() (users []model.User, incomplete bool) {
 	failuresBefore, hasList := r.failures, false
-	add := func(f function, list func() ([]nvml.ProcessInfo, nvml.Return), mpsClient bool) {
+	add := func(symbol string, list func() ([]nvml.ProcessInfo, nvml.Return), mpsClient bool) {
 		if hasOversizedV3(r.driverVersion) {
-			f = function{f[1]} // _v2
-			list = func() ([]nvml.ProcessInfo, nvml.Return) { return listProcessesV2(f[0], r.gpu) }
+			symbol = strings.Replace(symbol, "_v3", "_v2", 1)
+			list = func() ([]nvml.ProcessInfo, nvml.Return) { return listProcessesV2(symbol, r.gpu) }
 		}
-		processes, ok := try(r, f, list)
+		processes, ok := try(r, symbol, list)
 		hasList = hasList || ok
 		earlier := len(users)
 		for _, process := range processes {
@@ -96,8 +97,8 @@ func (r *reader) users() (users []model.User, incomplete bool) {
 			}
 		}
 	}
-	add(fnMPSUsers, r.gpu.GetMPSComputeRunningProcesses, true)
-	add(fnComputeUsers, r.gpu.GetComputeRunningProcesses, false)
-	add(fnGraphicsUsers, r.gpu.GetGraphicsRunningProcesses, false)
+	add("nvmlDeviceGetMPSComputeRunningProcesses_v3", r.gpu.GetMPSComputeRunningProcesses, true)
+	add("nvmlDeviceGetComputeRunningProcesses_v3", r.gpu.GetComputeRunningProcesses, false)
+	add("nvmlDeviceGetGraphicsRunningProcesses_v3", r.gpu.GetGraphicsRunningProcesses, false)
 	return users, !hasList || r.failures > failuresBefore
 }

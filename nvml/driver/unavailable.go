@@ -1,6 +1,7 @@
 package driver
 
 import (
+	"fmt"
 	"sync"
 	"time"
 
@@ -24,15 +25,15 @@ type unavailability struct {
 	fatalOnly bool
 
 	mu   sync.Mutex
-	held map[model.PCI]*wire.Event // each GPU's first since it last answered
+	held map[model.PCI]*model.Fault // each GPU's first since it last answered
 }
 
 func newUnavailability(driverVersion string, send func(wire.Message)) *unavailability {
 	branch, _ := parseVersion(driverVersion)
-	return &unavailability{send: send, fatalOnly: branch >= fatalOnlyBranch, held: map[model.PCI]*wire.Event{}}
+	return &unavailability{send: send, fatalOnly: branch >= fatalOnlyBranch, held: map[model.PCI]*model.Fault{}}
 }
 
-func (u *unavailability) heard(event *wire.Event) {
+func (u *unavailability) heard(event *model.Fault) {
 	if u.fatalOnly {
 		u.send(wire.Message{Event: event})
 		return
@@ -50,10 +51,10 @@ func (u *unavailability) read(device model.Device, began model.Uptime) {
 	defer u.mu.Unlock()
 	event := u.held[device.PCI]
 	switch {
-	case event == nil || began < event.By:
+	case event == nil || began < event.Window.By:
 	case device.Unresponsive || device.Readings.Recovery.Value == model.RecoveryReset:
 		u.confirmLocked(event)
-	case device.Lost || began > event.By+verdictDelay: // a loss is reported as such
+	case device.Lost || began > event.Window.By+verdictDelay: // a loss is reported as such
 		delete(u.held, device.PCI)
 	}
 }
@@ -63,12 +64,18 @@ func (u *unavailability) read(device model.Device, began model.Uptime) {
 func (u *unavailability) unanswered(pci model.PCI, lasted time.Duration) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	if event := u.held[pci]; event != nil && clock.Uptime()-event.By >= lasted {
+	if event := u.held[pci]; event != nil && clock.Uptime()-event.Window.By >= lasted {
 		u.confirmLocked(event)
 	}
 }
 
-func (u *unavailability) confirmLocked(event *wire.Event) {
+func (u *unavailability) confirmLocked(event *model.Fault) {
 	delete(u.held, event.PCI)
 	u.send(wire.Message{Event: event})
+}
+
+// parseVersion reads the start of a driver's version, "535.86.10". What is missing is zero.
+func parseVersion(version string) (branch, minor int) {
+	_, _ = fmt.Sscanf(version, "%d.%d", &branch, &minor)
+	return branch, minor
 }

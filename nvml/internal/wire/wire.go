@@ -16,7 +16,7 @@ const MaxLine = 16 << 20
 // A Message has one of its fields set.
 type Message struct {
 	Inventory *Inventory      `json:"inventory,omitempty"`
-	Event     *Event          `json:"event,omitempty"`
+	Event     *model.Fault    `json:"event,omitempty"` // an Xid, or word that a GPU is unavailable
 	NoAnswer  *model.NoAnswer `json:"noAnswer,omitempty"`
 	Samples   *Samples        `json:"samples,omitempty"`
 	// Failure says why the child is about to exit, and what to do about it.
@@ -43,16 +43,6 @@ type Device struct {
 	model.Device
 	// Unheard says why this GPU's Xids would not arrive. It is empty if they would.
 	Unheard string `json:"unheard,omitempty"`
-}
-
-// An Event is an Xid, or word that a GPU is unavailable. It happened after After and by By.
-type Event struct {
-	model.Signal
-	PCI             model.PCI           `json:"pci"`
-	GPUInstance     model.Optional[int] `json:"gi,omitzero"`
-	ComputeInstance model.Optional[int] `json:"ci,omitzero"`
-	After           time.Duration       `json:"after"`
-	By              time.Duration       `json:"by"`
 }
 
 // How far back the child looks among the Xids that DCGM holds.
