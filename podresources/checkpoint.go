@@ -7,8 +7,6 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
-const checkpointName = "kubelet_internal_checkpoint"
-
 // A checkpoint is the part of the kubelet's own record that podresources lacks.
 type checkpoint struct {
 	Data struct {

@@ -10,8 +10,6 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
-const draDriver = model.DRADriver
-
 // claimsIn returns the GPU devices of every container.
 func claimsIn(pods []*api.PodResources) (claims []model.Claim) {
 	for _, pod := range pods {
@@ -117,7 +115,7 @@ func draDevices(claims []*api.DynamicResource) (ids []model.DeviceID) {
 
 // draDeviceNames falls back on CDI names, which is all that kubelets before 1.31 give.
 func draDeviceNames(resource *api.ClaimResource) (names []string) {
-	if resource.GetDriverName() == draDriver && resource.GetDeviceName() != "" {
+	if resource.GetDriverName() == model.DRADriver && resource.GetDeviceName() != "" {
 		return []string{resource.GetDeviceName()}
 	}
 	for _, device := range resource.GetCdiDevices() {
@@ -129,7 +127,7 @@ func draDeviceNames(resource *api.ClaimResource) (names []string) {
 }
 
 func parseDRAName(name string) model.DeviceID {
-	id := model.DeviceID{Resource: draDriver, ID: name, Replica: true} // pods can share a claim
+	id := model.DeviceID{Resource: model.DRADriver, ID: name, Replica: true} // pods can share a claim
 	if match := draWhole.FindStringSubmatch(name); match != nil {
 		id.Minor = number(match[1])
 	}

@@ -51,9 +51,9 @@ func TestEverySpellingOfADRADevice(t *testing.T) {
 		{ID: "gpu-1-mig-19-4-1", Minor: some(1), ProfileID: some(19), Start: some(4)},
 		{ID: "gpu-vfio-0"},
 	} {
-		want.Resource, want.Replica = draDriver, true
+		want.Resource, want.Replica = model.DRADriver, true
 		for _, resource := range []*api.ClaimResource{
-			{DriverName: draDriver, DeviceName: want.ID},
+			{DriverName: model.DRADriver, DeviceName: want.ID},
 			{CdiDevices: []*api.CDIDevice{{Name: "k8s.gpu.nvidia.com/device=common"}, {Name: "k8s.gpu.nvidia.com/claim=" + uuid[4:] + "-" + want.ID}}},
 		} {
 			got := claimsOf(&api.ContainerResources{DynamicResources: []*api.DynamicResource{{ClaimResources: []*api.ClaimResource{resource}}}})

@@ -35,12 +35,14 @@ const (
 
 // A Kubelet is the source that polls the kubelet's podresources socket.
 type Kubelet struct {
-	socket, checkpoint string
-	registry           registry
-	nudged             chan struct{}
-	limiter            *rate.Limiter // all of a node's clients share 100 calls a second
+	socket, pluginsDir, checkpoint string
+
+	nudged  chan struct{}
+	limiter *rate.Limiter // all of a node's clients share 100 calls a second
 
 	previous model.Allocations
+	// resources holds those that GPUs were offered under, which can have any name.
+	resources map[string]bool
 	// settlesAt is when the kubelet's answers can be taken as complete again.
 	settlesAt     model.Uptime
 	wasEmpty      bool
@@ -49,11 +51,11 @@ type Kubelet struct {
 
 // NewKubelet returns a source for the kubelet with these two directories.
 func NewKubelet(podResourcesDir, devicePluginsDir string) *Kubelet {
-	socket := filepath.Join(podResourcesDir, "kubelet.sock")
 	return &Kubelet{
-		socket:     socket,
-		checkpoint: filepath.Join(devicePluginsDir, checkpointName),
-		registry:   registry{dir: devicePluginsDir, podResourcesSocket: socket, resources: map[string]bool{}},
+		socket:     filepath.Join(podResourcesDir, "kubelet.sock"),
+		pluginsDir: devicePluginsDir,
+		checkpoint: filepath.Join(devicePluginsDir, "kubelet_internal_checkpoint"),
+		resources:  map[string]bool{},
 		nudged:     make(chan struct{}, 1),
 		limiter:    rate.NewLimiter(4, 8),
 	}
@@ -105,7 +107,7 @@ func (k *Kubelet) poll(ctx context.Context, client api.PodResourcesListerClient)
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
 	answer := model.Allocations{Asked: clock.Uptime()}
-	started := k.registry.kubeletStarted()
+	started := k.started()
 	listed, err := client.List(ctx, &api.ListPodResourcesRequest{})
 	if err != nil {
 		return answer, err
@@ -115,7 +117,7 @@ func (k *Kubelet) poll(ctx context.Context, client api.PodResourcesListerClient)
 	// Without this second answer, only the plugin and its offers go unknown.
 	if allocatable, err := client.GetAllocatableResources(ctx, &api.AllocatableResourcesRequest{}); err == nil {
 		answer.Offered = append([]model.DeviceID{}, pluginDevices(allocatable.GetDevices())...)
-		answer.Registration = k.registry.observe(ctx, started, answer, listed.GetPodResources())
+		answer.Registration = k.observe(ctx, started, answer.Offered, listed.GetPodResources())
 	}
 
 	k.noticeRestart(answer.Asked)

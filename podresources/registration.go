@@ -18,24 +18,19 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
+// This file looks at the kubelet's device plugins from the outside. It calls none
+// of them: a second client of ListAndWatch steals the kubelet's updates.
+
 var (
 	// gpuSocket leaves other plugins' sockets alone, such as RDMA's.
 	gpuSocket = regexp.MustCompile(`^(?:nvidia(?:-.*|GPU.*)?|volcano.*|.*vgpu.*|.*gpushare.*)\.sock$`)
 	draPod    = regexp.MustCompile(`(?:nvidia-(?:k8s-)?dra-driver|dra-driver-nvidia).*kubelet-plugin`)
 )
 
-// A registry looks at the kubelet's device plugins from the outside. It calls
-// none of them: a second client of ListAndWatch steals the kubelet's updates.
-type registry struct {
-	dir, podResourcesSocket string
-	// resources holds those that GPUs were offered under, which can have any name.
-	resources map[string]bool
-}
-
-// kubeletStarted returns when the running kubelet made the later of its sockets.
+// started returns when the running kubelet made the later of its sockets.
 // It can answer on podresources while the other is still its predecessor's.
-func (r *registry) kubeletStarted() (latest time.Time) {
-	for _, socket := range [...]string{filepath.Join(r.dir, "kubelet.sock"), r.podResourcesSocket} {
+func (k *Kubelet) started() (latest time.Time) {
+	for _, socket := range [...]string{filepath.Join(k.pluginsDir, "kubelet.sock"), k.socket} {
 		if info, err := os.Stat(socket); err == nil && info.ModTime().After(latest) {
 			latest = info.ModTime()
 		}
@@ -45,31 +40,31 @@ func (r *registry) kubeletStarted() (latest time.Time) {
 
 // observe adds what the directory shows to the answer of the kubelet that started
 // at a given time. It returns nil if that kubelet has since been replaced.
-func (r *registry) observe(ctx context.Context, started time.Time, answer model.Allocations, pods []*api.PodResources) *model.Registration {
-	seen := &model.Registration{Offers: len(answer.Offered) > 0, KubeletStarted: started}
-	for _, id := range answer.Offered {
-		r.resources[id.Resource] = true
+func (k *Kubelet) observe(ctx context.Context, started time.Time, offers []model.DeviceID, pods []*api.PodResources) *model.Registration {
+	seen := &model.Registration{Offers: len(offers) > 0, KubeletStarted: started}
+	for _, id := range offers {
+		k.resources[id.Resource] = true
 	}
 	var err error
-	if seen.Sockets, err = r.sockets(); err != nil {
+	if seen.Sockets, err = k.pluginSockets(); err != nil {
 		seen.Unreadable = fmt.Sprintf("%v: mount the kubelet's device-plugins directory and name it with --device-plugins-dir", err)
 	}
 	if !seen.Offers {
 		for i, socket := range seen.Sockets {
-			seen.Sockets[i].Stale = isStale(ctx, filepath.Join(r.dir, socket.Name))
+			seen.Sockets[i].Stale = isStale(ctx, filepath.Join(k.pluginsDir, socket.Name))
 		}
-		seen.Checkpoint = r.checkpoint()
+		seen.Checkpoint = k.pluginCheckpoint()
 		seen.PluginPod = slices.ContainsFunc(pods, func(pod *api.PodResources) bool { return model.IsPluginPod(pod.GetName()) })
 		seen.DRA = slices.ContainsFunc(pods, isDRADriver)
 	}
-	if !r.kubeletStarted().Equal(started) {
+	if !k.started().Equal(started) {
 		return nil
 	}
 	return seen
 }
 
-func (r *registry) sockets() ([]model.PluginSocket, error) {
-	entries, err := os.ReadDir(r.dir)
+func (k *Kubelet) pluginSockets() ([]model.PluginSocket, error) {
+	entries, err := os.ReadDir(k.pluginsDir)
 	var sockets []model.PluginSocket
 	for _, entry := range entries {
 		if entry.Type() != fs.ModeSocket || !gpuSocket.MatchString(entry.Name()) {
@@ -93,18 +88,17 @@ func isStale(ctx context.Context, socket string) bool {
 	return errors.Is(err, syscall.ECONNREFUSED)
 }
 
-func (r *registry) checkpoint() (found model.PluginCheckpoint) {
-	path := filepath.Join(r.dir, checkpointName)
-	info, err := os.Stat(path)
+func (k *Kubelet) pluginCheckpoint() (found model.PluginCheckpoint) {
+	info, err := os.Stat(k.checkpoint)
 	if err != nil {
 		return found
 	}
-	for resource, ids := range readCheckpoint(path).Data.RegisteredDevices {
+	for resource, ids := range readCheckpoint(k.checkpoint).Data.RegisteredDevices {
 		isGPUID := func(id string) bool {
 			_, isGPU := parsePluginID(resource, id)
 			return isGPU
 		}
-		isGPUResource := r.resources[resource] || model.KindOfResource(resource) == model.GPUResource
+		isGPUResource := k.resources[resource] || model.KindOfResource(resource) == model.GPUResource
 		if isGPUResource || slices.ContainsFunc(ids, isGPUID) {
 			found.Written = info.ModTime()
 			found.Healthy += len(ids)

@@ -132,33 +132,24 @@ func (fs procFS) process(pid string) (process, error) {
 	if err != nil {
 		return process{}, err
 	}
-	p, ok := parseStat(string(text))
-	if !ok {
-		return process{}, fmt.Errorf("%s is not in the kernel's format", fs.path(pid, "stat"))
-	}
-	return p, nil
-}
-
-func parseStat(text string) (process, bool) {
 	// Fields are counted from the one after comm; see proc_pid_stat(5).
 	const flagsField, startField = 6, 19
 	const exitingFlag = 0x4 // PF_EXITING
+	errFormat := fmt.Errorf("%s is not in the kernel's format", fs.path(pid, "stat"))
 
 	// comm may hold anything, so it ends at the last parenthesis.
-	pid, rest, _ := strings.Cut(text, " (")
+	pid, rest, _ := strings.Cut(string(text), " (")
 	end := strings.LastIndexByte(rest, ')')
 	fields := strings.Fields(rest[end+1:])
 	if end < 0 || len(fields) <= startField {
-		return process{}, false
+		return process{}, errFormat
 	}
 	flags, flagsErr := strconv.ParseUint(fields[flagsField], 10, 64)
 	ticks, ticksErr := strconv.ParseInt(fields[startField], 10, 64)
-	return process{
-		pid:     pid,
-		comm:    rest[:end],
-		exiting: flags&exitingFlag != 0,
-		started: time.Duration(ticks) * tick,
-	}, flagsErr == nil && ticksErr == nil
+	if flagsErr != nil || ticksErr != nil {
+		return process{}, errFormat
+	}
+	return process{pid: pid, comm: rest[:end], exiting: flags&exitingFlag != 0, started: time.Duration(ticks) * tick}, nil
 }
 
 func (fs procFS) path(pid, name string) string { return filepath.Join(string(fs), pid, name) }

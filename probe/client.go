@@ -12,6 +12,7 @@ import (
 	"net/url"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/gpuwitness/gpuwitness/internal/model"
 	"github.com/gpuwitness/gpuwitness/internal/version"
@@ -109,4 +110,24 @@ func get(ctx context.Context, client *http.Client, target string) (*http.Respons
 		return nil, urlErr.Err
 	}
 	return response, err
+}
+
+// encodeQuery is the reverse of parseQuery for a query about a pod. It leaves
+// out what is not set, so that an older agent meets no parameter needlessly.
+func encodeQuery(query model.Query) string {
+	values := url.Values{}
+	set := func(name, value string) {
+		if value != "" {
+			values.Set(name, value)
+		}
+	}
+	set("uid", query.Who.UID)
+	set("namespace", query.Who.Namespace)
+	set("pod", query.Who.Pod)
+	set("container", query.Who.Container)
+	set("fail-on", string(query.FailOn))
+	if query.Age.Known {
+		set("age", strconv.FormatInt(int64(query.Age.Value/time.Second), 10))
+	}
+	return values.Encode()
 }

@@ -3,7 +3,6 @@ package probe
 import (
 	"path"
 	"slices"
-	"strconv"
 	"strings"
 )
 
@@ -30,8 +29,8 @@ func findIdentity(mountinfo string) identity {
 		if len(fields) < 6 {
 			continue
 		}
-		root := unescapeMountPath(strings.TrimSuffix(fields[3], "//deleted"))
-		point := unescapeMountPath(fields[4])
+		root := mountEscapes.Replace(strings.TrimSuffix(fields[3], "//deleted"))
+		point := mountEscapes.Replace(fields[4])
 		if point == "/etc/hosts" && path.Base(root) == "etc-hosts" {
 			hostsUID = podUID(path.Dir(root))
 		} else if log, ok := asTerminationLog(root, point); ok {
@@ -83,19 +82,5 @@ func podUID(dir string) string {
 
 func isHex(text string) bool { return strings.Trim(text, "0123456789abcdef") == "" }
 
-// unescapeMountPath undoes the kernel's octal escapes, such as \040 for a space.
-func unescapeMountPath(text string) string {
-	var unescaped []byte
-	for {
-		i := strings.IndexByte(text, '\\')
-		if i < 0 || len(text) < i+4 {
-			return string(unescaped) + text
-		}
-		char, err := strconv.ParseUint(text[i+1:i+4], 8, 8)
-		if err != nil {
-			return string(unescaped) + text
-		}
-		unescaped = append(append(unescaped, text[:i]...), byte(char))
-		text = text[i+4:]
-	}
-}
+// mountEscapes undoes the four escapes that the kernel writes in a mount's paths.
+var mountEscapes = strings.NewReplacer(`\040`, " ", `\011`, "\t", `\012`, "\n", `\134`, `\`)
