@@ -49,13 +49,7 @@ var colour = regexp.MustCompile(`\x1b\[[0-9;]*[mK]`)
 
 // withoutDecoration removes a terminal's colours and a web page's no-break spaces.
 func withoutDecoration(text []byte) []byte {
-	if bytes.IndexByte(text, '\x1b') >= 0 {
-		text = colour.ReplaceAll(text, nil)
-	}
-	if noBreakSpace := []byte("\u00a0"); bytes.Contains(text, noBreakSpace) {
-		text = bytes.ReplaceAll(text, noBreakSpace, []byte(" "))
-	}
-	return text
+	return bytes.ReplaceAll(colour.ReplaceAll(text, nil), []byte("\u00a0"), []byte(" "))
 }
 
 // withoutLineEnd removes a line end that a logger escaped, and the marks that
@@ -66,34 +60,4 @@ func withoutLineEnd(message []byte) []byte {
 		message = bytes.TrimSuffix(message, []byte(escape))
 	}
 	return message
-}
-
-// A relativeClock follows dmesg -H and dmesg --time-format delta, in which most
-// lines only say how long after the one before they came.
-type relativeClock struct {
-	minute stamp // the last that dmesg -H printed
-}
-
-// complete fills in a stamp from the lines that were skipped before it.
-func (c *relativeClock) complete(s stamp, skipped []byte) stamp {
-	if s.form == toTheMinute {
-		c.minute = s
-	}
-	if !s.sinceLast.Known || s.isKnown() {
-		return s
-	}
-	for text := range bytes.FieldsFuncSeq(skipped, func(r rune) bool { return r == '\n' || r == '\r' }) {
-		head, _, _ := bytes.Cut(withoutDecoration(text), []byte("]"))
-		var earlier stamp
-		if _, inside, ok := bytes.Cut(head, []byte("[")); ok && earlier.readBracket(string(inside)) {
-			s.sinceLast.Value = min(s.sinceLast.Value+earlier.sinceLast.Value, longestGap)
-		}
-		if earlier.form == toTheMinute {
-			c.minute = earlier
-		}
-	}
-	if c.minute.isKnown() {
-		return c.minute
-	}
-	return s
 }

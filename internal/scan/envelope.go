@@ -91,9 +91,6 @@ func (r *envelopeReader) cutBracket(text string) (rest string, ok bool) {
 
 // cutRecord reads the header of a record of /dev/kmsg.
 func (r *envelopeReader) cutRecord(text string) (rest string, ok bool) {
-	if !isNumber(text[:1]) {
-		return "", false
-	}
 	record, ok := xid.ParseRecord([]byte(text))
 	if ok {
 		r.uptime, r.inKernel = model.Some(record.Stamp), true

@@ -45,14 +45,14 @@ type line struct {
 type finder struct {
 	visit            func(line)
 	current, skipped []byte
-	isJSONLine       bool // the current line has had the start of an object
-	isObject         bool // the piece that split last returned is a whole object
-	feeds, returns   int  // how many LFs and CRs have passed
+	isJSONLine       bool         // the current line has had the start of an object
+	isObject         bool         // the piece that split last returned is a whole object
+	passed           map[byte]int // how many of each line end
 }
 
 // findLines visits the lines that hold a clue, in order.
 func findLines(text io.Reader, visit func(line)) error {
-	f := finder{visit: visit}
+	f := finder{visit: visit, passed: map[byte]int{}}
 	pieces := bufio.NewScanner(text)
 	pieces.Buffer(nil, 2*longestLine)
 	pieces.Split(f.split)
@@ -107,7 +107,8 @@ func (f *finder) addObject(object []byte) {
 		f.endLine()
 		f.addText(text)
 		f.endLine()
-		f.countLines(object)
+		isText := func(b byte) bool { return b != '\n' && b != '\r' }
+		f.addText(slices.DeleteFunc(bytes.Clone(object), isText)) // so that later lines keep their numbers
 	} else {
 		f.addText(object)
 	}
@@ -124,7 +125,7 @@ func (f *finder) addText(text []byte) {
 		f.extendLine(text[:end])
 		f.endLine()
 		f.skipped = append(f.skipped, text[end])
-		f.countLines(text[end : end+1])
+		f.passed[text[end]]++
 		text = text[end+1:]
 	}
 }
@@ -134,15 +135,10 @@ func (f *finder) extendLine(text []byte) {
 	f.current = append(f.current, text[:min(len(text), room)]...)
 }
 
-func (f *finder) countLines(text []byte) {
-	f.feeds += bytes.Count(text, []byte("\n"))
-	f.returns += bytes.Count(text, []byte("\r"))
-}
-
 func (f *finder) endLine() {
 	if hasClue(f.current) {
 		// CRs count only in a log that has no LFs.
-		f.visit(line{text: f.current, number: 1 + cmp.Or(f.feeds, f.returns), skipped: f.skipped})
+		f.visit(line{text: f.current, number: 1 + cmp.Or(f.passed['\n'], f.passed['\r']), skipped: f.skipped})
 		f.skipped = f.skipped[:0]
 	} else {
 		f.skipped = append(f.skipped, f.current...)

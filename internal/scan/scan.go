@@ -53,7 +53,7 @@ func Read(text io.Reader, options Options) (Result, error) {
 type scanner struct {
 	Options
 	hosts       map[string]*host
-	relative    relativeClock
+	minute      stamp // the last that dmesg -H printed
 	previous    envelope
 	faults      int
 	isBugReport bool
@@ -70,7 +70,7 @@ func (s *scanner) readLine(l line) {
 		found.envelope = envelope{stamp: s.previous.stamp, host: s.previous.host, foreign: s.previous.foreign}
 		found.sinceLast.Value = 0
 	} else {
-		found.stamp = s.relative.complete(found.stamp, l.skipped)
+		found.stamp = s.completeStamp(found.stamp, l.skipped)
 	}
 	s.previous = found.envelope
 	if found.foreign {
@@ -78,6 +78,31 @@ func (s *scanner) readLine(l line) {
 	} else {
 		s.readMessage(found, l.number)
 	}
+}
+
+// completeStamp fills in a stamp from the lines that were skipped before it. With dmesg -H
+// and dmesg --time-format delta, most lines only say how long after the one before they came.
+func (s *scanner) completeStamp(at stamp, skipped []byte) stamp {
+	if at.form == toTheMinute {
+		s.minute = at
+	}
+	if !at.sinceLast.Known || at.isKnown() {
+		return at
+	}
+	for text := range bytes.FieldsFuncSeq(skipped, func(r rune) bool { return r == '\n' || r == '\r' }) {
+		head, _, _ := bytes.Cut(withoutDecoration(text), []byte("]"))
+		var earlier stamp
+		if _, inside, ok := bytes.Cut(head, []byte("[")); ok && earlier.readBracket(string(inside)) {
+			at.sinceLast.Value = min(at.sinceLast.Value+earlier.sinceLast.Value, longestGap)
+		}
+		if earlier.form == toTheMinute {
+			s.minute = earlier
+		}
+	}
+	if s.minute.isKnown() {
+		return s.minute
+	}
+	return at
 }
 
 // continuesLast reports whether a line is a later one of the message before it,

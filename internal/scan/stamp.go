@@ -137,10 +137,6 @@ func (s *stamp) cutDate(text string) (rest string, ok bool) {
 		s.setUnixMicro(m[1] + m[2])
 		return text[len(m[0]):], true
 	}
-	// The patterns are slow, and every one has a time of day at its first colon.
-	if _, minutes, _ := strings.Cut(text, ":"); len(minutes) < 2 || !isNumber(minutes[:2]) {
-		return text, false
-	}
 	if m := bsdDate.FindStringSubmatch(text); m != nil {
 		return text[len(m[0]):], s.setBSDDate(m[1], m[2]+" "+m[3], m[4])
 	}

@@ -61,20 +61,18 @@ func (s *store) attach(readOnly bool) (err error) {
 	if s.ledger, err = verify(s.file); err != nil {
 		return err
 	}
-	return s.guard(func() (err error) {
-		s.db, err = bbolt.Open(s.file.Name(), 0, s.boltOptions(readOnly))
-		if err == nil {
-			s.db.AllocSize = growthStep
-		}
-		return err
-	})
+	return s.guard(func() error { return s.openBolt(readOnly) })
 }
 
-func (s *store) boltOptions(readOnly bool) *bbolt.Options {
-	return &bbolt.Options{
+func (s *store) openBolt(readOnly bool) (err error) {
+	s.db, err = bbolt.Open(s.file.Name(), 0, &bbolt.Options{
 		ReadOnly: readOnly, Timeout: time.Millisecond, MaxSize: s.limit, InitialMmapSize: s.limit,
 		OpenFile: func(string, int, os.FileMode) (*os.File, error) { return s.file, nil },
+	})
+	if err == nil {
+		s.db.AllocSize = growthStep
 	}
+	return err
 }
 
 func (d disk) openOrCreate() (*store, error) {

@@ -266,7 +266,7 @@ func (j *Journal) readBatch(before uint64) (map[uint64][]byte, error) {
 	}
 	batch := map[uint64][]byte{}
 	if j.store != nil {
-		if err := j.store.copyIncidents(batch, before); err != nil {
+		if err := j.store.copyIncidents(batch, before, incidentsPerRead); err != nil {
 			if j.discardIfRejected(err) {
 				j.publish(j.makeWritable())
 			}

@@ -4,6 +4,8 @@ import (
 	"bytes"
 	"encoding/binary"
 	"errors"
+	"maps"
+	"math"
 	"os"
 	"runtime/debug"
 	"slices"
@@ -68,14 +70,22 @@ func (s *store) view(read func(*bbolt.Tx) error) error {
 }
 
 func (s *store) contents() (contents Contents, err error) {
+	newest := map[uint64][]byte{}
+	if err := s.copyIncidents(newest, math.MaxUint64, incidentsAtOpen); err != nil {
+		return Contents{}, err
+	}
+	for _, serial := range slices.Sorted(maps.Keys(newest)) {
+		incident, err := decode[record.Incident](newest[serial])
+		if err != nil {
+			return Contents{}, err
+		}
+		contents.Incidents = append(contents.Incidents, incident)
+	}
 	err = s.view(func(tx *bbolt.Tx) (err error) {
 		if value := stateBucket.of(tx).Get([]byte(stateKey)); value != nil {
 			if contents.State, err = decodeValue[*record.State](stateBucket, []byte(stateKey), value); err != nil {
 				return err
 			}
-		}
-		if contents.Incidents, err = newestIncidents(tx); err != nil {
-			return err
 		}
 		contents.Reports = map[string]record.Report{}
 		return reportsBucket.of(tx).ForEach(func(key, value []byte) (err error) {
@@ -86,21 +96,8 @@ func (s *store) contents() (contents Contents, err error) {
 	return contents, err
 }
 
-func newestIncidents(tx *bbolt.Tx) (incidents []record.Incident, err error) {
-	cursor := incidentsBucket.of(tx).Cursor()
-	for key, value := cursor.Last(); key != nil && len(incidents) < incidentsAtOpen; key, value = cursor.Prev() {
-		incident, err := decodeValue[record.Incident](incidentsBucket, key, value)
-		if err != nil {
-			return nil, err
-		}
-		incidents = append(incidents, incident)
-	}
-	slices.Reverse(incidents)
-	return incidents, nil
-}
-
 // copyIncidents fills batch with the JSON of the newest incidents below before.
-func (s *store) copyIncidents(batch map[uint64][]byte, before uint64) error {
+func (s *store) copyIncidents(batch map[uint64][]byte, before uint64, most int) error {
 	return s.view(func(tx *bbolt.Tx) error {
 		cursor := incidentsBucket.of(tx).Cursor()
 		key, _ := cursor.Seek(serialKey(before))
@@ -108,7 +105,7 @@ func (s *store) copyIncidents(batch map[uint64][]byte, before uint64) error {
 		if key == nil {
 			start = cursor.Last
 		}
-		for key, value := start(); key != nil && len(batch) < incidentsPerRead; key, value = cursor.Prev() {
+		for key, value := start(); key != nil && len(batch) < most; key, value = cursor.Prev() {
 			payload, err := incidentsBucket.unframe(key, value)
 			if err != nil {
 				return err

@@ -32,7 +32,7 @@ func verify(file *os.File) (counted ledger, err error) {
 	s := &store{file: os.NewFile(uintptr(fd), file.Name())}
 	defer s.file.Close()
 	err = s.guard(func() (err error) {
-		if s.db, err = bbolt.Open(file.Name(), 0, s.boltOptions(true)); err != nil {
+		if err := s.openBolt(true); err != nil {
 			return err
 		}
 		defer s.db.Close()
