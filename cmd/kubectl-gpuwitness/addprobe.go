@@ -35,7 +35,14 @@ has to leave alone, it names on standard error.`,
 			if err := options.Validate(); err != nil {
 				return err
 			}
-			return addProbe(cmd, options)
+			if file, ok := cmd.InOrStdin().(*os.File); ok && term.IsTerminal(int(file.Fd())) {
+				return errors.New("add-probe reads a manifest on standard input: kubectl gpuwitness add-probe < FILE")
+			}
+			result, err := inject.Filter(cmd.InOrStdin(), options)
+			if err != nil {
+				return fmt.Errorf("standard input: %w", err)
+			}
+			return result.Print(cmd.OutOrStdout(), cmd.ErrOrStderr())
 		},
 	}
 	flags := cmd.Flags()
@@ -48,15 +55,4 @@ has to leave alone, it names on standard error.`,
 		"give the init container no runAsUser, for a platform that assigns one, as OpenShift does")
 	completeFlag(cmd, "fail-on", oneOf("fatal", "hardware", "any", "none"))
 	return cmd
-}
-
-func addProbe(cmd *cobra.Command, options inject.Options) error {
-	if file, ok := cmd.InOrStdin().(*os.File); ok && term.IsTerminal(int(file.Fd())) {
-		return errors.New("add-probe reads a manifest on standard input: kubectl gpuwitness add-probe < FILE")
-	}
-	result, err := inject.Filter(cmd.InOrStdin(), options)
-	if err != nil {
-		return fmt.Errorf("standard input: %w", err)
-	}
-	return result.Print(cmd.OutOrStdout(), cmd.ErrOrStderr())
 }

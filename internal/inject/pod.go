@@ -90,7 +90,7 @@ func mayHaveGPU(spec *splice.Value) bool {
 func gpuContainers(spec *corev1.PodSpec, annotations map[string]string, written *splice.Value) []container {
 	var all []container
 	for i, c := range written.Get("initContainers").Items() {
-		if wiring.IsSidecar(&spec.InitContainers[i]) {
+		if capacity.IsSidecar(&spec.InitContainers[i]) {
 			all = append(all, container{&spec.InitContainers[i], c, i})
 		}
 	}

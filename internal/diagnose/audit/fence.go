@@ -72,7 +72,7 @@ func strandedGPUs(index *clusterIndex, found *findings) {
 
 // belongsOffGPUNodes says that a pod does not belong on a GPU node.
 func (index *clusterIndex) belongsOffGPUNodes(pod *corev1.Pod) bool {
-	return !capacity.AsksForGPU(pod) && !capacity.IsNodeService(pod) && !index.exempt[pod.Namespace]
+	return capacity.IsCPUOnly(pod) && !index.exempt[pod.Namespace]
 }
 
 func cpuPodsOnGPUNodes(index *clusterIndex, found *findings) {

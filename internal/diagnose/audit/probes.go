@@ -46,7 +46,7 @@ func nodesThatHideClaims(index *clusterIndex, found *findings) {
 		if node == nil || capacity.IsNodeService(pod) {
 			continue
 		}
-		if slices.ContainsFunc(longRunningGPUContainers(pod), func(c *corev1.Container) bool { return capacity.MayHideGPUsOf(node.Node, c) }) {
+		if slices.ContainsFunc(longRunningGPUContainers(pod), func(c corev1.Container) bool { return capacity.MayHideGPUsOf(node.Node, &c) }) {
 			found.add(nodeSubject(node,
 				"its kubelet is "+node.Status.NodeInfo.KubeletVersion+", and pod "+pod.Namespace+"/"+pod.Name+" has a claim"))
 		}
@@ -59,7 +59,7 @@ func eachGPUContainer(inspect func(*corev1.Pod, *corev1.Container) (problem stri
 	return func(index *clusterIndex, found *findings) {
 		for _, pod := range index.pods {
 			for _, container := range longRunningGPUContainers(pod) {
-				if problem := inspect(pod, container); problem != "" {
+				if problem := inspect(pod, &container); problem != "" {
 					found.add(workloadSubject(pod, "container "+container.Name+problem))
 					break
 				}
@@ -69,18 +69,8 @@ func eachGPUContainer(inspect func(*corev1.Pod, *corev1.Container) (problem stri
 }
 
 // longRunningGPUContainers leaves out init containers, but for sidecars.
-func longRunningGPUContainers(pod *corev1.Pod) []*corev1.Container {
-	spec := &pod.Spec
-	var containers []*corev1.Container
-	for i := range spec.Containers {
-		containers = append(containers, &spec.Containers[i])
-	}
-	for i := range spec.InitContainers {
-		if wiring.IsSidecar(&spec.InitContainers[i]) {
-			containers = append(containers, &spec.InitContainers[i])
-		}
-	}
-	return slices.DeleteFunc(containers, func(c *corev1.Container) bool { return !capacity.GetsGPU(pod, c) })
+func longRunningGPUContainers(pod *corev1.Pod) []corev1.Container {
+	return slices.DeleteFunc(capacity.LongRunning(pod), func(c corev1.Container) bool { return !capacity.GetsGPU(pod, &c) })
 }
 
 func missingProbe(pod *corev1.Pod, container *corev1.Container) string {

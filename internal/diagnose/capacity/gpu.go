@@ -37,6 +37,17 @@ func AsksForGPU(pod *corev1.Pod) bool {
 		slices.ContainsFunc(pod.Spec.Containers, asks) || slices.ContainsFunc(pod.Spec.InitContainers, asks)
 }
 
+// IsSidecar says that an init container goes on running, and so can have probes.
+func IsSidecar(container *corev1.Container) bool {
+	return container.RestartPolicy != nil && *container.RestartPolicy == corev1.ContainerRestartPolicyAlways
+}
+
+// LongRunning lists a pod's containers, and then its sidecars.
+func LongRunning(pod *corev1.Pod) []corev1.Container {
+	sidecars := slices.DeleteFunc(slices.Clone(pod.Spec.InitContainers), func(c corev1.Container) bool { return !IsSidecar(&c) })
+	return slices.Concat(pod.Spec.Containers, sidecars)
+}
+
 func hasGPU(list corev1.ResourceList) bool {
 	for name, quantity := range list {
 		if quantity.Sign() > 0 && model.IsGPUResource(name) {

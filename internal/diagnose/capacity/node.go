@@ -3,6 +3,7 @@ package capacity
 import (
 	"cmp"
 	"slices"
+	"strconv"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -84,6 +85,12 @@ func (n *Node) FreeGPUs() int64 {
 	return free
 }
 
+// LabelledGPUs is how many whole GPUs the node's label counts, or 0.
+func (n *Node) LabelledGPUs() int64 {
+	count, _ := strconv.ParseInt(n.Labels["nvidia.com/gpu.count"], 10, 32)
+	return max(count, 0)
+}
+
 // Holders lists the pods that hold some of a resource, those with most first.
 func (n *Node) Holders(name corev1.ResourceName) []Pod {
 	holders := slices.DeleteFunc(slices.Clone(n.Pods), func(pod Pod) bool { return pod.Requests[name] <= 0 })
@@ -93,13 +100,21 @@ func (n *Node) Holders(name corev1.ResourceName) []Pod {
 	return holders
 }
 
+// HeldBy adds up what pods request of a resource.
+func HeldBy(pods []Pod, name corev1.ResourceName) (sum int64) {
+	for _, pod := range pods {
+		sum += pod.Requests[name]
+	}
+	return sum
+}
+
 // CPUOnly lists the pods that ask for no GPU and could run on another node.
 func (n *Node) CPUOnly() []Pod {
-	return slices.DeleteFunc(slices.Clone(n.Pods), func(pod Pod) bool { return !pod.IsCPUOnly() })
+	return slices.DeleteFunc(slices.Clone(n.Pods), func(pod Pod) bool { return !IsCPUOnly(pod.Pod) })
 }
 
 // IsCPUOnly says that a pod asks for no GPU and could run on another node.
-func (p Pod) IsCPUOnly() bool { return !AsksForGPU(p.Pod) && !IsNodeService(p.Pod) }
+func IsCPUOnly(pod *corev1.Pod) bool { return !AsksForGPU(pod) && !IsNodeService(pod) }
 
 // Stranded counts the free GPUs that lack their share of CPU or memory because
 // CPU-only pods took it. A GPU's share is an even part of what the node's own
@@ -109,19 +124,12 @@ func (n *Node) Stranded() int64 {
 	if free == 0 {
 		return 0
 	}
+	services := slices.DeleteFunc(slices.Clone(n.Pods), func(pod Pod) bool { return !IsNodeService(pod.Pod) })
 	var stranded int64
 	for _, name := range []corev1.ResourceName{corev1.ResourceCPU, corev1.ResourceMemory} {
-		var services, cpuOnly int64
-		for _, pod := range n.Pods {
-			if IsNodeService(pod.Pod) {
-				services += pod.Requests[name]
-			} else if pod.IsCPUOnly() {
-				cpuOnly += pod.Requests[name]
-			}
-		}
-		least := max((n.Allocatable[name]-services)/offered/2, 1)
+		least := max((n.Allocatable[name]-HeldBy(services, name))/offered/2, 1)
 		usable := min(n.Free(name)/least, free)
-		usableWithoutThem := min(max(n.Allocatable[name]-n.Used[name]+cpuOnly, 0)/least, free)
+		usableWithoutThem := min(max(n.Allocatable[name]-n.Used[name]+HeldBy(n.CPUOnly(), name), 0)/least, free)
 		stranded = max(stranded, usableWithoutThem-usable)
 	}
 	return stranded

@@ -34,9 +34,26 @@ func (o *Objects) EventsAbout(kind, namespace, name string, uid types.UID) []*co
 			events = append(events, &o.Events[i])
 		}
 	}
-	slices.SortStableFunc(events, func(a, b *corev1.Event) int { return LastSeen(a).Compare(LastSeen(b)) })
+	slices.SortStableFunc(events, OldestFirst)
 	return events
 }
+
+// NodeEvents lists each node's Events, oldest first.
+func (o *Objects) NodeEvents() map[string][]*corev1.Event {
+	byNode := map[string][]*corev1.Event{}
+	for i := range o.Events {
+		if about := &o.Events[i].InvolvedObject; about.Kind == "Node" {
+			byNode[about.Name] = append(byNode[about.Name], &o.Events[i])
+		}
+	}
+	for _, events := range byNode {
+		slices.SortStableFunc(events, OldestFirst)
+	}
+	return byNode
+}
+
+// OldestFirst compares Events by when they last happened.
+func OldestFirst(a, b *corev1.Event) int { return LastSeen(a).Compare(LastSeen(b)) }
 
 // Newest returns the last of some Events that has one of the reasons, or nil.
 func Newest(events []*corev1.Event, reasons ...string) *corev1.Event {

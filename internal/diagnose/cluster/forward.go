@@ -27,31 +27,26 @@ func (c *Client) forward(ctx context.Context, agent Agent, route *url.URL) ([]by
 	if err != nil {
 		return nil, err
 	}
-	type outcome struct {
-		body []byte
-		err  error
-	}
 	// Neither the dialers nor the streams take a context.
-	done := make(chan outcome, 1)
+	var body []byte
+	done := make(chan error, 1)
 	go func() {
 		conn, _, err := dialer.Dial(portforward.PortForwardProtocolV1Name)
 		if recorder.isForbidden {
 			err = ErrForbidden
 		}
-		if err != nil {
-			done <- outcome{nil, err}
-			return
+		if err == nil {
+			defer conn.Close()
+			defer context.AfterFunc(ctx, func() { conn.Close() })()
+			body, err = exchange(conn, agent.port, route)
 		}
-		defer conn.Close()
-		defer context.AfterFunc(ctx, func() { conn.Close() })()
-		body, err := exchange(conn, agent.port, route)
-		done <- outcome{body, err}
+		done <- err
 	}()
 	select {
 	case <-ctx.Done():
 		return nil, ctx.Err()
-	case result := <-done:
-		return result.body, result.err
+	case err := <-done:
+		return body, err
 	}
 }
 

@@ -25,28 +25,24 @@ type Incident struct {
 // IncidentsOf returns the incidents that Events tell of, newest first. The Events
 // of one incident, on its node, pods and workloads, become one.
 func IncidentsOf(events []corev1.Event) []Incident {
-	type account struct {
-		Incident
-		weight int
-	}
-	var accounts []account
+	var fromNodes, fromOthers []Incident
 	for i := range events {
-		// A pod's Event has the cause of that pod's part. The node's latest has the root cause.
 		if told, ok := IncidentOf(&events[i]); ok && events[i].InvolvedObject.Kind == "Node" {
-			accounts = append(accounts, account{told, 1 + told.Count})
+			fromNodes = append(fromNodes, told)
 		} else if ok {
-			accounts = append(accounts, account{told, 0})
+			fromOthers = append(fromOthers, told)
 		}
 	}
-	slices.SortStableFunc(accounts, func(a, b account) int { return cmp.Compare(b.weight, a.weight) })
+	// A pod's Event has the cause of that pod's part. The node's latest has the root cause.
+	slices.SortStableFunc(fromNodes, func(a, b Incident) int { return cmp.Compare(b.Count, a.Count) })
 	var incidents []Incident
 	places := map[[2]string]int{}
-	for _, told := range accounts {
+	for _, told := range slices.Concat(fromNodes, fromOthers) {
 		key := [2]string{told.Node, told.ID}
 		if place, isKnown := places[key]; isKnown {
-			incidents[place] = incidents[place].with(told.Incident)
+			incidents[place] = incidents[place].with(told)
 		} else {
-			places[key], incidents = len(incidents), append(incidents, told.Incident)
+			places[key], incidents = len(incidents), append(incidents, told)
 		}
 	}
 	slices.SortStableFunc(incidents, func(a, b Incident) int {

@@ -9,6 +9,7 @@ import (
 	resourcev1 "k8s.io/api/resource/v1"
 	storagev1 "k8s.io/api/storage/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
 )
 
 // Objects is what is known of a cluster, from its API server or from a file.
@@ -48,8 +49,15 @@ func (o *Objects) WhyUnread(kind Query) string { return o.whyUnread[kind.resourc
 // CouldNotRead reports whether Read got none or only some of a kind.
 func (o *Objects) CouldNotRead(kind Query) bool { return o.WhyUnread(kind) != "" }
 
+// An Object is a pointer to one of the API's types.
+type Object[Item any] interface {
+	*Item
+	metav1.Object
+	runtime.Object
+}
+
 // Find returns the object with that namespace and name, or nil.
-func Find[Item any, Pointer object[Item]](items []Item, namespace, name string) Pointer {
+func Find[Item any, Pointer Object[Item]](items []Item, namespace, name string) Pointer {
 	for i := range items {
 		if item := Pointer(&items[i]); item.GetName() == name && item.GetNamespace() == namespace {
 			return item

@@ -3,6 +3,7 @@ package cluster
 import (
 	"context"
 	"strings"
+	"sync/atomic"
 
 	appsv1 "k8s.io/api/apps/v1"
 	batchv1 "k8s.io/api/batch/v1"
@@ -55,19 +56,19 @@ type Query struct {
 	isNamespaced    bool
 	namespace, name string
 	fields, labels  string
-	// fetch returns a function that adds what it found to Objects.
-	fetch func(context.Context, *batchRead, Query) (func(*Objects), error)
+	// fetch counts what it finds, and returns a function that adds that to Objects.
+	fetch func(context.Context, *Client, Query, *atomic.Int64) (func(*Objects), error)
 }
 
-func global[Item any, Pointer object[Item]](version schema.GroupVersion, resource string, field func(*Objects) *[]Item) Query {
-	fetch := func(ctx context.Context, r *batchRead, q Query) (func(*Objects), error) {
-		items, err := fetchItems[Item, Pointer](ctx, r, q)
+func global[Item any, Pointer Object[Item]](version schema.GroupVersion, resource string, field func(*Objects) *[]Item) Query {
+	fetch := func(ctx context.Context, c *Client, q Query, count *atomic.Int64) (func(*Objects), error) {
+		items, err := fetchItems[Item, Pointer](ctx, c, q, count)
 		return func(o *Objects) { *field(o) = merge[Item, Pointer](*field(o), items) }, err
 	}
 	return Query{resource: version.WithResource(resource), fetch: fetch}
 }
 
-func namespaced[Item any, Pointer object[Item]](version schema.GroupVersion, resource string, field func(*Objects) *[]Item) Query {
+func namespaced[Item any, Pointer Object[Item]](version schema.GroupVersion, resource string, field func(*Objects) *[]Item) Query {
 	q := global[Item, Pointer](version, resource, field)
 	q.isNamespaced = true
 	return q

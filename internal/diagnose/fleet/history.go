@@ -5,6 +5,7 @@ import (
 	"maps"
 	"net/url"
 	"slices"
+	"strings"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -73,10 +74,7 @@ func ReadHistory(ctx context.Context, client *cluster.Client, filter Filter) (*H
 }
 
 func (h *History) ask(ctx context.Context, client *cluster.Client, byNode map[string]cluster.Agent, filter Filter) (incidents []cluster.Incident) {
-	var agents []cluster.Agent
-	for _, node := range slices.Sorted(maps.Keys(byNode)) {
-		agents = append(agents, byNode[node])
-	}
+	agents := slices.SortedFunc(maps.Values(byNode), func(a, b cluster.Agent) int { return strings.Compare(a.Node(), b.Node()) })
 	query := url.Values{"since": {h.Since.Format(time.RFC3339)}}
 	if filter.GPU != "" {
 		query.Set("gpu", filter.GPU)

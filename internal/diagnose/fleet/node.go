@@ -3,7 +3,6 @@ package fleet
 import (
 	"cmp"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
@@ -68,12 +67,7 @@ func (s *nodeStatus) summary() Node {
 
 // present outlasts a dead device plugin, whose capacity the kubelet soon forgets.
 func (s *nodeStatus) present() int64 {
-	return max(s.Capacity.GPUs(), s.Allocatable.GPUs(), s.labelledCount(), int64(len(s.details.GPUs)))
-}
-
-func (s *nodeStatus) labelledCount() int64 {
-	count, _ := strconv.ParseInt(s.Labels["nvidia.com/gpu.count"], 10, 16)
-	return count
+	return max(s.Capacity.GPUs(), s.Allocatable.GPUs(), s.LabelledGPUs(), int64(len(s.details.GPUs)))
 }
 
 func (s *nodeStatus) failed() int64 {
@@ -134,25 +128,13 @@ func (s *nodeStatus) agentState() string {
 	}
 }
 
-// newestEvent returns nil if the node has none with the reason.
-func (s *nodeStatus) newestEvent(reason string) (newest *corev1.Event) {
-	for _, event := range s.events {
-		if event.Reason == reason && (newest == nil || newest.FirstTimestamp.Before(&event.FirstTimestamp)) {
-			newest = event
-		}
-	}
-	return newest
-}
-
 // hasRecentTrouble reports an Event of trouble that may be over. Only the agent can tell.
 func (s *nodeStatus) hasRecentTrouble() bool {
-	return slices.ContainsFunc(s.events, func(event *corev1.Event) bool {
-		return event.Reason == api.ReasonJournal || event.Reason == api.ReasonFailed
-	})
+	return cluster.Newest(s.events, api.ReasonJournal, api.ReasonFailed) != nil
 }
 
 func (s *nodeStatus) dividesGPUs() bool {
-	count := s.labelledCount()
+	count := s.LabelledGPUs()
 	return count > 0 && s.Capacity.GPUs() > count || strings.Contains(s.Labels["nvidia.com/gpu.product"], "-MIG-") ||
 		slices.ContainsFunc(s.Capacity.GPUNames(), func(name corev1.ResourceName) bool {
 			return strings.Contains(string(name), "/mig-") || strings.HasSuffix(string(name), ".shared")

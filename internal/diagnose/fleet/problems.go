@@ -107,12 +107,12 @@ func describeGPUs(gpus []api.GPU) string {
 	if worst.State == model.Failed.String() {
 		state = " has failed."
 	}
-	sentences := []string{show.GPU(nameOf(worst)) + state}
+	sentences := []string{nameOf(worst).Short() + state}
 	sentences = append(sentences, worst.Reasons[:min(len(worst.Reasons), 1)]...)
 	var others []string
 	for _, gpu := range gpus {
 		if nameOf(gpu) != nameOf(worst) {
-			others = append(others, show.GPU(nameOf(gpu)))
+			others = append(others, nameOf(gpu).Short())
 		}
 	}
 	if len(others) > 0 {
@@ -230,7 +230,7 @@ func agentIsBlind(s *nodeStatus) *Problem {
 				problem.Summary += " " + strings.TrimSuffix(source.Detail, ".") + "."
 			}
 		}
-	} else if event := s.newestEvent(api.ReasonBlind); event != nil {
+	} else if event := cluster.Newest(s.events, api.ReasonBlind); event != nil {
 		problem.Summary = event.Message
 	}
 	return problem

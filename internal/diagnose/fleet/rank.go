@@ -61,7 +61,6 @@ func (r *Record) add(incident *api.Incident) {
 		return
 	case failure:
 		r.Failures++
-	case warning:
 	}
 	if r.Hardware++; r.Hardware == 1 || model.ParseAction(incident.Action) > model.ParseAction(r.Action) {
 		r.Cause, r.Action = incident.Cause, incident.Action

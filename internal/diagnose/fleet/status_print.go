@@ -233,5 +233,5 @@ func known(count *int64) string {
 
 // indexOf is the shortest way to tell a node's GPUs apart in a table.
 func indexOf(gpu model.GPUName) string {
-	return strings.TrimPrefix(strings.TrimPrefix(show.GPU(gpu), "GPU "), "at PCI ")
+	return strings.TrimPrefix(strings.TrimPrefix(gpu.Short(), "GPU "), "at PCI ")
 }

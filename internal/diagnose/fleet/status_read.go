@@ -107,11 +107,7 @@ func (s Selection) queries() []cluster.Query {
 
 func nodeStatusesOf(objects *cluster.Objects, selection Selection, now time.Time) ([]*nodeStatus, error) {
 	agents, knowsPods := cluster.AgentsAmong(objects.Pods), !objects.CouldNotRead(cluster.Pods)
-	events := map[string][]*corev1.Event{}
-	for i := range objects.Events {
-		event := &objects.Events[i]
-		events[event.InvolvedObject.Name] = append(events[event.InvolvedObject.Name], event)
-	}
+	events := objects.NodeEvents()
 	var nodes []*nodeStatus
 	for _, node := range capacity.Index(objects.Nodes, objects.Pods) {
 		ns := &nodeStatus{Node: node, events: events[node.Name], knowsPods: knowsPods, now: now}

@@ -28,6 +28,16 @@ func isScaleUp(event *corev1.Event) bool {
 	return promisesNode(event) || event.Reason == "FailedScaleUp"
 }
 
+// latest returns the last of the Events that matches, or nil.
+func latest(events []*corev1.Event, matches func(*corev1.Event) bool) *corev1.Event {
+	for _, event := range slices.Backward(events) {
+		if matches(event) {
+			return event
+		}
+	}
+	return nil
+}
+
 func (a *analyzer) hasAutoscaler() bool { return latest(a.events, isFromAutoscaler) != nil }
 
 // withAutoscaler adds the autoscaler's latest Event. It goes first if it decides what
@@ -45,19 +55,19 @@ func (a *analyzer) withAutoscaler(findings []finding.Finding) []finding.Finding 
 	lacksNode := slices.Contains([]string{causeNoNodes, causeNoGPUNodes, causeSelector, causeProduct, causeFewGPUs, causeTaint}, lead.Cause)
 	lacksRoom := slices.Contains([]string{causeInUse, causeFragmented, causeTooLarge, causeLittleCPU, causeLittleMemory, causeAntiAffinity},
 		lead.Cause)
-	found, isFirst := scheduler(causeNoScaleUp, "The autoscaler will not add a node for the pod."), false
+	found, isFirst := scheduler("no-scale-up", "The autoscaler will not add a node for the pod."), false
 	found.Fix = []string{
 		"# Its Event gives a reason for each node group: a size limit, or labels, taints or sizes that do not suit the pod.", a.podEvents(),
 	}
 	switch {
 	case promisesNode(last):
-		found, isFirst = scheduler(causeScalingUp, "The autoscaler is adding a node for the pod."), lacksNode || lacksRoom
+		found, isFirst = scheduler("scaling-up", "The autoscaler is adding a node for the pod."), lacksNode || lacksRoom
 		found.Fix = []string{
 			"# A GPU node takes some minutes to start and install its driver. If none comes, read the autoscaler's log.",
 			kubectl("get", "nodes", "--watch"),
 		}
 	case last.Reason == "FailedScaleUp":
-		found = scheduler(causeScaleUpFailed, "The autoscaler tried to add a node for the pod, and failed.")
+		found = scheduler("scale-up-failed", "The autoscaler tried to add a node for the pod, and failed.")
 		isFirst = lacksNode && lead.Cause != causeTaint
 		found.Fix = []string{"# Check the cloud's GPU quota and stock, and the node group's settings.", a.podEvents()}
 	}

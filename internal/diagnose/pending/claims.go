@@ -52,11 +52,12 @@ func (a *analyzer) explainMissingClaims() []finding.Finding {
 	}
 	for _, claim := range a.pod.Spec.ResourceClaims {
 		var found finding.Finding
+		wouldBeKnown := a.attempt.text != "" || !a.objects.CouldNotRead(cluster.ResourceClaims)
 		switch name := a.resourceClaimName(claim); {
 		case name == "" && claim.ResourceClaimTemplateName != nil:
 			found = scheduler(causeClaimMissing, "The pod waits for a ResourceClaim that has not been made from the template %s.",
 				*claim.ResourceClaimTemplateName)
-		case cluster.Find(a.objects.ResourceClaims, a.pod.Namespace, name) == nil && (a.attempt.text != "" || !a.objects.CouldNotRead(cluster.ResourceClaims)):
+		case cluster.Find(a.objects.ResourceClaims, a.pod.Namespace, name) == nil && wouldBeKnown:
 			found = scheduler(causeClaimMissing, "The pod waits for the ResourceClaim %s, which was not found in the namespace %s.", name,
 				a.pod.Namespace)
 		default:
@@ -75,7 +76,7 @@ func (a *analyzer) explainMissingClaims() []finding.Finding {
 var missingClass = regexp.MustCompile(`device class (\S+) does not exist`)
 
 func (a *analyzer) explainDRAClause(clause Clause) finding.Finding {
-	found := scheduler(causeClaimUnmet, "The pod's DRA claims cannot be met: %s.", clause.text)
+	found := scheduler("dra-claim-unallocated", "The pod's DRA claims cannot be met: %s.", clause.text)
 	found.Fix = []string{
 		"# No ResourceSlice means that the DRA driver is not running. Otherwise, see who holds the devices:",
 		kubectl("get", "resourceslices"), kubectl("get", "resourceclaims", "-A"),
@@ -102,20 +103,18 @@ func (a *analyzer) explainDRAClause(clause Clause) finding.Finding {
 }
 
 func describeClaim(claim *resourcev1.ResourceClaim) string {
-	var parts []string
 	if allocation := claim.Status.Allocation; allocation != nil {
-		for _, user := range claim.Status.ReservedFor {
-			parts = append(parts, user.Name)
-		}
 		text := "is allocated"
 		if allocation.NodeSelector != nil {
 			text += " on nodes with " + describeTerms(labelRulesOf(allocation.NodeSelector))
 		}
-		if len(parts) > 0 {
-			text += ", and reserved for " + show.Some(parts, fewNames)
+		users := show.Each(claim.Status.ReservedFor, func(user resourcev1.ResourceClaimConsumerReference) string { return user.Name })
+		if len(users) > 0 {
+			text += ", and reserved for " + show.Some(users, fewNames)
 		}
 		return text
 	}
+	var parts []string
 	for _, request := range claim.Spec.Devices.Requests {
 		switch exactly := request.Exactly; {
 		case exactly == nil:

@@ -4,6 +4,13 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
 )
 
 // A Clause is one part of the scheduler's message: so many nodes, for this cause.
@@ -66,23 +73,24 @@ var (
 // cutMark ends an Event's message that was cut to 1,024 bytes.
 const cutMark = " ..."
 
-// A message is what the scheduler said.
+// A message is what the scheduler said, when it last tried to place the pod.
 type message struct {
-	nodes   int // how many the cluster had
-	clauses []Clause
+	text, reason string
+	time         time.Time
+	nodes        int // how many the cluster had
+	clauses      []Clause
 	// isCut says that clauses are missing from its end.
 	isCut bool
 }
 
-// parse reads the scheduler's message, in the wording of any version. One that
-// lists no nodes has no clauses.
-func parse(text string) message {
-	text = strings.Join(strings.Fields(text), " ")
+// parsed returns the message with the clauses of its text, in the wording of any version.
+// One that lists no nodes has none.
+func (m message) parsed() message {
+	text := strings.Join(strings.Fields(m.text), " ")
 	found := opening.FindStringSubmatchIndex(text)
 	if found == nil || strings.Contains(text[:found[0]], "preemption:") {
-		return message{}
+		return m
 	}
-	var m message
 	m.nodes, _ = strconv.Atoi(text[found[2]:found[3]])
 	list, wasCut := strings.CutSuffix(text[found[1]:], cutMark)
 	if end := tail.FindStringIndex(list); end != nil {
@@ -143,3 +151,40 @@ func (m message) read(text string) Clause {
 	}
 	return Clause{Nodes: nodes, Cause: clauseOther, text: text}
 }
+
+// lastAttempt prefers the pod's condition: the Event expires, and is cut short.
+func lastAttempt(pod *corev1.Pod, events []*corev1.Event) message {
+	var m message
+	if scheduled := capacity.PodCondition(pod, corev1.PodScheduled); scheduled.Status != corev1.ConditionTrue {
+		m = message{text: scheduled.Message, reason: scheduled.Reason, time: scheduled.LastTransitionTime.UTC()}
+	}
+	event := latest(events, func(event *corev1.Event) bool { return event.Reason == "FailedScheduling" && !isFromKarpenter(event) })
+	if event != nil && (m.text == "" || m.text == event.Message) {
+		// The condition's time is that of the first refusal, whatever it says now.
+		m.text, m.time = event.Message, cluster.LastSeen(event)
+	}
+	return m.parsed()
+}
+
+func (m message) evidence() finding.Evidence {
+	text, _, _ := strings.Cut(m.text, " preemption: 0/")
+	text = strings.TrimSuffix(strings.TrimSuffix(text, " no new claims to deallocate,"), " still not schedulable,")
+	text = "The scheduler said: " + quotation(text)
+	if m.isCut {
+		text += " (The Event was cut short, so clauses are missing.)"
+	}
+	return finding.Evidence{Time: m.time, Text: text}
+}
+
+// count adds up the nodes of the clauses with this cause and resource.
+func (m message) count(cause string, resource corev1.ResourceName) int {
+	nodes := 0
+	for _, clause := range m.clauses {
+		if clause.Cause == cause && clause.Resource == string(resource) {
+			nodes += clause.Nodes
+		}
+	}
+	return nodes
+}
+
+func (m message) mentions(cause string) bool { return m.count(cause, "") > 0 }

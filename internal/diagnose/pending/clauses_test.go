@@ -7,14 +7,14 @@ import (
 )
 
 // wantClauses takes them as "2 taint, 1 insufficient cpu".
-func wantClauses(t *testing.T, message, want string) {
+func wantClauses(t *testing.T, text, want string) {
 	t.Helper()
 	var got []string
-	for _, clause := range parse(message).clauses {
+	for _, clause := range (message{text: text}).parsed().clauses {
 		got = append(got, strings.TrimSpace(fmt.Sprint(clause.Nodes, " ", clause.Cause, " ", clause.Resource)))
 	}
 	if strings.Join(got, ", ") != want {
-		t.Errorf("got %q, want %q, from: %s", got, want, message)
+		t.Errorf("got %q, want %q, from: %s", got, want, text)
 	}
 }
 

@@ -106,7 +106,7 @@ var refusals = []struct {
 func explainRefusal(owner corev1.ObjectReference, message string, objects *cluster.Objects) finding.Finding {
 	who := owner.Kind + " " + owner.Name
 	if match := overQuota.FindStringSubmatch(message); match != nil {
-		found := scheduler(causeQuota,
+		found := scheduler("quota-exceeded",
 			"%s cannot create a pod, because the quota %s is used up: the pod needs %s, with %s in use and a limit of %s.", who, match[1], match[2], match[3], match[4])
 		found.Evidence = quotaHolders(owner.Namespace, match[2], objects)
 		found.Fix = []string{
@@ -122,7 +122,7 @@ func explainRefusal(owner corev1.ObjectReference, message string, objects *clust
 		return found
 	}
 	if match := quotaNeeds.FindStringSubmatch(message); match != nil {
-		found := scheduler(causeQuotaNeeds, "%s cannot create a pod, because the quota %s requires it to set %s.", who, match[1],
+		found := scheduler("quota-needs-requests", "%s cannot create a pod, because the quota %s requires it to set %s.", who, match[1],
 			quotation(match[2]))
 		found.Fix = []string{
 			"# Set them on every container, init containers too, or add a LimitRange with defaults.",
@@ -131,7 +131,7 @@ func explainRefusal(owner corev1.ObjectReference, message string, objects *clust
 		return found
 	}
 	reason := strings.TrimRight(preamble.ReplaceAllString(quotation(message), ""), ". ")
-	found := scheduler(causeNotCreated, "%s cannot create a pod: %s.", who, reason)
+	found := scheduler("pod-creation-refused", "%s cannot create a pod: %s.", who, reason)
 	for _, refusal := range refusals {
 		if found.Fix != nil || !refusal.pattern.MatchString(reason) {
 			continue
@@ -179,5 +179,5 @@ func quotaHolders(namespace, requested string, objects *cluster.Objects) []findi
 		return nil
 	}
 	slices.SortStableFunc(holders, func(a, b capacity.Pod) int { return cmp.Compare(b.Requests[name], a.Requests[name]) })
-	return []finding.Evidence{{Text: fmt.Sprintf("Among the pods that request %s are %s.", noun(name), holdings(holders, name))}}
+	return facts("Among the pods that request %s are %s.", noun(name), holdings(holders, name))
 }

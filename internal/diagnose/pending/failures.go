@@ -89,25 +89,18 @@ func (a *analyzer) explain(g group) finding.Finding { return explainers[g.kind](
 // CauseSilent is the cause for a pod that no scheduler has tried.
 const CauseSilent = "scheduler-silent"
 
-// The other causes of findings. They are promised: docs/reference.md lists each.
+// The causes that several places refer to. All causes are promised: docs/reference.md lists each.
 const (
 	causeInUse          = "gpus-in-use"
 	causeFragmented     = "gpus-fragmented"
-	causeStranded       = "gpus-stranded"
 	causeTooLarge       = "request-too-large"
-	causeWrongResource  = "wrong-resource-name"
-	causeNoGPUsOffered  = "no-gpus-offered"
 	causeNoGPUNodes     = "no-gpu-nodes"
 	causeNoNodes        = "no-nodes"
 	causePluginDown     = "device-plugin-down"
-	causePluginAbsent   = "device-plugin-not-registered"
-	causeUnhealthy      = "devices-unhealthy"
 	causeGPUFailed      = "gpu-failed"
 	causeFewGPUs        = "insufficient-gpu"
 	causeLittleCPU      = "insufficient-cpu"
 	causeLittleMemory   = "insufficient-memory"
-	causeLittleOther    = "insufficient-resource"
-	causeTooManyPods    = "too-many-pods"
 	causeTaint          = "untolerated-taint"
 	causeSelector       = "selector-mismatch"
 	causeProduct        = "gpu-product-mismatch"
@@ -121,15 +114,5 @@ const (
 	causeVolumeUnbound  = "volume-unbound"
 	causeVolumeConflict = "volume-conflict"
 	causeClaimMissing   = "dra-claim-missing"
-	causeClaimUnmet     = "dra-claim-unallocated"
-	causeGated          = "scheduling-gated"
 	causeRefused        = "scheduler-refused"
-	causeNominated      = "node-nominated"
-	causeScalingUp      = "scaling-up"
-	causeScaleUpFailed  = "scale-up-failed"
-	causeNoScaleUp      = "no-scale-up"
-	causeFitsNow        = "fits-now"
-	causeQuota          = "quota-exceeded"
-	causeQuotaNeeds     = "quota-needs-requests"
-	causeNotCreated     = "pod-creation-refused"
 )

@@ -41,7 +41,7 @@ func (a *analyzer) runFilters() {
 	a.indexNodes()
 	a.gpu = a.wantedGPU()
 	a.pool = a.choosePool()
-	a.nodeEvents = nodeEventsIn(a.objects)
+	a.nodeEvents = a.objects.NodeEvents()
 	a.affinity, a.spreads, a.volumes = a.indexPodAffinity(), a.countSpreads(), a.boundVolumes()
 	for _, node := range a.pool {
 		if !node.isSelected {

@@ -11,6 +11,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
 	"github.com/gpuwitness/gpuwitness/internal/model"
@@ -34,6 +35,16 @@ func scheduler(cause, format string, args ...any) finding.Finding {
 // facts returns one piece of evidence, as a list to add to.
 func facts(format string, args ...any) []finding.Evidence {
 	return []finding.Evidence{{Text: fmt.Sprintf(format, args...)}}
+}
+
+func eventEvidence(event *corev1.Event) finding.Evidence {
+	return finding.Evidence{Time: cluster.LastSeen(event), Text: event.Reason + ": " + quotation(event.Message)}
+}
+
+// quotation fits another program's text on one line of bounded length.
+func quotation(text string) string {
+	const longest = 1000
+	return plain.Cut(strings.Join(strings.Fields(text), " "), longest)
 }
 
 // perNode gathers evidence from the first few nodes.

@@ -47,17 +47,8 @@ func (c *candidate) size(name corev1.ResourceName) int64 {
 	if size > 0 || name != capacity.GPU {
 		return size
 	}
-	count, _ := strconv.ParseInt(c.Labels["nvidia.com/gpu.count"], 10, 32)
 	replicas, _ := strconv.ParseInt(c.Labels["nvidia.com/gpu.replicas"], 10, 32)
-	return max(count, 0) * max(replicas, 1)
-}
-
-// physicalGPUs is like size, but counts a GPU once however it is shared or split.
-func (c *candidate) physicalGPUs(name corev1.ResourceName) int64 {
-	if count, _ := strconv.ParseInt(c.Labels["nvidia.com/gpu.count"], 10, 32); count > 0 {
-		return count
-	}
-	return c.size(name)
+	return c.LabelledGPUs() * max(replicas, 1)
 }
 
 // offersAnotherName says that the node would not offer the resource even with a
@@ -103,7 +94,7 @@ func (a *analyzer) explainNoGPUs(g group) finding.Finding {
 		found.Fix = []string{"# Check that a node group has GPUs, room to grow, and labels and taints that suit the pod:", a.podEvents()}
 		return found
 	}
-	found := newFinding(model.LayerDevicePlugin, causeNoGPUsOffered,
+	found := newFinding(model.LayerDevicePlugin, "no-gpus-offered",
 		"No node offers %s, or is labelled as having GPUs: the device plugin has never registered, or the cluster has no GPU node.", a.gpu)
 	found.Evidence = append(facts("No GPU resource is in the capacity of %s.", nodeNames(g.nodes)), pluginEvidence(g.nodes[0])...)
 	found.Fix = slices.Concat([]string{"# If nvidia-smi works on a node, install NVIDIA's device plugin or the GPU Operator."},
@@ -121,7 +112,7 @@ func (a *analyzer) explainUnknownResource(g group) finding.Finding {
 		}
 	}
 	names := show.Each(instead.Names(), func(other corev1.ResourceName) string { return string(other) })
-	found := scheduler(causeWrongResource,
+	found := scheduler("wrong-resource-name",
 		"The pod asks for %s, which no node offers: the name is wrong, or its device plugin is not running.", name)
 	found.Fix = slices.Concat([]string{kubectl("get", "node", g.nodes[0].Name, "-o", "jsonpath={.status.allocatable}")},
 		a.change("Ask for a resource that is listed there"))
@@ -193,14 +184,12 @@ func (a *analyzer) explainGPUsInUse(g group) finding.Finding {
 		return facts("%s: %d of %s held, by %s.", node.Name, node.Used[name], amount(name, node.size(name)), holdings(node.Holders(name), name))
 	})
 	found.Fix = append(found.Fix, podsOn(roomiest))
-	if i := slices.IndexFunc(holders, isIdleHolder); i >= 0 {
+	if i := slices.IndexFunc(holders, func(pod capacity.Pod) bool { return idleness(pod) != "" }); i >= 0 {
 		found.Fix = append(found.Fix, "# A pod that is not running holds its GPUs too:",
 			kubectl("gpuwitness", "why", "-n", holders[i].Namespace, holders[i].Name))
 	}
 	return found
 }
-
-func isIdleHolder(pod capacity.Pod) bool { return idleness(pod) != "" }
 
 // idleness says why a pod that holds resources is not using them, if it is not.
 func idleness(pod capacity.Pod) string {

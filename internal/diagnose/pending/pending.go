@@ -32,7 +32,7 @@ type analyzer struct {
 	pod     *corev1.Pod
 	objects *cluster.Objects
 	events  []*corev1.Event // the pod's, oldest first
-	attempt schedulingAttempt
+	attempt message
 
 	needs capacity.Amounts
 	// gpu is the GPU resource that the pod asks for, if it does.
@@ -100,15 +100,13 @@ func (a *analyzer) explainNodes(ranked ranking) []finding.Finding {
 }
 
 // deduplicate keeps the first finding of each cause, and leaves no list null in JSON.
-func deduplicate(findings []finding.Finding) []finding.Finding {
-	var kept []finding.Finding
+func deduplicate(findings []finding.Finding) (kept []finding.Finding) {
 	for _, next := range findings {
-		if slices.ContainsFunc(kept, func(earlier finding.Finding) bool { return earlier.Cause == next.Cause }) {
-			continue
+		if !slices.ContainsFunc(kept, func(earlier finding.Finding) bool { return earlier.Cause == next.Cause }) {
+			next.Evidence = append([]finding.Evidence{}, next.Evidence...)
+			next.Fix = append([]string{}, next.Fix...)
+			kept = append(kept, next)
 		}
-		next.Evidence = append([]finding.Evidence{}, next.Evidence...)
-		next.Fix = append([]string{}, next.Fix...)
-		kept = append(kept, next)
 	}
 	return kept
 }

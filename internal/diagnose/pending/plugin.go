@@ -28,20 +28,6 @@ var (
 	pluginAlert = nodeAlert{api.NodePluginProblem, api.ReasonPluginDown, api.ReasonPluginRecovered}
 )
 
-// nodeEventsIn lists, by node and oldest first, the Events about nodes.
-func nodeEventsIn(objects *cluster.Objects) map[string][]*corev1.Event {
-	byNode := map[string][]*corev1.Event{}
-	for i := range objects.Events {
-		if event := &objects.Events[i]; event.InvolvedObject.Kind == "Node" {
-			byNode[event.InvolvedObject.Name] = append(byNode[event.InvolvedObject.Name], event)
-		}
-	}
-	for _, events := range byNode {
-		slices.SortStableFunc(events, func(a, b *corev1.Event) int { return cluster.LastSeen(a).Compare(cluster.LastSeen(b)) })
-	}
-	return byNode
-}
-
 // activeEvent returns the Event that began the alert, unless a later one ended it.
 func (a nodeAlert) activeEvent(events []*corev1.Event) *corev1.Event {
 	if event := cluster.Newest(events, a.began, a.ended); event != nil && event.Reason == a.began {
@@ -95,7 +81,7 @@ func (a *analyzer) checkPlugin(node *candidate, name corev1.ResourceName) {
 		node.reject(gpuFailed, "")
 	}
 	// A failed GPU does not explain why the others are not offered, whatever the agent knows of the plugin so far.
-	node.withholdsGoodGPUs = !offersSome && failed > 0 && failed < node.physicalGPUs(name)
+	node.withholdsGoodGPUs = !offersSome && failed > 0 && failed < cmp.Or(node.LabelledGPUs(), node.size(name))
 	switch {
 	case isAlive && failed > 0 && !node.withholdsGoodGPUs:
 	case offersSome, reason == "AllDevicesUnhealthy", isAlive && failed == 0:
@@ -200,7 +186,7 @@ func (a *analyzer) explainPluginDown(g group) finding.Finding {
 }
 
 func (a *analyzer) explainPluginAbsent(g group) finding.Finding {
-	found := newFinding(model.LayerDevicePlugin, causePluginAbsent,
+	found := newFinding(model.LayerDevicePlugin, "device-plugin-not-registered",
 		"The GPU device plugin has never registered on %s, so the scheduler sees no GPU there.", nodeNames(g.nodes))
 	found.Evidence = perNode(g.nodes, a.offerEvidence)
 	if joined := g.nodes[0].CreationTimestamp; !joined.IsZero() {
@@ -217,7 +203,7 @@ func (a *analyzer) explainUnhealthy(g group) finding.Finding {
 		withheld += node.size(g.resource) - node.Allocatable[g.resource]
 		total += node.size(g.resource)
 	}
-	found := newFinding(model.LayerDevicePlugin, causeUnhealthy,
+	found := newFinding(model.LayerDevicePlugin, "devices-unhealthy",
 		"The device plugin has marked %d of %s on %s unhealthy, which leaves too few for the pod.", withheld, amount(g.resource,
 			total), nodeNames(g.nodes))
 	found.Evidence = perNode(g.nodes, func(node *candidate) []finding.Evidence {

@@ -8,13 +8,11 @@ import (
 
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
-	"github.com/gpuwitness/gpuwitness/internal/inject/wiring"
 )
 
 func hostPorts(pod *corev1.Pod) []corev1.ContainerPort {
 	var ports []corev1.ContainerPort
-	isSidecar := func(c corev1.Container) bool { return wiring.IsSidecar(&c) }
-	for _, container := range slices.Concat(pod.Spec.Containers, where(pod.Spec.InitContainers, isSidecar)) {
+	for _, container := range capacity.LongRunning(pod) {
 		ports = append(ports, where(container.Ports, func(port corev1.ContainerPort) bool { return port.HostPort > 0 })...)
 	}
 	return ports

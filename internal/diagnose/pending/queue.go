@@ -19,7 +19,7 @@ func (a *analyzer) isGated() bool {
 
 func (a *analyzer) explainGates() finding.Finding {
 	gates := show.Each(a.pod.Spec.SchedulingGates, func(gate corev1.PodSchedulingGate) string { return gate.Name })
-	found := scheduler(causeGated, "A scheduling gate holds the pod, so the scheduler has not tried to place it: %s.",
+	found := scheduler("scheduling-gated", "A scheduling gate holds the pod, so the scheduler has not tried to place it: %s.",
 		cmp.Or(strings.Join(gates, ", "), "it has just been lifted, or was not saved"))
 	if a.attempt.text != "" {
 		found.Evidence = append(found.Evidence, a.attempt.evidence())
@@ -44,7 +44,7 @@ func (a *analyzer) explainNomination() []finding.Finding {
 	if name == "" || at >= 0 && slices.ContainsFunc(a.nodes[at].failures, func(o filterFailure) bool { return o.kind <= cordoned }) {
 		return nil // no eviction will make that node fit
 	}
-	found := scheduler(causeNominated, "The scheduler has chosen %s for the pod, and waits for it to have room.", name)
+	found := scheduler("node-nominated", "The scheduler has chosen %s for the pod, and waits for it to have room.", name)
 	found.Fix = []string{"# This should pass by itself.", kubectl("get", "pods", "-A", "--field-selector", "spec.nodeName="+name)}
 	if at < 0 {
 		return []finding.Finding{found}
@@ -52,10 +52,8 @@ func (a *analyzer) explainNomination() []finding.Finding {
 	if leaving := where(a.nodes[at].Pods, func(pod capacity.Pod) bool { return pod.DeletionTimestamp != nil }); len(leaving) > 0 {
 		found.Summary = fmt.Sprintf("The pod has preempted others on %s, and waits for them to end: %s.", name, podNames(leaving))
 		for _, pod := range firstFew(leaving) {
-			found.Evidence = append(found.Evidence,
-				finding.Evidence{
-					Time: pod.DeletionTimestamp.UTC(), Text: fmt.Sprintf("The grace period of %s/%s ends.", pod.Namespace, pod.Name),
-				})
+			text := fmt.Sprintf("The grace period of %s/%s ends.", pod.Namespace, pod.Name)
+			found.Evidence = append(found.Evidence, finding.Evidence{Time: pod.DeletionTimestamp.UTC(), Text: text})
 		}
 		found.Fix = []string{
 			"# If it is still there after its grace period:", kubectl("gpuwitness", "why", "-n", leaving[0].Namespace, leaving[0].Name),
@@ -104,7 +102,7 @@ func (a *analyzer) explainFitsNow(ranked ranking) finding.Finding {
 		found.Fix = []string{a.podEvents()}
 		return found
 	}
-	found := scheduler(causeFitsNow, "The pod would now fit on %s, so the scheduler's message looks out of date.", nodeNames(ranked.feasible))
+	found := scheduler("fits-now", "The pod would now fit on %s, so the scheduler's message looks out of date.", nodeNames(ranked.feasible))
 	if !a.objects.HasAllPods {
 		found.Summary = fmt.Sprintf("The scheduler's reasons no longer hold for %s, unless pods that could not be read are in the way.",
 			nodeNames(ranked.feasible))

@@ -62,7 +62,8 @@ func rankStates(nodes []*candidate) []group {
 		return g.kind == gpuFailed && !slices.ContainsFunc(g.nodes, func(node *candidate) bool { return !node.withholdsGoodGPUs })
 	}
 	slices.SortStableFunc(groups, func(a, b group) int {
-		return cmp.Or(finding.FalseFirst(isFar(a), isFar(b)), cmp.Compare(weight(b), weight(a)), finding.FalseFirst(isSecondary(a), isSecondary(b)))
+		return cmp.Or(finding.FalseFirst(isFar(a), isFar(b)), cmp.Compare(weight(b), weight(a)),
+			finding.FalseFirst(isSecondary(a), isSecondary(b)))
 	})
 	return groups
 }

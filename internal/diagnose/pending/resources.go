@@ -59,7 +59,7 @@ func (a *analyzer) isStranded(node *candidate, lacking []corev1.ResourceName) bo
 	}
 	cpuOnly := node.CPUOnly()
 	return !slices.ContainsFunc(lacking, func(name corev1.ResourceName) bool {
-		return node.Allocatable[name]-node.Used[name]+heldBy(cpuOnly, name) < a.needs[name]
+		return node.Allocatable[name]-node.Used[name]+capacity.HeldBy(cpuOnly, name) < a.needs[name]
 	})
 }
 
@@ -87,18 +87,11 @@ func (a *analyzer) unexplainedShortage(name corev1.ResourceName) int {
 	return unexplained
 }
 
-func heldBy(pods []capacity.Pod, name corev1.ResourceName) (sum int64) {
-	for _, pod := range pods {
-		sum += pod.Requests[name]
-	}
-	return sum
-}
-
 func shortageCause(name corev1.ResourceName) string {
 	causes := map[corev1.ResourceName]string{
-		corev1.ResourceCPU: causeLittleCPU, corev1.ResourceMemory: causeLittleMemory, corev1.ResourcePods: causeTooManyPods,
+		corev1.ResourceCPU: causeLittleCPU, corev1.ResourceMemory: causeLittleMemory, corev1.ResourcePods: "too-many-pods",
 	}
-	return cmp.Or(causes[name], causeLittleOther)
+	return cmp.Or(causes[name], "insufficient-resource")
 }
 
 func (a *analyzer) explainTooSmall(g group) finding.Finding {
@@ -146,7 +139,7 @@ func (a *analyzer) explainStranded(g group) finding.Finding {
 	}
 	best := g.nodes[0]
 	name, cpuOnlyHolders := a.cpuOnlyHolders(best)
-	found := scheduler(causeStranded, "GPUs are stranded: %s free on %s, but pods that ask for no GPU took the %s that this pod needs: %s.",
+	found := scheduler("gpus-stranded", "GPUs are stranded: %s free on %s, but pods that ask for no GPU took the %s that this pod needs: %s.",
 		isOrAre(free), nodeNames(g.nodes), noun(name), podNames(cpuOnlyHolders))
 	found.Evidence = perNode(g.nodes, func(node *candidate) []finding.Evidence {
 		name, cpuOnlyHolders := a.cpuOnlyHolders(node)
@@ -184,7 +177,8 @@ func (a *analyzer) cpuOnlyHolders(node *candidate) (corev1.ResourceName, []capac
 func (a *analyzer) enoughOf(pods []capacity.Pod, node *candidate) []capacity.Pod {
 	for n := range pods {
 		if !slices.ContainsFunc(a.needs.Names(), func(name corev1.ResourceName) bool {
-			return node.Allocatable[name] >= a.needs[name] && node.Allocatable[name]-node.Used[name]+heldBy(pods[:n], name) < a.needs[name]
+			freeWithoutThem := node.Allocatable[name] - node.Used[name] + capacity.HeldBy(pods[:n], name)
+			return node.Allocatable[name] >= a.needs[name] && freeWithoutThem < a.needs[name]
 		}) {
 			return pods[:n]
 		}

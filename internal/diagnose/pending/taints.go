@@ -7,6 +7,8 @@ import (
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/utils/ptr"
 
 	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
@@ -71,11 +73,8 @@ func (a *analyzer) checkTaints(node *candidate) {
 }
 
 func taintEvidence(node *candidate, taint corev1.Taint) finding.Evidence {
-	evidence := finding.Evidence{Text: fmt.Sprintf("%s has the taint %s.", node.Name, taint.ToString())}
-	if taint.TimeAdded != nil {
-		evidence.Time = taint.TimeAdded.UTC()
-	}
-	return evidence
+	added := ptr.Deref(taint.TimeAdded, metav1.Time{})
+	return finding.Evidence{Time: added.UTC(), Text: fmt.Sprintf("%s has the taint %s.", node.Name, taint.ToString())}
 }
 
 func taintFacts(k failureKind) func(*candidate) []finding.Evidence {

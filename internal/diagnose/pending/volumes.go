@@ -82,7 +82,8 @@ var missingVolumeClaim = regexp.MustCompile(`persistentvolumeclaim "([^"]+)" not
 
 // explainVolumeClaims tells of a claim that holds the pod up on every node.
 func (a *analyzer) explainVolumeClaims() []finding.Finding {
-	if match := missingVolumeClaim.FindStringSubmatch(a.attempt.text); match != nil && cluster.Find(a.objects.VolumeClaims, a.pod.Namespace, match[1]) == nil {
+	match := missingVolumeClaim.FindStringSubmatch(a.attempt.text)
+	if match != nil && cluster.Find(a.objects.VolumeClaims, a.pod.Namespace, match[1]) == nil {
 		found := scheduler(causeVolumeUnbound, "The pod mounts the PersistentVolumeClaim %s, which does not exist in the namespace %s.",
 			match[1], a.pod.Namespace)
 		found.Fix = slices.Concat([]string{kubectl("get", "pvc", "-n", a.pod.Namespace)}, a.change("Create the claim, or correct its name"))

@@ -12,6 +12,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	eventsv1 "k8s.io/api/events/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
 )
 
 type identity struct{ kind, namespace, name, uid string }
@@ -146,14 +148,8 @@ func (c *Contents) addObject(doc json.RawMessage, is metav1.TypeMeta) error {
 	return nil
 }
 
-// An object is a pointer to one of the API's types.
-type object[T any] interface {
-	*T
-	metav1.Object
-}
-
 // keep decodes an object into its list.
-func keep[T any, P object[T]](c *Contents, doc json.RawMessage, list *[]T, defaultNamespace string) error {
+func keep[T any, P cluster.Object[T]](c *Contents, doc json.RawMessage, list *[]T, defaultNamespace string) error {
 	value, err := unmarshal[T, P](doc)
 	if err == nil {
 		store[T, P](c, value, list, defaultNamespace)
@@ -161,7 +157,7 @@ func keep[T any, P object[T]](c *Contents, doc json.RawMessage, list *[]T, defau
 	return err
 }
 
-func unmarshal[T any, P object[T]](doc json.RawMessage) (value T, err error) {
+func unmarshal[T any, P cluster.Object[T]](doc json.RawMessage) (value T, err error) {
 	if err = json.Unmarshal(doc, &value); err == nil {
 		return value, nil
 	}
@@ -179,7 +175,7 @@ func unmarshal[T any, P object[T]](doc json.RawMessage) (value T, err error) {
 }
 
 // store adds an object to its list, in place of an earlier copy.
-func store[T any, P object[T]](c *Contents, value T, list *[]T, defaultNamespace string) {
+func store[T any, P cluster.Object[T]](c *Contents, value T, list *[]T, defaultNamespace string) {
 	object := P(&value)
 	object.SetManagedFields(nil)
 	object.SetNamespace(cmp.Or(object.GetNamespace(), defaultNamespace))

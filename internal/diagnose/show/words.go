@@ -8,7 +8,6 @@ import (
 
 	"k8s.io/apimachinery/pkg/util/duration"
 
-	"github.com/gpuwitness/gpuwitness/internal/model"
 	"github.com/gpuwitness/gpuwitness/internal/plain"
 )
 
@@ -57,12 +56,4 @@ func Some(names []string, limit int) string {
 		return strings.Join(names, ", ")
 	}
 	return fmt.Sprintf("%s and %d more", strings.Join(names[:limit], ", "), len(names)-limit)
-}
-
-// GPU names a GPU in a sentence: by its index if that is known. A UUID says "GPU" itself.
-func GPU(name model.GPUName) string {
-	if !name.Switch && !name.Index.Known && name.UUID != "" {
-		return name.UUID
-	}
-	return name.Short()
 }

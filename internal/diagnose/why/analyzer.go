@@ -9,10 +9,11 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/utils/ptr"
 
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
-	"github.com/gpuwitness/gpuwitness/internal/inject/wiring"
 	"github.com/gpuwitness/gpuwitness/internal/plain"
 )
 
@@ -47,7 +48,7 @@ func newAnalyzer(facts *Facts) *analyzer {
 		az.events[about(event)] = append(az.events[about(event)], event)
 	}
 	for _, events := range az.events {
-		slices.SortStableFunc(events, func(a, b *corev1.Event) int { return cluster.LastSeen(a).Compare(cluster.LastSeen(b)) })
+		slices.SortStableFunc(events, cluster.OldestFirst)
 	}
 	if az.now.IsZero() {
 		az.now = latestTime(facts)
@@ -144,7 +145,7 @@ func containersOf(pod *corev1.Pod) (containers []container) {
 	add := func(specs []corev1.Container, statuses []corev1.ContainerStatus, isInit bool) {
 		first := len(containers)
 		for i := range specs {
-			containers = append(containers, container{Container: &specs[i], isInit: isInit && !wiring.IsSidecar(&specs[i])})
+			containers = append(containers, container{Container: &specs[i], isInit: isInit && !capacity.IsSidecar(&specs[i])})
 		}
 		for _, status := range statuses {
 			if i := slices.IndexFunc(containers[first:], func(c container) bool { return c.Name == status.Name }); i >= 0 {
@@ -166,11 +167,8 @@ func (c container) lastEnd() *corev1.ContainerStateTerminated {
 
 func (c container) isRunning() bool { return c.status.State.Running != nil }
 
-func (c container) waitingReason() string {
-	if c.status.State.Waiting == nil {
-		return ""
-	}
-	return c.status.State.Waiting.Reason
+func (c container) waiting() corev1.ContainerStateWaiting {
+	return ptr.Deref(c.status.State.Waiting, corev1.ContainerStateWaiting{})
 }
 
 func (c container) env(name string) (value string, isSet bool) {

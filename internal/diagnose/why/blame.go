@@ -89,18 +89,13 @@ func (f *fault) weight() int {
 	}
 }
 
-// The causes that a GPU fault gives.
-const (
-	causeOwnFault       = "own-gpu-fault"
-	causeNeighbourFault = "neighbour-gpu-fault"
-	causeHardwareFault  = "hardware-fault"
-)
+const causeNeighbourFault = "neighbour-gpu-fault"
 
 func (f *fault) diagnosis() diagnosis {
 	what := f.Cause + " on " + f.place()
 	switch {
 	case f.is(model.Culprit):
-		return diagnosis{model.LayerApplication, causeOwnFault, "caused " + what + ": the bug is in its own code, not in the hardware.", []string{
+		return diagnosis{model.LayerApplication, "own-gpu-fault", "caused " + what + ": the bug is in its own code, not in the hardware.", []string{
 			"{logs}",
 			"# To find the kernel at fault, run it with CUDA_LAUNCH_BLOCKING=1, or under compute-sanitizer.",
 			"# The GPU needs no reset.",
@@ -112,7 +107,7 @@ func (f *fault) diagnosis() diagnosis {
 			"# Give this pod a GPU or a MIG instance of its own, or share by time-slicing.",
 		}}
 	default:
-		return diagnosis{model.LayerHardware, causeHardwareFault, "lost its work to the hardware: " + what + ". Its own code is not at fault.", repair(f.Action, f.GPU)}
+		return diagnosis{model.LayerHardware, "hardware-fault", "lost its work to the hardware: " + what + ". Its own code is not at fault.", repair(f.Action, f.GPU)}
 	}
 }
 

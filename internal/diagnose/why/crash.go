@@ -194,7 +194,7 @@ func (p *podAnalyzer) isSidecarAtEnd(c container) bool {
 
 // crashWithoutStatus explains a container whose status has lost the end of its last run.
 func (p *podAnalyzer) crashWithoutStatus(c container) []rankedFinding {
-	isLooping := c.waitingReason() == "CrashLoopBackOff"
+	isLooping := c.waiting().Reason == "CrashLoopBackOff"
 	hasNoStatus := c.status.State == corev1.ContainerState{} && c.Name == p.mainContainer().Name && p.pod.Status.Phase != corev1.PodRunning
 	if _, neverRan := p.startFailure(c); neverRan || !isLooping && !hasNoStatus {
 		return nil
@@ -230,7 +230,7 @@ func (p *podAnalyzer) endOf(r run, ended *corev1.ContainerStateTerminated) []fin
 	switch {
 	case c.isRunning():
 		evidence = append(evidence, evidencef(c.status.State.Running.StartedAt.Time, "It started again, and has had %s.", restarts))
-	case c.waitingReason() == "CrashLoopBackOff":
+	case c.waiting().Reason == "CrashLoopBackOff":
 		evidence = append(evidence, evidencef(time.Time{}, "It waits in CrashLoopBackOff, after %s.", restarts))
 	}
 	return evidence

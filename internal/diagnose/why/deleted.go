@@ -6,7 +6,6 @@ import (
 	"regexp"
 	"slices"
 	"strings"
-	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -21,14 +20,11 @@ var createdPod = regexp.MustCompile(`^(?:Created pod: |create Pod )([a-z0-9.-]+)
 // faults and Events are on record.
 func (az *analyzer) deletedPodFindings(family []Target) (findings []rankedFinding) {
 	workload := family[0]
-	var created time.Time
-	if meta := az.owners[workload]; meta != nil {
-		created = meta.CreationTimestamp.Time
-	}
+	created := az.metaOf(workload).CreationTimestamp.Time
 	isMember := map[string]bool{}
 	for _, member := range family {
 		isMember[member.Kind+"/"+member.Name] = true
-		for _, event := range az.eventsOn(member, az.uidOf(member)) {
+		for _, event := range az.eventsOn(member, az.metaOf(member).UID) {
 			if match := createdPod.FindStringSubmatch(event.Message); match != nil {
 				isMember[match[1]] = true
 			}
@@ -73,13 +69,6 @@ func (az *analyzer) wasChild(owner string, workload Target) bool {
 		return false
 	}
 	return workload.Kind == "CronJob" && strings.Trim(rest, "0123456789") == "" || workload.Kind == "JobSet" && generated.MatchString(rest)
-}
-
-func (az *analyzer) uidOf(object Target) types.UID {
-	if meta := az.owners[object]; meta != nil {
-		return meta.UID
-	}
-	return ""
 }
 
 // endReasons are the Events that say how a pod was ended.

@@ -137,7 +137,8 @@ func (p *podAnalyzer) readmission(said finding.Evidence) (rankedFinding, bool) {
 	if len(evidence) == 1 {
 		return rankedFinding{}, false
 	}
-	if restart := cluster.Newest(p.nodeEvents(), "Starting", "Rebooted"); restart != nil && cluster.LastSeen(restart).After(p.pod.CreationTimestamp.Time) {
+	restart := cluster.Newest(p.nodeEvents(), "Starting", "Rebooted")
+	if restart != nil && cluster.LastSeen(restart).After(p.pod.CreationTimestamp.Time) {
 		evidence = append(evidence, eventEvidence(restart))
 	}
 	return p.about(d, evidence...), true

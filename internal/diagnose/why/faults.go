@@ -7,7 +7,6 @@ import (
 
 	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
-	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 	"github.com/gpuwitness/gpuwitness/internal/xid"
 )
@@ -46,7 +45,7 @@ func nameGPU(name model.GPUName) string {
 	if name == (model.GPUName{}) {
 		return "a GPU"
 	}
-	return show.GPU(name)
+	return name.Short()
 }
 
 // place names the GPU across the cluster.

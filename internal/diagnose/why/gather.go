@@ -153,7 +153,8 @@ func (g *collector) subjects() (cases []*podAnalyzer) {
 		cases = append(cases, az.forPod(pod.DeepCopy()))
 	}
 	slices.SortStableFunc(cases, func(a, b *podAnalyzer) int {
-		return cmp.Or(finding.FalseFirst(len(a.podFaults) == 0, len(b.podFaults) == 0), finding.FalseFirst(a.isReady(), b.isReady()), a.endedAt().Compare(b.endedAt()))
+		return cmp.Or(finding.FalseFirst(len(a.podFaults) == 0, len(b.podFaults) == 0),
+			finding.FalseFirst(a.isReady(), b.isReady()), a.endedAt().Compare(b.endedAt()))
 	})
 	return cases
 }

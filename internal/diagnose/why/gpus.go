@@ -102,7 +102,7 @@ func (p *podAnalyzer) addGPUStates() {
 // isUnrelatedToGPU reports whether a failed GPU cannot have caused a finding.
 func isUnrelatedToGPU(rf rankedFinding) bool {
 	return rf.relevance == current && (strings.HasPrefix(rf.Cause, "image-") || strings.HasPrefix(rf.Cause, "evicted-") ||
-		slices.Contains([]string{unreachable.cause, causeHostOOM, configError.cause, preempted.cause, "finalizers"}, rf.Cause))
+		slices.Contains([]string{unreachable.cause, causeHostOOM, configError.cause, preempted.cause, heldByFinalizers.cause}, rf.Cause))
 }
 
 func (p *podAnalyzer) endedAt() (last time.Time) {

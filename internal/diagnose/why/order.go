@@ -95,7 +95,8 @@ func inOrderOfFailure(findings []rankedFinding) []rankedFinding {
 		}
 	}
 	slices.SortStableFunc(firsts, func(a, b rankedFinding) int {
-		return cmp.Or(finding.FalseFirst(isSymptom(a), isSymptom(b)), finding.FalseFirst(isUndated(a), isUndated(b)), brokeAt(a).Compare(brokeAt(b)))
+		return cmp.Or(finding.FalseFirst(isSymptom(a), isSymptom(b)), finding.FalseFirst(isUndated(a), isUndated(b)),
+			brokeAt(a).Compare(brokeAt(b)))
 	})
 	if len(firsts) < 2 {
 		return append(firsts, rest...)

@@ -1,6 +1,7 @@
 package why
 
 import (
+	"cmp"
 	"regexp"
 	"slices"
 	"strings"
@@ -23,6 +24,11 @@ func ownersIn(facts *Facts) map[Target]*metav1.ObjectMeta {
 		add(kindPod, &facts.Pods[i].ObjectMeta)
 	}
 	return owners
+}
+
+// metaOf returns an owner's metadata, which is empty if the owner is not known.
+func (az *analyzer) metaOf(owner Target) *metav1.ObjectMeta {
+	return cmp.Or(az.owners[owner], &metav1.ObjectMeta{})
 }
 
 // parent returns an object's controller, or else its first owner, or nil.
@@ -63,9 +69,9 @@ func (az *analyzer) ownersOf(pod *corev1.Pod) []metav1.OwnerReference {
 
 // leadsTo reports whether a chain of owners has the workload, and not an earlier one of its name.
 func (az *analyzer) leadsTo(chain []metav1.OwnerReference, workload Target) bool {
-	meta := az.owners[workload]
+	uid := az.metaOf(workload).UID
 	return slices.ContainsFunc(chain, func(owner metav1.OwnerReference) bool {
-		isNamesake := meta != nil && meta.UID != "" && owner.UID != "" && owner.UID != meta.UID
+		isNamesake := uid != "" && owner.UID != "" && owner.UID != uid
 		return owner.Kind == workload.Kind && owner.Name == workload.Name && !isNamesake
 	})
 }
@@ -111,10 +117,7 @@ func (az *analyzer) workloadOf(f *fault) string {
 	if pod := az.pods[Target{kindPod, who.Namespace, who.Pod}]; pod != nil {
 		chain = az.ownersOf(pod)
 	} else if kind, name, ok := strings.Cut(who.Owner, "/"); ok {
-		chain = []metav1.OwnerReference{{Kind: kind, Name: name}}
-		if meta := az.owners[Target{kind, who.Namespace, name}]; meta != nil {
-			chain = append(chain, az.ancestors(meta)...)
-		}
+		chain = append([]metav1.OwnerReference{{Kind: kind, Name: name}}, az.ancestors(az.metaOf(Target{kind, who.Namespace, name}))...)
 	}
 	name := who.Pod
 	if len(chain) > 0 {

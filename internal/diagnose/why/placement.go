@@ -101,7 +101,7 @@ func (p *podAnalyzer) placement() []finding.Evidence {
 // says so. Many frameworks carry on with the CPU in silence.
 func (p *podAnalyzer) addMisplacement() {
 	isOnCPUNode := p.node != nil && !capacity.IsGPUNode(p.node) && p.pod.Status.Phase != corev1.PodSucceeded
-	onlyTolerates := p.gpuToleration() != "" && !capacity.AsksForGPU(p.pod) && !capacity.IsNodeService(p.pod)
+	onlyTolerates := p.gpuToleration() != "" && capacity.IsCPUOnly(p.pod)
 	if !isOnCPUNode || !onlyTolerates || slices.ContainsFunc(p.findings, func(rf rankedFinding) bool { return rf.Cause == misplaced.cause }) {
 		return
 	}

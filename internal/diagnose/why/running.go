@@ -82,8 +82,9 @@ func (p *podAnalyzer) unready() []rankedFinding {
 		if !c.isRunning() || c.status.Ready || c.isInit {
 			continue
 		}
+		latest := run{start: c.status.State.Running.StartedAt.Time}
 		for _, event := range slices.Backward(p.podEvents) {
-			isThisRun := cmp.Or(containerOf(event), c.Name) == c.Name && run{start: c.status.State.Running.StartedAt.Time}.covers(cluster.LastSeen(event))
+			isThisRun := cmp.Or(containerOf(event), c.Name) == c.Name && latest.covers(cluster.LastSeen(event))
 			if event.Reason == "Unhealthy" && isThisRun {
 				return []rankedFinding{p.aboutContainer(c, diagnosis{model.LayerApplication, "not-ready", "is running, but does not pass its probe yet.", []string{"{logs}"}}, eventEvidence(event))}
 			}

@@ -141,7 +141,7 @@ func (p *podAnalyzer) startFailures() (findings []rankedFinding) {
 }
 
 func (p *podAnalyzer) startFailure(c container) (rankedFinding, bool) {
-	waiting := cmp.Or(c.status.State.Waiting, &corev1.ContainerStateWaiting{})
+	waiting := c.waiting()
 	text := waiting.Reason + ": " + waiting.Message
 	said := evidencef(time.Time{}, "Container %s waits in %s", c.Name, strings.TrimSuffix(quote(text), ":"))
 	_, isKnown := recognise(runtimeSignatures, text)

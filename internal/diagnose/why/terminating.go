@@ -2,7 +2,6 @@ package why
 
 import (
 	"cmp"
-	"fmt"
 	"slices"
 	"strings"
 	"time"
@@ -16,6 +15,11 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
+
+var heldByFinalizers = diagnosis{model.LayerKubelet, "finalizers", "stays Terminating until its finalizers are removed:", []string{
+	"# Check the controller that owns each finalizer. If that is gone for good, remove them, and so skip its clean-up:",
+	`kubectl -n {ns} patch pod {pod} --type=merge -p '{"metadata":{"finalizers":null}}'`,
+}}
 
 // deletedAt is when the deletion was asked for. The timestamp is its deadline.
 func deletedAt(pod *corev1.Pod) time.Time {
@@ -50,7 +54,9 @@ func (p *podAnalyzer) termination() []rankedFinding {
 		}}, append(evidence, p.nodeTrouble(api.NodeGPUProblem)...)...))
 	}
 	if len(p.pod.Finalizers) > 0 {
-		findings = append(findings, p.finalizers(evidence))
+		rf := p.about(heldByFinalizers, evidence...)
+		rf.Summary += " " + strings.Join(p.pod.Finalizers, ", ") + "."
+		findings = append(findings, rf)
 	}
 	if len(findings) == 0 && len(p.podFailure()) == 0 {
 		findings = append(findings, p.about(diagnosis{model.LayerKubelet, "terminating", "has been deleted, and has until " + stamp(p.pod.DeletionTimestamp.Time) + " to stop. Nothing shows that it is stuck.", []string{
@@ -58,15 +64,6 @@ func (p *podAnalyzer) termination() []rankedFinding {
 		}}, evidence...))
 	}
 	return findings
-}
-
-func (p *podAnalyzer) finalizers(evidence []finding.Evidence) rankedFinding {
-	rf := p.about(diagnosis{model.LayerKubelet, "finalizers", "stays Terminating until its finalizers are removed:", []string{
-		"# Check the controller that owns each finalizer. If that is gone for good, remove them, and so skip its clean-up:",
-		`kubectl -n {ns} patch pod {pod} --type=merge -p '{"metadata":{"finalizers":null}}'`,
-	}}, evidence...)
-	rf.Summary += fmt.Sprintf(" %s.", strings.Join(p.pod.Finalizers, ", "))
-	return rf
 }
 
 // nodeUnreachable returns the evidence that an unfinished pod's node has stopped reporting.

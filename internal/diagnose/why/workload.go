@@ -78,7 +78,8 @@ func endedOn(job *batchv1.Job, f *fault) bool {
 func (az *analyzer) notCreated(family []Target) (findings []rankedFinding) {
 	var owners []corev1.ObjectReference
 	for _, member := range family {
-		owners = append(owners, corev1.ObjectReference{Kind: member.Kind, Namespace: member.Namespace, Name: member.Name, UID: az.uidOf(member)})
+		uid := az.metaOf(member).UID
+		owners = append(owners, corev1.ObjectReference{Kind: member.Kind, Namespace: member.Namespace, Name: member.Name, UID: uid})
 	}
 	for _, found := range pending.NotCreated(owners, &az.Objects) {
 		findings = append(findings, rankedFinding{Finding: found})

@@ -13,17 +13,16 @@ const largestDocument = 4 << 20
 // A part is a stretch of a text that can be parsed by itself: one document.
 type part struct {
 	text        string
-	offset      int
 	linesBefore int
 }
 
 // parts cuts a text where each document ends. As in kubectl, an alias therefore
 // cannot refer to another document.
-func parts(text string, ends iter.Seq[int]) iter.Seq[part] {
+func parts(text string, ends []int) iter.Seq[part] {
 	return func(yield func(part) bool) {
 		from, lines := 0, 0
-		for end := range ends {
-			next := part{text[from:end], from, lines}
+		for _, end := range ends {
+			next := part{text[from:end], lines}
 			if !yield(next) {
 				return
 			}
@@ -40,25 +39,23 @@ func countBreaks(text string) int {
 	return breaks
 }
 
-// yamlEnds yields the offset at which each document ends. No value can hold a
+// yamlEnds returns the offset at which each document ends. No value can hold a
 // line that starts with the marker "---".
-func yamlEnds(text string) iter.Seq[int] {
-	return func(yield func(int) bool) {
-		offset, afterDirective := 0, false
-		for line := range strings.Lines(text) {
-			isMarker := startsWithWord(line, "---")
-			isDirective := startsWithWord(line, "%YAML") || startsWithWord(line, "%TAG")
-			if isMarker || isDirective {
-				// Directives belong to the marker that follows them.
-				if offset > 0 && !afterDirective && !yield(offset) {
-					return
-				}
-				afterDirective = isDirective
+func yamlEnds(text string) (ends []int) {
+	offset, afterDirective := 0, false
+	for line := range strings.Lines(text) {
+		isMarker := startsWithWord(line, "---")
+		isDirective := startsWithWord(line, "%YAML") || startsWithWord(line, "%TAG")
+		if isMarker || isDirective {
+			// Directives belong to the marker that follows them.
+			if offset > 0 && !afterDirective {
+				ends = append(ends, offset)
 			}
-			offset += len(line)
+			afterDirective = isDirective
 		}
-		yield(len(text))
+		offset += len(line)
 	}
+	return append(ends, len(text))
 }
 
 func startsWithWord(line, word string) bool {

@@ -41,24 +41,20 @@ func Rewrite(text string, change func(document *Value) error) (string, error) {
 	ends := yamlEnds(text)
 	if objectEnds, ok := splitJSON(text); ok {
 		objectEnds[len(objectEnds)-1] = len(text)
-		ends, r.format.json = slices.Values(objectEnds), true
+		ends, r.format.json = objectEnds, true
 	}
 	if err := checkSizes(parts(text, ends)); err != nil {
 		return "", err
 	}
-	// Joining once at the end takes less memory than a buffer that grows.
-	var pieces []string
-	done := 0
+	var result strings.Builder
 	for next := range parts(text, ends) {
 		rewritten, err := r.rewrite(next)
 		if err != nil {
 			return "", err
 		}
-		if rewritten != next.text {
-			pieces, done = append(pieces, text[done:next.offset], rewritten), next.offset+len(next.text)
-		}
+		result.WriteString(rewritten)
 	}
-	return strings.TrimSuffix(strings.Join(append(pieces, text[done:]), ""), ending), nil
+	return strings.TrimSuffix(result.String(), ending), nil
 }
 
 // A rewriter holds what lasts from one part of a text to the next.

@@ -53,7 +53,11 @@ func (c call) flaws(field string, container *corev1.Container) []Flaw {
 	}
 	if failOn := c.options.Get("fail-on"); failOn != "" && !strings.Contains(failOn, "$") {
 		if _, err := model.ParseFailOn(failOn); err != nil {
-			add(c.effectOfTypo(), fmt.Sprintf("has fail-on %q", failOn), "Set fail-on to fatal, hardware, any or none.")
+			effect := AlwaysPasses
+			if c.HTTPGet != nil {
+				effect = RestartLoop // the kubelet fails an httpGet that gets a 400
+			}
+			add(effect, fmt.Sprintf("has fail-on %q", failOn), "Set fail-on to fatal, hardware, any or none.")
 		}
 	}
 	if c.HTTPGet != nil {
@@ -69,14 +73,6 @@ func (c call) flaws(field string, container *corev1.Container) []Flaw {
 		add(AlwaysPasses, "runs "+c.program+", but no volume is mounted there", "Mount the probe's volume at "+Directory+".")
 	}
 	return flaws
-}
-
-// effectOfTypo differs because the kubelet fails an httpGet that gets a 400.
-func (c call) effectOfTypo() Effect {
-	if c.HTTPGet != nil {
-		return RestartLoop
-	}
-	return AlwaysPasses
 }
 
 // hasAddress gives the benefit of the doubt to envFrom, which it cannot see into.

@@ -53,11 +53,6 @@ func Asks(probe *corev1.Probe) bool {
 	return ok
 }
 
-// IsSidecar says that an init container goes on running, and so can have probes.
-func IsSidecar(container *corev1.Container) bool {
-	return container.RestartPolicy != nil && *container.RestartPolicy == corev1.ContainerRestartPolicyAlways
-}
-
 // A call is a probe that asks the agent.
 type call struct {
 	*corev1.Probe
