@@ -14,6 +14,8 @@ type HitFields struct {
 	Role    Role
 	Action  Action
 	GPUUUID string
+	// Container is set only in a message that is about the whole pod.
+	Container string
 }
 
 // String gives "xid=31 role=culprit action=restart-application gpu_uuid=GPU-…".
@@ -26,10 +28,14 @@ func (h HitFields) String() string {
 	if h.GPUUUID != "" {
 		text += " gpu_uuid=" + h.GPUUUID
 	}
+	if h.Container != "" {
+		text += " container=" + h.Container
+	}
 	return text
 }
 
-var hitFields = regexp.MustCompile(`\b(?:(s?xid)=(\d{1,9})|fault=([a-z-]+)) role=([a-z]+) action=([a-z-]+)(?: gpu_uuid=([\w-]+))?`)
+var hitFields = regexp.MustCompile(
+	`\b(?:(s?xid)=(\d{1,9})|fault=([a-z-]+)) role=([a-z]+) action=([a-z-]+)(?: gpu_uuid=([\w-]+))?(?: container=([\w-]+))?`)
 
 // ParseHitFields finds the fields in a message.
 func ParseHitFields(message string) (HitFields, bool) {
@@ -38,5 +44,5 @@ func ParseHitFields(message string) (HitFields, bool) {
 		return HitFields{}, false
 	}
 	code, _ := strconv.Atoi(match[2]) // zero for a fault that has none
-	return HitFields{Signal{FaultKind(cmp.Or(match[1], match[3])), code}, ParseRole(match[4]), ParseAction(match[5]), match[6]}, true
+	return HitFields{Signal{FaultKind(cmp.Or(match[1], match[3])), code}, ParseRole(match[4]), ParseAction(match[5]), match[6], match[7]}, true
 }

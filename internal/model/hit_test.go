@@ -4,9 +4,9 @@ import "testing"
 
 func TestHitFieldsAreReadAsTheyWereWritten(t *testing.T) {
 	for _, want := range []HitFields{
-		{Signal{Xid, 31}, Culprit, RestartApplication, "GPU-1a-2b"},
-		{Signal{SXid, 20034}, Victim, ResetGPU, ""},
-		{Signal{OffBus, 0}, Victim, RebootNode, "GPU-3"},
+		{Signal{Xid, 31}, Culprit, RestartApplication, "GPU-1a-2b", ""},
+		{Signal{SXid, 20034}, Victim, ResetGPU, "", "main"},
+		{Signal{OffBus, 0}, Victim, RebootNode, "GPU-3", "rank-0"},
 	} {
 		if got, ok := ParseHitFields("Liveness probe failed: some words. " + want.String() + "\n"); !ok || got != want {
 			t.Errorf("%s reads as %+v", want, got)

@@ -91,19 +91,19 @@ func tell(story world.Story) string {
 	return fmt.Sprintf("%s\nTo repeat it: -seed %d -stories 1\n%s", result.Wrong, story.Seed, strings.Join(result.Narrative, "\n"))
 }
 
-func (t *tally) report(log testing.TB) (shareSpared float64) {
-	log.Helper()
+func (t *tally) report(tb testing.TB) (shareSpared float64) {
+	tb.Helper()
 	lost := t.failed
 	for _, count := range t.spared {
 		lost += count
 	}
 	share := func(count int) float64 { return float64(count) / float64(max(lost, 1)) }
-	log.Logf("%d stories from seed %d: %d runs lost their work and lived on", *stories, *firstSeed, lost)
-	log.Logf("%6.2f%% were failed", 100*share(t.failed))
+	tb.Logf("%d stories from seed %d: %d runs lost their work and lived on", *stories, *firstSeed, lost)
+	tb.Logf("%6.2f%% were failed", 100*share(t.failed))
 	for _, excuse := range slices.SortedFunc(maps.Keys(t.spared), func(a, b world.Excuse) int { return cmp.Compare(t.spared[b], t.spared[a]) }) {
-		log.Logf("%6.2f%% were spared: %s", 100*share(t.spared[excuse]), excuse)
+		tb.Logf("%6.2f%% were spared: %s", 100*share(t.spared[excuse]), excuse)
 	}
-	log.Logf("%d holders were failed for an outsider that came and went between two readings, and %d with NVML off, where there are none", t.untold, t.untoldWithoutNVML)
+	tb.Logf("%d holders were failed for an outsider that came and went between two readings, and %d with NVML off, where there are none", t.untold, t.untoldWithoutNVML)
 	return 1 - share(t.failed)
 }
 

@@ -182,7 +182,8 @@ func TestFlushWaitsUntilTheLatestVictimIsMarked(t *testing.T) {
 			GPU: model.GPUName{Index: model.Some(5), UUID: "GPU-2f"}, Action: model.RebootNode,
 			Containers: []model.Involvement{{ContainerRef: model.ContainerRef{UID: "uid", Container: "main"}, Role: model.Victim, Cause: cause}},
 		}}})
-		want := []string{"Xid 79 (GPU has fallen off the bus) on GPU 5 hit container main. xid=79 role=victim action=reboot-node gpu_uuid=GPU-2f"}
+		want := []string{"Xid 79 (GPU has fallen off the bus) on GPU 5 hit container main. " +
+			"xid=79 role=victim action=reboot-node gpu_uuid=GPU-2f container=main"}
 		for range 2 {
 			if w.Flush(t.Context()); !slices.Equal(messages, want) {
 				t.Errorf("got %q", messages)

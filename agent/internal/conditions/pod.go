@@ -134,7 +134,9 @@ func victims(snapshot *model.Snapshot, pods map[string]watch.Pod) map[string]str
 
 // victimMessage is one short line, since the pod's Event explains the fault.
 func victimMessage(incident *model.Incident, hit model.Involvement) string {
-	fields := " " + model.HitFields{Signal: hit.Cause.Signal, Role: hit.Role, Action: incident.Action, GPUUUID: incident.GPU.UUID}.String()
+	fields := " " + model.HitFields{
+		Signal: hit.Cause.Signal, Role: hit.Role, Action: incident.Action, GPUUUID: incident.GPU.UUID, Container: hit.Container,
+	}.String()
 	words := fmt.Sprintf("%s on %s hit container %s.", hit.Cause.Title(), incident.GPU.Short(), hit.Container)
 	return plain.Cut(words, kube.MaxMessage-len(fields)) + fields
 }

@@ -113,6 +113,13 @@ func TestOnlyAFaultThatHitThisRunIsBlamed(t *testing.T) {
 			s.addPod("chat-2").hit(4.9, 79, 3, model.Victim).onNode()
 			s.crashed(1, 1, 5)
 		}, crash, []string{"not known to have hit this pod"}},
+		{"not another container's, by the pod's condition", func(s *fixture) {
+			s.crashed(1, 1, 5)
+			s.Status.Conditions = []corev1.PodCondition{{
+				Type: api.PodGPUFault, Status: corev1.ConditionTrue, LastTransitionTime: at(4.9),
+				Message: s.hit(4.9, 31, 3, model.Victim).probeReason() + " container=other",
+			}}
+		}, crash, nil},
 		{"not one that names nobody", func(s *fixture) {
 			s.nodeEvent(4.9, api.ReasonXid, "[gpu-health] [CRITICAL] Xid 79 on GPU 3. xid=79 severity=critical gpu_index=3")
 			s.crashed(1, 1, 5)

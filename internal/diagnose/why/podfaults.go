@@ -24,7 +24,7 @@ func (p *podAnalyzer) ownFaults() (own []*fault) {
 	}
 	add := func(source, container, message string, first, last time.Time) {
 		if f := p.faultIn(message, source); f != nil {
-			f.who.Container.Container, f.FirstSeen, f.LastSeen = container, first, last
+			f.who.Container.Container, f.FirstSeen, f.LastSeen = cmp.Or(container, f.who.Container.Container), first, last
 			f.completeFrom(own)
 			own = append(own, f)
 		}
@@ -91,6 +91,7 @@ func (p *podAnalyzer) faultIn(message, source string) *fault {
 	}
 	f := &fault{source: source, isRoleAssumed: !hasFields && source != byCondition}
 	f.who = api.Involved{Container: api.Container{Namespace: p.pod.Namespace, Pod: p.pod.Name, UID: string(p.pod.UID)}, Role: hit.Role.String()}
+	f.who.Container.Container = hit.Container
 	f.Node, f.Cause, f.GPU, f.Drill = p.pod.Spec.NodeName, "a GPU fault", hit.GPUUUID, hit.Signal.Kind == model.Pretend
 	for _, gpu := range cluster.GPUsNamedIn(message) {
 		f.GPU, f.GPUIndex = cmp.Or(f.GPU, gpu.UUID), cmp.Or(f.GPUIndex, gpu.Index.Pointer())

@@ -124,7 +124,8 @@ func (n *node) stepWallClock() {
 	if n.wallStepped {
 		return
 	}
-	step := n.upTo(pick(n.dice, []time.Duration{5 * time.Second, time.Hour})) * pick(n.dice, []time.Duration{-1, 1})
+	step := n.upTo(pick(n.dice, []time.Duration{5 * time.Second, time.Hour}))
+	step = pick(n.dice, []time.Duration{-step, step})
 	n.say("the wall clock steps by %s", step)
 	n.booted, n.wallStepped = n.booted.Add(step), true
 	n.disturb(clockStep, 0)

@@ -120,11 +120,11 @@ func (s Story) RestartsAgent() bool {
 
 // Shrink returns a shorter story that still fails.
 func (s Story) Shrink(fails func(Story) bool) Story {
-	for i := len(s.Steps) - 1; i >= 0; i-- {
+	for i, dropped := range slices.Backward(s.Steps) {
 		shorter := s
 		shorter.Steps = slices.Delete(slices.Clone(s.Steps), i, i+1)
 		if i < len(shorter.Steps) {
-			shorter.Steps[i].Pause += s.Steps[i].Pause
+			shorter.Steps[i].Pause += dropped.Pause
 		}
 		if fails(shorter) {
 			return shorter.Shrink(fails)

@@ -198,7 +198,7 @@ func (n *node) excuse(r *run, l loss) Excuse {
 	case f.isWhole:
 		return n.excuseWholeGPU(r, l)
 	case slices.Contains(f.named, l.process):
-		return n.excuseUnplaced(r, l)
+		return n.excuseUnplaced(r)
 	case l.process.server != nil && (slices.Contains(f.named, f.process) || slices.Contains(f.named, l.process.server)):
 		return n.excuseMPS(r, l)
 	default:
@@ -291,7 +291,7 @@ func (n *node) resembledMilderFault(f *fault) bool {
 }
 
 // excuseUnplaced covers a live process whose container has no name that its probe asks by.
-func (n *node) excuseUnplaced(r *run, l loss) Excuse {
+func (n *node) excuseUnplaced(r *run) Excuse {
 	c := r.container
 	isAmbiguous := len(c.pod.containers) > 1 || c.asksByName
 	hadNoStatus := !n.API || n.wasDisturbed(r.start-pollPeriod, n.now, string(model.Kubernetes), absence)
