@@ -45,14 +45,14 @@ type line struct {
 type finder struct {
 	visit            func(line)
 	current, skipped []byte
-	isJSONLine       bool         // the current line has had the start of an object
-	isObject         bool         // the piece that split last returned is a whole object
-	passed           map[byte]int // how many of each line end
+	isJSONLine       bool     // the current line has had the start of an object
+	isObject         bool     // the piece that split last returned is a whole object
+	passed           [256]int // how many of each line end
 }
 
 // findLines visits the lines that hold a clue, in order.
 func findLines(text io.Reader, visit func(line)) error {
-	f := finder{visit: visit, passed: map[byte]int{}}
+	f := finder{visit: visit}
 	pieces := bufio.NewScanner(text)
 	pieces.Buffer(nil, 2*longestLine)
 	pieces.Split(f.split)

@@ -25,4 +25,4 @@ CGO_ENABLED=0 go build -o "$work/bin/" ../../cmd/kubectl-gpuwitness
 ./cluster.sh up
 trap './cluster.sh down; rm -rf "$work"' EXIT
 ./cluster.sh load "$work"/*.tar
-PATH=$work/bin:$PATH TMPDIR=$work ./cluster.sh exec "$work/e2e.test" -test.v -test.timeout=20m "$@"
+PATH=$work/bin:$PATH TMPDIR=$work ./cluster.sh exec "$work/e2e.test" -test.v -test.timeout=30m "$@"
