@@ -119,6 +119,21 @@ func TestGPUMissingAfterARebootIsReportedUntilCleared(t *testing.T) {
 	}
 }
 
+func TestMissingGPUThatTheNextRebootBringsBackIsHealthy(t *testing.T) {
+	n := newNode(t)
+	all := n.devices
+	n.devices = all[:3]
+	n.reboot()
+	n.wait(24 * time.Hour)
+	n.read()
+	n.wantGPU(3, model.Failed, model.Inspect)
+
+	n.devices = all
+	n.reboot()
+	n.read()
+	n.wantGPU(3, model.Healthy, model.NoAction)
+}
+
 func TestWhatIsRememberedFollowsTheUUID(t *testing.T) {
 	n := newNode(t)
 	n.xid(0, 64, nil)

@@ -122,6 +122,9 @@ func (s problemSet) restore(saved []record.Problem, since time.Time, isSameBoot 
 			}
 		}
 		p.State, p.Action, p.Message = model.ParseState(c.State), model.ParseAction(c.Action), c.Reason
+		if !isSameBoot {
+			c.LastSeen = 0 // before anything in this boot
+		}
 		if isSameBoot || p.SurvivesReboot {
 			s[problemKey{p.Code, p.Subject}] = &problem{Problem: p, lastFailed: c.LastSeen, isRaised: true}
 		}
