@@ -78,6 +78,21 @@ func TestReleasedJournalsConditionsBecomeProblems(t *testing.T) {
 	}
 }
 
+func TestReleasedJournalsFabricConditionsEnd(t *testing.T) {
+	for _, name := range []string{"fabric", "fabric-joining", "fabric-health"} {
+		n := newNode(t)
+		state := n.tracker.saveState()
+		state.GPUs[0].Conditions = []record.Problem{{Name: name, State: "degraded", Action: "inspect"}}
+		n.tracker = NewTracker(n.tracker.config, n.now)
+		n.tracker.Restore(state, nil)
+		n.wantGPU(0, model.Degraded, model.Inspect)
+		n.readFor(2*time.Minute, model.Readings{Fabric: model.Some(model.FabricCompleted)})
+		if problems := n.tracker.gpus[0].problems; len(problems) > 0 {
+			t.Errorf("%s has not ended: %v", name, problems)
+		}
+	}
+}
+
 func TestTakingASnapshotChangesNothing(t *testing.T) {
 	n := newNode(t)
 	chat := n.start("chat", whole(0))

@@ -103,7 +103,7 @@ func (t *Tracker) restoreGPU(saved record.GPU, isSameBoot bool) {
 var releasedChecks = map[string]model.Check{
 	"repair-failed": remapFailed, "sram": sramWornOut, "repair-pending": remapPending, "recovery": recoveryAsked,
 	"heat": tooHot, "power-brake": powerBrake, "pcie": pcieSlow, "nvlink": nvlinkDown, "fabric": fabricFailed,
-	"unlisted": gpuUnlisted, "missing": gpuMissing, "suspect": gpuSuspect,
+	"fabric-joining": fabricNotReady, "fabric-health": fabricTrouble, "unlisted": gpuUnlisted, "missing": gpuMissing, "suspect": gpuSuspect,
 	string(model.StillOffered): stillOffered, string(model.Withheld): withheld,
 }
 
