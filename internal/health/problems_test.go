@@ -93,6 +93,17 @@ func TestReleasedJournalsFabricConditionsEnd(t *testing.T) {
 	}
 }
 
+// Release 0.1.0 reads the same format, and ends a condition only under the name that it knows.
+func TestProblemsAreStoredUnderTheirReleasedNames(t *testing.T) {
+	n := newNode(t)
+	n.readFor(2*time.Second, model.Readings{Repairs: model.Repairs{Pending: model.Some(true)}})
+	if saved := n.tracker.saveState().GPUs[0].Conditions; len(saved) != 1 || saved[0].Name != "repair-pending" {
+		t.Errorf("stored %+v", saved)
+	}
+	n.restartAgent(func() {})
+	n.wantProblems("remap-pending gpu GPU-0")
+}
+
 func TestTakingASnapshotChangesNothing(t *testing.T) {
 	n := newNode(t)
 	chat := n.start("chat", whole(0))

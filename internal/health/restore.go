@@ -114,7 +114,7 @@ func (s problemSet) restore(saved []record.Problem, since time.Time, isSameBoot 
 		if rest := c.Check; rest != nil {
 			p = model.Problem{
 				Check: model.Check{
-					Code: c.Name, Layer: model.Layer(rest.Layer), ClearAfter: rest.ClearAfter, SurvivesReboot: rest.SurvivesReboot,
+					Code: p.Code, Layer: model.Layer(rest.Layer), ClearAfter: rest.ClearAfter, SurvivesReboot: rest.SurvivesReboot,
 					Event: rest.Event, EventOnce: rest.EventOnce, Condition: rest.NodeCondition,
 				},
 				Subject: model.Subject{Kind: model.SubjectKind(rest.SubjectKind), ID: rest.SubjectID},

@@ -120,8 +120,14 @@ func (g *gpu) save() record.GPU {
 
 func (s problemSet) save() []record.Problem {
 	return record.Each(s.raised(), func(p *problem) record.Problem {
+		name := p.Code
+		for released, check := range releasedChecks {
+			if check.Code == p.Code {
+				name = released // so that it still ends after a rollback
+			}
+		}
 		return record.Problem{
-			Name: p.Code, State: p.State.String(), Action: p.Action.String(), Reason: p.Message, LastSeen: p.lastFailed,
+			Name: name, State: p.State.String(), Action: p.Action.String(), Reason: p.Message, LastSeen: p.lastFailed,
 			Check: &record.Check{
 				Layer: string(p.Layer), Since: p.Since, ClearAfter: p.ClearAfter, SurvivesReboot: p.SurvivesReboot,
 				Event: p.Event, EventOnce: p.EventOnce, NodeCondition: p.Condition, Cause: p.Reason, Headline: p.Headline,

@@ -156,12 +156,12 @@ type Damage struct {
 
 // A Problem is what a check has raised.
 type Problem struct {
-	Name     string `json:"name"` // the check's code
+	Name     string `json:"name"` // the check's name in release 0.1.0, or else its code
 	State    string `json:"state"`
 	Action   string `json:"action"`
 	Reason   string `json:"reason"`
 	LastSeen Uptime `json:"lastSeen,omitempty"`
-	// Check holds the rest. Without it, Name is that which release 0.1.0 gave the check.
+	// Check holds the rest, which release 0.1.0 did not store.
 	Check *Check `json:"check,omitempty"`
 }
 
