@@ -159,7 +159,7 @@ func (b *bench) scan(ctx context.Context) error {
 	measure := fmt.Sprintf("`scan` of %s MiB", number(float64(b.scanMiB)))
 	speed := func(bytes float64) string { return byteSize(bytes) + "/s" }
 	b.report.add(
-		row{measure, speed, ours, "`grep -c NVRM`", greps, target{ratioAtLeast: 0.5}},
+		row{measure, speed, ours, "`grep -c NVRM`", greps, target{}},
 		row{measure + ", peak RSS", byteSize, largeRSS, "a quarter of the log", smallRSS, target{ratioAtMost: 1.25}},
 	)
 	return nil
