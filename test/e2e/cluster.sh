@@ -277,9 +277,12 @@ daemon() {
   echo $! >"/run/$1.pid"
 }
 
+# The kubelet's garbage collector counts a container that is created but not yet
+# started as dead. With room for one, it would then delete the run that just ended,
+# and its termination message with it.
 start_kubelet() {
   daemon kubelet --config="$CONF/kubelet.yaml" --kubeconfig="$CONF/kubelet.kubeconfig" \
-    --hostname-override="$NODE" --node-ip="$NODE_IP" "$@"
+    --hostname-override="$NODE" --node-ip="$NODE_IP" --maximum-dead-containers-per-container=2 "$@"
 }
 
 stage_control_plane() {
