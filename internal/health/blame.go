@@ -162,7 +162,8 @@ func (t *Tracker) mayYetLocate(a *attribution) bool {
 		return t.now.Boot < a.due
 	}
 	if !t.awaitsPods() && t.lastAsked >= a.read {
-		return false // with no API server, the kubelet has had the last word
+		// With no API server the kubelet has had the last word, but NVML may not have said where its devices are.
+		return len(t.unresolved) > 0 && t.now.Boot < a.due
 	}
 	return t.now.Boot-a.read < statusWait
 }

@@ -23,6 +23,9 @@ type damage struct {
 // isCurrent reports whether the agent saw the fault happen, and no reset since.
 func (p damage) isCurrent() bool { return !p.historic && !p.curedIfAnswers.Known }
 
+// isOutage reports whether the whole GPU is still down for it.
+func (p damage) isOutage() bool { return p.cause.Reach >= model.ReachesHolders && p.isCurrent() }
+
 // wasMended reports whether the log's history shows both a fault and a reset that cures it.
 func (p damage) wasMended() bool {
 	isCurable := p.cause.Kind != model.InitFailed && p.cause.Action != model.ReplaceGPU

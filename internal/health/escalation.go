@@ -62,8 +62,9 @@ func (e *escalation) goesOnIn(later *escalation) bool {
 
 func (t *Tracker) settleEscalations() {
 	t.escalations = slices.DeleteFunc(t.escalations, func(e *escalation) bool {
+		result := t.outcomeOf(e)
 		fault := model.Fault{Signal: e.cause.Signal, PCI: e.gpu.PCI, Window: e.window, Historic: e.historic}
-		switch t.outcomeOf(e) {
+		switch result {
 		case unsettled:
 			return false
 		case staysMild:
@@ -88,6 +89,14 @@ func (t *Tracker) mayTakeWholeGPU(i *incident) bool {
 	return slices.ContainsFunc(t.escalations, func(e *escalation) bool { return e.incident == i && e.isWithheld() })
 }
 
+// askedReset returns the driver's last request for a reset, unless an earlier fault accounts for that.
+func (e *escalation) askedReset() model.Optional[instant] {
+	if slices.ContainsFunc(e.gpu.damage, damage.isOutage) && e.gpu.lastHit < e.window.After {
+		return model.Optional[instant]{}
+	}
+	return e.gpu.askedReset
+}
+
 func (t *Tracker) outcomeOf(e *escalation) outcome {
 	switch e.cause.Code {
 	case xid.FirmwareTimeout:
@@ -96,7 +105,7 @@ func (t *Tracker) outcomeOf(e *escalation) outcome {
 		return t.doubleBitOutcome(e)
 	}
 	switch {
-	case isNear(e.gpu.askedReset, e.at, burst):
+	case isNear(e.askedReset(), e.at, burst):
 		return takesWholeGPU
 	case t.now.Boot-e.read >= readingWait:
 		return staysMild
@@ -114,7 +123,7 @@ func (t *Tracker) doubleBitOutcome(e *escalation) outcome {
 	}
 	hasLine, moreMayCome := e.at.stamp.Known, t.expectsLines() || t.now.Boot-e.read < burst
 	switch {
-	case isNear(e.gpu.askedReset, e.at, burst):
+	case isNear(e.askedReset(), e.at, burst):
 		return takesWholeGPU
 	case hasLine && !t.hasReadBurst(e) && moreMayCome:
 		return unsettled
@@ -154,8 +163,11 @@ func (t *Tracker) timeoutOutcome(e *escalation) outcome {
 	logWillTell := xid.LogsFatalTimeouts(t.driverVersion) && e.at.stamp.Known
 	isSilent := g.silent >= e.window.After && g.silent > g.answered.Value
 	cannotAsk := t.isTurnedOff(model.NVML) || !t.works(model.NVML) && t.now.Boot-e.read >= answerWait
+	if isSilent && e.answered { // it hung after this timeout, so it is dated by its last answer
+		e.after, e.read, e.window = g.answered.Value, g.silent, model.Window{After: g.answered.Value, By: g.silent}
+	}
 	switch {
-	case e.isLast, isSilent, follows(g.askedReset, e.at, incidentQuiet), follows(g.askedReboot, e.at, answerWait):
+	case e.isLast, isSilent, follows(e.askedReset(), e.at, incidentQuiet), follows(g.askedReboot, e.at, answerWait):
 		return takesWholeGPU
 	case !e.answered && !logWillTell && cannotAsk:
 		return takesWholeGPU // no evidence is to be had, and NVIDIA's catalog says to reset

@@ -45,6 +45,9 @@ func (t *Tracker) noteReset(g *gpu, at model.Uptime) {
 
 func (t *Tracker) forgetEscalations(g *gpu) {
 	g.askedReset, g.askedReboot = model.Optional[instant]{}, model.Optional[instant]{}
+	if latest := t.incidents.latest[g.PCI]; latest != nil {
+		latest.timeouts = 0 // the driver counts afresh
+	}
 	t.escalations = slices.DeleteFunc(t.escalations, func(e *escalation) bool { return e.gpu == g })
 }
 

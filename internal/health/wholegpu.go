@@ -8,8 +8,12 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/xid"
 )
 
-// firmwarePatience is how long the driver waits for the firmware before it logs a timeout.
-const firmwarePatience = 6 * time.Second
+const (
+	// firmwarePatience is how long the driver waits for the firmware before it logs a timeout.
+	firmwarePatience = 6 * time.Second
+	// clockTick is what Linux rounds a process's start down to.
+	clockTick = 10 * time.Millisecond
+)
 
 // convictEveryUser fails the runs on a GPU that a fault took as a whole.
 func (t *Tracker) convictEveryUser(g *gpu, v assessment) {
@@ -26,7 +30,7 @@ func (t *Tracker) convictEveryUser(g *gpu, v assessment) {
 		listAge += firmwarePatience // NVML has hung for that long too
 	}
 	for _, known := range g.users {
-		wasThere := known.seen >= g.answered.Value && v.fault.Window.By-known.seen <= listAge && known.Started <= v.bounds.By
+		wasThere := known.seen >= g.answered.Value && v.fault.Window.By-known.seen <= listAge && known.Started+clockTick <= v.bounds.After
 		if ref, where := t.locate(known.Process, g); wasThere && where == inContainer && !g.isHeldBy(ref) {
 			guest := hit.on(ref, model.Victim, model.ByWholeGPU)
 			guest.after = min(hit.after, known.seen)
@@ -55,7 +59,7 @@ func (t *Tracker) convictNewcomers(g *gpu, v assessment) {
 // whose holders have been failed. It must not restart their next runs too.
 func (g *gpu) isRepeat(cause model.Diagnosis, at model.Window) bool {
 	return slices.ContainsFunc(g.damage, func(known damage) bool {
-		if known.cause.Reach < model.ReachesHolders || !known.isCurrent() {
+		if !known.isOutage() {
 			return false
 		}
 		was, is := xid.OutageOf(known.cause), xid.OutageOf(cause)

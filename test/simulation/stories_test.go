@@ -107,6 +107,22 @@ func (t *tally) report(tb testing.TB) (shareSpared float64) {
 	return 1 - share(t.failed)
 }
 
+// Each of these takes about a million stories to find. A change to the model gives the seeds other stories.
+func TestRareStories(t *testing.T) {
+	for seed, trap := range map[uint64]string{
+		342786: "a process comes to the GPU just after a fault took it",
+		537214: "a contained error follows DCGM's echo of an uncontained one",
+		883973: "a slow call follows a fault that asked for a reset",
+		908154: "a slow call follows the reset of a hung GPU",
+		16342:  "a GPU hangs some time after a slow call, and that line is lost",
+		628646: "a line names a process before NVML has listed the MIG instances",
+	} {
+		if story := world.NewStory(seed); play(story, false).Wrong != "" {
+			t.Errorf("%s: %s", trap, tell(story))
+		}
+	}
+}
+
 func TestAStoryIsTheSameEachTime(t *testing.T) {
 	for seed := range uint64(50) {
 		story := world.NewStory(seed)

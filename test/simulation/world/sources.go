@@ -38,7 +38,8 @@ type sources struct {
 
 	events      []event // that NVML has queued
 	eventsEmpty model.Uptime
-	samples     []event // that DCGM holds
+	lastList    model.Uptime // when NVML last listed processes
+	samples     []event      // that DCGM holds
 	sampled     int
 	dcgmBusy    model.Window // its queue was empty before, and is again after
 
@@ -204,6 +205,7 @@ func (n *node) readNVML() {
 		}
 		inventory.Devices = append(inventory.Devices, device)
 	}
+	n.lastList = n.now
 	n.agent.Observe(inventory)
 	n.setUp(model.NVML, true)
 }

@@ -1,6 +1,7 @@
 package world
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"time"
@@ -48,7 +49,8 @@ type fault struct {
 	// What reached the agent.
 	hasLine, hasEvent bool
 	hasInstance       bool
-	named             []*process // on a line that was read while they lived
+	named             []*process   // on a line that was read while they lived
+	listBeforeNamed   model.Uptime // when NVML had last listed the GPU's processes by then
 }
 
 // told is what a line tells of a fault.
@@ -131,7 +133,7 @@ func (n *node) noteRead(t *told) {
 	f := t.fault
 	f.hasLine = f.hasLine || t.code == f.code
 	if t.owner != nil && t.owner.end == 0 {
-		f.named = append(f.named, t.owner)
+		f.named, f.listBeforeNamed = append(f.named, t.owner), cmp.Or(f.listBeforeNamed, n.lastList)
 	}
 }
 
@@ -216,6 +218,9 @@ func (n *node) isOrderUnknown(r *run, l loss) bool {
 	if r.container.asksByName && n.wasDisturbed(r.start-time.Second, n.now, clockStep, lostJournal) || f.at-r.start < margin {
 		return true
 	}
+	if f.isWhole && !r.container.holds && f.at-l.process.start < margin {
+		return true // only that process ties the run to the GPU
+	}
 	mayBeForgotten := n.wasDisturbed(f.at, n.now, lostJournal) || n.wasDisturbed(f.at, f.at+time.Second+max(l.process.stuckTill-f.at, 0), absence)
 	if !f.isWhole && l.process.end != 0 && mayBeForgotten {
 		return true // its pid is all that is left
@@ -252,7 +257,7 @@ func (n *node) excuseWholeGPU(r *run, l loss) Excuse {
 	switch {
 	case f.earlier != nil && (f.earlier.code == f.code || f.earlier.earlier != nil || f.code != 79 && !l.process.wasListedBy(f.at)) && f.at-f.earlier.at <= 62*time.Second+n.spanOfAbsences():
 		return AlreadyDown
-	case f.code == 119 && f.gpu.timedOut:
+	case (f.code == 119 || f.earlier != nil) && f.gpu.timedOut:
 		return AlreadyDown
 	case !f.hasLine && (needsLine || n.wasDisturbed(f.at-pollPeriod, f.at+20*time.Second)):
 		return LinesMissing
@@ -295,7 +300,9 @@ func (n *node) excuseUnplaced(r *run) Excuse {
 	c := r.container
 	isAmbiguous := len(c.pod.containers) > 1 || c.asksByName
 	hadNoStatus := !n.API || n.wasDisturbed(r.start-pollPeriod, n.now, string(model.Kubernetes), absence)
-	if isAmbiguous && hadNoStatus {
+	// A GPU that awaits a reset does not list its instances to an agent that has forgotten them.
+	isInstanceUnknown := n.Sharing == MIG && c.uses.gpu.outage != nil && n.wasDisturbed(c.uses.gpu.outage.at, n.now, lostJournal)
+	if (isAmbiguous || isInstanceUnknown) && hadNoStatus {
 		return UserUnknown
 	}
 	return ""
@@ -305,7 +312,8 @@ func (n *node) excuseMPS(r *run, l loss) Excuse {
 	f := l.fault
 	isKnownClient := n.Sharing == MPS || n.Sharing == DRAWithMPS && f.at-l.process.start > pollPeriod && f.at-f.process.start > pollPeriod
 	isPrompt := !n.wasDisturbed(min(r.start, f.process.start)-pollPeriod, f.at+settleTime)
-	if !isKnownClient || !isPrompt || n.wasDisturbed(f.at, n.now, lostJournal) || n.Sharing == DRAWithMPS && f.code == 13 {
+	hadLeftTheList := n.Sharing == DRAWithMPS && l.process.end != 0 && l.process.end <= f.listBeforeNamed
+	if !isKnownClient || hadLeftTheList || !isPrompt || n.wasDisturbed(f.at, n.now, lostJournal) || n.Sharing == DRAWithMPS && f.code == 13 {
 		return UserUnknown
 	}
 	return ""
@@ -322,11 +330,13 @@ func (n *node) excuseOnlyUser(r *run, l loss) Excuse {
 	}
 	hasCompany := slices.ContainsFunc(n.pods, func(p *pod) bool {
 		return slices.ContainsFunc(p.containers, func(other *container) bool {
-			return other != c && other.holds && (isNear(other.uses) || n.isClaimUnread(other)) && n.wasThere(other, from, to)
+			isLookalike := !n.API && p == c.pod && other.holds && other.uses.gpu == f.gpu // a process leads only to its pod
+			return other != c && other.holds && (isNear(other.uses) || isLookalike || n.isClaimUnread(other)) && n.wasThere(other, from, to)
 		})
 	}) || slices.ContainsFunc(n.processes, func(p *process) bool {
 		isStranger := p.run != r && (p.run == nil || !p.run.container.holds || isNear(p.on) || !n.API || p.run.end != 0)
-		return isStranger && p.on.gpu == f.gpu && p.start <= to && (p.end == 0 || p.end >= from || p.pid == l.process.pid)
+		mayBeTheSameFault := p.faulted != nil && p.faulted.at <= f.at+11*time.Second
+		return isStranger && p.on.gpu == f.gpu && (p.start <= to || mayBeTheSameFault) && (p.end == 0 || p.end >= from || p.pid == l.process.pid)
 	})
 	switch {
 	case hasCompany || !c.holds || n.isClaimUnread(c) || len(c.runs) > 1 && r.start >= from:
