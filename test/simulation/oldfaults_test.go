@@ -30,7 +30,7 @@ var oldFaultEdits = map[string]struct{ file, right, wrong, symptom string }{
 		"internal/health/dra.go", "if !id.IsDRA() {", "if true {", "an innocent run",
 	},
 	"each line of a dead GPU restarts its holder": {
-		"internal/health/faults.go", "!g.isRepeat(v.cause, v.fault.Window)", "!g.problems.has(fellOffBus)", "failed twice",
+		"internal/health/faults.go", "!g.isRepeat(v.cause, v.fault.Window)", "!g.damage.has(fellOffBus)", "failed twice",
 	},
 	"the loss of a GPU that had failed hits nobody": {
 		"internal/health/wholegpu.go", "case isRecent && known.cause.Signal == cause.Signal:", "case is == xid.OffTheBus:", "a fault was lost",
