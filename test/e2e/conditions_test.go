@@ -71,7 +71,11 @@ func (n *node) repair(gpu simnode.GPU) {
 		n.t.Fatal(err)
 	}
 	waitFor(n.t, "gpuwitness clear", func() error {
-		output := kubectl(n.t, "exec", "-n", agentNamespace, n.agentPod().Name, "--", "gpuwitness", "clear", gpu.UUID)
+		// Until the driver lists the GPU again, clear takes it for one that was removed.
+		output, err := run(nil, "kubectl", "exec", "-n", agentNamespace, n.agentPod().Name, "--", "gpuwitness", "clear", gpu.UUID)
+		if err != nil {
+			return err
+		}
 		if !strings.Contains(output, "healthy") {
 			return fmt.Errorf("it says %s", output)
 		}
