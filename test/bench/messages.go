@@ -102,5 +102,5 @@ func (s *script) storm(lines, linesPerXid int) []string {
 	for range lines - 1 {
 		messages = append(messages, s.line(linesPerXid))
 	}
-	return append(messages, s.xid(lastGPU, closingXid, "Contained: SM (0x1). RST: No, D-RST: No"))
+	return append(messages, s.xid(lastGPU, closingXid, "channel 0x00000008"))
 }
