@@ -44,13 +44,26 @@ func (a *admin) start(ctx context.Context, wg *sync.WaitGroup, stateDir string) 
 	})
 }
 
-// Clear takes an operator's word that GPUs are well. One unknown name clears none.
+// Clear takes an operator's word that GPUs or NICs are well. One unknown name clears none.
 func (a *admin) Clear(ctx context.Context, caller string, request api.ClearRequest) (answer api.Cleared, err error) {
-	chosen, err := choose(a.loop.Snapshot().GPUs, request)
+	gpus, nics, err := choose(a.loop.current.latest(), request)
 	if err != nil {
 		return answer, err
 	}
-	for _, before := range chosen {
+	for _, before := range nics {
+		if !a.loop.apply(ctx, model.Clear{NIC: before.Name}) {
+			return answer, ctx.Err()
+		}
+		cleared := api.ClearedGPU{Name: before.String(), Was: before.State.String()}
+		for _, nic := range a.loop.Snapshot().NICs {
+			if nic.Name == before.Name {
+				cleared.Now = nic.State.String()
+			}
+		}
+		answer.NICs = append(answer.NICs, cleared)
+		a.log.Warn("NIC cleared", "nic", cleared.Name, "by", caller, "was", cleared.Was, "reasons", strings.Join(before.Reasons, " "))
+	}
+	for _, before := range gpus {
 		name := before.Name()
 		if !a.loop.apply(ctx, model.Clear{GPU: name.ID()}) {
 			return answer, ctx.Err()
@@ -75,24 +88,28 @@ func (a *admin) Clear(ctx context.Context, caller string, request api.ClearReque
 	return answer, nil
 }
 
-func choose(gpus []model.GPU, request api.ClearRequest) (chosen []model.GPU, err error) {
-	if len(gpus) == 0 {
-		return nil, errors.New("the agent knows of no GPU: `gpuwitness gpus` shows what its sources lack")
+// choose takes "all" for the GPUs alone. To clear a NIC also accepts that a port is down, which must be asked for by name.
+func choose(snapshot *model.Snapshot, request api.ClearRequest) (gpus []model.GPU, nics []model.NIC, err error) {
+	var names []string
+	for _, gpu := range snapshot.GPUs {
+		if names = append(names, gpu.Name().String()); request.All || slices.ContainsFunc(request.GPUs, gpu.Name().Matches) {
+			gpus = append(gpus, gpu)
+		}
+	}
+	for _, nic := range snapshot.NICs {
+		if names = append(names, nic.String()); slices.ContainsFunc(request.GPUs, nic.Matches) {
+			nics = append(nics, nic)
+		}
+	}
+	if len(snapshot.GPUs) == 0 && len(nics) == 0 {
+		return nil, nil, errors.New("the agent knows of no GPU: `gpuwitness gpus` shows what its sources lack")
 	}
 	for _, text := range request.GPUs {
-		if !slices.ContainsFunc(gpus, func(gpu model.GPU) bool { return gpu.Name().Matches(text) }) {
-			var names []string
-			for _, gpu := range gpus {
-				names = append(names, gpu.Name().String())
-			}
-			return nil, fmt.Errorf("this node has no GPU %q: give the index, UUID or PCI address of one of these: %s",
+		isGPU := slices.ContainsFunc(gpus, func(gpu model.GPU) bool { return gpu.Name().Matches(text) })
+		if !isGPU && !slices.ContainsFunc(nics, func(nic model.NIC) bool { return nic.Matches(text) }) {
+			return nil, nil, fmt.Errorf("this node has no GPU %q: give the index, UUID or PCI address of one of these: %s",
 				plain.Cut(text, 100), strings.Join(names, ", "))
 		}
 	}
-	for _, gpu := range gpus {
-		if request.All || slices.ContainsFunc(request.GPUs, gpu.Name().Matches) {
-			chosen = append(chosen, gpu)
-		}
-	}
-	return chosen, nil
+	return gpus, nics, nil
 }

@@ -7,15 +7,12 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"net"
-	"os"
 	"strings"
 	"sync"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/gpuwitness/gpuwitness/agent/internal/events"
+	"github.com/gpuwitness/gpuwitness/agent/internal/incidents"
 	"github.com/gpuwitness/gpuwitness/agent/internal/journal"
 	"github.com/gpuwitness/gpuwitness/agent/internal/kube"
 	"github.com/gpuwitness/gpuwitness/agent/internal/metrics"
@@ -44,27 +41,26 @@ func run(ctx context.Context, config Config, extra ...source) error {
 	if err != nil {
 		return err
 	}
-	cluster, err := connect(config)
+	writers, err := config.writers()
 	if err != nil {
 		return err
 	}
-	writers, err := config.writers(cluster != nil)
+	cluster, err := connect(config, writers)
 	if err != nil {
 		return err
 	}
 	if cluster != nil {
 		defer cluster.Close()
+	} else if err := writers.workWithoutCluster(); err != nil {
+		return err
 	}
-	unlock, err := lockStateDir(config.StateDir)
-	if err != nil {
+	listener, unlock, err := claimNode(ctx, config)
+	if errors.Is(err, context.Canceled) {
+		return nil
+	} else if err != nil {
 		return err
 	}
 	defer unlock()
-	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", config.Listen)
-	if err != nil {
-		cause := cmp.Or(errors.Unwrap(err), err)
-		return fmt.Errorf("--listen %s: %w: give a free address, such as :9479 or 127.0.0.1:9480", config.Listen, cause)
-	}
 	log.Info("starting", "version", version.Version, "node", config.NodeName, "listen", listener.Addr().String())
 
 	ctx, stop := context.WithCancel(ctx)
@@ -93,29 +89,33 @@ func run(ctx context.Context, config Config, extra ...source) error {
 	note := newReleaseNote(config.StateDir, verdicts.BootID)
 	probes := probetracker.New()
 	driver := sources.start(ctx, &wg, l, probes, note.read(clock.Uptime()))
-	(&admin{loop: l, driver: driver, log: log, note: note}).start(ctx, &wg, config.StateDir)
 	var reporter *events.Reporter
+	judge := l.judge
 	if cluster != nil {
+		objects := incidents.NewWriter(cluster, incidents.TakeReports(saved.Reports), writer, log)
+		savedChanged := l.saved.subscribe()
+		wg.Go(func() { objects.Run(ctx, l.saved.latest, savedChanged) })
 		reporter = events.NewReporter(cluster, saved.Reports, writer, log)
-		writers.start(ctx, &wg, cluster, reporter, l, log)
+		judge = writers.start(ctx, &wg, cluster, reporter, l, log).Judge
 		wg.Go(func() { reportSilentProbes(ctx, probes, reporter, log) })
 	}
+	(&admin{loop: l, driver: driver, log: log, note: note}).start(ctx, &wg, config.StateDir)
 	if position.Empty != 0 || past == kmsg.Evidence {
 		// A verdict that the last agent gave but had not saved is in the log's backlog.
 		awaitSources(ctx, l, backlogWait, model.KernelLog)
 	}
-	return newServer(config, l, probes, reporter).Serve(ctx, listener)
+	return newServer(config, l, judge, probes, reporter).Serve(ctx, listener)
 }
 
 // connect returns nil if the agent is to run without an API server.
-func connect(config Config) (*watch.Watcher, error) {
+func connect(config Config, w writers) (*watch.Watcher, error) {
 	if isOff(config.Kube) {
 		return nil, nil
 	}
 	client, err := kube.NewClient(config.NodeName, config.Kubeconfig)
 	switch {
 	case err == nil:
-		return watch.New(client), nil
+		return watch.New(client, watch.Config{OnFault: w.onFault, Taint: w.remedies.FailedTaint()}), nil
 	case !errors.Is(err, kube.ErrNoCluster):
 		return nil, err
 	case strings.EqualFold(config.Kube, "on"):
@@ -126,9 +126,9 @@ func connect(config Config) (*watch.Watcher, error) {
 }
 
 // newServer ties the routes to the rest of the agent. There may be no reporter.
-func newServer(config Config, l *loop, probes *probetracker.Tracker, reporter *events.Reporter) *server.Server {
+func newServer(config Config, l *loop, judge func(model.Query) model.Verdict, probes *probetracker.Tracker, reporter *events.Reporter) *server.Server {
 	exporter := metrics.New(config.NodeName, config.MetricsPodLabels, func() metrics.State {
-		state := metrics.State{Snapshot: l.Snapshot(), DroppedRecords: l.position().Lost}
+		state := metrics.State{Snapshot: l.Snapshot(), DroppedRecords: l.position().Lost, IsCalm: l.pace.IsCalm()}
 		state.Queued, state.QueueCapacity = len(l.queue), cap(l.queue)
 		state.SilentProbes, _ = probes.Silent(time.Now())
 		if reporter != nil {
@@ -139,6 +139,7 @@ func newServer(config Config, l *loop, probes *probetracker.Tracker, reporter *e
 	return server.New(server.Config{
 		Node:  config.NodeName,
 		Agent: l,
+		Judge: judge,
 		Answered: func(query model.Query, verdict model.Verdict) {
 			probes.Seen(query.Who, query.From)
 			exporter.CountProbe(query.Check, verdict.Outcome)
@@ -148,21 +149,4 @@ func newServer(config Config, l *loop, probes *probetracker.Tracker, reporter *e
 		MetricsTokenFile: config.MetricsTokenFile,
 		Log:              config.Log,
 	})
-}
-
-// lockStateDir keeps a second agent off the node, where it would report every
-// fault again. If the directory is unusable, the agent runs without the lock.
-func lockStateDir(dir string) (unlock func(), err error) {
-	if err := os.MkdirAll(dir, 0o700); errors.Is(err, unix.ENOTDIR) {
-		return nil, fmt.Errorf("--state-dir %s is not a directory: name one", dir)
-	}
-	locked, err := os.Open(dir)
-	if err != nil {
-		return func() {}, nil //nolint:nilerr // the journal reports it, and the agent works from memory
-	}
-	if err := unix.Flock(int(locked.Fd()), unix.LOCK_EX|unix.LOCK_NB); errors.Is(err, unix.EWOULDBLOCK) {
-		_ = locked.Close()
-		return nil, fmt.Errorf("another agent is using --state-dir %s: stop it, or give this one its own", dir)
-	}
-	return func() { _ = locked.Close() }, nil
 }

@@ -24,6 +24,7 @@ const Off = "off"
 type Config struct {
 	NodeName string
 	Listen   string
+	Standby  bool
 
 	Kube       string // "auto", "on" or "off"
 	Kubeconfig string
@@ -44,11 +45,15 @@ type Config struct {
 	Policy string
 	FailOn string
 
+	OnFault   string
+	CRISocket string // searched for if empty
+
 	RepairCondition string // TYPE=STATUS, as it reads while a GPU is failed
 
-	Remedy       string // "taint", "evict", or both with a comma between
-	RemedyDryRun bool
-	RemedyBudget int
+	Remedy            string // some of "taint", "evict" and "taint-degraded", with commas between
+	RemedyDryRun      bool
+	RemedyBudget      string // a number of nodes, or a percentage
+	RemedyStatusTaint bool
 
 	MetricsPodLabels bool
 	MetricsTokenFile string
@@ -72,7 +77,8 @@ func DefaultConfig() Config {
 		SysRoot:          "/sys",
 		StateDir:         "/var/lib/gpuwitness",
 		FailOn:           "fatal",
-		RemedyBudget:     1,
+		OnFault:          string(api.OnFaultNone),
+		RemedyBudget:     "1",
 		MetricsPodLabels: true,
 	}
 }

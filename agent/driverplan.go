@@ -70,9 +70,9 @@ func (p *planner) step(s planInput) plan {
 	case paused >= longestPause:
 		return plan{mode: polling, every: overduePoll, overdue: true, why: fmt.Sprintf(
 			"the node has had the label %s for over an hour, so the driver is only read once a minute: "+
-				"finish the GPU Operator's work, or restore the label", s.pausedBy)}
+				"finish the work that set it, or restore the label", s.pausedBy)}
 	case s.pausedBy != "":
-		return plan{mode: released, why: "released for the GPU Operator, until the node no longer has the label " + s.pausedBy}
+		return plan{mode: released, why: "released until the node no longer has the label " + s.pausedBy}
 	case s.snapshot.Sources[model.Kubernetes].Starting && s.now-p.began < nodeWait:
 		return plan{}
 	case s.fragile: // to make room for one GPU's reset would take all the others down

@@ -4,22 +4,18 @@ import (
 	"context"
 	"iter"
 	"log/slog"
-	"sync"
-	"sync/atomic"
 	"time"
 
-	"github.com/gpuwitness/gpuwitness/agent/internal/kube"
 	"github.com/gpuwitness/gpuwitness/internal/clock"
 	"github.com/gpuwitness/gpuwitness/internal/health"
 	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/pace"
 )
 
 const (
 	// queueLength bounds what waits for the loop, and so what one turn takes in.
 	// A full queue makes the sources wait; nothing is dropped.
 	queueLength = 64
-	// savePeriod is how often the journal is written when only readings change.
-	savePeriod = 30 * time.Second
 	// slowDisk is how long Events, and the end of the agent, wait for the journal.
 	slowDisk = 5 * time.Second
 )
@@ -30,6 +26,7 @@ type loop struct {
 	journal  *journalWriter
 	changes  *changeLog
 	position func() model.LogPosition
+	pace     *pace.Pace
 
 	queue    chan model.Observation
 	requests chan request
@@ -52,7 +49,7 @@ type request struct {
 
 func newLoop(tracker *health.Tracker, journal *journalWriter, s sources, log *slog.Logger) *loop {
 	l := &loop{
-		tracker: tracker, journal: journal, position: s.kernelLog.Position,
+		tracker: tracker, journal: journal, position: s.kernelLog.Position, pace: s.pace,
 		changes: &changeLog{log: log, states: map[model.PCI]model.State{}},
 		queue:   make(chan model.Observation, queueLength), requests: make(chan request), saves: make(chan chan struct{}),
 	}
@@ -137,6 +134,10 @@ func (l *loop) run(ctx context.Context) {
 		case <-l.journal.written:
 			l.finishSave()
 		case first := <-queue:
+			if _, isSame := first.(model.SameUsers); isSame && l.pace.IsCalm() && l.saving == nil {
+				l.tracker.Observe(clock.Now(), first)
+				continue // no snapshot would differ for it
+			}
 			l.drain(ctx, first)
 		}
 		l.publish()
@@ -195,11 +196,12 @@ func (l *loop) publish() {
 	news := l.tracker.Advance(now)
 	snapshot := l.tracker.Snapshot()
 	l.current.publish(snapshot)
+	l.pace.Set(l.tracker.IsCalm())
 	switch {
 	case isStuck:
 		l.saving = snapshot
 		l.saved.publish(snapshot)
-	case l.saving == nil && (l.tracker.Unsaved() || len(l.awaitNext) > 0 || now.Boot-l.saveBegan >= savePeriod):
+	case l.saving == nil && (l.tracker.IsSaveDue() || len(l.awaitNext) > 0):
 		l.saving, l.saveBegan = snapshot, now.Boot
 		l.awaitThis, l.awaitNext = l.awaitNext, nil
 		l.journal.changes <- l.tracker.Save()
@@ -234,28 +236,11 @@ func (l *loop) saveForTheLastTime() {
 	}
 }
 
-// A feed holds the latest snapshot, and wakes its readers when there is a newer.
-type feed struct {
-	atomic.Pointer[health.Snapshot]
-	mu      sync.Mutex
-	readers []chan struct{}
+func (l *loop) judge(query model.Query) model.Verdict {
+	return l.Snapshot().Judge(query, clock.Uptime())
 }
 
-func (f *feed) subscribe() chan struct{} {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	changed := make(chan struct{}, 1)
-	f.readers = append(f.readers, changed)
-	return changed
+func (l *loop) verdicts() (*model.Snapshot, func(model.Query) model.Verdict) {
+	snapshot := l.Snapshot()
+	return &snapshot.Snapshot, func(query model.Query) model.Verdict { return snapshot.Judge(query, clock.Uptime()) }
 }
-
-func (f *feed) publish(snapshot *health.Snapshot) {
-	f.Store(snapshot)
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	for _, changed := range f.readers {
-		kube.Notify(changed)
-	}
-}
-
-func (f *feed) latest() *model.Snapshot { return &f.Load().Snapshot }

@@ -11,8 +11,11 @@ import (
 	"github.com/gpuwitness/gpuwitness/agent/internal/probetracker"
 	"github.com/gpuwitness/gpuwitness/agent/internal/watch"
 	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/pace"
 	"github.com/gpuwitness/gpuwitness/internal/plain"
 	"github.com/gpuwitness/gpuwitness/internal/source/kmsg"
+	"github.com/gpuwitness/gpuwitness/internal/source/pcie"
+	"github.com/gpuwitness/gpuwitness/internal/source/rdma"
 	"github.com/gpuwitness/gpuwitness/internal/xid"
 	"github.com/gpuwitness/gpuwitness/nvml"
 	"github.com/gpuwitness/gpuwitness/podresources"
@@ -56,37 +59,49 @@ type source struct {
 // sources is the table of sources, and those of them that the agent also calls.
 type sources struct {
 	table     []source
+	pace      *pace.Pace
 	kernelLog *kmsg.Log
 	kubelet   *podresources.Kubelet
+	bus       *pcie.Source
+	nics      *rdma.Source
 	pids      *pidCache
 }
 
 func newSources(config Config, cluster *watch.Watcher, position model.LogPosition, past kmsg.Past) sources {
+	p := new(pace.Pace)
 	kernelLog := kmsg.New(config.Kmsg, position, past, new(xid.Parser))
 	kubelet := podresources.NewKubelet(config.PodResourcesDir, config.DevicePluginsDir)
-	var beforeLog []model.SourceName
+	bus := pcie.New(config.SysRoot)
+	kernelLog.Pace, kubelet.Pace, bus.Pace = p, p, p
+	nics := &rdma.Source{
+		SysRoot: config.SysRoot, ProcRoot: config.ProcRoot, Pace: p,
+		LookUp: func(pid int) *model.Process { return podresources.LookUp(config.ProcRoot, pid) },
+	}
+	beforeLog := []model.SourceName{model.PCIe, model.RDMA} // they say which devices' lines count
 	if position.Empty != 0 {
 		// After a restart, the agent must know how the pods changed before it judges the faults that it missed.
-		beforeLog = []model.SourceName{model.PodResources, model.Kubernetes}
+		beforeLog = append(beforeLog, model.PodResources, model.Kubernetes)
 	}
 
 	// A new source needs one line here.
 	table := []source{
 		{name: model.KernelLog, Source: kernelLog, off: offBy("--kmsg", config.Kmsg), startsAfter: beforeLog},
 		{
-			name: model.NVML, Source: &nvml.Library{Path: config.NVMLLibrary, DriverRoot: config.DriverRoot, SysRoot: config.SysRoot},
+			name: model.NVML, Source: &nvml.Library{Path: config.NVMLLibrary, DriverRoot: config.DriverRoot, SysRoot: config.SysRoot, Pace: p},
 			off: offBy("--nvml-library", config.NVMLLibrary), longestRetry: driverRetry, holdsDriver: true,
 		},
 		{
-			name: model.DCGM, Source: &nvml.DCGM{Engine: config.DCGM, Path: config.DCGMLibrary},
+			name: model.DCGM, Source: &nvml.DCGM{Engine: config.DCGM, Path: config.DCGMLibrary, Pace: p},
 			off: offBy("--dcgm", config.DCGM), longestRetry: driverRetry, holdsDriver: true,
 			releaseWarning: "DCGM's host engine holds the driver too, and the agent does not stop it.",
 		},
 		{name: model.Kubernetes, Source: cluster, off: whyNoCluster(config, cluster), longestRetry: 30 * time.Second},
 		{name: model.PodResources, Source: kubelet},
-		{name: model.DriverFiles, Source: nvml.DriverFiles{ProcRoot: config.ProcRoot, SysRoot: config.SysRoot}, hidden: true},
+		{name: model.PCIe, Source: bus},
+		{name: model.RDMA, Source: nics},
+		{name: model.DriverFiles, Source: nvml.DriverFiles{ProcRoot: config.ProcRoot, SysRoot: config.SysRoot, Pace: p}, hidden: true},
 	}
-	return sources{table, kernelLog, kubelet, newPIDCache(config.ProcRoot, config.Kmsg)}
+	return sources{table, p, kernelLog, kubelet, bus, nics, newPIDCache(config.ProcRoot, config.Kmsg)}
 }
 
 func offBy(flag, value string) string {
@@ -122,6 +137,12 @@ func (s sources) start(ctx context.Context, wg *sync.WaitGroup, l *loop, probes 
 		loop: l, known: planInput{releaseUntil: release},
 		requests: make(chan chan plan), pollNow: make(chan struct{}, 1),
 	}
+	for _, gpu := range l.Snapshot().GPUs { // as the journal has them
+		s.bus.Include(gpu.PCI)
+	}
+	s.nics.HasProblem = func() bool {
+		return slices.ContainsFunc(l.Snapshot().NICs, func(nic model.NIC) bool { return nic.State >= model.Degraded })
+	}
 	// This runs on the source's goroutine, and keeps I/O out of the loop.
 	driver.report = func(observation model.Observation) {
 		driver.observe(observation)
@@ -129,11 +150,15 @@ func (s sources) start(ctx context.Context, wg *sync.WaitGroup, l *loop, probes 
 		s.pids.resolve(observation)
 		l.enqueue(ctx, observation)
 		// These ask for fresh readings, which must reach the loop after their cause.
-		switch observation.(type) {
+		switch seen := observation.(type) {
 		case model.Fault, model.Faults, model.Pod, model.PodGone:
 			s.kubelet.Nudge() // who holds what matters now, or has just changed
 		case model.DriverLoaded:
-			kube.Notify(driver.pollNow) // which may find a GPU well again
+			pace.Nudge(driver.pollNow) // which may find a GPU well again
+		case model.Inventory:
+			for _, device := range seen.Devices {
+				s.bus.Include(device.PCI)
+			}
 		}
 	}
 	for _, src := range s.table {

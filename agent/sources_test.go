@@ -74,7 +74,7 @@ func startAgent(t *testing.T, extra source) string {
 		return attr
 	}
 	config := Config{
-		NodeName: "n1", Listen: "127.0.0.1:0", Kube: Off, Kmsg: Off, NVMLLibrary: Off, DCGM: Off, FailOn: "fatal", RemedyBudget: 1,
+		NodeName: "n1", Listen: "127.0.0.1:0", Kube: Off, Kmsg: Off, NVMLLibrary: Off, DCGM: Off, FailOn: "fatal", RemedyBudget: "1",
 		PodResourcesDir: dir, DevicePluginsDir: dir, ProcRoot: dir, SysRoot: dir, StateDir: filepath.Join(dir, "state"),
 		Log: slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{ReplaceAttr: findAddress})),
 	}

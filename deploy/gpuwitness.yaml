@@ -8,7 +8,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: gpuwitness
     app.kubernetes.io/name: gpuwitness
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
     # The agent uses the host's network, processes and files.
     pod-security.kubernetes.io/enforce: privileged
     pod-security.kubernetes.io/audit: privileged
@@ -23,7 +23,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: gpuwitness
     app.kubernetes.io/name: gpuwitness
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
 spec:
   hard:
     pods: 100k
@@ -39,7 +39,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: gpuwitness
     app.kubernetes.io/name: gpuwitness
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
 ---
 # RBAC cannot say "this node only". The admission policies do, for writes.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -49,7 +49,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: gpuwitness
     app.kubernetes.io/name: gpuwitness
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
 rules:
   # The kubelet names a GPU's holder; its UID and start times are in the Pod.
   - apiGroups: [""]
@@ -59,13 +59,22 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list, watch]
-  # Keep the conditions GPUProblem and GPUDevicePluginProblem true to the facts.
+  # A namespace asks for protection with the label gpuwitness.io/on-fault.
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [list, watch]
+  # Keep GPUProblem and the agent's other conditions true to the facts.
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]
   # Mark a victim with gpuwitness.io/GPUFault, so that its Job can retry for free.
   - apiGroups: [""]
     resources: [pods/status]
+    verbs: [patch]
+  # End a Job's pod by its deadline, so that it fails even if it exits 0. This right
+  # could also change any pod's image, so it comes only with the policy own-job-pods.
+  - apiGroups: [""]
+    resources: [pods]
     verbs: [patch]
   # Report a fault, and raise the count when it repeats.
   - apiGroups: [""]
@@ -79,6 +88,10 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims]
     verbs: [get]
+  # Keep a record of each fault that outlives the node.
+  - apiGroups: [gpuwitness.io]
+    resources: [gpuincidents]
+    verbs: [get, list, create, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -87,7 +100,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: gpuwitness
     app.kubernetes.io/name: gpuwitness
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
@@ -105,21 +118,26 @@ metadata:
   labels:
     app.kubernetes.io/instance: gpuwitness
     app.kubernetes.io/name: gpuwitness
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
 spec:
   selector:
     matchLabels:
       app.kubernetes.io/name: gpuwitness
       app.kubernetes.io/instance: "gpuwitness"
   updateStrategy:
-    rollingUpdate:
-      maxUnavailable: 10%
     type: RollingUpdate
+    rollingUpdate:
+      maxSurge: 10%
+      maxUnavailable: 0
+  # The old agent answers a new pod's probes. It stays if the new one exits at its start.
+  minReadySeconds: 5
   template:
     metadata:
       labels:
         app.kubernetes.io/instance: gpuwitness
         app.kubernetes.io/name: gpuwitness
+      annotations:
+        kubectl.kubernetes.io/default-container: agent
     spec:
       serviceAccountName: "gpuwitness"
       priorityClassName: "system-node-critical"
@@ -182,9 +200,30 @@ spec:
                 operator: In
                 values:
                 - nvidia
+      # This only names the port, for Prometheus to find. On the host's network, the
+      # scheduler would keep a new agent from starting beside an old one that named it.
+      initContainers:
+        - name: version
+          image: gpuwitness:0.2.0
+          imagePullPolicy: IfNotPresent
+          args: [version]
+          ports:
+            - name: http
+              containerPort: 9479
+          resources:
+            limits:
+              memory: 512Mi
+            requests:
+              cpu: 0
+              memory: 0
+          securityContext:
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop: [ALL]
       containers:
         - name: agent
-          image: gpuwitness:0.1.0
+          image: gpuwitness:0.2.0
           imagePullPolicy: IfNotPresent
           # Each flag of `gpuwitness agent` is also GPUWITNESS_<FLAG>.
           env:
@@ -194,25 +233,24 @@ spec:
                   fieldPath: spec.nodeName
             - name: GPUWITNESS_METRICS_TOKEN_FILE
               value: "/etc/gpuwitness-metrics/token"
-          ports:
-            - name: http
-              containerPort: 9479
+            - name: GPUWITNESS_STANDBY
+              value: "true"
           # Both are about the agent, never about a GPU.
           livenessProbe:
-            httpGet: {path: /healthz, port: http}
+            httpGet: {path: /healthz, port: 9479}
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6
           readinessProbe:
-            httpGet: {path: /readyz, port: http}
+            httpGet: {path: /readyz, port: 9479}
             periodSeconds: 5
             timeoutSeconds: 5
           resources:
             limits:
               memory: 512Mi
             requests:
-              cpu: 25m
-              memory: 96Mi
+              cpu: 0
+              memory: 0
           securityContext:
             runAsUser: 0 # the kubelet's socket is root's
             readOnlyRootFilesystem: true
@@ -241,6 +279,11 @@ spec:
             - name: device-plugins
               mountPath: /var/lib/kubelet/device-plugins
               readOnly: true
+            # Where a restart's reason is written, at the path that the runtime reports.
+            # Without propagation, the agent would keep other pods' volumes mounted.
+            - name: pods
+              mountPath: "/var/lib/kubelet/pods"
+              mountPropagation: HostToContainer
             # The agent's own state, which outlives its pod.
             - name: state
               mountPath: /var/lib/gpuwitness
@@ -256,6 +299,8 @@ spec:
           hostPath: {path: "/var/lib/kubelet/pod-resources", type: Directory}
         - name: device-plugins
           hostPath: {path: "/var/lib/kubelet/device-plugins", type: Directory}
+        - name: pods
+          hostPath: {path: "/var/lib/kubelet/pods", type: Directory}
         - name: state
           hostPath: {path: "/var/lib/gpuwitness", type: DirectoryOrCreate}
         # Until this Secret exists, /metrics names pods only to the node. It can be
@@ -270,7 +315,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: gpuwitness
     app.kubernetes.io/name: gpuwitness
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -287,7 +332,11 @@ spec:
     - name: node
       expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][?0].orValue("(no node)")
     - name: conditions
-      expression: '["GPUProblem","GPUDevicePluginProblem","AcceleratedHardwareReady"]'
+      expression: '["GPUProblem","GPUDevicePluginProblem","GPUDegraded","GPUNetworkProblem","AcceleratedHardwareReady"]'
+    - name: taints
+      expression: >-
+        ["gpuwitness.io/gpu-failed", "status-taint.cluster-autoscaler.kubernetes.io/gpuwitness-gpu-failed",
+         "gpuwitness.io/degraded", "status-taint.cluster-autoscaler.kubernetes.io/gpuwitness-degraded"]
   validations:
     - expression: oldObject.metadata.name == variables.node
       messageExpression: '"the agent of " + variables.node + " may not change another node"'
@@ -302,9 +351,9 @@ spec:
       message: the agent may change only a node's taints and conditions
       reason: Forbidden
     - expression: >-
-        object.spec.?taints.orValue([]).filter(t, t.key != "gpuwitness.io/gpu-failed" || t.effect != "NoSchedule") ==
-        oldObject.spec.?taints.orValue([]).filter(t, t.key != "gpuwitness.io/gpu-failed" || t.effect != "NoSchedule")
-      message: the agent may change no taint but gpuwitness.io/gpu-failed:NoSchedule
+        object.spec.?taints.orValue([]).filter(t, !(t.key in variables.taints) || t.effect != "NoSchedule") ==
+        oldObject.spec.?taints.orValue([]).filter(t, !(t.key in variables.taints) || t.effect != "NoSchedule")
+      message: the agent may change no taint but its own, with the effect NoSchedule
       reason: Forbidden
     - expression: >-
         object.status.?conditions.orValue([]).filter(c, !(c.type in variables.conditions)) ==
@@ -321,7 +370,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: gpuwitness
     app.kubernetes.io/name: gpuwitness
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -337,6 +386,8 @@ spec:
     # The API server vouches for this, in a token that is bound to a pod.
     - name: node
       expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][?0].orValue("(no node)")
+    - name: conditions
+      expression: '["gpuwitness.io/GPUFault", "gpuwitness.io/GangFault", "gpuwitness.io/GangCulprit"]'
   validations:
     - expression: oldObject.spec.?nodeName.orValue("") == variables.node
       messageExpression: '"the agent of " + variables.node + " may not change a pod that is not on that node"'
@@ -347,9 +398,49 @@ spec:
           dyn(object).metadata[?field] == dyn(oldObject).metadata[?field])) &&
         [dyn(object).status, dyn(oldObject).status].all(part, part.all(field, field in ["conditions"] ||
           dyn(object).status[?field] == dyn(oldObject).status[?field])) &&
-        object.status.?conditions.orValue([]).filter(c, c.type != "gpuwitness.io/GPUFault") ==
-        oldObject.status.?conditions.orValue([]).filter(c, c.type != "gpuwitness.io/GPUFault")
-      message: the agent may change nothing in a pod but the condition gpuwitness.io/GPUFault
+        object.status.?conditions.orValue([]).filter(c, !(c.type in variables.conditions)) ==
+        oldObject.status.?conditions.orValue([]).filter(c, !(c.type in variables.conditions))
+      messageExpression: '"the agent may change nothing in a pod but the conditions " + variables.conditions.join(", ")'
+      reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpuwitness-own-job-pods
+  labels:
+    app.kubernetes.io/instance: gpuwitness
+    app.kubernetes.io/name: gpuwitness
+    app.kubernetes.io/version: 0.2.0
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [pods]
+        operations: [UPDATE]
+  matchConditions:
+    - name: is-the-agent
+      expression: request.userInfo.username == "system:serviceaccount:gpuwitness:gpuwitness"
+  variables:
+    # The API server vouches for this, in a token that is bound to a pod.
+    - name: node
+      expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][?0].orValue("(no node)")
+  validations:
+    - expression: oldObject.spec.?nodeName.orValue("") == variables.node
+      messageExpression: '"the agent of " + variables.node + " may not change a pod that is not on that node"'
+      reason: Forbidden
+    - expression: >-
+        oldObject.metadata.?ownerReferences.orValue([]).exists(owner,
+          owner.?controller.orValue(false) && owner.apiVersion == "batch/v1" && owner.kind == "Job")
+      message: the agent may change only a Job's pod
+      reason: Forbidden
+    - expression: >-
+        [dyn(object).metadata, dyn(oldObject).metadata].all(part, part.all(field, field in ["managedFields","resourceVersion","generation"] ||
+          dyn(object).metadata[?field] == dyn(oldObject).metadata[?field])) &&
+        [dyn(object).spec, dyn(oldObject).spec].all(part, part.all(field, field in ["activeDeadlineSeconds"] ||
+          dyn(object).spec[?field] == dyn(oldObject).spec[?field]))
+      message: the agent may change nothing in a Job's pod but spec.activeDeadlineSeconds
       reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1
@@ -359,7 +450,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: gpuwitness
     app.kubernetes.io/name: gpuwitness
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -394,11 +485,53 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
+  name: gpuwitness-own-incidents
+  labels:
+    app.kubernetes.io/instance: gpuwitness
+    app.kubernetes.io/name: gpuwitness
+    app.kubernetes.io/version: 0.2.0
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: ["gpuwitness.io"]
+        apiVersions: ["*"]
+        resources: [gpuincidents]
+        operations: [CREATE, UPDATE]
+  matchConditions:
+    - name: is-the-agent
+      expression: request.userInfo.username == "system:serviceaccount:gpuwitness:gpuwitness"
+  variables:
+    # The API server vouches for this, in a token that is bound to a pod.
+    - name: node
+      expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][?0].orValue("(no node)")
+    # A name is the node's, cut to 200 letters, and then ten hex digits.
+    - name: stem
+      expression: 'object.metadata.name.matches("-[0-9a-f]{10}$") ? object.metadata.name.substring(0, size(object.metadata.name) - 11) : ""'
+    - name: ownStem
+      expression: 'size(variables.node) > 200 ? variables.node.substring(0, 200) : variables.node'
+  validations:
+    - expression: '[dyn(object), dyn(oldObject)].all(incident, incident == null || incident.spec.node == variables.node)'
+      messageExpression: '"the agent of " + variables.node + " may not write an incident of another node"'
+      reason: Forbidden
+    - expression: variables.ownStem.startsWith(variables.stem) && variables.ownStem.substring(size(variables.stem)).matches("^[-.]*$")
+      messageExpression: '"the agent of " + variables.node + " may name an incident only after that node"'
+      reason: Forbidden
+    # An annotation is an order to the controller. The API server itself keeps such a write from the status.
+    - expression: >-
+        ["annotations", "labels", "finalizers", "ownerReferences"].all(field,
+          oldObject == null ? !dyn(object).metadata[?field].hasValue() : dyn(object).metadata[?field] == dyn(oldObject).metadata[?field])
+      message: the agent may write only an incident's spec
+      reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
   name: gpuwitness-own-leases
   labels:
     app.kubernetes.io/instance: gpuwitness
     app.kubernetes.io/name: gpuwitness
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -414,13 +547,12 @@ spec:
     # The API server vouches for this, in a token that is bound to a pod.
     - name: node
       expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][?0].orValue("(no node)")
-    # An update may take over the slot of a node that has recovered or gone.
-    - name: lease
-      expression: 'request.operation == "DELETE" ? oldObject : object'
+    - name: versions
+      expression: '[dyn(object), dyn(oldObject)].filter(lease, lease != null)'
   validations:
     - expression: >-
-        variables.lease.metadata.name.startsWith("gpuwitness-remedy-") &&
-        variables.lease.spec.?holderIdentity.orValue("") == variables.node
+        variables.versions.all(lease,
+          lease.metadata.name.startsWith("gpuwitness-remedy-") && lease.?spec.?holderIdentity.orValue("") == variables.node)
       messageExpression: '"the agent of " + variables.node + " may write only slots of the budget, for that node"'
       reason: Forbidden
 ---
@@ -431,7 +563,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: gpuwitness
     app.kubernetes.io/name: gpuwitness
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -462,7 +594,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: gpuwitness
     app.kubernetes.io/name: gpuwitness
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
 spec:
   policyName: gpuwitness-own-node
   validationActions: [Deny]
@@ -474,9 +606,21 @@ metadata:
   labels:
     app.kubernetes.io/instance: gpuwitness
     app.kubernetes.io/name: gpuwitness
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
 spec:
   policyName: gpuwitness-own-pods
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpuwitness-own-job-pods
+  labels:
+    app.kubernetes.io/instance: gpuwitness
+    app.kubernetes.io/name: gpuwitness
+    app.kubernetes.io/version: 0.2.0
+spec:
+  policyName: gpuwitness-own-job-pods
   validationActions: [Deny]
 ---
 apiVersion: admissionregistration.k8s.io/v1
@@ -486,9 +630,21 @@ metadata:
   labels:
     app.kubernetes.io/instance: gpuwitness
     app.kubernetes.io/name: gpuwitness
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
 spec:
   policyName: gpuwitness-own-events
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpuwitness-own-incidents
+  labels:
+    app.kubernetes.io/instance: gpuwitness
+    app.kubernetes.io/name: gpuwitness
+    app.kubernetes.io/version: 0.2.0
+spec:
+  policyName: gpuwitness-own-incidents
   validationActions: [Deny]
 ---
 apiVersion: admissionregistration.k8s.io/v1
@@ -498,7 +654,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: gpuwitness
     app.kubernetes.io/name: gpuwitness
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
 spec:
   policyName: gpuwitness-own-leases
   validationActions: [Deny]
@@ -515,7 +671,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: gpuwitness
     app.kubernetes.io/name: gpuwitness
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
 spec:
   policyName: gpuwitness-evictions
   validationActions: [Deny]

@@ -1,4 +1,4 @@
-# Probe injection, for Kubernetes 1.36 and later: see docs/protect.md.
+# Probe injection, for Kubernetes 1.36 and later: see docs/probe.md.
 # Rendered from the chart by render.sh, so change the chart instead.
 ---
 # Adds the probe to each GPU container that has no liveness probe of its own.
@@ -9,7 +9,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: gpuwitness
     app.kubernetes.io/name: gpuwitness
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
 spec:
   # A pod without the probe is better than no pod.
   failurePolicy: Ignore
@@ -64,25 +64,26 @@ spec:
     # A runtime class may be a sandbox, which hides the mounts that tell the probe who it is.
     - name: sandboxed
       expression: variables.targets.filter(c, has(object.spec.runtimeClassName))
-    # The installer runs before all else, and asks for what this container does.
-    # So the pod's QoS class and effective request stay as they are, and it passes
-    # any quota, LimitRange and Pod Security level that this container passes.
+    # The installer runs before all else. It has each request and limit that this container
+    # has, and none larger, so the pod keeps its QoS class and passes the same quotas.
     - name: model
       expression: variables.targets[0].spec
+    # It asks for little, since VPA cannot lower an init container's requests, and since the
+    # kubelet may pin whole CPUs, and the workload after them, far from the GPU.
+    - name: small
+      expression: '{"cpu": "100m", "memory": "128Mi"}'
     - name: requests
       expression: >-
         variables.model.?resources.?requests.orValue({}).transformMap(name, amount,
-          name in ["cpu", "memory", "ephemeral-storage"], string(amount))
+          name in ["cpu", "memory", "ephemeral-storage"],
+          name in variables.small && quantity(string(amount)).isGreaterThan(quantity(variables.small[name])) ?
+          variables.small[name] : string(amount))
     - name: limits
       expression: >-
         variables.model.?resources.?limits.orValue({}).transformMap(name, amount,
-          name in ["cpu", "memory", "ephemeral-storage"], string(amount))
-    # The kubelet may pin a whole number of CPUs, and then holds the workload to
-    # the installer's NUMA node, whichever its GPU is on. 1m less is never pinned.
-    - name: wholeCPUs
-      expression: >-
-        "cpu" in variables.limits && variables.requests[?"cpu"].orValue("") == variables.limits["cpu"] &&
-        variables.limits["cpu"].matches("^[0-9]+$") ? int(variables.limits["cpu"]) : 0
+          name in ["cpu", "memory", "ephemeral-storage"],
+          name in variables.small && quantity(string(amount)).isGreaterThan(quantity(variables.small[name])) ?
+          variables.small[name] : string(amount))
     # OpenShift has already given the workload a user from the namespace's range.
     - name: user
       expression: >-
@@ -91,7 +92,8 @@ spec:
     - name: evictableKey
       expression: '"cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"'
   mutations:
-    # One patch, so that a failure leaves the pod as it was.
+    # One patch, so that a failure leaves the pod as it was. The volume is in memory,
+    # since the kubelet's own disk may be busy, or mounted noexec.
     - patchType: JSONPatch
       jsonPatch:
         expression: >-
@@ -115,18 +117,18 @@ spec:
           variables.targets.map(c,
             JSONPatch{op: "add", path: c.path + "/livenessProbe", value: Object.spec.containers.livenessProbe{
               exec: Object.spec.containers.livenessProbe.exec{command: ["/gpuwitness/gpuwitness-probe","live"]},
-              periodSeconds: 5, timeoutSeconds: 10, failureThreshold: 3}}) +
+              periodSeconds: 5, timeoutSeconds: 600, failureThreshold: 3}}) +
           variables.targets.filter(c, !has(c.spec.readinessProbe)).map(c,
             JSONPatch{op: "add", path: c.path + "/readinessProbe", value: Object.spec.containers.readinessProbe{
               exec: Object.spec.containers.readinessProbe.exec{command: ["/gpuwitness/gpuwitness-probe","ready"]},
-              periodSeconds: 5, timeoutSeconds: 10, failureThreshold: 3}}) +
+              periodSeconds: 5, timeoutSeconds: 600, failureThreshold: 3}}) +
           ["initContainers", "volumes"].filter(list, !(list in object.spec)).map(list,
             JSONPatch{op: "add", path: "/spec/" + list, value: []}) +
           (has(object.metadata.annotations) ? [] : [JSONPatch{op: "add", path: "/metadata/annotations", value: {}}]) +
           [
             JSONPatch{op: "add", path: "/spec/initContainers/0", value: Object.spec.initContainers{
               name: "install-gpuwitness-probe",
-              image: "gpuwitness:0.1.0",
+              image: "gpuwitness:0.2.0",
               imagePullPolicy: "IfNotPresent",
               command: ["/usr/local/bin/gpuwitness-probe", "install", "/gpuwitness"],
               volumeMounts: [Object.spec.initContainers.volumeMounts{name: "gpuwitness", mountPath: "/gpuwitness"}],
@@ -137,16 +139,66 @@ spec:
                 allowPrivilegeEscalation: false,
                 capabilities: Object.spec.initContainers.securityContext.capabilities{drop: ["ALL"]}}}},
             JSONPatch{op: "add", path: "/spec/initContainers/0/resources", value: {"requests": variables.requests, "limits": variables.limits}},
-            JSONPatch{op: "add", path: "/spec/volumes/-", value: Object.spec.volumes{name: "gpuwitness", emptyDir: Object.spec.volumes.emptyDir{}}},
+            JSONPatch{op: "add", path: "/spec/volumes/-", value: Object.spec.volumes{
+              name: "gpuwitness", emptyDir: Object.spec.volumes.emptyDir{medium: "Memory"}}},
             JSONPatch{op: "add", path: "/metadata/annotations/" + jsonpatch.escapeKey(variables.evictableKey),
               value: object.metadata.?annotations[?variables.evictableKey].optMap(others, others + ",").orValue("") + "gpuwitness"}
           ] +
-          (variables.wholeCPUs < 2 ? [] : ["requests", "limits"].map(list,
-            JSONPatch{op: "add", path: "/spec/initContainers/0/resources/" + list + "/cpu", value: string(variables.wholeCPUs * 1000 - 1) + "m"})) +
           (variables.model.?securityContext.?seccompProfile.?type.orValue("Unconfined") == "Unconfined" ? [] : [
             JSONPatch{op: "add", path: "/spec/initContainers/0/securityContext/seccompProfile", value: {"type": "RuntimeDefault"}}])
 ---
-# A pod's own label outranks its namespace's, and any value but "true" opts out.
+# Raises the installer's requests to a LimitRange's minimum, which would else refuse the pod.
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingAdmissionPolicy
+metadata:
+  name: gpuwitness-probe-minimum
+  labels:
+    app.kubernetes.io/instance: gpuwitness
+    app.kubernetes.io/name: gpuwitness
+    app.kubernetes.io/version: 0.2.0
+spec:
+  failurePolicy: Ignore
+  # It may run before the policy above. A match condition that failed then would rule out the second run.
+  reinvocationPolicy: IfNeeded
+  paramKind: {apiVersion: v1, kind: LimitRange}
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        operations: [CREATE]
+        resources: [pods]
+  variables:
+    - name: installers
+      expression: >-
+        object.spec.?initContainers.orValue([]).transformList(i, c, c.name == "install-gpuwitness-probe",
+          {"path": dyn("/spec/initContainers/" + string(i) + "/resources/"), "spec": dyn(c)})
+    - name: minimums
+      expression: params.spec.limits.filter(limit, limit.type == "Container" && has(limit.min)).map(limit, limit.min)
+    - name: least
+      expression: >-
+        variables.minimums[0].transformMap(name, amount,
+          name == "cpu" && string(amount).matches("^[0-9]+$") && object.spec.containers.exists(c,
+            quantity(string(c.?resources.?requests.orValue({})[?"cpu"].orValue("0"))).isGreaterThan(quantity(string(amount)))) ?
+          string(int(string(amount)) * 1000 + 1) + "m" :
+          string(amount))
+  mutations:
+    - patchType: JSONPatch
+      jsonPatch:
+        expression: >-
+          size(variables.installers) == 0 || size(variables.minimums) == 0 ? [] :
+          variables.installers[0].spec.?resources.?requests.orValue({}).transformList(name, amount,
+            name in variables.least && quantity(string(amount)).isLessThan(quantity(variables.least[name])),
+            JSONPatch{op: "replace", path: variables.installers[0].path + "requests/" + jsonpatch.escapeKey(name),
+              value: variables.least[name]})
+    - patchType: JSONPatch
+      jsonPatch:
+        expression: >-
+          size(variables.installers) == 0 || size(variables.minimums) == 0 ? [] :
+          variables.installers[0].spec.?resources.?limits.orValue({}).transformList(name, amount,
+            name in variables.least && quantity(string(amount)).isLessThan(quantity(variables.least[name])),
+            JSONPatch{op: "replace", path: variables.installers[0].path + "limits/" + jsonpatch.escapeKey(name),
+              value: variables.least[name]})
+---
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingAdmissionPolicyBinding
 metadata:
@@ -154,10 +206,11 @@ metadata:
   labels:
     app.kubernetes.io/instance: gpuwitness
     app.kubernetes.io/name: gpuwitness
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
 spec:
   policyName: gpuwitness-probe
   matchResources:
+    # A pod's own label outranks its namespace's, and any value but "true" opts out.
     namespaceSelector:
       matchLabels:
         gpuwitness.io/inject: "true"
@@ -172,9 +225,51 @@ metadata:
   labels:
     app.kubernetes.io/instance: gpuwitness
     app.kubernetes.io/name: gpuwitness
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
 spec:
   policyName: gpuwitness-probe
+  matchResources:
+    objectSelector:
+      matchLabels:
+        gpuwitness.io/inject: "true"
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingAdmissionPolicyBinding
+metadata:
+  name: gpuwitness-probe-minimum-namespaces
+  labels:
+    app.kubernetes.io/instance: gpuwitness
+    app.kubernetes.io/name: gpuwitness
+    app.kubernetes.io/version: 0.2.0
+spec:
+  policyName: gpuwitness-probe-minimum
+  # This is looked for in the pod's namespace. Where there is none, the pod is left as it is.
+  paramRef:
+    selector: {}
+    parameterNotFoundAction: Allow
+  matchResources:
+    # A pod's own label outranks its namespace's, and any value but "true" opts out.
+    namespaceSelector:
+      matchLabels:
+        gpuwitness.io/inject: "true"
+    objectSelector:
+      matchExpressions:
+        - {key: gpuwitness.io/inject, operator: DoesNotExist}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingAdmissionPolicyBinding
+metadata:
+  name: gpuwitness-probe-minimum-pods
+  labels:
+    app.kubernetes.io/instance: gpuwitness
+    app.kubernetes.io/name: gpuwitness
+    app.kubernetes.io/version: 0.2.0
+spec:
+  policyName: gpuwitness-probe-minimum
+  # This is looked for in the pod's namespace. Where there is none, the pod is left as it is.
+  paramRef:
+    selector: {}
+    parameterNotFoundAction: Allow
   matchResources:
     objectSelector:
       matchLabels:

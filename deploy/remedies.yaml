@@ -8,13 +8,13 @@ metadata:
   labels:
     app.kubernetes.io/instance: gpuwitness
     app.kubernetes.io/name: gpuwitness
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
 rules:
   # See whether a node that holds a slot of the budget is still under remedy.
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get]
-  # taint: add and lift gpuwitness.io/gpu-failed.
+  # taint and taint-degraded: add and lift the agent's taints.
   - apiGroups: [""]
     resources: [nodes]
     verbs: [patch]
@@ -30,7 +30,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: gpuwitness
     app.kubernetes.io/name: gpuwitness
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
@@ -48,12 +48,16 @@ metadata:
   labels:
     app.kubernetes.io/instance: gpuwitness
     app.kubernetes.io/name: gpuwitness
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
 rules:
-  # The fleet's budget: one Lease for each node under remedy.
+  # One Lease for each node under remedy, and one for a turn at evicting a Job's pod.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [list, create, update, delete]
+  # A budget such as 5% is a share of the nodes that have an agent.
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    verbs: [list]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -63,7 +67,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: gpuwitness
     app.kubernetes.io/name: gpuwitness
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: Role

@@ -20,10 +20,17 @@ render() {
 
 # With the usual repair condition allowed, a variable is enough to turn it on.
 render gpuwitness.yaml "The gpuwitness agent, for Kubernetes 1.30 and later: see docs/install.md." \
-  --set createNamespace=true --set 'confinement.extraConditions={AcceleratedHardwareReady}'
+  --set createNamespace=true,controller.enabled=false,crds.install=false --set 'confinement.extraConditions={AcceleratedHardwareReady}'
+
+# In a file of its own, so that `kubectl delete -f` of the others keeps the history.
+render crds.yaml "The definition of GPUIncident. Deleting it deletes every incident." \
+  --set crds.keep=false --show-only templates/crds.yaml
+
+render controller.yaml "The controller, without repair, on top of gpuwitness.yaml and crds.yaml: see docs/install.md." \
+  --show-only templates/controller.yaml --show-only templates/controller-rbac.yaml --show-only templates/gangs.yaml
 
 render remedies.yaml "The rights that --remedy needs, on top of gpuwitness.yaml. They turn nothing on: see docs/operate.md." \
   --set remedy.taint=true,remedy.evict=true --show-only templates/remedies.yaml
 
-render injection.yaml "Probe injection, for Kubernetes 1.36 and later: see docs/protect.md." \
+render injection.yaml "Probe injection, for Kubernetes 1.36 and later: see docs/probe.md." \
   --api-versions admissionregistration.k8s.io/v1/MutatingAdmissionPolicy --show-only templates/injection.yaml

@@ -16,6 +16,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/gpuwitness/gpuwitness/internal/pace"
 	"github.com/gpuwitness/gpuwitness/internal/plain"
 	"github.com/gpuwitness/gpuwitness/nvml/internal/wire"
 )
@@ -30,8 +31,10 @@ var errHung = errors.New("the child has hung")
 // A child is a running gpuwitness-driver.
 type child struct {
 	process *os.Process
-	// messages is closed once the child has been reaped, and err says why it ended.
+	stdin   io.Writer
+	// These two are closed once the child has been reaped, and err says why it ended.
 	messages chan wire.Message
+	ended    chan struct{}
 	err      error
 }
 
@@ -45,14 +48,13 @@ func startChild(program string, args ...string) (*child, error) {
 	}
 	stderr := &stderrTail{}
 	cmd := exec.Command(program, args...) //nolint:noctx // stop kills it
-	// A child mostly waits in C.
-	cmd.Env = append(os.Environ(), "GOMAXPROCS=1")
+	// A child mostly waits in C, and keeps next to nothing on its heap.
+	cmd.Env = append(os.Environ(), "GOMAXPROCS=1", "GOGC=25")
 	cmd.Stderr = stderr
 	cmd.WaitDelay = time.Second                           // the library's own children may hold stderr open
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true} // Ctrl-C is for the agent alone
 
-	// Nothing is written to standard input. It closes however the agent ends.
-	_, stdinErr := cmd.StdinPipe()
+	stdin, stdinErr := cmd.StdinPipe() // it closes however the agent ends
 	stdout, stdoutErr := cmd.StdoutPipe()
 	if err := cmp.Or(stdinErr, stdoutErr); err != nil {
 		return nil, fmt.Errorf("cannot start %s: %w", childName, err)
@@ -61,8 +63,9 @@ func startChild(program string, args ...string) (*child, error) {
 		return nil, fmt.Errorf("cannot start %s (%w): install it beside gpuwitness, on a system with glibc", childName, err)
 	}
 
-	c := &child{process: cmd.Process, messages: make(chan wire.Message)}
+	c := &child{process: cmd.Process, stdin: stdin, messages: make(chan wire.Message), ended: make(chan struct{})}
 	go func() {
+		defer close(c.ended)
 		defer close(c.messages)
 		if err := c.read(stdout); err != nil {
 			c.err = fmt.Errorf("cannot read what %s sent (%w): install the one that was built with this gpuwitness", childName, err)
@@ -74,6 +77,19 @@ func startChild(program string, args ...string) (*child, error) {
 		}
 	}()
 	return c, nil
+}
+
+// keepPace tells the child of each change of pace, for as long as it runs.
+func (c *child) keepPace(p *pace.Pace) {
+	for {
+		isCalm, changed := p.Now()
+		_ = json.NewEncoder(c.stdin).Encode(wire.Order{IsCalm: isCalm}) // fails only if it is gone
+		select {
+		case <-changed:
+		case <-c.ended:
+			return
+		}
+	}
 }
 
 func (c *child) read(stdout io.Reader) error {
@@ -113,8 +129,9 @@ func (c *child) follow(ctx context.Context, silence time.Duration, handle func(w
 			if err := handle(message); err != nil {
 				return err
 			}
-			if message.Inventory != nil && !message.Inventory.Stalled {
+			if message.IsHeartbeat() {
 				ticks = 0
+				ticker.Reset(silence / ticksAllowed) // so that it seldom has to fire
 			}
 		}
 	}

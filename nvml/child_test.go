@@ -4,12 +4,15 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"go.uber.org/goleak"
 
 	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/nvml/internal/wire"
 )
 
 // These children are scripts, which misbehave as the real one cannot be made
@@ -79,5 +82,27 @@ func TestXidsSentBeforeTheKillAreKept(t *testing.T) {
 	})
 	if err == nil || len(codes) != 1 || codes[0] != 48 {
 		t.Errorf("Watch = %v after Xids %v, want an error after Xid 48", err, codes)
+	}
+}
+
+// A calm child's inventories are nearly as far apart as a hang is long.
+func TestEveryRoundOfACalmChildIsASignOfLife(t *testing.T) {
+	for name, round := range map[string]wire.Message{"NVML": {SameUsers: &model.SameUsers{}}, "DCGM": {Samples: &wire.Samples{}}} {
+		synctest.Test(t, func(t *testing.T) {
+			const rounds = int(2 * defaultSilence / defaultPeriod)
+			c := &child{messages: make(chan wire.Message, rounds)}
+			var wg sync.WaitGroup
+			defer wg.Wait()
+			wg.Go(func() {
+				defer close(c.messages)
+				for range rounds {
+					time.Sleep(defaultPeriod)
+					c.messages <- round
+				}
+			})
+			if err := c.follow(t.Context(), defaultSilence, func(wire.Message) error { return nil }); err != nil {
+				t.Errorf("%s: %v", name, err)
+			}
+		})
 	}
 }

@@ -11,33 +11,31 @@ import (
 
 	"github.com/gpuwitness/gpuwitness/internal/clock"
 	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/pace"
 )
 
-// filesPeriod is how often the list of GPUs is checked, for a driver that loads late.
-const filesPeriod = 10 * time.Second
+// filesPeriods says how often the list of GPUs is checked, for a driver that loads late.
+var filesPeriods = pace.Periods{Alert: 10 * time.Second, Calm: time.Minute}
 
 // DriverFiles is the source that names the GPUs from the kernel module's files.
 // It lets the kernel log do the job alone, on a node where no library loads.
 type DriverFiles struct {
 	ProcRoot, SysRoot string
+	Pace              *pace.Pace
 }
 
 // Watch reports the GPUs whenever the list of them changes, or the module is
 // loaded again. What is missing costs only that reading, so it never fails.
 func (d DriverFiles) Watch(ctx context.Context, report func(model.Observation)) error {
 	var known listing
-	for {
+	for ; ctx.Err() == nil; d.Pace.Wait(ctx, filesPeriods, nil) {
 		// Reading a GPU's file calls into the driver, so it is done only on a change.
 		if now := d.list(); !now.equal(known) {
 			known = now
 			report(d.read(now.paths))
 		}
-		select {
-		case <-ctx.Done():
-			return nil
-		case <-time.After(filesPeriod):
-		}
 	}
+	return nil
 }
 
 // A listing is what can be seen of the driver without calling it.

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/pace"
 	"github.com/gpuwitness/gpuwitness/nvml/internal/wire"
 )
 
@@ -25,6 +26,7 @@ const (
 type relay struct {
 	source  model.SourceName
 	report  func(model.Observation)
+	pace    *pace.Pace
 	silence time.Duration      // how long the child may hang
 	samples *sampleLog         // for DCGM
 	roster  *roster            // for NVML
@@ -41,6 +43,7 @@ func (r *relay) run(ctx context.Context, program string, args ...string) error {
 	if err != nil {
 		return err
 	}
+	go c.keepPace(r.pace)
 	err = r.follow(ctx, c)
 	if ctx.Err() == nil {
 		// A child that is stuck in the driver may take minutes to die.
@@ -86,6 +89,9 @@ func (r *relay) forward(message wire.Message) error {
 	}
 	if message.Inventory != nil {
 		r.forwardInventory(message.Inventory)
+	}
+	if message.SameUsers != nil {
+		r.report(*message.SameUsers)
 	}
 	r.forwardFaults(message)
 	return nil
@@ -164,28 +170,4 @@ func (r *relay) stateOf(inventory *wire.Inventory) (model.SourceState, string) {
 	default:
 		return model.SourceOK, fmt.Sprintf("only the kernel log shows the Xids of GPU %s (%s)", strings.Join(unheard, ", "), why)
 	}
-}
-
-// A roster remembers which GPU is at each index, from one child to the next: a
-// GPU that was lost before a child started cannot tell it who it is.
-type roster []model.Device
-
-// complete names the devices that have no address, unless the numbering may have changed.
-func (r *roster) complete(devices []wire.Device) {
-	isSame := slices.EqualFunc(*r, devices, func(known model.Device, now wire.Device) bool {
-		return known.PCI == now.PCI || now.PCI == "" || known.PCI == "" && !r.has(now.PCI)
-	})
-	before := *r
-	*r = make(roster, len(devices))
-	for i := range devices {
-		device := &devices[i].Device
-		if isSame && device.PCI == "" {
-			device.PCI, device.UUID = before[i].PCI, before[i].UUID
-		}
-		(*r)[i] = model.Device{PCI: device.PCI, UUID: device.UUID}
-	}
-}
-
-func (r *roster) has(pci model.PCI) bool {
-	return slices.ContainsFunc(*r, func(known model.Device) bool { return known.PCI == pci })
 }

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/pace"
 )
 
 // Library is the source that asks NVML, through a child process, for the node's
@@ -27,8 +28,10 @@ type Library struct {
 
 	// Program is the child, by default gpuwitness-driver beside this executable.
 	Program string
-	// Period is the time between inventories, by default 2 s.
+	// Period is the time between inventories, by default 2 s. While Pace is calm, nine
+	// in ten only list the processes.
 	Period time.Duration
+	Pace   *pace.Pace
 	// Silence is how long the child may hang before it is killed, by default 30 s.
 	// It has six times that to start. A GPU that does not answer for a third of it is reported.
 	Silence time.Duration
@@ -45,7 +48,7 @@ func (l *Library) Watch(ctx context.Context, report func(model.Observation)) err
 		return err
 	}
 	silence := cmp.Or(l.Silence, defaultSilence)
-	r := &relay{source: model.NVML, report: report, silence: silence, roster: &l.roster}
+	r := &relay{source: model.NVML, report: report, pace: l.Pace, silence: silence, roster: &l.roster}
 	return r.run(ctx, l.Program, "nvml", "--library", path, "--sys-root", l.SysRoot,
 		"--period", cmp.Or(l.Period, defaultPeriod).String(), "--patience", (silence / 3).String())
 }
@@ -62,6 +65,7 @@ type DCGM struct {
 	// These are as for Library.
 	Program         string
 	Period, Silence time.Duration
+	Pace            *pace.Pace
 
 	samples sampleLog
 }
@@ -73,7 +77,7 @@ func (d *DCGM) Watch(ctx context.Context, report func(model.Observation)) error 
 		return err
 	}
 	d.samples.reconnect()
-	r := &relay{source: model.DCGM, report: report, silence: cmp.Or(d.Silence, defaultSilence), samples: &d.samples}
+	r := &relay{source: model.DCGM, report: report, pace: d.Pace, silence: cmp.Or(d.Silence, defaultSilence), samples: &d.samples}
 	return r.run(ctx, d.Program, "dcgm", "--library", path, "--engine", d.Engine, "--period", cmp.Or(d.Period, defaultPeriod).String())
 }
 

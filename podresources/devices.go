@@ -1,7 +1,9 @@
 package podresources
 
 import (
+	"cmp"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -15,7 +17,12 @@ func claimsIn(pods []*api.PodResources) (claims []model.Claim) {
 	for _, pod := range pods {
 		for _, container := range pod.GetContainers() {
 			ref := model.ContainerRef{Namespace: pod.GetNamespace(), Pod: pod.GetName(), Container: container.GetName()}
-			for _, id := range append(pluginDevices(container.GetDevices()), draDevices(container.GetDynamicResources())...) {
+			ids := append(pluginDevices(container.GetDevices()), draDevices(container.GetDynamicResources())...)
+			// The kubelet ranges over a map, and a new order would pass for a change.
+			slices.SortFunc(ids, func(a, b model.DeviceID) int {
+				return cmp.Or(cmp.Compare(a.Resource, b.Resource), cmp.Compare(a.ID, b.ID))
+			})
+			for _, id := range ids {
 				claims = append(claims, model.Claim{Container: ref, Device: id})
 			}
 		}

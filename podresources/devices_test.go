@@ -2,6 +2,7 @@ package podresources
 
 import (
 	"fmt"
+	"slices"
 	"testing"
 
 	api "k8s.io/kubelet/pkg/apis/podresources/v1"
@@ -90,5 +91,14 @@ func TestVolcanosMemoryAndCoresAreNotGPUs(t *testing.T) {
 	})
 	if len(got) != 1 || got[0].ID != uuid+"-3" {
 		t.Errorf("got %d devices, want only the one of vgpu-number", len(got))
+	}
+}
+
+func TestTheKubeletsOrderOfDevicesIsNoChange(t *testing.T) {
+	listed := func(ids ...string) []model.Claim {
+		return claimsOf(&api.ContainerResources{Devices: []*api.ContainerDevices{{ResourceName: "nvidia.com/gpu", DeviceIds: ids}}})
+	}
+	if first, second := listed("nvidia0", "nvidia1"), listed("nvidia1", "nvidia0"); len(first) != 2 || !slices.Equal(first, second) {
+		t.Errorf("the same devices gave %+v, and then %+v", first, second)
 	}
 }

@@ -1,4 +1,4 @@
-// Package podresources reports who holds which GPU, and which container a
+// Package podresources reports who holds which GPU or NIC, and which container a
 // process is in.
 //
 // It serves package agent, and speaks in that package's internal types.
@@ -11,6 +11,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 
@@ -23,10 +24,10 @@ import (
 
 	"github.com/gpuwitness/gpuwitness/internal/clock"
 	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/pace"
 )
 
 const (
-	pollPeriod    = 2 * time.Second // the API has no watch
 	callTimeout   = 5 * time.Second
 	largestAnswer = 16 << 20
 	// settleTime is how long after it starts a kubelet may leave pods out of its answers.
@@ -35,12 +36,16 @@ const (
 
 // A Kubelet is the source that polls the kubelet's podresources socket.
 type Kubelet struct {
+	Pace *pace.Pace
+
 	socket, pluginsDir, checkpoint string
 
 	nudged  chan struct{}
 	limiter *rate.Limiter // all of a node's clients share 100 calls a second
 
 	previous model.Allocations
+	// nics is from the latest answer, and reportedNICs from the last that changed it.
+	nics, reportedNICs model.NICClaims
 	// resources holds those that GPUs were offered under, which can have any name.
 	resources map[string]bool
 	// settlesAt is when the kubelet's answers can be taken as complete again.
@@ -62,12 +67,7 @@ func NewKubelet(podResourcesDir, devicePluginsDir string) *Kubelet {
 }
 
 // Nudge asks for a poll now. It never blocks.
-func (k *Kubelet) Nudge() {
-	select {
-	case k.nudged <- struct{}{}:
-	default:
-	}
-}
+func (k *Kubelet) Nudge() { pace.Nudge(k.nudged) }
 
 // Watch reports allocations until the kubelet stops answering or ctx ends.
 func (k *Kubelet) Watch(ctx context.Context, report func(model.Observation)) error {
@@ -82,23 +82,27 @@ func (k *Kubelet) Watch(ctx context.Context, report func(model.Observation)) err
 	defer conn.Close()
 	client := api.NewPodResourcesListerClient(conn)
 
+	var sameUntil model.Uptime
 	for isUp := false; k.limiter.Wait(ctx) == nil; {
-		switch allocations, err := k.poll(ctx, client); {
+		before := k.writeTimes()
+		allocations, err := k.poll(ctx, client)
+		switch {
 		case status.Code(err) == codes.ResourceExhausted && !isTooLarge(err) && isUp: // other clients are busy
 		case err != nil:
 			return k.explain(err)
 		default:
+			allocations.SameUntil = sameUntil
 			report(allocations)
+			if !slices.Equal(k.nics, k.reportedNICs) {
+				k.reportedNICs = k.nics
+				report(k.nics)
+			}
 			if !isUp {
 				isUp = true
 				report(model.SourceStatus{Source: model.PodResources, State: model.SourceOK})
 			}
 		}
-		select {
-		case <-ctx.Done():
-		case <-k.nudged:
-		case <-time.After(pollPeriod):
-		}
+		sameUntil = max(sameUntil, k.rest(ctx, before, err == nil)) // a refusal takes nothing back
 	}
 	return nil
 }
@@ -129,6 +133,9 @@ func (k *Kubelet) poll(ctx context.Context, client api.PodResourcesListerClient)
 	if answer.Asked < k.settlesAt {
 		answer = k.fillGaps(answer)
 		answer.MayBeShort = true
+	}
+	if nics := nicClaimsIn(listed.GetPodResources()); !answer.MayBeShort || len(nics) >= len(k.nics) {
+		k.nics = nics
 	}
 	k.previous = answer
 	return answer, nil

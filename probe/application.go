@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/probe/guard"
 )
 
 // startApplicationChecks starts --also and -- COMMAND. The channel has room for
@@ -30,13 +31,33 @@ func (p program) startApplicationChecks(ctx context.Context, check model.ProbeKi
 	verdicts := make(chan model.Verdict, len(checks))
 	for _, run := range checks {
 		go func() {
-			late := fmt.Errorf("no answer within %s (--also-timeout)", opts.alsoTimeout)
-			ctx, cancel := context.WithTimeoutCause(ctx, opts.alsoTimeout, late)
-			defer cancel()
-			verdicts <- guarded(func() model.Verdict { return run(ctx) })
+			ctx, cancel := context.WithCancelCause(ctx)
+			defer cancel(nil)
+			go func() {
+				ticker := time.NewTicker(patienceStep)
+				defer ticker.Stop()
+				spend(ctx, opts.alsoTimeout, ticker.C)
+				cancel(fmt.Errorf("no answer within %s (--also-timeout)", opts.alsoTimeout))
+			}()
+			verdicts <- recovered(func() model.Verdict { return run(ctx) })
 		}()
 	}
 	return verdicts
+}
+
+const patienceStep = 50 * time.Millisecond
+
+// spend waits until timeout is used up, or ctx ends. It counts ticks and not the
+// clock, so that time in which the probe itself was stalled, as by a busy disk or a
+// CPU limit, is not held against the application.
+func spend(ctx context.Context, timeout time.Duration, ticks <-chan time.Time) {
+	for ; timeout > 0; timeout -= patienceStep {
+		select {
+		case <-ticks:
+		case <-ctx.Done():
+			return
+		}
+	}
 }
 
 // withHost gives a URL with no host the pod's address, which the kubelet would dial.
@@ -52,7 +73,7 @@ func (p program) withHost(target url.URL) *url.URL {
 func checkURL(ctx context.Context, target *url.URL) model.Verdict {
 	transport := directTransport()
 	transport.TLSClientConfig = &tls.Config{InsecureSkipVerify: true}
-	response, err := get(ctx, &http.Client{Transport: transport, CheckRedirect: followOnSameHost}, target.String())
+	response, err := get(ctx, &http.Client{Transport: transport, CheckRedirect: FollowOnSameHost}, target.String())
 	if err != nil {
 		return failed("the application's check %s failed: %v", target.Redacted(), err)
 	}
@@ -63,7 +84,8 @@ func checkURL(ctx context.Context, target *url.URL) model.Verdict {
 	return passed("%s answered %s", target.Redacted(), response.Status)
 }
 
-func followOnSameHost(next *http.Request, earlier []*http.Request) error {
+// FollowOnSameHost is the kubelet's rule for redirects, in probes and hooks alike.
+func FollowOnSameHost(next *http.Request, earlier []*http.Request) error {
 	switch {
 	case next.URL.Hostname() != earlier[0].URL.Hostname():
 		return http.ErrUseLastResponse
@@ -78,7 +100,7 @@ func followOnSameHost(next *http.Request, earlier []*http.Request) error {
 func checkCommand(ctx context.Context, check model.ProbeKind, argv []string) model.Verdict {
 	var output prefixWriter
 	command := exec.CommandContext(ctx, argv[0], argv[1:]...)
-	command.Stdout, command.Stderr = &output, &output
+	command.Env, command.Stdout, command.Stderr = guard.Environ(), &output, &output
 	// When its timeout passes, the kubelet kills only the probe.
 	command.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL}
 	command.WaitDelay = 100 * time.Millisecond // for a background child that holds the output open

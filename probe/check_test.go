@@ -63,10 +63,10 @@ func TestHelpAndTheManualNameEveryFlag(t *testing.T) {
 	c := newContainer(t)
 	c.run("version").want(t, exitOK, "gpuwitness-probe "+version.Version+"\n", "")
 	c.run("--version").want(t, exitOK, "gpuwitness-probe "+version.Version+"\n", "")
-	help, manual := c.run("live", "--help").stdout, readFile(t, "../docs/protect.md")
+	help, manual := c.run("live", "--help").stdout, readFile(t, "../docs/probe.md")
 	new(options).flagSet().VisitAll(func(f *flag.Flag) {
 		if !strings.Contains(help, "--"+f.Name+" ") || !strings.Contains(manual, "`--"+f.Name) {
-			t.Errorf("--%s is missing from the help or from docs/protect.md", f.Name)
+			t.Errorf("--%s is missing from the help or from docs/probe.md", f.Name)
 		}
 	})
 }

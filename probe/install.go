@@ -10,6 +10,8 @@ import (
 	"path/filepath"
 	"slices"
 	"syscall"
+
+	"golang.org/x/sys/unix"
 )
 
 const installedName = "gpuwitness-probe"
@@ -34,10 +36,23 @@ func installBinary(source, target string) error {
 	if err := requireStatic(binary); err != nil {
 		return err
 	}
+	if err := requireExec(filepath.Dir(target)); err != nil {
+		return err
+	}
 	if err := replaceFile(target, binary); err != nil {
 		return explainInstallError(filepath.Dir(target), err)
 	}
 	return nil
+}
+
+// requireExec refuses a volume from which the probe could never start, and where its
+// readiness probe would keep the pod unready without saying why.
+func requireExec(dir string) error {
+	var volume unix.Statfs_t
+	if unix.Statfs(dir, &volume) == nil && volume.Flags&unix.ST_NOEXEC != 0 {
+		return fmt.Errorf("%s is mounted noexec, so the probe could not run from it; give the emptyDir volume `medium: Memory`", dir)
+	}
+	return nil // the copy explains a directory that cannot be read
 }
 
 // requireStatic refuses a binary that needs a dynamic loader. In an image that

@@ -29,7 +29,7 @@ Usage:
 Flags:
   --agent URL          the agent, as a URL or HOST[:PORT] (default $GPUWITNESS_HOST)
   --port NUMBER        the agent's port, if its address names none (default 9479)
-  --fail-on WHICH      fatal, any, hardware or none (default: the agent's setting)
+  --fail-on WHICH      fatal, any, hardware or none (default: the pod's setting)
   --timeout DURATION   give up on the GPU check, and pass it, after this long (default 2s)
   --devices            also fail if the container has lost access to /dev/nvidiactl
   --also URL           the application's own HTTP check; 200-399 passes (repeatable)

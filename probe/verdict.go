@@ -22,9 +22,9 @@ func unknown(format string, args ...any) model.Verdict {
 
 func isFailure(verdict model.Verdict) bool { return verdict.Outcome == model.Fail }
 
-// guarded turns a panic into "unknown". Left alone, it would end the program
+// recovered turns a panic into "unknown". Left alone, it would end the program
 // with status 2 and so kill the container.
-func guarded(check func() model.Verdict) (verdict model.Verdict) {
+func recovered(check func() model.Verdict) (verdict model.Verdict) {
 	defer func() {
 		if cause := recover(); cause != nil {
 			verdict = unknown("the probe has a bug, please report it: %v", cause)
@@ -36,7 +36,7 @@ func guarded(check func() model.Verdict) (verdict model.Verdict) {
 // start runs check in the background.
 func start(check func() model.Verdict) <-chan model.Verdict {
 	result := make(chan model.Verdict, 1)
-	go func() { result <- guarded(check) }()
+	go func() { result <- recovered(check) }()
 	return result
 }
 

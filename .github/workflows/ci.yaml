@@ -19,6 +19,7 @@ jobs:
           go-version-file: go.mod
       - run: make test
       - run: make demo
+      - run: make test-old-faults
       # The only builds from the Dockerfile's default base images.
       - run: make image
       - run: make image IMAGE_FLAGS='--platform linux/arm64'
@@ -47,6 +48,8 @@ jobs:
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # a test upgrades from the last release, which it builds from its commit
       - uses: actions/setup-go@v5
         with:
           go-version-file: go.mod
@@ -59,7 +62,7 @@ jobs:
         uses: actions/upload-artifact@v4
         with:
           name: cluster-logs
-          path: /var/tmp/gpuwitness-e2e/log/*.log
+          path: /var/tmp/gpuwitness-e2e*/log/*.log
 
   # The guest is put together from the machine's own Debian packages, and GitHub's
   # hosted runners have Ubuntu. So this uses the runner of the job above.

@@ -6,8 +6,9 @@ import (
 	"os"
 
 	"github.com/gpuwitness/gpuwitness/probe"
+	"github.com/gpuwitness/gpuwitness/probe/guard"
 )
 
 func main() {
-	os.Exit(probe.Main(os.Args[1:], os.Stdout, os.Stderr))
+	guard.Exit(probe.Main(os.Args[1:], os.Stdout, os.Stderr))
 }

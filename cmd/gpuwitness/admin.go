@@ -18,12 +18,14 @@ import (
 
 func newClearCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "clear GPU... | --all",
-		Short: "Tell this node's agent that a GPU is well again, or gone for good",
-		Long: "Tell this node's agent that a GPU is well again, or gone for good.\n\n" +
+		Use:   "clear GPU|NIC... | --all",
+		Short: "Tell this node's agent that a GPU or a NIC is well again, or gone for good",
+		Long: "Tell this node's agent that a GPU or a NIC is well again, or gone for good.\n\n" +
 			"A GPU goes by its index, UUID or PCI address. Its incidents are kept, a run that has failed\n" +
-			"stays failed, and trouble that the GPU's readings still show comes back.",
-		Example: "  kubectl exec -n gpuwitness AGENT-POD -- gpuwitness clear 3",
+			"stays failed, and trouble that the GPU's readings still show comes back.\n\n" +
+			"A NIC goes by its name or PCI address. Its ports are taken to be as they should: one that is\n" +
+			"down counts as unused from then on, and a slow one's rate as its usual rate.",
+		Example: "  gpuwitness clear 3\n  kubectl gpuwitness clear NODE 3   # from anywhere",
 	}
 	admin := addStateDirFlag(cmd)
 	all := cmd.Flags().Bool("all", false, "clear every GPU of the node")
@@ -35,7 +37,7 @@ func newClearCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		for _, gpu := range answer.GPUs {
+		for _, gpu := range append(answer.GPUs, answer.NICs...) {
 			now := "now " + cmp.Or(gpu.Now, "forgotten, since the driver does not list it")
 			if gpu.Now == gpu.Was {
 				now = "still " + gpu.Now
@@ -53,10 +55,10 @@ func newDrillCommand() *cobra.Command {
 		Use:   "drill [NAMESPACE/POD[/CONTAINER]]",
 		Short: "Raise a pretend fault, to prove the chain from agent to restart",
 		Long: "Raise a pretend fault, to prove the chain from agent to restart.\n\n" +
-			"The named container's probe fails, so the kubelet really restarts it, once. Nothing else is\n" +
+			"If on-fault or its probe protects the container, it really restarts, once. Nothing else is\n" +
 			"touched: no other run, no GPU's record, no condition and no remedy. With no pod, the drill\n" +
 			"only writes an Event on the node.",
-		Example: "  kubectl exec -n gpuwitness AGENT-POD -- gpuwitness drill serving/chat-0",
+		Example: "  gpuwitness drill serving/chat-0\n  kubectl gpuwitness drill -n serving chat-0   # from anywhere",
 		Args:    cobra.MaximumNArgs(1),
 	}
 	admin := addStateDirFlag(cmd)
@@ -78,9 +80,9 @@ func newDrillCommand() *cobra.Command {
 			display.Line(cmd.OutOrStdout(), "Drill raised on no pod. `kubectl describe node` should show the Event GPUDrill.")
 		} else {
 			display.Line(cmd.OutOrStdout(), "Drill raised: the current run of", display.ContainerName(target),
-				"fails its probe for up to", lasts.String()+".")
-			display.Line(cmd.OutOrStdout(), "`kubectl describe pod -n", target.Namespace, target.Pod+"` should show GPUDrill, Unhealthy and one restart.",
-				"If it shows no restart, run `gpuwitness-probe check` in the container.")
+				"counts as hit for up to", lasts.String()+".")
+			display.Line(cmd.OutOrStdout(), "`kubectl describe pod -n", target.Namespace, target.Pod+"` should show GPUDrill and one restart.",
+				"If it shows no restart, run `kubectl gpuwitness audit`, or with a probe `gpuwitness-probe check` in the container.")
 		}
 		printWarnings(cmd, answer.Warnings)
 		return nil

@@ -28,7 +28,7 @@ func newAgentCommand() *cobra.Command {
 				return err
 			}
 			if os.Getenv("GOMAXPROCS") == "" {
-				runtime.GOMAXPROCS(4) // a GPU node has hundreds of processors, which belong to its workloads
+				runtime.GOMAXPROCS(2) // a GPU node has hundreds of processors, which belong to its workloads
 			}
 			config.Log = slog.New(slog.NewJSONHandler(cmd.ErrOrStderr(), nil))
 			ctx, stop := signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM)
@@ -39,6 +39,7 @@ func newAgentCommand() *cobra.Command {
 	flag := func(value *string, name, usage string) { cmd.Flags().StringVar(value, name, *value, usage) }
 	flag(&config.NodeName, "node-name", "this node's `name` in Kubernetes")
 	flag(&config.Listen, "listen", "the `address` to serve HTTP on")
+	cmd.Flags().BoolVar(&config.Standby, "standby", false, "wait for the agent that has the state directory or the port to stop, and then take over")
 	flag(&config.Kube, "kube", "`whether` to use the API server: auto, on or off")
 	flag(&config.Kubeconfig, "kubeconfig", "a kubeconfig `file`, in place of the pod's service account")
 	flag(&config.PodResourcesDir, "pod-resources-dir", "the `directory` of the kubelet's podresources socket")
@@ -52,13 +53,16 @@ func newAgentCommand() *cobra.Command {
 	flag(&config.SysRoot, "sys-root", "the `directory` of the host's /sys")
 	flag(&config.StateDir, "state-dir", "the agent's own `directory`; one agent may use it at a time")
 	flag(&config.Policy, "policy", "a YAML `file` that overrides the action of some codes")
-	flag(&config.FailOn, "fail-on", "`which` faults fail a probe that does not say: fatal, any, hardware or none")
+	flag(&config.FailOn, "fail-on", "`which` faults fail a run whose probe, pod and namespace do not say: fatal, any, hardware or none")
+	flag(&config.OnFault, "on-fault", "`what` to do about a failed run whose pod and namespace do not say: none, restart, evict or ignore")
+	flag(&config.CRISocket, "cri-socket", "the `path` of the container runtime's socket, or off (default: searched for)")
 	flag(&config.RepairCondition, "repair-condition",
 		"one more Node condition, as `TYPE=STATUS` while a GPU is failed, such as AcceleratedHardwareReady=False")
-	flag(&config.Remedy, "remedy", "`what` to do about a failed GPU: taint, evict, or taint,evict (default: nothing)")
-	cmd.Flags().BoolVar(&config.RemedyDryRun, "remedy-dry-run", false, "only report, as Events, what --remedy would do")
-	cmd.Flags().IntVar(&config.RemedyBudget, "remedy-budget", config.RemedyBudget,
-		"the most `nodes` of the cluster that may be under remedy at once")
+	flag(&config.Remedy, "remedy",
+		"`what` to do, with commas between: taint and evict for a failed GPU, and taint-degraded for slow hardware (default: nothing)")
+	cmd.Flags().BoolVar(&config.RemedyDryRun, "remedy-dry-run", false, "only report, as Events, what --remedy and on-fault would do")
+	cmd.Flags().BoolVar(&config.RemedyStatusTaint, "remedy-status-taint", false, "taint with keys that do not keep the cluster autoscaler from adding a node")
+	flag(&config.RemedyBudget, "remedy-budget", "the most `nodes` that may be under remedy at once: a number, or a percentage of the GPU nodes")
 	cmd.Flags().BoolVar(&config.MetricsPodLabels, "metrics-pod-labels", config.MetricsPodLabels,
 		"name namespaces, pods and containers in /metrics, for the node and for callers with the token")
 	flag(&config.MetricsTokenFile, "metrics-token-file",

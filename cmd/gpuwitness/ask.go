@@ -68,7 +68,10 @@ func newIncidentsCommand() *cobra.Command {
 		if answer.Truncated {
 			defer display.Line(cmd.ErrOrStderr(), "There are older incidents too: raise --limit, or add filters.")
 		}
-		return display.Incidents(cmd.OutOrStdout(), answer.Incidents)
+		if err := display.Incidents(cmd.OutOrStdout(), answer.Incidents); err != nil {
+			return err
+		}
+		return display.Episodes(cmd.OutOrStdout(), answer.Problems)
 	})
 	return cmd
 }

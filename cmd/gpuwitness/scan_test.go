@@ -95,8 +95,11 @@ Xid 31 (GPU memory page fault) on GPU at PCI 0000:3b:00.0
 }
 
 func TestScanSaysSoWhenThereIsNoFault(t *testing.T) {
-	if got := mustExecute(t, "eth0: up\n", "scan", "-"); got != "No GPU fault found in standard input.\n" {
-		t.Errorf("got %q", got)
+	got := mustExecute(t, "eth0: up\nnvme 0000:05:00.0: PCIe Bus Error: severity=Corrected, type=Physical Layer\n", "scan", "-")
+	for _, want := range []string{"No GPU fault found in standard input.\nIt looked for:", "IOMMU", "does not show", "Left out 1 error ", "line 2."} {
+		if !strings.Contains(got, want) {
+			t.Errorf("want %q in %q", want, got)
+		}
 	}
 	if got := mustExecute(t, "", "scan", "-ojson", "-"); got != "{\n  \"faults\": [],\n  \"incidents\": []\n}\n" {
 		t.Errorf("got %q", got)
@@ -104,6 +107,26 @@ func TestScanSaysSoWhenThereIsNoFault(t *testing.T) {
 	_, stderr, err := execute("\n12,1,1,-;NVRM: Xid (PCI:0000:9a:00): 79, forged\n", "scan", "-")
 	if err != nil || !strings.Contains(stderr, "left out 1 line ") || !strings.Contains(stderr, "line 2") {
 		t.Errorf("a forged record gives %v, %q", err, stderr)
+	}
+}
+
+func TestScanDoesNotCallANICAGPU(t *testing.T) {
+	const log = "mlx5_core 0000:5e:00.1: poll_health:801:(pid 0): Fatal error 3 detected\n"
+	text := mustExecute(t, log, "scan", "-")
+	if !strings.Contains(text, "on NIC at PCI 0000:5e:00.1") || !strings.Contains(text, "NIC state: failed") || strings.Contains(text, "GPU") {
+		t.Error(text)
+	}
+	var answer api.Scan
+	err := json.Unmarshal([]byte(mustExecute(t, log, "scan", "-ojson", "-")), &answer)
+	if err != nil || len(answer.Incidents) != 1 || answer.Incidents[0].NIC != "0000:5e:00.1" || answer.Incidents[0].PCI != "" {
+		t.Errorf("%v in %+v", err, answer)
+	}
+}
+
+func TestScanPutsTheDriversTroubleOnTheNode(t *testing.T) {
+	text := mustExecute(t, "NVRM: nvGpuOpsReportFatalError: uvm encountered global fatal error 0x60, requiring os reboot to recover.\n", "scan", "-")
+	if !strings.HasPrefix(text, "Fatal UVM error (unified memory) on the node\n") || strings.Contains(text, "GPU state") {
+		t.Error(text)
 	}
 }
 

@@ -23,7 +23,7 @@ to each container that asks for a GPU. It needs no cluster.
 An httpGet or exec probe that is there is folded in, and goes on deciding as before.
 Comments, order and indentation stay, and a second run changes nothing. What it
 has to leave alone, it names on standard error.`,
-		Example: `  kubectl gpuwitness add-probe --image registry.example.com/gpuwitness:0.1.0 < server.yaml | kubectl apply -f -
+		Example: `  kubectl gpuwitness add-probe --image registry.example.com/gpuwitness:0.2.0 < server.yaml | kubectl apply -f -
   kustomize build overlays/prod | kubectl gpuwitness add-probe --readiness`,
 		Args: func(_ *cobra.Command, args []string) error {
 			if len(args) > 0 && args[0] != "-" || len(args) > 1 {
@@ -48,11 +48,15 @@ has to leave alone, it names on standard error.`,
 	flags := cmd.Flags()
 	flags.StringVar(&options.Image, "image", "gpuwitness:"+version.Version,
 		"the gpuwitness image, which the init container copies the probe from")
-	flags.StringVar(&options.FailOn, "fail-on", "", "which faults fail the probe: fatal, hardware, any or none (default: the agent's setting)")
+	flags.StringSliceVar(&options.PullSecrets, "image-pull-secret", nil, "for a private image, the `name` of a Secret in the pod's namespace")
+	flags.StringVar(&options.InstallerSize, "installer-size", inject.SizeAuto,
+		"the init container's CPU and memory: small (for VPA), workload (for a LimitRange's minimum), or auto (workload only in a Guaranteed pod)")
+	flags.StringVar(&options.FailOn, "fail-on", "", "which faults fail the probe: fatal, hardware, any or none (default: the pod's, its namespace's or the agent's setting)")
 	flags.BoolVar(&options.Readiness, "readiness", false, "also keep the container unready while its GPU is failed")
 	flags.IntVar(&options.Port, "agent-port", 0, "the agent's port, if it is not 9479")
 	flags.BoolVar(&options.AssignedUser, "assigned-user", false,
 		"give the init container no runAsUser, for a platform that assigns one, as OpenShift does")
 	completeFlag(cmd, "fail-on", oneOf("fatal", "hardware", "any", "none"))
+	completeFlag(cmd, "installer-size", oneOf(inject.SizeAuto, inject.SizeSmall, inject.SizeWorkload))
 	return cmd
 }

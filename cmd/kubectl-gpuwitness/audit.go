@@ -23,8 +23,8 @@ func newAuditCommand(kubectl *genericclioptions.ConfigFlags) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "audit",
 		Short: "Check that the GPU pool is fenced and watched",
-		Long: `Checks the GPU nodes' taints, the pods that get past them, probes, agents, and what
-would block a drain. It only reads.
+		Long: `Checks the GPU nodes' taints, the pods that get past them, the agents, which pods a fault
+would restart, and what would block a drain. It changes nothing.
 
 Exit status: 0 nothing found at the threshold, 1 could not run, 2 found something,
 3 found nothing but could not read all that it needs.`,

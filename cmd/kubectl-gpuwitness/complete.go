@@ -56,16 +56,21 @@ func completeFromKubeconfig[Entry any](kubectl *genericclioptions.ConfigFlags, s
 
 // completeNames completes the names of a kind's objects, in the namespace if it has any.
 func completeNames(kubectl *genericclioptions.ConfigFlags, kind cluster.Query) cobra.CompletionFunc {
-	const timeout = 5 * time.Second
 	return func(cmd *cobra.Command, given []string, typed string) ([]string, cobra.ShellCompDirective) {
-		ctx, cancel := context.WithTimeout(cmd.Context(), timeout)
-		defer cancel()
 		var names []string
 		if client, err := cluster.Connect(kubectl, io.Discard); err == nil {
-			names, _ = client.Names(ctx, kind.In(client.Namespace))
+			names = namesOf(cmd.Context(), client, kind)
 		}
 		return offer(names, given, typed)
 	}
+}
+
+// namesOf returns as many names as can be had soon, since completion can neither wait nor show an error.
+func namesOf(ctx context.Context, client *cluster.Client, kind cluster.Query) []string {
+	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
+	defer cancel()
+	names, _ := client.Names(ctx, kind.In(client.Namespace))
+	return names
 }
 
 func offer(names, given []string, typed string) ([]string, cobra.ShellCompDirective) {

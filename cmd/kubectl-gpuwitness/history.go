@@ -15,7 +15,7 @@ import (
 func newHistoryCommand(kubectl *genericclioptions.ConfigFlags) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "history [NODE | POD | TYPE/NAME]",
-		Short: "List GPU incidents, with the worst GPUs ranked",
+		Short: "List GPU incidents and problems, with the worst GPUs ranked",
 		Example: `  kubectl gpuwitness history                      # the whole fleet
   kubectl gpuwitness history gpu-17 --gpu 2 --since 30d
   kubectl gpuwitness history -n ml job/train`,

@@ -104,7 +104,7 @@ func TestHistoryRanksGPUsByTheirOwnFaultsAlone(t *testing.T) {
 		t.Error(diff)
 	}
 	wantInOrder(t, outputOf(t, c, "history"), "13 incidents in the last 7d: 6 hardware, 3 application, 3 other, 1 drill.",
-		"a 1 2 2 0", "reboot-node Xid 79", "c 0 hardware Xid 79 web/chat-7d9f-x (victim)", "Could not ask the agent on c", "from Events alone")
+		"a 1 2 2 0", "reboot-node Xid 79", "c 0 hardware Xid 79 web/chat-7d9f-x (victim)", "Could not ask the agent on c", "from GPUIncidents and Events alone")
 }
 
 func TestHistoryIsNarrowedAsAsked(t *testing.T) {

@@ -8,6 +8,7 @@ import (
 	"io"
 	"log/slog"
 	"os"
+	"runtime/debug"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -27,6 +28,9 @@ func (c exitCode) Error() string { return fmt.Sprintf("exit code %d", int(c)) }
 func main() {
 	// client-go logs what it also returns, and details that are of no use to the user.
 	klog.SetSlogLogger(slog.New(slog.DiscardHandler))
+	if os.Getenv("GOGC") == "" {
+		debug.SetGCPercent(40) // by default, the heap would grow to twice what a large cluster takes
+	}
 	os.Exit(execute(context.Background(), commandLine(os.Args), os.Stdout, os.Stderr))
 }
 
@@ -64,7 +68,8 @@ func newRootCommand() *cobra.Command {
 	kubectl := genericclioptions.NewConfigFlags(true)
 	kubectl.AddFlags(root.PersistentFlags())
 	root.AddCommand(newWhyCommand(kubectl), newStatusCommand(kubectl), newHistoryCommand(kubectl), newAuditCommand(kubectl),
-		newAddProbeCommand())
+		newReportCommand(kubectl), newAddProbeCommand())
+	root.AddCommand(newClearCommand(kubectl), newDrillCommand(kubectl), newReleaseCommand(kubectl), newGPUsCommand(kubectl))
 	root.AddCommand(newVersionCommand(), newOptionsCommand())
 	completeKubectlFlags(root, kubectl)
 	shortenHelp(root)

@@ -101,7 +101,7 @@ func agentsAsked(c *fakecluster.Cluster) (pods []string) {
 	return slices.Compact(pods)
 }
 
-func TestStatusPutsProblemsWorstFirstAndAsksOnlyTheirAgents(t *testing.T) {
+func TestStatusPutsProblemsWorstFirstAndAsksEachAgentThatCanAnswer(t *testing.T) {
 	c := fakecluster.Start(t, troubledFleet()...)
 	status := answerOf[fleet.Status](t, c, "status")
 
@@ -123,7 +123,7 @@ func TestStatusPutsProblemsWorstFirstAndAsksOnlyTheirAgents(t *testing.T) {
 	if diff := cmp.Diff(fleet.Counts{Present: 96, Offered: 77, InUse: new(int64(10)), Free: new(int64(53)), Failed: 2}, status.GPUs); diff != "" {
 		t.Error(diff)
 	}
-	asked := []string{"agent-blind", "agent-failed", "agent-hot", "agent-unplugged", "agent-withheld"}
+	asked := []string{"agent-blind", "agent-cordoned", "agent-dra", "agent-failed", "agent-fine", "agent-hot", "agent-unplugged", "agent-withheld"}
 	if diff := cmp.Diff(asked, agentsAsked(c)); diff != "" || len(status.Unreachable) != len(asked) {
 		t.Errorf("unreachable are %v; asked: %s", status.Unreachable, diff)
 	}
@@ -155,8 +155,8 @@ func TestStatusFitsOneScreenHoweverManyNodesFail(t *testing.T) {
 	}
 	c := fakecluster.Start(t, objects...)
 	output := outputOf(t, c, "status")
-	wantInOrder(t, output, "Problems on 2100 of 2100", "4200 failed", "2100 pods", "Only the agents of the 64 worst nodes")
-	if lines, asked := strings.Count(output, "\n"), len(agentsAsked(c)); lines > 24 || asked != 64 {
+	wantInOrder(t, output, "Problems on 2100 of 2100", "4200 failed", "2100 pods", "Only the agents of the 256 worst nodes")
+	if lines, asked := strings.Count(output, "\n"), len(agentsAsked(c)); lines > 24 || asked != 256 {
 		t.Errorf("it asked %d agents, and printed %d lines:\n%s", asked, lines, output)
 	}
 }

@@ -3,15 +3,17 @@ package main
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
+	"os"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/spf13/cobra"
 	"k8s.io/cli-runtime/pkg/genericclioptions"
 
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/ras"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/saved"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/why"
@@ -20,18 +22,23 @@ import (
 func newWhyCommand(kubectl *genericclioptions.ConfigFlags) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "why (POD | TYPE/NAME | -f FILE)",
-		Short: "Say which layer broke a GPU pod or workload, and what to do",
+		Short: "Say which layer broke a GPU pod, workload or node, and what to do",
 		Long: `Says why a pod waits, fails to start, crashes, is harmed or will not go; for a workload,
-also which pod failed first. It only reads, and exits 0 whenever it gave an answer.`,
+also which pod failed first, or which rank the others wait for; for a node, what is wrong
+and which pods that touches. It only reads, and exits 0 whenever it gave an answer.`,
 		Example: `  kubectl gpuwitness why -n serving chat-0
   kubectl gpuwitness why job/train
+  kubectl gpuwitness why node/gpu-17
   kubectl get pod,events,nodes -o yaml > saved.yaml    # then, with no cluster:
-  kubectl gpuwitness why -f saved.yaml --logs chat-0.log`,
+  kubectl gpuwitness why -f saved.yaml --logs chat-0.log
+  kubectl gpuwitness why job/train -f saved.yaml --logs logs/    # with a POD.log for each pod`,
 		ValidArgsFunction: completeSubject(kubectl),
 	}
 	format := show.AddOutputFlag(cmd)
 	files := cmd.Flags().StringArrayP("filename", "f", nil, "Read saved objects from a `file`, a directory or - in place of a cluster; repeatable")
-	logFile := cmd.Flags().String("logs", "", "Read the container's log from a `file` or -")
+	logFile := cmd.Flags().String("logs", "", "Read the container's log from a `file` or -, or each pod's from POD.log in a directory")
+	askNCCL := cmd.Flags().Bool("ask-nccl", false, "Ask a hanging job's NCCL which rank is missing or behind. A query has crashed jobs")
+	ncclVersion := cmd.Flags().String("nccl-version", "", "The job's `version` of NCCL, for --ask-nccl, if its logs do not say")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		q, err := why.ParseQuestion(args, *files)
 		if err != nil {
@@ -40,13 +47,12 @@ also which pod failed first. It only reads, and exits 0 whenever it gave an answ
 		if *logFile == "-" && slices.Contains(*files, "-") {
 			return errors.New("only one of -f and --logs can read standard input")
 		}
-		if *logFile != "" {
-			if q.Log, err = saved.ReadLog(*logFile, cmd.InOrStdin()); err != nil {
-				return err
-			}
-			if q.Log == "" {
-				cmd.PrintErrf("Warning: the log in %s is empty. After a restart, `kubectl logs --previous` has the run that ended.\n", saved.Name(*logFile))
-			}
+		q.AskNCCL, q.NCCLVersion = *askNCCL, *ncclVersion
+		if err := checkNCCLFlags(q, *files); err != nil {
+			return err
+		}
+		if err := readGivenLogs(cmd, &q, *logFile); err != nil {
+			return err
 		}
 		var answer why.Answer
 		var client *cluster.Client
@@ -63,9 +69,38 @@ also which pod failed first. It only reads, and exits 0 whenever it gave an answ
 	return cmd
 }
 
+func checkNCCLFlags(q why.Question, files []string) error {
+	switch {
+	case q.AskNCCL && len(files) > 0:
+		return errors.New("--ask-nccl needs the running job, so it cannot go with -f")
+	case q.NCCLVersion == "":
+		return nil
+	case !q.AskNCCL:
+		return errors.New("--nccl-version is only for --ask-nccl")
+	}
+	if err := ras.CheckVersion(q.NCCLVersion); err != nil {
+		return fmt.Errorf("--nccl-version: %w", err)
+	}
+	return nil
+}
+
+func readGivenLogs(cmd *cobra.Command, q *why.Question, path string) (err error) {
+	if path == "" {
+		return nil
+	}
+	if info, statErr := os.Stat(path); statErr == nil && info.IsDir() && path != "-" {
+		q.Logs, err = saved.ReadLogs(path, cmd.ErrOrStderr())
+		return err
+	}
+	if q.Log, err = saved.ReadLog(path, cmd.InOrStdin()); err == nil && q.Log == "" {
+		cmd.PrintErrf("Warning: the log in %s is empty. After a restart, `kubectl logs --previous` has the run that ended.\n", saved.Name(path))
+	}
+	return err
+}
+
 // completeSubject offers pods and types, and after a type the names of its objects.
 func completeSubject(kubectl *genericclioptions.ConfigFlags) cobra.CompletionFunc {
-	types := []string{"pod/", "job/", "deployment/", "statefulset/", "daemonset/", "replicaset/", "cronjob/"}
+	types := []string{"pod/", "job/", "deployment/", "statefulset/", "daemonset/", "replicaset/", "cronjob/", "node/"}
 	return func(cmd *cobra.Command, given []string, typed string) ([]string, cobra.ShellCompDirective) {
 		typeName, _, hasType := strings.Cut(typed, "/")
 		switch {
@@ -83,11 +118,8 @@ func completeSubject(kubectl *genericclioptions.ConfigFlags) cobra.CompletionFun
 	}
 }
 
-// namesOfType returns TYPE/NAME for each object of a type, or nothing if it cannot.
+// namesOfType returns TYPE/NAME for each object of a type.
 func namesOfType(ctx context.Context, kubectl *genericclioptions.ConfigFlags, typeName string) []string {
-	const patience = 5 * time.Second
-	ctx, cancel := context.WithTimeout(ctx, patience)
-	defer cancel()
 	client, err := cluster.Connect(kubectl, io.Discard)
 	if err != nil {
 		return nil
@@ -96,6 +128,9 @@ func namesOfType(ctx context.Context, kubectl *genericclioptions.ConfigFlags, ty
 	if err != nil {
 		return nil
 	}
-	names, _ := client.Names(ctx, cluster.OfResource(mapping.Resource).In(client.Namespace))
-	return show.Each(names, func(name string) string { return typeName + "/" + name })
+	kind := cluster.OfResource(mapping.Resource)
+	if mapping.GroupVersionKind.Kind == "Node" {
+		kind = cluster.Nodes
+	}
+	return show.Each(namesOf(ctx, client, kind), func(name string) string { return typeName + "/" + name })
 }

@@ -98,6 +98,15 @@ func TestWhyOfAPlacedPodReadsOnlyItsOwnNode(t *testing.T) {
 	}
 }
 
+func TestWhySeesAllOfAWaitingPodThoughItTrimsTheOthers(t *testing.T) {
+	pod := fleetPod("ml", "train-0", "", 1)
+	pod.OwnerReferences, pod.Spec.NodeSelector = []metav1.OwnerReference{{Kind: "Job", Name: "train"}}, map[string]string{"pool": "absent"}
+	c := watchedFleet(t, 1, pod, &batchv1.Job{ObjectMeta: metav1.ObjectMeta{Namespace: "ml", Name: "train"}})
+	for _, subject := range []string{"train-0", "job/train"} {
+		wantInOrder(t, outputOf(t, c, "why", "-n", "ml", subject), "pool=absent")
+	}
+}
+
 func TestWhyNamesWhatItMayNotRead(t *testing.T) {
 	incident := pastIncident("lost", 1, 1, 79, "ml chat Job/chat")
 	start := func(forbids func(fakecluster.Request) bool, objects ...runtime.Object) *fakecluster.Cluster {
@@ -182,7 +191,10 @@ func TestWhyRefusesAQuestionThatItCannotAnswer(t *testing.T) {
 		"name a pod":                         {},
 		"not one POD or TYPE/NAME":           {"ml/job/train"},
 		`no type "jbo"`:                      {"jbo/train"},
-		"neither a pod nor a workload":       {"node/n0"},
+		"not a pod, a workload or a node":    {"namespace/ml"},
+		`there is no node "n9"`:              {"node/n9"},
+		`there is no node "n0" in`:           {"node/n0", "-f", saved},
+		"ask about its pod":                  {"node/n0", "--logs", saved},
 		"there is no pod in":                 {"-f", saveFile(t, "{kind: Node, metadata: {name: n0}}")},
 		"the pods there are ml/chat":         {"-f", saved, "embed"},
 		"of namespace web":                   {"-f", saved, "-n", "web"},

@@ -4,6 +4,9 @@ default:
   # The kubelet keeps this one here, whatever its --root-dir.
   devicePlugins: /var/lib/kubelet/device-plugins
   state: /var/lib/gpuwitness
+  # Used only without `privileged`: with it, the agent searches. This is the
+  # kubelet's default, and that of GKE, EKS, Bottlerocket, AKS and Talos.
+  criSocket: /run/containerd/containerd.sock
   # Any one of these marks a GPU node.
   nodeLabels:
     - {key: gpuwitness.io/enabled, operator: In, values: ["true"]}
@@ -63,13 +66,18 @@ eks:
     p6e-gb200: [36xlarge]
     p6e-gb300: [36xlarge]
 
-k3s:
+k3s: &k3s
   nvidiaRuntimeClass: nvidia
+  criSocket: /run/k3s/containerd/containerd.sock
+
+rke2: *k3s
 
 k0s:
+  criSocket: /run/k0s/containerd.sock
   podResources: /var/lib/k0s/kubelet/pod-resources
 
 microk8s:
+  criSocket: /var/snap/microk8s/common/run/containerd.sock
   podResources: /var/snap/microk8s/common/var/lib/kubelet/pod-resources
 
 talos:
@@ -80,6 +88,7 @@ talos:
   kubeletIsContained: true
 
 openshift:
+  criSocket: /run/crio/crio.sock
   securityContextConstraints: privileged
   # SELinux keeps an ordinary container from the kubelet's socket.
   seLinuxType: spc_t

@@ -1,8 +1,8 @@
 # Every value is optional. An unknown or wrong one fails the install.
 
 # What is known of a platform: gpu-operator, gpu-operator-nri, host-driver, gke,
-# eks, k3s, k0s, microk8s, talos or openshift. presets.yaml shows what each sets.
-# A value that you give wins over the preset's.
+# eks, k3s, rke2, k0s, microk8s, talos or openshift. presets.yaml shows what each
+# sets. A value that you give wins over the preset's.
 preset: ""
 
 image:
@@ -12,8 +12,23 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: [] # [{name: registry}]
 
-# Which faults fail a probe that does not say: fatal, any, hardware or none.
+# What the agent does to a container that a fault has hit, unless the pod's
+# annotation or its namespace's label gpuwitness.io/on-fault says: none, restart,
+# evict or ignore. With none, only the container's own probe acts.
+onFault: none
+
+# Which faults count, unless the probe or gpuwitness.io/fail-on says: fatal, any,
+# hardware or none.
 failOn: fatal
+
+# The container runtime's socket, through which on-fault=restart stops a container.
+# Whoever has it is root on the node.
+cri:
+  # auto: with privileged, or if socket is set.
+  enabled: auto
+  # A path on the node. By default it is searched for, or without privileged it is
+  # the preset's, or else /run/containerd/containerd.sock.
+  socket: ""
 
 # The policy file, which overrides the verdict on some codes: either its content,
 # such as {xids: {109: restart-application}}, or its text, from --set-file.
@@ -25,10 +40,53 @@ repairCondition: ""
 
 # Each remedy brings its own RBAC rights, and a dry run only the right to read.
 remedy:
-  taint: false
+  taint: false # while a GPU is failed
+  taintDegraded: false # while a GPU is degraded, or the GPUs' network has a problem
   evict: false
+  # Use taint keys that the cluster autoscaler does not expect of a new node.
+  statusTaint: false
+  # Only report what the remedies, and on-fault=restart, would do.
   dryRun: false
-  budget: 1 # the most nodes under remedy at once
+  # The most nodes under remedy at once, or a share such as 5%. taintDegraded counts apart.
+  budget: 1
+
+# The controller takes a failed GPU back into service, within remedy.budget: it isolates
+# the GPU, has the agent evict its pods as remedy.evict does, and runs your Jobs.
+repair:
+  enabled: false
+  # Only report the steps. remedy.dryRun implies this.
+  dryRun: false
+  # Evict all of the node's GPU pods for every repair, and not only for a reboot.
+  drainNode: false
+  # Any of reset, reboot, replace and acceptance. Each is a whole Job: its content, or its
+  # text, as from --set-file repair.jobs.reset=deploy/recipes/repair/reset-job.yaml.
+  jobs: {}
+
+# It keeps the GPUIncident objects within bounds, and repairs. A cluster needs only one.
+controller:
+  enabled: true
+  replicas: 1 # one leads, and any others wait
+  keepDays: 90 # after an incident has ended
+  keepIncidents: 10000
+  resources:
+    requests:
+      cpu: 10m
+      memory: 64Mi
+    limits:
+      memory: 512Mi
+  priorityClassName: ""
+  nodeSelector: {}
+  affinity: {}
+  tolerations: []
+  podLabels: {}
+  podAnnotations: {}
+
+# The definition of GPUIncident.
+crds:
+  # auto: unless the cluster has one that kubectl or another release installed.
+  install: auto
+  # false has `helm uninstall` delete it, and with it every incident.
+  keep: true
 
 # Adds the probe to new GPU pods that have the label gpuwitness.io/inject=true,
 # or whose namespace has.
@@ -52,17 +110,17 @@ injection:
   # Also add the readiness probe, if the container has none.
   readiness: true
   periodSeconds: 5
-  # More patient than a probe that you write, as the workload may be short of CPU.
-  timeoutSeconds: 10
+  # The kubelet counts a stalled runtime as a failure. The probe itself takes 2 s at most.
+  timeoutSeconds: 600
   failureThreshold: 3
-  # Added to the pod, so they must exist in its namespace.
+  # Added to the pod. By default they are the agent's. If the agent has any, a pod
+  # gets the probe only where its namespace has one of these.
   imagePullSecrets: []
-  # The init container asks for 1m less than a whole number of CPUs, lest the
-  # kubelet pin it, and the workload after it, to a NUMA node far from the GPU.
-  # Set false if a LimitRange's minimum is a container's whole 2 or more CPUs.
+  # Where a LimitRange's minimum is whole CPUs, which the kubelet may pin, ask for 1m more.
   avoidCPUPinning: true
 
-# Admission policies that keep each agent's writes to its own node.
+# Admission policies that keep each agent's writes to its own node. Without them
+# it may not fail a Job's pod, so a Job that exits 0 on SIGTERM can end Complete.
 confinement:
   # auto: from Kubernetes 1.30. true: fail before that.
   enabled: auto
@@ -97,6 +155,7 @@ dcgm:
 hostPaths:
   podResources: "" # by default /var/lib/kubelet/pod-resources
   devicePlugins: "" # by default /var/lib/kubelet/device-plugins
+  pods: "" # the kubelet's, by default beside podResources
   state: "" # by default /var/lib/gpuwitness
 
 metrics:
@@ -121,12 +180,14 @@ dashboard:
   enabled: false
   labels: {}
 
-# From docs/architecture.md, with room for NVIDIA's own libraries. No CPU limit: a
-# throttled agent answers probes late.
+# The agent idles at about 40 MiB, and NVIDIA's libraries add to that. It requests
+# nothing, since an upgrade runs two agents for a moment, and on a full node the
+# scheduler would preempt a workload to fit the second. No CPU limit: a throttled
+# agent answers probes late.
 resources:
   requests:
-    cpu: 25m
-    memory: 96Mi
+    cpu: 0
+    memory: 0
   limits:
     memory: 512Mi
 
@@ -143,9 +204,11 @@ priorityClassName: system-node-critical
 updateStrategy:
   type: RollingUpdate
   rollingUpdate:
-    # Not all at once: a plain httpGet probe fails while the agent is away.
-    # Not one at a time: blind agents are unready, and use up this allowance.
-    maxUnavailable: 10%
+    # Each new agent is pulled and started beside the old one, and then takes over.
+    maxSurge: 10%
+    # Above 0, this is used instead: the old agent stops first, and a plain httpGet
+    # probe fails for as long as the pull takes.
+    maxUnavailable: 0
 
 rbac:
   create: true

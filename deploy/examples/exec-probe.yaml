@@ -1,4 +1,4 @@
-# A GPU workload with the recommended probe, valid under Pod Security
+# A GPU workload with the exec probe, valid under Pod Security
 # "restricted". The container restarts once when a fault hits it, and is unready
 # while its GPU is failed. With no agent to ask, both probes pass.
 apiVersion: apps/v1
@@ -25,7 +25,7 @@ spec:
       initContainers:
         # Copies the static probe to where the workload can run it.
         - name: install-gpuwitness-probe
-          image: gpuwitness:0.1.0
+          image: gpuwitness:0.2.0
           command: [/usr/local/bin/gpuwitness-probe, install, /gpuwitness]
           securityContext:
             runAsUser: 65532 # any user will do
@@ -53,16 +53,16 @@ spec:
             exec:
               command: [/gpuwitness/gpuwitness-probe, live]
             periodSeconds: 5
-            # The kubelet counts a timeout as a failure. The probe gives up on
-            # the agent after 2 s, so the default of 1 s is too short.
-            timeoutSeconds: 5
+            # The kubelet counts a timeout as a failure, even if it is the runtime or
+            # the disk that stalls. The probe itself gives up on the agent after 2 s.
+            timeoutSeconds: 600
             # A fault stays a failure, so a second look costs only one period.
             failureThreshold: 2
           readinessProbe:
             exec:
               command: [/gpuwitness/gpuwitness-probe, ready]
             periodSeconds: 5
-            timeoutSeconds: 5
+            timeoutSeconds: 600
             failureThreshold: 2
           securityContext:
             allowPrivilegeEscalation: false
@@ -74,4 +74,5 @@ spec:
               readOnly: true
       volumes:
         - name: gpuwitness
-          emptyDir: {}
+          # The kubelet's own disk may be busy, or mounted noexec.
+          emptyDir: {medium: Memory}

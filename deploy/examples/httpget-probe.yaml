@@ -1,8 +1,10 @@
 # A workload that has its node's GPUs to itself, with a plain httpGet probe and
-# nothing to install. Prefer exec-probe.yaml, because with httpGet:
+# nothing to install. Prefer the label gpuwitness.io/on-fault=restart, or
+# exec-probe.yaml, because with httpGet:
 #
 #   - the agent cannot tell who is asking, so a fault on any GPU counts;
-#   - the kubelet restarts the container if the agent is away for too long;
+#   - the kubelet restarts the container if the agent is away for 30 s, as in a
+#     crash loop or after an uninstall (an upgrade keeps it answering);
 #   - the kubelet's Event says only "statuscode: 503";
 #   - from Kubernetes 1.34, Pod Security "baseline" refuses the host field.
 apiVersion: apps/v1

@@ -1,7 +1,4 @@
-# A Job that retries hardware faults for free, and counts its own bugs.
-#
-# The process must not exit 0 on SIGTERM: a pod that the probe kills would then
-# have Succeeded, and the Job would be Complete with its work undone.
+# A Job with the exec probe, which retries hardware faults for free, and counts its own bugs.
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -32,7 +29,7 @@ spec:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       initContainers:
         - name: install-gpuwitness-probe
-          image: gpuwitness:0.1.0
+          image: gpuwitness:0.2.0
           command: [/usr/local/bin/gpuwitness-probe, install, /gpuwitness]
           securityContext:
             allowPrivilegeEscalation: false
@@ -58,7 +55,7 @@ spec:
             exec:
               command: [/gpuwitness/gpuwitness-probe, live]
             periodSeconds: 5
-            timeoutSeconds: 5
+            timeoutSeconds: 600
             failureThreshold: 2
           securityContext:
             allowPrivilegeEscalation: false
@@ -70,4 +67,4 @@ spec:
               readOnly: true
       volumes:
         - name: gpuwitness
-          emptyDir: {}
+          emptyDir: {medium: Memory}

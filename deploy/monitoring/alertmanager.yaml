@@ -13,6 +13,8 @@ route:
         - matchers: [layer="hardware"]
           receiver: gpu-hardware
           group_by: [cluster, layer, hostname] # one page for a node, however many of its GPUs fail
+        - matchers: [layer="network"]
+          receiver: gpu-network # one page for a switch that takes many nodes' ports with it
         - matchers: [layer="device-plugin"]
           receiver: gpu-device-plugin
         - matchers: [layer="capacity"]
@@ -29,8 +31,11 @@ route:
 # that was firing already.
 inhibit_rules:
   - source_matchers: [service="gpuwitness", alertname="GPUFailed"]
-    target_matchers: [service="gpuwitness", alertname!="GPUFailed", layer=~"hardware|device-plugin|monitoring"]
+    target_matchers: [service="gpuwitness", alertname!~"GPUFailed|GPURepairStuck", layer=~"hardware|device-plugin|monitoring"]
     equal: [cluster, hostname]
+  - source_matchers: [service="gpuwitness", alertname="GPUNetworkDown"]
+    target_matchers: [service="gpuwitness", alertname="GPUNetworkDegraded"]
+    equal: [cluster, hostname, subject]
   - source_matchers: [service="gpuwitness", alertname="GPUDevicePluginDown"]
     target_matchers: [service="gpuwitness", alertname="GPUWithheld"]
     equal: [cluster, hostname]
@@ -47,5 +52,6 @@ receivers:
   - name: gpu-capacity
   - name: gpu-device-plugin
   - name: gpu-hardware
+  - name: gpu-network
   - name: gpu-platform
   - name: team-serving

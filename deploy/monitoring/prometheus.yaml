@@ -21,3 +21,13 @@ scrape_configs:
       - {source_labels: [__meta_kubernetes_pod_container_port_name], regex: http, action: keep}
       # So that a scrape which fails still names its node.
       - {source_labels: [__meta_kubernetes_pod_node_name], target_label: hostname}
+
+  - job_name: gpuwitness-controller # GPUWitnessControllerDown looks for this name
+    scrape_interval: 30s
+    kubernetes_sd_configs:
+      - role: pod
+        namespaces: {names: [gpuwitness]}
+        selectors:
+          - {role: pod, label: app.kubernetes.io/name=gpuwitness-controller}
+    relabel_configs:
+      - {source_labels: [__meta_kubernetes_pod_container_port_name], regex: metrics, action: keep}

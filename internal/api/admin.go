@@ -39,10 +39,11 @@ type ClearRequest struct {
 // Cleared answers a ClearRequest.
 type Cleared struct {
 	GPUs     []ClearedGPU `json:"gpus"`
+	NICs     []ClearedGPU `json:"nics,omitempty"`
 	Warnings []string     `json:"warnings,omitempty"`
 }
 
-// A ClearedGPU is a GPU's state before and after. Now is empty for a GPU that
+// A ClearedGPU is a GPU's or a NIC's state before and after. Now is empty for one that
 // was missing, and is now forgotten.
 type ClearedGPU struct {
 	Name string `json:"name"`

@@ -19,6 +19,7 @@ type GPUs struct {
 	DevicePlugin  DevicePlugin `json:"devicePlugin"`
 	Problems      []Problem    `json:"problems"`
 	GPUs          []GPU        `json:"gpus"`
+	NICs          []NIC        `json:"nics"`
 	Unresolved    []Unresolved `json:"unresolved,omitempty"`
 }
 
@@ -33,7 +34,8 @@ type Problem struct {
 	Since   time.Time `json:"since"`
 }
 
-// A Subject is what has a problem: a "gpu" by its UUID or else its PCI address, or the "node" by its name.
+// A Subject is what has a problem: a "gpu" by its UUID or else its PCI address, a "nic" or the
+// "node" by its name, or a "pod" by its UID, which only callers on the node are told.
 type Subject struct {
 	Kind string `json:"kind"`
 	ID   string `json:"id"`
@@ -129,6 +131,8 @@ type Unresolved struct {
 // Incidents is the answer of /incidents, newest first.
 type Incidents struct {
 	Incidents []Incident `json:"incidents"`
+	// Problems are those of the hardware and the network, past and present.
+	Problems []Episode `json:"problems,omitempty"`
 	// Truncated says that older ones match too, beyond the limit.
 	Truncated bool `json:"truncated,omitempty"`
 }

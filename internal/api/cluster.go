@@ -2,6 +2,7 @@ package api
 
 import (
 	"regexp"
+	"slices"
 	"strings"
 )
 
@@ -21,11 +22,26 @@ const (
 	ReasonStillOffered    = "GPUStillOffered"
 	ReasonWithheld        = "GPUWithheld"
 
+	ReasonNetworkDown      = "GPUNetworkDown"
+	ReasonNetworkDegraded  = "GPUNetworkDegraded"
+	ReasonNetworkRecovered = "GPUNetworkRecovered"
+
+	ReasonRestarted      = "GPUContainerRestarted"
+	ReasonRestartFailed  = "GPURestartFailed"
+	ReasonRestartLimited = "GPURestartLimited"
+	ReasonJobPodFailed   = "GPUJobPodFailed"
+	ReasonSettingInvalid = "GPUSettingInvalid"
+
 	ReasonTainted       = "GPUNodeTainted"
 	ReasonUntainted     = "GPUNodeUntainted"
 	ReasonEvicted       = "GPUPodEvicted"
 	ReasonRemedyRefused = "GPURemedyRefused"
 	ReasonRemedyDryRun  = "GPURemedyDryRun"
+
+	// The controller writes these on the node.
+	ReasonRepair       = "GPURepair" // a step has begun
+	ReasonRepairStuck  = "GPURepairStuck"
+	ReasonRepairDryRun = "GPURepairDryRun"
 
 	ReasonProbeSilent   = "GPUProbeSilent"   // a container's probe is set up, and never reaches the agent
 	ReasonClaimUnlisted = "GPUClaimUnlisted" // the kubelet does not list a pod's GPU from DRA, so the agent cannot protect it
@@ -33,17 +49,45 @@ const (
 
 // The types of conditions. For each, True is bad.
 const (
-	NodeGPUProblem    = "GPUProblem"
-	NodePluginProblem = "GPUDevicePluginProblem"
-	PodGPUFault       = "gpuwitness.io/GPUFault"
+	NodeGPUProblem     = "GPUProblem"
+	NodePluginProblem  = "GPUDevicePluginProblem"
+	NodeGPUDegraded    = "GPUDegraded"
+	NodeNetworkProblem = "GPUNetworkProblem"
+	// The controller asks a node repairer for these.
+	NodeRebootRequired      = "GPURebootRequired"
+	NodeReplacementRequired = "GPUReplacementRequired"
+	PodGPUFault             = "gpuwitness.io/GPUFault"
 )
 
-// What remedies write and read.
+// The keys of the taints that remedies set, all with the effect NoSchedule.
 const (
-	TaintGPUFailed    = "gpuwitness.io/gpu-failed"
-	AnnotationOnFault = "gpuwitness.io/on-fault"
-	OnFaultEvict      = "evict"
-	OnFaultIgnore     = "ignore"
+	TaintGPUFailed = "gpuwitness.io/gpu-failed"
+	TaintDegraded  = "gpuwitness.io/degraded"
+	// The cluster autoscaler takes a new node to have the taints of an old one, but
+	// for those with this prefix. --remedy-status-taint chooses these keys.
+	StatusTaintGPUFailed = "status-taint.cluster-autoscaler.kubernetes.io/gpuwitness-gpu-failed"
+	StatusTaintDegraded  = "status-taint.cluster-autoscaler.kubernetes.io/gpuwitness-degraded"
+)
+
+// The keys that mean the same, and all of them.
+var (
+	FailedTaints   = []string{TaintGPUFailed, StatusTaintGPUFailed}
+	DegradedTaints = []string{TaintDegraded, StatusTaintDegraded}
+	Taints         = slices.Concat(FailedTaints, DegradedTaints)
+)
+
+// The codes of the problems that keep on-fault from working.
+const (
+	ProblemRuntimeUnreachable = "runtime-unreachable"
+	ProblemRestartStuck       = "restart-stuck"
+	ProblemRestartLimited     = "restart-limited"
+	ProblemSettingInvalid     = "setting-invalid"
+)
+
+// The codes of a node's problem while its remedy waits for the fleet's budget.
+const (
+	ProblemBudgetFull         = "budget-full"
+	ProblemDegradedBudgetFull = "degraded-budget-full"
 )
 
 // AnnotationIncident is on each GPUXidError and GPUSXidError Event. It holds the

@@ -27,6 +27,7 @@ func GPUsOf(node string, snapshot *model.Snapshot, audience Audience) GPUs {
 		DevicePlugin:  pluginOf(snapshot.Plugin, audience),
 		Problems:      []Problem{},
 		GPUs:          []GPU{},
+		NICs:          []NIC{},
 	}
 	for name, status := range snapshot.Sources {
 		source := Source{string(status.State), status.Detail, status.Released}
@@ -42,6 +43,9 @@ func GPUsOf(node string, snapshot *model.Snapshot, audience Audience) GPUs {
 	for _, gpu := range snapshot.GPUs {
 		answer.GPUs = append(answer.GPUs, gpuOf(gpu, audience))
 	}
+	for _, nic := range snapshot.NICs {
+		answer.NICs = append(answer.NICs, nicOf(nic, audience))
+	}
 	for _, claim := range snapshot.Unresolved {
 		answer.Unresolved = append(answer.Unresolved,
 			Unresolved{containerOf(claim.Container, model.Owner{}, audience), claim.Device.Resource, claim.Device.ID})
@@ -56,6 +60,8 @@ func problemOf(problem model.Problem, audience Audience) Problem {
 	}
 	if audience == OnNode {
 		answer.Message = problem.Explain()
+	} else if problem.Subject.Kind == model.SubjectPod {
+		answer.Subject.ID = ""
 	}
 	return answer
 }
@@ -109,7 +115,7 @@ func IncidentOf(incident *model.Incident, audience Audience) Incident {
 		Historic: incident.Historic, Drill: incident.Drill,
 		Codes: []int{}, Count: incident.Count(), Faults: []Tally{},
 		Cause: incident.Cause.Title(), Meaning: incident.Cause.Meaning, Reach: incident.Cause.Reach.String(),
-		State: incident.State.String(), Action: incident.Action.String(), Advice: incident.Action.Advice(),
+		State: incident.State.String(), Action: incident.Action.String(), Advice: incident.Advice(),
 		Note:       incident.Note(),
 		Evidence:   []string{},
 		Containers: []Involved{},

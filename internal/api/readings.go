@@ -4,18 +4,33 @@ import "github.com/gpuwitness/gpuwitness/internal/model"
 
 // Readings is a GPU's state. What the GPU or its driver does not support is left out.
 type Readings struct {
-	TemperatureCelsius *int      `json:"temperatureCelsius,omitempty"`
-	Power              Power     `json:"power,omitzero"`
-	Memory             Memory    `json:"memory,omitzero"`
-	ECC                ECC       `json:"ecc,omitzero"`
-	Remaps             Remaps    `json:"remaps,omitzero"`
-	RecoveryAction     string    `json:"recoveryAction,omitempty"`
-	Throttling         []string  `json:"throttling,omitzero"`
-	PCIe               PCIe      `json:"pcie,omitzero"`
-	NVLinks            NVLinks   `json:"nvlinks,omitzero"`
-	Fabric             string    `json:"fabric,omitempty"`
-	MIG                []MIG     `json:"mig,omitempty"`
-	Processes          []Process `json:"processes,omitempty"`
+	TemperatureCelsius *int        `json:"temperatureCelsius,omitempty"`
+	Power              Power       `json:"power,omitzero"`
+	Utilization        Utilization `json:"utilization,omitzero"`
+	Memory             Memory      `json:"memory,omitzero"`
+	ECC                ECC         `json:"ecc,omitzero"`
+	Remaps             Remaps      `json:"remaps,omitzero"`
+	RecoveryAction     string      `json:"recoveryAction,omitempty"`
+	Throttling         []string    `json:"throttling,omitzero"`
+	PCIe               PCIe        `json:"pcie,omitzero"`
+	NVLinks            NVLinks     `json:"nvlinks,omitzero"`
+	Fabric             string      `json:"fabric,omitempty"`
+	MIG                []MIG       `json:"mig,omitempty"`
+	Processes          []Process   `json:"processes,omitempty"`
+}
+
+// Utilization is how busy a GPU is. Its Activity is "idle", "working" or "spinning", if its power is known too.
+type Utilization struct {
+	GPUPercent    *int   `json:"gpuPercent,omitempty"`
+	MemoryPercent *int   `json:"memoryPercent,omitempty"`
+	Activity      string `json:"activity,omitempty"`
+}
+
+func utilizationOf(r model.Readings) Utilization {
+	if !r.Utilization.Known {
+		return Utilization{}
+	}
+	return Utilization{&r.Utilization.Value.GPU, &r.Utilization.Value.Memory, string(r.Activity())}
 }
 
 // Power is what a GPU draws, and may.
@@ -88,6 +103,7 @@ func readingsOf(device model.Device, audience Audience) Readings {
 	readings := Readings{
 		TemperatureCelsius: r.TemperatureC.Pointer(),
 		Power:              Power{watts(r.PowerMilliwatts), watts(r.PowerLimitMilliW)},
+		Utilization:        utilizationOf(r),
 		Memory:             Memory{r.MemoryUsedBytes.Pointer(), r.MemoryTotalBytes.Pointer()},
 		ECC: ECC{
 			r.ECC.VolatileCorrected.Pointer(), r.ECC.VolatileUncorrected.Pointer(),

@@ -7,6 +7,7 @@ import (
 
 // Scan is what `gpuwitness scan -o json` prints.
 type Scan struct {
+	// Faults leaves out the indirect ones, which show only in their incidents.
 	Faults    []Fault          `json:"faults"`
 	Incidents []LoggedIncident `json:"incidents"`
 }
@@ -26,6 +27,8 @@ type Fault struct {
 // only if the log gives the year.
 type LoggedIncident struct {
 	Incident
+	// NIC is the PCI address of a NIC, whose incident has no GPU. Its state is then the NIC's.
+	NIC     string `json:"nic,omitempty"`
 	Host    string `json:"host,omitempty"`
 	When    string `json:"when"`
 	PID     int    `json:"pid,omitempty"`

@@ -21,6 +21,9 @@ func GPUs(out io.Writer, answer api.GPUs) error {
 	} else if err := printGPUTable(out, answer.GPUs); err != nil {
 		return err
 	}
+	if err := printNICTable(out, answer.NICs); err != nil {
+		return err
+	}
 	fmt.Fprintln(out)
 	for _, gpu := range answer.GPUs {
 		if len(gpu.Reasons) > 0 {
@@ -30,12 +33,20 @@ func GPUs(out io.Writer, answer api.GPUs) error {
 			Line(out, gpuLabel(gpu), mismatches[gpu.Mismatch])
 		}
 	}
+	for _, nic := range answer.NICs {
+		for _, reason := range nic.Reasons {
+			Line(out, reason)
+		}
+	}
 	for _, device := range answer.Unresolved {
 		Line(out, ContainerName(device.Container), "holds", device.Resource, strconv.Quote(device.Device)+", which matches no known GPU.")
 	}
 	problems := otherProblems(answer)
 	for _, problem := range problems {
 		subject := problem.Subject.ID
+		if problem.Subject.Kind == string(model.SubjectPod) {
+			subject = "a pod"
+		}
 		if gpu, ok := findGPU(problem.Subject, answer.GPUs); ok {
 			subject = gpuLabel(gpu)
 		}
@@ -46,12 +57,15 @@ func GPUs(out io.Writer, answer api.GPUs) error {
 	return nil
 }
 
-// otherProblems returns the problems that have no line under a GPU, the device plugin or the journal.
+// otherProblems returns the problems that have no line under a GPU, a NIC, the device plugin or the journal.
 func otherProblems(answer api.GPUs) []api.Problem {
 	return slices.DeleteFunc(slices.Clone(answer.Problems), func(problem api.Problem) bool {
 		isOfPlugin := problem.Layer == string(model.LayerDevicePlugin)
 		if gpu, ok := findGPU(problem.Subject, answer.GPUs); ok {
 			return slices.Contains(gpu.Reasons, problem.Message) || isOfPlugin && gpu.Mismatch != ""
+		}
+		if slices.ContainsFunc(answer.NICs, func(nic api.NIC) bool { return slices.Contains(nic.Reasons, problem.Message) }) {
+			return true
 		}
 		return problem.Message == answer.Journal.Detail || isOfPlugin && answer.DevicePlugin.State == string(model.PluginDown)
 	})
@@ -107,12 +121,40 @@ func printGPUTable(out io.Writer, gpus []api.GPU) error {
 	return t.Flush()
 }
 
+func printNICTable(out io.Writer, nics []api.NIC) error {
+	if len(nics) == 0 {
+		return nil
+	}
+	fmt.Fprintln(out)
+	t := newTable(out, "NIC", "PCI", "STATE", "PORTS", "HOLDERS")
+	for _, nic := range nics {
+		var ports, holders []string
+		for _, port := range nic.Ports {
+			state := cmp.Or(port.State, "unreadable")
+			if port.Gbps != nil {
+				state += fmt.Sprintf("(%gGb/s)", *port.Gbps)
+			}
+			ports = append(ports, state)
+		}
+		for _, holder := range nic.Holders {
+			holders = append(holders, ContainerName(holder))
+		}
+		state := nic.State
+		if nic.Unused && state == model.Healthy.String() {
+			state = "unused"
+		}
+		t.row(nic.Name, nic.PCI, state, strings.Join(ports, ","), strings.Join(holders, ","))
+	}
+	return t.Flush()
+}
+
 // printSources leaves out a detail that one of the printed problems quotes.
 func printSources(out io.Writer, answer api.GPUs, printed []api.Problem) {
 	var states, details []string
 	add := func(name model.SourceName, source api.Source) {
 		states = append(states, string(name)+" "+source.State)
-		isUnused := source.State == string(model.SourceOff) && !source.Released
+		isOffByItself := source.Released || name == model.PCIe || name == model.RDMA // no flag turns these two off
+		isUnused := source.State == string(model.SourceOff) && !isOffByItself
 		isQuoted := slices.ContainsFunc(printed, func(problem api.Problem) bool { return strings.Contains(problem.Message, source.Detail) })
 		if source.Detail != "" && !isUnused && !isQuoted {
 			details = append(details, string(name)+": "+source.Detail)
@@ -120,8 +162,10 @@ func printSources(out io.Writer, answer api.GPUs, printed []api.Problem) {
 	}
 	for _, name := range answer.Sources.Names() {
 		add(name, answer.Sources[name])
+		if name == model.Kubernetes { // newer sources come last, for scripts that match this line
+			add(model.Journal, answer.Journal)
+		}
 	}
-	add(model.Journal, answer.Journal)
 	Line(out, "Sources on", answer.Node+":", strings.Join(states, ", "))
 	for _, detail := range details {
 		Line(out, " ", detail)
@@ -138,37 +182,4 @@ func gpuLabel(gpu api.GPU) string {
 	default:
 		return cmp.Or(gpu.UUID, "An unnamed GPU") // a UUID already starts with "GPU-"
 	}
-}
-
-// Incidents prints incidents as a table.
-func Incidents(out io.Writer, incidents []api.Incident) error {
-	if len(incidents) == 0 {
-		Line(out, "No incidents.")
-		return nil
-	}
-	t := newTable(out, "FIRST SEEN", "GPU", "CAUSE", "COUNT", "ACTION", "CONTAINERS", "EVIDENCE")
-	for _, incident := range incidents {
-		var containers []string
-		for _, involved := range incident.Containers {
-			containers = append(containers, fmt.Sprintf("%s (%s)", ContainerName(involved.Container), involved.Role))
-		}
-		if incident.Historic {
-			containers = []string{"(before the agent started)"}
-		}
-		gpu := incident.GPU
-		if incident.GPUIndex != nil {
-			gpu = strconv.Itoa(*incident.GPUIndex)
-		}
-		t.row(incident.FirstSeen.Format(time.RFC3339), gpu, incident.Cause, strconv.Itoa(incident.Count),
-			incident.Action, strings.Join(containers, ", "), evidence(incident))
-	}
-	return t.Flush()
-}
-
-// evidence says why containers were failed, or why none was.
-func evidence(incident api.Incident) string {
-	if len(incident.Evidence) == 0 && incident.Doubt != "" {
-		return "none (" + incident.Doubt + ")"
-	}
-	return strings.Join(incident.Evidence, ",")
 }

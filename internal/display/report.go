@@ -19,7 +19,7 @@ import (
 func Report(out io.Writer, report api.Report) error {
 	var page markdown
 	gpu := report.GPU
-	page.paragraph("# GPU report: %s on %s", escape(cmp.Or(gpu.UUID, gpu.PCI)), escape(report.Node))
+	page.paragraph("# GPU report: %s on %s", plain.Markdown(cmp.Or(gpu.UUID, gpu.PCI)), plain.Markdown(report.Node))
 	page.paragraph("Written by gpuwitness at %s.", report.Generated.Format(time.RFC3339))
 	page.table([][2]string{
 		{"Node", report.Node},
@@ -32,12 +32,12 @@ func Report(out io.Writer, report api.Report) error {
 		{"Driver", cmp.Or(report.DriverVersion, "unknown")},
 	})
 
-	page.paragraph("## State: %s", escape(gpu.State))
+	page.paragraph("## State: %s", plain.Markdown(gpu.State))
 	for _, reason := range gpu.Reasons {
-		page.paragraph("- %s", escape(reason))
+		page.paragraph("- %s", plain.Markdown(reason))
 	}
 	if gpu.Advice != "" {
-		page.paragraph("Recommended: %s", escape(gpu.Advice))
+		page.paragraph("Recommended: %s", plain.Markdown(gpu.Advice))
 	}
 	page.addReadings(gpu)
 	page.addXids(gpu.Xids)
@@ -121,16 +121,16 @@ func (m *markdown) addIncidents(incidents []api.Incident) {
 		m.paragraph("None.")
 	}
 	for _, incident := range incidents {
-		m.paragraph("### %s: %s", incident.FirstSeen.Format(time.RFC3339), escape(incident.Cause))
-		m.paragraph("%s %s until %s; it left the GPU %s.", escape(incident.Meaning),
-			counted(incident.Count, "fault"), incident.LastSeen.Format(time.RFC3339), escape(incident.State))
+		m.paragraph("### %s: %s", incident.FirstSeen.Format(time.RFC3339), plain.Markdown(incident.Cause))
+		m.paragraph("%s %s until %s; it left the GPU %s.", plain.Markdown(incident.Meaning),
+			counted(incident.Count, "fault"), incident.LastSeen.Format(time.RFC3339), plain.Markdown(incident.State))
 		if incident.Historic {
 			m.paragraph("It was in the kernel log before the agent started, so its time is an estimate.")
 		}
 		if len(incident.Lines) == 0 {
 			m.paragraph("No log lines: the kernel log had none, or this report was not made on the node.")
 		} else {
-			m.codeBlock(incident.Lines)
+			m.paragraph("%s", plain.CodeBlock(incident.Lines))
 		}
 	}
 }
@@ -142,30 +142,11 @@ func (m *markdown) table(rows [][2]string) {
 	fmt.Fprint(m, "| | |\n|---|---|\n")
 	for _, row := range rows {
 		if row[1] != "" {
-			fmt.Fprintf(m, "| %s | %s |\n", escape(row[0]), escape(row[1]))
+			fmt.Fprintf(m, "| %s | %s |\n", plain.Markdown(row[0]), plain.Markdown(row[1]))
 		}
 	}
 	fmt.Fprintln(m)
 }
-
-// codeBlock picks a fence that no line can close.
-func (m *markdown) codeBlock(lines []string) {
-	fence := "```"
-	for slices.ContainsFunc(lines, func(line string) bool { return strings.Contains(line, fence) }) {
-		fence += "`"
-	}
-	fmt.Fprintln(m, fence+"text")
-	for _, line := range lines {
-		Line(m, line)
-	}
-	m.paragraph("%s", fence)
-}
-
-var markup = strings.NewReplacer(
-	`\`, `\\`, "`", "\\`", "*", `\*`, "_", `\_`, "[", `\[`, "]", `\]`, "|", `\|`, "~", `\~`, "<", "&lt;", "&", "&amp;")
-
-// escape keeps text from being read as Markdown or HTML.
-func escape(text string) string { return markup.Replace(plain.Line(text)) }
 
 // formatReading returns a reading as text, or "" if it is unknown.
 func formatReading[Reading int | uint64 | bool](reading *Reading) string {

@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"slices"
 	"strings"
 	"time"
 
@@ -37,7 +38,7 @@ func Scan(stdout, stderr io.Writer, name string, input io.Reader, options scan.O
 	}
 	if result.Foreign > 0 {
 		fmt.Fprintf(stderr,
-			"gpuwitness: left out %s with a fault's words that the NVIDIA driver did not log itself; the first is line %d\n",
+			"gpuwitness: left out %s with a fault's words that the kernel did not log itself; the first is line %d\n",
 			counted(result.Foreign, "line"), result.FirstForeignLine)
 	}
 	if err != nil {
@@ -71,6 +72,7 @@ func (s *scanJSON) finish(result scan.Result) {
 	for _, incident := range result.Incidents {
 		text, _ := json.MarshalIndent(api.LoggedIncident{ // parsed dates always marshal
 			Incident: api.IncidentOf(&incident.Incident, api.OnNode),
+			NIC:      string(incident.NIC),
 			Host:     incident.Host,
 			When:     cmp.Or(incident.When, fmt.Sprint("line ", incident.Line)),
 			PID:      incident.PID,
@@ -97,16 +99,27 @@ func (s *scanJSON) endList(then string) {
 	s.isEmpty = true
 }
 
+const lookedFor = `It looked for:
+  - Xids and SXids, lost GPUs, and GPUs that the driver could not take or start
+  - the driver's fatal errors, tasks that hung or crashed inside it, and programs of another version
+  - PCIe errors, lost links and IOMMU faults of a GPU, an NVSwitch, an RDMA NIC or a port above one
+  - the fatal errors of Mellanox, EFA and Broadcom NICs
+A log does not show heat, a slow link, a network port's state or an application's own errors.
+On a running node, try "gpuwitness gpus".
+`
+
 func printScan(out io.Writer, name string, result scan.Result) {
+	defer printUnrelated(out, result)
 	if len(result.Incidents) == 0 {
 		Line(out, "No GPU fault found in", name+".")
+		fmt.Fprint(out, lookedFor)
 		return
 	}
 	faults, failed := 0, map[[2]string]bool{}
 	for _, incident := range result.Incidents {
 		printLoggedIncident(out, incident)
 		faults += incident.Count()
-		if incident.State == model.Failed && !incident.GPU.Switch {
+		if incident.State == model.Failed && !incident.GPU.Switch && incident.NIC == "" {
 			failed[[2]string{incident.Host, string(incident.GPU.PCI)}] = true
 		}
 	}
@@ -115,6 +128,13 @@ func printScan(out io.Writer, name string, result scan.Result) {
 		summary += fmt.Sprintf(" %s failed; a log does not show whether a reset has cured that since.", counted(len(failed), "GPU"))
 	}
 	Line(out, summary)
+}
+
+func printUnrelated(out io.Writer, result scan.Result) {
+	if result.Unrelated > 0 {
+		fmt.Fprintf(out, "Left out %s of other devices, or of ports that the log does not show to be above a GPU or NIC; the first is line %d.\n",
+			counted(result.Unrelated, "error"), result.FirstUnrelatedLine)
+	}
 }
 
 func printLoggedIncident(out io.Writer, incident scan.Incident) {
@@ -132,19 +152,36 @@ func printLoggedIncident(out io.Writer, incident scan.Incident) {
 	Line(out, incident.Cause.Title(), "on", loggedDevice(incident))
 	printField(out, "When", when)
 	printField(out, "Meaning", incident.Cause.Meaning)
-	printField(out, "Who fails", xid.Whom(incident.Cause.Reach)+loggedProcess(incident))
-	if !incident.GPU.Switch || incident.State != model.Healthy {
+	if !incident.Cause.Kind.IsIndirect() || incident.Cause.Reach != model.ReachesNobody { // or else the log does not tell
+		printField(out, "Who fails", xid.Whom(incident.Cause.Reach)+loggedProcess(incident))
+	}
+	switch {
+	case incident.NIC != "":
+		printField(out, "NIC state", incident.State.String())
+	case isOfWholeDriver(incident): // which has no state of its own
+	case !incident.GPU.Switch || incident.State != model.Healthy:
 		printField(out, "GPU state", incident.State.String())
 	}
-	printField(out, "To do", incident.Action.Advice())
+	printField(out, "To do", incident.Advice())
 	printField(out, "Logged", strings.Join(codes, ", "))
 	fmt.Fprintln(out)
 }
 
+// isOfWholeDriver reports whether an incident is of no one device, named or not.
+func isOfWholeDriver(incident scan.Incident) bool {
+	return slices.Contains([]model.FaultKind{model.DriverHung, model.DriverCrashed, model.UVMFatal, model.VersionMismatch}, incident.Cause.Kind)
+}
+
 func loggedDevice(incident scan.Incident) string {
+	if isOfWholeDriver(incident) {
+		return cmp.Or(incident.Host, "the node")
+	}
 	device := incident.GPU.String()
 	if incident.GPU.UUID != "" {
 		device = fmt.Sprintf("GPU at PCI %s (%s)", incident.GPU.PCI.BusID(), incident.GPU.UUID)
+	}
+	if incident.NIC != "" {
+		device = "NIC at PCI " + string(incident.NIC)
 	}
 	if incident.Host != "" {
 		device += " of " + incident.Host

@@ -113,7 +113,7 @@ func sameProcess(a, b *model.Process) bool { return a == b || a != nil && b != n
 func (t *Tracker) decideAttributions() {
 	waiting := len(t.attributions)
 	t.attributions = slices.DeleteFunc(t.attributions, t.decide)
-	t.unsaved = t.unsaved || len(t.attributions) != waiting
+	t.changed = t.changed || len(t.attributions) != waiting
 }
 
 // decide reports false if an attribution must wait.
@@ -152,6 +152,8 @@ func (t *Tracker) convictOwner(a *attribution) bool {
 		hit.after = t.ownersTime(a)
 		t.apply(hit)
 		t.nodeImpacts.add(hit)
+		// That time is cautious without the pod's status, which a new agent is about to get.
+		return !t.sources[model.Kubernetes].Starting || t.now.Boot >= a.due
 	}
 	return true
 }

@@ -19,6 +19,34 @@ var (
 	fabricFailed   = degrading("fabric-failed", secondReading)
 	fabricNotReady = degrading("fabric-not-ready", 5*time.Minute)
 	fabricTrouble  = degrading("fabric-trouble", 30*time.Second) // it routes round a bad link sooner
+	nvlinkErrors   = lingering("nvlink-errors", linkErrorWindow)
+)
+
+// The checks of the PCI bus, as they are for a GPU. pcie.go says how each is told.
+var (
+	aerChecks = [...]model.Check{
+		model.PCIeCorrected: lingering("pcie-corrected-errors", correctedWindow),
+		model.PCIeNonFatal:  lingering("pcie-nonfatal-error", time.Hour),
+		model.PCIeFatal:     lingering("pcie-fatal-error", time.Hour),
+	}
+	pcieNarrow = degrading("pcie-narrow", secondPoll)
+	// Only the driver's word that the GPU is lost makes it failed.
+	pcieGone = model.Check{Code: "pcie-device-gone", Layer: model.LayerHardware, State: model.Degraded, Action: model.Inspect, RaiseAfter: secondPoll}
+)
+
+// The checks of a NIC. nics.go and ports.go say how each is told.
+var (
+	nicPortDown = onNIC(model.Check{Code: "nic-port-down", State: model.Failed, ClearAfter: secondPoll, SurvivesReboot: true})
+	nicMissing  = onNIC(model.Check{Code: "nic-missing", State: model.Failed, RaiseAfter: secondPoll, SurvivesReboot: true})
+	nicFatal    = onNIC(model.Check{Code: "nic-fatal-error", State: model.Failed, ClearAfter: time.Hour})
+	nicSlow     = onNIC(model.Check{Code: "nic-slow", State: model.Degraded, ClearAfter: secondPoll, SurvivesReboot: true})
+	nicUnlike   = onNIC(model.Check{Code: "nic-unlike-others", State: model.Degraded, RaiseAfter: 2 * time.Minute}) // ports come up one by one
+	nicFlapping = onNIC(lingering("nic-flapping", dropWindow))
+	nicErrors   = onNIC(lingering("nic-errors", 10*time.Minute))
+	// A tenant can cause this one, so it sets no condition, which could taint the node.
+	nicRetries = model.Check{
+		Code: "nic-retries", Layer: model.LayerNetwork, State: model.Degraded, Action: model.Watch, ClearAfter: 5 * time.Minute, Event: "GPUNetworkDegraded",
+	}
 )
 
 // dcgmPrefix and the name of one of DCGM's health watches make the code of that watch's check.
@@ -28,7 +56,15 @@ const dcgmPrefix = "dcgm-"
 var (
 	gpuUnlisted = degrading("gpu-unlisted", secondReading)
 	gpuMissing  = model.Check{Code: "gpu-missing", Layer: model.LayerHardware, State: model.Failed, Action: model.Inspect, SurvivesReboot: true}
-	gpuSuspect  = model.Check{Code: "gpu-suspect", Layer: model.LayerHardware, State: model.Degraded, Action: model.Inspect, SurvivesReboot: true}
+	// gpuFailed is only ever an episode. It stands for a failure that has no incident or problem of the GPU's own.
+	gpuFailed  = model.Check{Code: "gpu-failed", Layer: model.LayerHardware, State: model.Failed}
+	gpuSuspect = model.Check{Code: "gpu-suspect", Layer: model.LayerHardware, State: model.Degraded, Action: model.Inspect, SurvivesReboot: true}
+)
+
+// The checks of a GPU that is back, after a failure and after none. verify.go says how each is told.
+var (
+	failedVerification = model.Check{Code: "failed-verification", Layer: model.LayerHardware, State: model.Failed, Action: model.Inspect, SurvivesReboot: true}
+	cameBackShort      = model.Check{Code: "came-back-short", Layer: model.LayerHardware, State: model.Degraded, Action: model.Inspect, SurvivesReboot: true}
 )
 
 // The checks of the device plugin. A mismatch gives the plugin time to see a fault itself,
@@ -57,12 +93,29 @@ var (
 // secondReading lets a symptom that shows only once pass.
 const secondReading = time.Second
 
+// secondPoll does the same for what is read from sysfs.
+const secondPoll = 8 * time.Second
+
 // degrading declares a symptom that comes and goes, so that a GPU near a limit does not flap.
 func degrading(code string, raiseAfter time.Duration) model.Check {
 	return model.Check{
 		Code: code, Layer: model.LayerHardware, State: model.Degraded, Action: model.Inspect,
 		RaiseAfter: raiseAfter, ClearAfter: time.Minute,
 	}
+}
+
+// lingering declares errors that come at an instant, and count until none has come for a while.
+func lingering(code string, clearAfter time.Duration) model.Check {
+	return model.Check{Code: code, Layer: model.LayerHardware, State: model.Degraded, Action: model.Inspect, ClearAfter: clearAfter}
+}
+
+// onNIC makes a check the network's.
+func onNIC(check model.Check) model.Check {
+	check.Layer, check.Action, check.Condition, check.Event = model.LayerNetwork, model.Inspect, model.ConditionNetwork, "GPUNetworkDegraded"
+	if check.State == model.Failed {
+		check.Event = "GPUNetworkDown"
+	}
+	return check
 }
 
 func wornOut(code string) model.Check {

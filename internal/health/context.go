@@ -24,6 +24,8 @@ type recentFaults struct {
 	containment model.Optional[instant]
 	timeout     model.Optional[instant] // Xid 119
 	timeouts    int                     // in a row
+	upset       model.Optional[upset]
+	linkDown    model.Optional[instant]
 }
 
 // remember notes what the lines after a fault may need to know of it.
@@ -35,6 +37,7 @@ func (t *Tracker) remember(g *gpu, v assessment) {
 	if xid.ShowsContainment(v.fault) {
 		recent.containment = model.Some(at)
 	}
+	recent.rememberUpset(v.fault)
 	switch v.fault.Signal {
 	case xidOf(xid.UncontainedECC):
 		g.askedReset = model.Some(at) // in its own words, on drivers that log no Xid 154
@@ -55,12 +58,22 @@ func (t *Tracker) remember(g *gpu, v assessment) {
 
 func xidOf(code int) model.Signal { return model.Signal{Kind: model.Xid, Code: code} }
 
-// inContext diagnoses an Xid in the light of what was, and was not, read around it.
+// inContext diagnoses a fault in the light of what was, and was not, read around it.
 func (t *Tracker) inContext(v assessment) assessment {
-	catalog, at := v.cause, instantOf(v.fault)
-	if catalog.Kind != model.Xid || t.config.Policy.Overrides(catalog.Signal) {
+	switch {
+	case v.cause.Kind.IsIndirect():
+		return t.indirectInContext(v)
+	case t.config.Policy.Overrides(v.cause.Signal):
 		return v
+	case v.cause.Kind == model.Xid:
+		return t.xidInContext(v).afterUpset()
+	default:
+		return v.afterUpset()
 	}
+}
+
+func (t *Tracker) xidInContext(v assessment) assessment {
+	catalog, at := v.cause, instantOf(v.fault)
 	hasLine := v.fault.Source == model.KernelLog
 	switch code := catalog.Code; {
 	case code == xid.ContextSwitchTimeout && isNear(v.incident.exception, at, exceptionEcho):

@@ -28,8 +28,12 @@ func (p damage) isOutage() bool { return p.cause.Reach >= model.ReachesHolders &
 
 // wasMended reports whether the log's history shows both a fault and a reset that cures it.
 func (p damage) wasMended() bool {
-	isCurable := p.cause.Kind != model.InitFailed && p.cause.Action != model.ReplaceGPU
+	isCurable := !isFailedStart(p.cause) && p.cause.Action != model.ReplaceGPU
 	return p.historic && p.curedIfAnswers.Known && isCurable
+}
+
+func isFailedStart(cause model.Diagnosis) bool {
+	return cause.Kind == model.InitFailed || cause.Kind == model.ProbeFailed
 }
 
 // damages holds the worst of each signal.
@@ -37,7 +41,7 @@ type damages []damage
 
 func (p *damages) add(cause model.Diagnosis, fault model.Fault) {
 	added := damage{cause: cause, historic: fault.Historic, at: fault.Window.By}
-	if cause.Kind == model.InitFailed {
+	if isFailedStart(cause) {
 		// The driver tries again at each open, and may succeed.
 		added.curedIfAnswers = model.Some(fault.Window.By)
 	}
@@ -71,11 +75,23 @@ type finding struct {
 	state  model.State
 	action model.Action
 	reason string
+	// isShortfall marks what its verification holds against it.
+	isShortfall bool
 }
 
-// assess weighs the GPU's damage and problems. The worst reason comes first.
+// assess weighs the findings. The worst reason comes first.
 func (g *gpu) assess(withHistory bool) (state model.State, action model.Action, reasons []string) {
-	var findings []finding
+	findings := g.findings(withHistory)
+	slices.SortStableFunc(findings, func(a, b finding) int { return cmp.Compare(b.state, a.state) })
+	for _, found := range findings {
+		state, action = max(state, found.state), max(action, found.action)
+		reasons = append(reasons, found.reason)
+	}
+	return state, action, reasons
+}
+
+// findings returns what the GPU's damage, its problems and its verification say.
+func (g *gpu) findings(withHistory bool) (findings []finding) {
 	for _, known := range g.damage {
 		isTwin := known.cause.Kind == model.OffBus && slices.ContainsFunc(g.damage, func(other damage) bool {
 			return other.cause.Signal == fellOffBus && g.findingOf(other).state >= g.findingOf(known).state
@@ -87,26 +103,25 @@ func (g *gpu) assess(withHistory bool) (state model.State, action model.Action, 
 	}
 	for _, known := range g.problems.raised() {
 		if known.State != model.Healthy {
-			findings = append(findings, finding{known.State, known.Action, known.Message})
+			findings = append(findings, finding{known.State, known.Action, known.Message, known.Code == failedVerification.Code})
 		}
 	}
-	slices.SortStableFunc(findings, func(a, b finding) int { return cmp.Compare(b.state, a.state) })
-	for _, found := range findings {
-		state, action = max(state, found.state), max(action, found.action)
-		reasons = append(reasons, found.reason)
+	if g.comeback.followsFailure() && g.comeback.doubt != "" {
+		findings = append(findings, finding{model.Failed, model.Watch, g.comeback.doubt, true})
 	}
-	return state, action, reasons
+	return findings
 }
 
 func (g *gpu) findingOf(known damage) finding {
 	cause := known.cause
 	if known.historic && !g.needsRecovery() {
-		return finding{
-			model.Degraded, min(cause.Action, model.Inspect),
-			fmt.Sprintf("%s was logged before the agent started, and the driver does not confirm it now.", cause.Title()),
+		reason := fmt.Sprintf("%s was logged before the agent started, and the driver does not confirm it now.", cause.Title())
+		if isFailedStart(cause) { // as most are, at the boot
+			reason = fmt.Sprintf("%s was logged before the agent started, and the GPU has not answered since. %s", cause.Title(), cause.Meaning)
 		}
+		return finding{state: model.Degraded, action: min(cause.Action, model.Inspect), reason: reason}
 	}
-	return finding{cause.State, cause.Action, cause.Title() + ": " + cause.Meaning}
+	return finding{state: cause.State, action: cause.Action, reason: cause.Title() + ": " + cause.Meaning}
 }
 
 // needsRecovery reports whether the driver says now that the GPU is unusable.

@@ -218,10 +218,10 @@ func TestTimeoutAfterAnExceptionInTheHistorySparesTheNeighbours(t *testing.T) {
 func TestPodDeletedByForceKeepsItsGPUFromItsNamesake(t *testing.T) {
 	n := newNode(t)
 	n.start("web-0", whole(0))
-	samePID := &testPod{Pod: model.Pod{Namespace: "ml", Name: "web-0", UID: "new"}}
-	n.restart(samePID)
+	namesake := &testPod{Pod: model.Pod{Namespace: "ml", Name: "web-0", UID: "new"}}
+	n.restart(namesake)
 	n.wait(5 * time.Second)
 	n.list() // the kubelet still has the old one
 	n.xid(0, 95, nil)
-	n.want(model.Unknown, n.query(samePID, model.Liveness))
+	n.want(model.Unknown, n.query(namesake, model.Liveness))
 }

@@ -76,7 +76,7 @@ func (t *Tracker) settleEscalations() {
 			t.act(assessment{fault: fault, cause: e.cause, incident: e.incident, gpus: []*gpu{e.gpu}, bounds: model.Window{After: e.after, By: e.read}})
 			t.incidents.keepUntilSaved(e.incident)
 		}
-		t.unsaved = true
+		t.changed = true
 		return true
 	})
 }

@@ -163,6 +163,34 @@ func TestAGapInWatchingCountsForTheOnlyHolder(t *testing.T) {
 	}
 }
 
+func TestNoHolderIsSaidOnlyByAnAgentThatLooked(t *testing.T) {
+	gone := xidLine(0, 31, &model.Process{PID: 77})
+	for name, test := range map[string]struct {
+		happen func(n *node)
+		want   model.Doubt
+	}{
+		"it was watching": {func(n *node) { n.log(gone) }, model.DoubtNoHolder},
+		"it was down": {func(n *node) {
+			left := n.now.Boot
+			n.restartAgent(func() { n.wait(time.Minute) })
+			n.catchUp()
+			n.observe(missedAt(n.fault(gone, nil), left, left+time.Second))
+		}, model.DoubtNotWatching},
+		"the kubelet was away": {func(n *node) {
+			n.set(model.PodResources, model.SourceDown)
+			n.log(gone)
+		}, model.DoubtNotWatching},
+	} {
+		t.Run(name, func(t *testing.T) {
+			n := newNode(t)
+			n.watch(time.Minute)
+			test.happen(n)
+			n.wait(time.Minute)
+			n.wantDoubt(test.want)
+		})
+	}
+}
+
 func TestLiveProcessProvesThatItsRunBeganBeforeTheFault(t *testing.T) {
 	n := newNode(t)
 	left := n.now.Boot

@@ -16,7 +16,11 @@ func (t *Tracker) observeFault(fault model.Fault) {
 	t.advanceLog(fault.Record)
 	t.inHistory = fault.Historic && !t.works(model.KernelLog)
 	t.settleEscalations() // a line from well after a fault shows that no more belong to it
-	t.countAndAct(fault)
+	if fault.Kind.IsIndirect() {
+		t.observeIndirect(fault)
+	} else {
+		t.countAndAct(fault)
+	}
 }
 
 // An assessment is a fault, what it means where it happened, and the GPUs it harms.
@@ -30,7 +34,11 @@ type assessment struct {
 	// worst is what the fault means if evidence shows that it took the whole GPU.
 	worst            model.Optional[model.Diagnosis]
 	followsException bool
-	isEcho           bool // another source has told of it
+	// upset is the trouble on the way to the GPU that came just before, and root that
+	// trouble as the cause of what would otherwise be an application's bug.
+	upset  model.FaultKind
+	root   model.Optional[model.Diagnosis]
+	isEcho bool // another source has told of it
 }
 
 func (v assessment) impact(g *gpu, role model.Role) impact {
@@ -88,19 +96,22 @@ func (t *Tracker) act(v assessment) {
 		}
 		v.cause = v.gpus[0].judgeWear(v.cause, t.now.Wall)
 	}
-	t.incidents.explain(v.incident, v.cause, v.fault, t.now.Boot)
+	t.incidents.explain(v.incident, v.rootCause(), v.fault, t.now.Boot)
+	if v.cause.Kind.IsIndirect() {
+		t.raiseFromLog(v)
+	}
 	for _, g := range v.gpus {
 		if xid.RecoveryAsked(v.fault) == model.Some(model.RecoveryNone) {
 			t.noteReset(g, v.fault.Window.By)
 		}
-		if !v.fault.Historic {
+		if !v.fault.Historic && !v.cause.Kind.IsIndirect() { // which not even fail-on=any counts
 			t.convictHolders(g, v)
 			t.blame(g, v)
 		}
 		if v.worst.Known {
 			t.mayEscalate(g, v)
 		}
-		if isWithheld := v.worst.Known && v.cause.Code == xid.DoubleBitECC; !isWithheld {
+		if isWithheld := v.worst.Known && v.cause.Code == xid.DoubleBitECC; !isWithheld && leavesDamage(v.cause) {
 			g.damage.add(v.cause, v.fault)
 		}
 	}
@@ -140,7 +151,7 @@ func (t *Tracker) place(fault model.Fault) (v assessment, isOwn bool) {
 	switch {
 	case fault.Kind == model.SXid:
 		return t.placeSwitchFault(v), false
-	case fault.PCI == "":
+	case fault.PCI == "", fault.Part == model.PCISwitch:
 		v.incident = t.incidents.on(nil, fault, v.cause, t.now)
 		return v, false
 	default:

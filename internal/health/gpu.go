@@ -26,10 +26,17 @@ type gpu struct {
 	damage     damages
 	problems   problemSet
 	linksSeen  map[int]model.NVLink // each link as it was when last up
+	linkErrors map[int]linkErrors
 	xids       map[int]int
 	impacts    impacts
 	widestLink int       // in PCIe lanes
 	alerts     []symptom // DCGM's latest
+
+	// mostLinks is how many NVLinks it has had up at once, in any boot.
+	mostLinks int
+	// isAccepted is an operator's word that it is meant to differ from its siblings.
+	isAccepted bool
+	comeback   *comeback // nil unless it has yet to be verified
 
 	users     map[processID]user
 	userWatch watch
@@ -59,12 +66,13 @@ type gpu struct {
 
 func newGPU(device model.Device) *gpu {
 	return &gpu{
-		Device:    device,
-		problems:  problemSet{},
-		linksSeen: map[int]model.NVLink{},
-		xids:      map[int]int{},
-		users:     map[processID]user{},
-		faulted:   map[string]time.Time{},
+		Device:     device,
+		problems:   problemSet{},
+		linksSeen:  map[int]model.NVLink{},
+		linkErrors: map[int]linkErrors{},
+		xids:       map[int]int{},
+		users:      map[processID]user{},
+		faulted:    map[string]time.Time{},
 	}
 }
 
@@ -96,16 +104,21 @@ func (t *Tracker) assessGPUs() {
 		return cmp.Or(cmp.Compare(a.position(), b.position()), cmp.Compare(a.PCI, b.PCI), cmp.Compare(a.UUID, b.UUID))
 	})
 	for _, g := range t.gpus {
+		shortfall := g.shortfall()
+		t.verify(g)
+		t.changed = t.changed || g.shortfall() != shortfall
 		var state model.State
 		if state, g.action, g.reasons = g.assess(!t.inHistory); state == g.health {
 			continue
 		}
-		g.was, g.health, g.since, t.unsaved = g.health, state, t.now.Wall, true
+		g.was, g.health, g.since, t.changed = g.health, state, t.now.Wall, true
 		if state != model.Healthy {
 			g.replaces = ""
 		}
 	}
 }
+
+func (g *gpu) board() model.Board { return model.Board{Serial: g.Serial, Model: g.Model} }
 
 // position sorts GPUs by index, and those without one last.
 func (g *gpu) position() int {
@@ -119,7 +132,7 @@ func (t *Tracker) describeGPU(g *gpu) model.GPU {
 	described := model.GPU{
 		Device: g.Device, ReadAt: g.readAt, Xids: maps.Clone(g.xids),
 		State: g.health, Action: g.action, Reasons: g.reasons, Symptoms: g.shownSymptoms(),
-		Since: g.since, Was: g.was, Replaces: g.replaces,
+		Since: g.since, Was: g.was, Replaces: g.replaces, Shortfall: g.shortfall(),
 		Offered: g.offered, Mismatch: g.mismatch(),
 	}
 	if why := t.whyUnseen(g); why != "" && described.State == model.Healthy {
@@ -127,6 +140,9 @@ func (t *Tracker) describeGPU(g *gpu) model.GPU {
 		if t.isReleased() {
 			described.Action, described.Reasons = model.NoAction, []string{"The agent has let go of the driver for now."}
 		}
+	}
+	if described.Shortfall != "" && described.State == model.Healthy {
+		described.State, described.Reasons = model.Unseen, []string{described.Shortfall}
 	}
 	if !t.works(g.readBy) {
 		described.Users = nil // they would be stale

@@ -43,7 +43,7 @@ func (t *Tracker) noteUse(g *gpu, process model.Process) {
 	if len(h.devices) == 0 || h.devices[0].Resource == fractionResource {
 		h.devices = append(h.devices, model.DeviceID{Resource: fractionResource, ID: g.UUID, UUID: g.UUID, Replica: true})
 	}
-	h.seenOn, t.grantsStale, t.unsaved = append(h.seenOn, g.UUID), true, true
+	h.seenOn, t.grantsStale, t.changed = append(h.seenOn, g.UUID), true, true
 }
 
 func (t *Tracker) holdsDevices(ref model.ContainerRef) bool {
@@ -76,8 +76,9 @@ func (t *Tracker) observeAllocations(allocations model.Allocations) {
 			before.left = t.now.Boot
 		}
 	}
-	t.unsaved = t.unsaved || kept != len(listed) || kept != len(t.holders)
+	t.changed = t.changed || kept != len(listed) || kept != len(t.holders)
 	t.holders, t.lastAsked = listed, allocations.Asked
+	t.kubeletWatch.to = max(t.kubeletWatch.to, allocations.SameUntil)
 	t.kubeletWatch.extend(allocations.Asked, true)
 	if allocations.MayBeShort || t.isKubeletStarting {
 		t.isKubeletStarting, t.kubeletSettled = allocations.MayBeShort, t.now.Boot

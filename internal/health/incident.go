@@ -33,6 +33,9 @@ type incident struct {
 	reports     map[reportKey]*reports
 	published   *model.Incident // nil after a change
 
+	// mayLast marks one whose latest fault may have left its GPU worse off.
+	mayLast bool
+
 	bootID  string
 	unsaved bool
 	dropped bool         // from the list, to make room
@@ -58,8 +61,8 @@ func (i *incident) freeze() *model.Incident {
 	if i.gpu != nil && i.gpu.PCI == i.GPU.PCI {
 		name := i.gpu.Name()
 		name.Index = cmp.Or(name.Index, i.GPU.Index)
-		if name != i.GPU {
-			i.GPU, i.published = name, nil
+		if name != i.GPU || i.gpu.board() != i.Board {
+			i.GPU, i.Board, i.published = name, i.gpu.board(), nil
 		}
 	}
 	if i.published == nil {
@@ -94,6 +97,13 @@ func (i *incident) isOvertakenBy(fault model.Fault, cause model.Diagnosis) bool 
 	return isHardware && i.Cause.Reach == model.ReachesCulprit && fault.Window.By-i.last > together
 }
 
+// endedBefore reports whether the GPU was well again before a fault took it anew, which is a second failure.
+func (i *incident) endedBefore(fault model.Fault, cause model.Diagnosis) bool {
+	seen := i.reports[reportKey{fault.PCI, fault.Signal}]
+	isEcho := seen != nil && seen.bySource[fault.Source] < seen.highest
+	return i.State == model.Failed && !i.Until.IsZero() && cause.Reach >= model.ReachesHolders && !isEcho
+}
+
 // inheritLags carries over how far each source was behind when an incident grew
 // too old, so that an echo which crosses the line is still not counted twice.
 func (i *incident) inheritLags(previous *incident) {
@@ -122,7 +132,7 @@ func (i *incident) count(fault model.Fault, isSurplus bool) (added int, leader m
 	if added = max(seen.bySource[fault.Source]-seen.highest, 0); added > 0 {
 		seen.highest += added
 		seen.leader = fault.Source
-		i.tally(fault.Signal, added, i.First.Add(fault.Window.By-i.first))
+		i.AddTally(fault.Signal, added, i.First.Add(fault.Window.By-i.first))
 	}
 	if fault.Line != "" && seen.lines < linesPerSignal && len(i.Lines) < incidentLines {
 		seen.lines++
@@ -132,15 +142,6 @@ func (i *incident) count(fault model.Fault, isSurplus bool) (added int, leader m
 	i.Last = i.First.Add(i.last - i.first)
 	i.published = nil
 	return added, seen.leader
-}
-
-func (i *incident) tally(signal model.Signal, added int, at time.Time) {
-	n := slices.IndexFunc(i.Tallies, func(tally model.Tally) bool { return tally.Signal == signal })
-	if n < 0 {
-		n, i.Tallies = len(i.Tallies), append(i.Tallies, model.Tally{Signal: signal, First: at})
-	}
-	i.Tallies[n].Count += added
-	i.Tallies[n].Last = at
 }
 
 // explain weighs a fault as the incident's root cause.
@@ -157,6 +158,7 @@ func (i *incident) explain(cause model.Diagnosis, fault model.Fault) {
 		i.PID, i.Comm = fault.PID, plain.Cut(plain.Line(fault.Comm), 64)
 	}
 	i.State, i.Action = max(i.State, cause.State), max(i.Action, cause.Action)
+	i.mayLast = i.mayLast || cause.State == i.State && cause.State != model.Healthy
 	i.published = nil
 }
 

@@ -29,12 +29,12 @@ func newIncidents(limit int, bootID string) incidents {
 
 // on returns the open incident of g, or with none that of the fault's address.
 func (list *incidents) on(g *gpu, fault model.Fault, cause model.Diagnosis, now model.Moment) *incident {
-	name := model.GPUName{PCI: fault.PCI, Switch: fault.Kind == model.SXid}
+	name := model.GPUName{PCI: fault.PCI, Switch: fault.Kind == model.SXid || fault.Part == model.PCISwitch}
 	if g != nil {
 		name = g.Name()
 	}
 	previous := list.latest[name.PCI]
-	if previous.accepts(fault) && previous.gpu == g && !previous.isOvertakenBy(fault, cause) {
+	if previous.accepts(fault) && previous.gpu == g && !previous.isOvertakenBy(fault, cause) && !previous.endedBefore(fault, cause) {
 		return previous
 	}
 	opened := list.open(name, fault.Window.By, now)
@@ -61,13 +61,16 @@ func (list *incidents) open(name model.GPUName, at model.Uptime, now model.Momen
 }
 
 // trim drops the oldest incident that left no GPU worse off, if there is one in
-// the older half, and else the oldest.
+// the older half, and else the oldest. It spares the first that lasts, which a repair goes by.
 func (list *incidents) trim() {
 	if list.limit == 0 || len(list.all) <= list.limit {
 		return
 	}
 	noise := slices.IndexFunc(list.all[:len(list.all)/2], func(i *incident) bool { return i.State == model.Healthy })
 	drop := max(noise, 0)
+	if noise < 0 && list.all[0].Lasts {
+		drop = 1
+	}
 	dropped := list.all[drop]
 	dropped.dropped = true
 	list.keepUntilSaved(dropped)
@@ -141,6 +144,6 @@ func (t *Tracker) takeNews() (news []*model.Incident) {
 
 // isUnsettled reports whether an incident's verdict is only moments away.
 func (t *Tracker) isUnsettled(i *incident) bool {
-	return slices.ContainsFunc(t.attributions, func(c *attribution) bool { return c.incident == i && c.due <= i.newsDue+channelWait }) ||
+	return slices.ContainsFunc(t.attributions, func(a *attribution) bool { return a.incident == i && a.due <= i.newsDue+channelWait }) ||
 		t.mayTakeWholeGPU(i)
 }

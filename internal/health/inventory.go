@@ -3,9 +3,13 @@ package health
 import (
 	"cmp"
 	"slices"
+	"time"
 
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
+
+// libraryWait is how long after the start NVML or DCGM may still speak up.
+const libraryWait = 30 * time.Second
 
 func (t *Tracker) observeAnnouncement(announced model.Announcement) {
 	t.identify(model.Device{PCI: announced.PCI, UUID: announced.UUID, Serial: announced.Serial})
@@ -13,6 +17,7 @@ func (t *Tracker) observeAnnouncement(announced model.Announcement) {
 
 func (t *Tracker) observeDriverLoad(loaded model.DriverLoaded) {
 	t.driverVersion = loaded.Version
+	t.endDriverProblems(loaded.At)
 	for _, g := range t.gpus {
 		t.noteReset(g, loaded.At)
 	}
@@ -61,7 +66,7 @@ func (t *Tracker) identify(device model.Device) *gpu {
 	g.Serial = cmp.Or(device.Serial, g.Serial)
 	g.VBIOS = cmp.Or(device.VBIOS, g.VBIOS)
 	if g.UUID != uuid || g.Minor != minor {
-		t.grantsStale, t.unsaved = true, true
+		t.grantsStale, t.changed = true, true
 	}
 	return g
 }
@@ -80,7 +85,7 @@ func (t *Tracker) gpuInSlot(device model.Device) *gpu {
 	case g == nil:
 		g = t.addGPU(model.Device{})
 		if inSlot != nil {
-			g.health, g.replaces = inSlot.health, inSlot.UUID
+			g.inherit(inSlot)
 		}
 	case inSlot != nil && inSlot.UUID == "": // a fault named the address first
 		g.damage = append(g.damage, inSlot.damage...)
@@ -91,7 +96,7 @@ func (t *Tracker) gpuInSlot(device model.Device) *gpu {
 	} else {
 		t.removeGPUs(func(other *gpu) bool { return other == inSlot })
 	}
-	g.PCI, t.unsaved = device.PCI, true
+	g.PCI, t.changed = device.PCI, true
 	return g
 }
 
@@ -121,6 +126,9 @@ func (t *Tracker) observeDevice(g *gpu, device model.Device, inventory model.Inv
 	// One reading that fails must not hide the change to none.
 	device.Readings.Recovery = cmp.Or(device.Readings.Recovery, g.Readings.Recovery)
 	t.observeReadings(g, device.Readings, inventory.Began)
+	if g.comeback != nil {
+		g.comeback.isRead = inventory.Source == model.NVML // DCGM tells nothing of links
+	}
 	if !device.InstancesUnknown && !slices.Equal(g.Instances, device.Instances) {
 		g.Instances, t.grantsStale = device.Instances, true
 	}
@@ -133,7 +141,7 @@ func (t *Tracker) observeRecovery(g *gpu, asked model.Optional[model.Recovery], 
 	switch {
 	case !asked.Known || asked.Value == g.Readings.Recovery.Value:
 	case asked.Value == model.RecoveryNone:
-		g.damage.wereReset(at - 1)
+		g.wasReset(at - 1)
 		t.forgetEscalations(g)
 	case !g.askedReset.Known: // or else the log has told when, more exactly
 		g.noteRecovery(asked.Value, instant{window: model.Window{After: g.answered.Value, By: t.now.Boot}})
@@ -144,4 +152,53 @@ func (t *Tracker) observeNoAnswer(hang model.NoAnswer) {
 	if g := t.findGPU(func(g *gpu) bool { return g.PCI == hang.PCI }); g != nil {
 		g.silent = t.now.Boot
 	}
+}
+
+// checkListed reports the GPUs that the node had and no longer has.
+func (t *Tracker) checkListed(at model.Uptime, isListed func(*gpu) bool) {
+	listed := 0
+	for _, g := range t.gpus {
+		if isListed(g) {
+			listed++
+		}
+	}
+	// One that is gone was swapped if another has its slot, or there are as many as before.
+	isSwapped := func(g *gpu) bool { return g.unconfirmed && !isListed(g) && (g.PCI == "" || listed >= t.remembered) }
+	if slices.ContainsFunc(t.gpus, isSwapped) {
+		t.removeGPUs(isSwapped)
+		t.changed = true
+	}
+	for _, g := range t.gpus {
+		isGone := !g.placeholder && !isListed(g)
+		t.report(g.problems, resultOf(gpuUnlisted, isGone && !g.unconfirmed,
+			"The kernel knows this GPU, but the driver's library does not list it."), at)
+		if !isGone || g.unconfirmed {
+			t.report(g.problems, resultOf(gpuMissing, isGone,
+				"The GPU is missing since the node rebooted. If it was removed on purpose, run `kubectl gpuwitness clear NODE GPU`."), at)
+		}
+		if !isGone {
+			continue
+		}
+		// People have been told its index, so it keeps that unless the others have moved up.
+		if g.Users = nil; t.findGPU(func(other *gpu) bool { return isListed(other) && other.Index == g.Index }) != nil {
+			g.Index = model.Optional[int]{}
+		}
+	}
+}
+
+// confirmByFiles lets the driver's files stand in for the GPUs' answers after a
+// reboot, on a node where no library gives any.
+func (t *Tracker) confirmByFiles() {
+	areOff := t.sources[model.NVML].State == model.SourceOff && t.sources[model.DCGM].State == model.SourceOff
+	libraryMayTell := t.enumerated || t.isReleased() || !areOff && t.now.Boot-t.began < libraryWait
+	if libraryMayTell || t.findGPU(func(g *gpu) bool { return g.unconfirmed }) == nil || t.findGPU(func(g *gpu) bool { return g.inFiles }) == nil {
+		return
+	}
+	for _, g := range t.gpus {
+		if g.unconfirmed && g.inFiles {
+			g.unconfirmed, t.changed = false, true
+			t.cure(g, t.now.Boot)
+		}
+	}
+	t.checkListed(t.now.Boot, func(g *gpu) bool { return !g.unconfirmed && !g.placeholder })
 }

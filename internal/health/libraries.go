@@ -76,7 +76,7 @@ func (t *Tracker) releaseDeferred() {
 		if t.expectsLines() && !t.hasReadLogTo(waiting.lineDue()) && t.now.Boot < waiting.giveUp {
 			return false
 		}
-		if t.unsaved = true; waiting.Kind == model.Unavailable {
+		if t.changed = true; waiting.Kind == model.Unavailable {
 			t.observeUnavailable(waiting.Fault)
 		} else {
 			t.countAndAct(waiting.Fault)

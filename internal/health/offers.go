@@ -48,7 +48,7 @@ func (t *Tracker) checkOffer(g *gpu) {
 		return
 	}
 	o, node := &g.offer, t.config.NodeName
-	t.unsaved = t.unsaved || o.devices > o.most
+	t.changed = t.changed || o.devices > o.most
 	o.most = max(o.most, o.devices)
 	expected := t.expectedDevices(g)
 	share := func(devices int) string {

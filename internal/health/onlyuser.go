@@ -76,6 +76,9 @@ func (t *Tracker) doubtAbout(a *attribution, suspects []grant) model.Doubt {
 	case slices.ContainsFunc(suspects, func(held grant) bool { return t.endedJustBefore(held.holder, a.window) }):
 		return model.DoubtRunEnded
 	case len(suspects) == 0, len(suspects) == 1 && t.cameAfter(suspects[0].holder, a.window):
+		if a.isLate || !t.works(model.PodResources) {
+			return model.DoubtNotWatching // to know of no holder is not to know that there was none
+		}
 		return model.DoubtNoHolder
 	case len(suspects) > 1, suspects[0].unplaced, a.gpu.contested:
 		return model.DoubtShared

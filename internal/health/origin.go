@@ -27,8 +27,12 @@ func (t *Tracker) bugBehind(v assessment) (model.Diagnosis, bool) {
 	if !isConsequence || t.config.Policy.Overrides(v.fault.Signal) {
 		return model.Diagnosis{}, false
 	}
-	bug := t.config.Policy.Diagnose(model.Fault{Signal: model.Signal{Kind: model.Xid, Code: code}}, t.driverVersion)
-	return bug, bug.Reach == model.ReachesCulprit
+	bug := t.config.Policy.Diagnose(model.Fault{Signal: xidOf(code)}, t.driverVersion)
+	isBug := bug.Reach == model.ReachesCulprit
+	if isBug && v.upset != "" {
+		bug, _ = xid.NotTheApplication(bug, v.upset, !v.fault.Historic)
+	}
+	return bug, isBug
 }
 
 // blameOnItself gives the role and date of a fault that is not put down to an application's earlier one.
@@ -51,6 +55,10 @@ func (a *attribution) blameOnItself(v assessment, namesChannel bool) {
 
 // blameOnBug makes the channel's owner the culprit of an earlier fault, unless another process is known to be.
 func (a *attribution) blameOnBug(bug model.Diagnosis, first *origin) {
+	if bug.Reach != model.ReachesCulprit { // it only looked like one
+		a.cause = bug
+		return
+	}
 	if a.owner != nil && first.named && !a.gpu.isCulprit(*a.owner) {
 		a.cause = xid.Collateral(a.cause)
 		return

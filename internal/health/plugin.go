@@ -9,7 +9,7 @@ import (
 
 func (t *Tracker) observeRegistration(allocations model.Allocations) {
 	change := t.plugin.Observe(t.pluginsNode(), allocations)
-	t.unsaved = t.unsaved || change.Unsaved
+	t.changed = t.changed || change.Unsaved
 	if change.IsNewPlugin {
 		for _, g := range t.gpus {
 			g.offer.most = 0
@@ -18,6 +18,8 @@ func (t *Tracker) observeRegistration(allocations model.Allocations) {
 }
 
 func (t *Tracker) observeNode(node model.Node) {
+	t.unsaved = true // the writers that follow the journal read more of the Node than this
+	t.changed = t.changed || t.scheduling != node.Scheduling || t.pausedBy != node.PausedBy || t.mpsNode != node.MPS
 	t.scheduling, t.pausedBy, t.mpsNode = node.Scheduling, node.PausedBy, node.MPS
 	if t.isPluginPaused() {
 		t.plugin.NotePause()

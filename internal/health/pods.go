@@ -2,6 +2,7 @@ package health
 
 import (
 	"math"
+	"reflect"
 	"slices"
 	"time"
 
@@ -55,14 +56,16 @@ func (p *pod) ref(container string) model.ContainerRef {
 
 func (t *Tracker) observePod(seen model.Pod) {
 	name := podName{seen.Namespace, seen.Name}
-	if samePID := t.byName[name]; samePID != nil && samePID.UID != seen.UID {
-		t.forgetPod(samePID.UID)
+	if namesake := t.byName[name]; namesake != nil && namesake.UID != seen.UID {
+		t.forgetPod(namesake.UID)
 	}
 	known := t.pods[seen.UID]
 	if known == nil {
 		known = &pod{firstSeen: t.now.Boot}
 		t.pods[seen.UID], t.byName[name] = known, known
 	}
+	t.unsaved = true // the writers that follow the journal read more of a Pod than this
+	t.changed = t.changed || !reflect.DeepEqual(known.Pod, seen)
 	runs := map[string][]run{}
 	for _, container := range seen.Containers {
 		runs[container.Name] = t.timeRuns(container.Runs, known.runs[container.Name])

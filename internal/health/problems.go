@@ -99,7 +99,26 @@ func resultOf(check model.Check, failing bool, message string) model.Result {
 // report gives a set a result from a time.
 func (t *Tracker) report(set problemSet, result model.Result, at model.Uptime) {
 	isChanged := set.report(result, model.Moment{Boot: at, Wall: t.now.WallAt(at)})
-	t.unsaved = t.unsaved || isChanged
+	t.changed = t.changed || isChanged
+}
+
+// expire ends the problems of checks that have not failed for long enough.
+func (t *Tracker) expire(set problemSet, checks ...model.Check) {
+	for _, check := range checks {
+		if set.has(check) {
+			t.report(set, resultOf(check, false, ""), t.now.Boot)
+		}
+	}
+}
+
+// mostProblems bounds those of the node and its pods.
+const mostProblems = 256
+
+// forgetPodProblems ends the problems of pods that have been deleted.
+func (t *Tracker) forgetPodProblems() {
+	maps.DeleteFunc(t.problems, func(key problemKey, _ *problem) bool {
+		return key.subject.Kind == model.SubjectPod && t.pods[key.subject.ID] == nil && t.works(model.Kubernetes)
+	})
 }
 
 // observeResults takes in the checks of a source that this package knows nothing of.
@@ -109,6 +128,10 @@ func (t *Tracker) observeResults(results model.Results) {
 		switch subject := result.Subject; subject.Kind {
 		case model.SubjectNode:
 			result.Subject = model.Subject{}
+		case model.SubjectPod:
+			if result.Failing && len(set) >= mostProblems && set[problemKey{result.Code, subject}] == nil {
+				continue
+			}
 		case model.SubjectGPU:
 			if g := t.findGPU(func(g *gpu) bool { return !g.placeholder && g.Name().Matches(subject.ID) }); g != nil {
 				set, result.Subject = g.problems, model.Subject{}
@@ -118,10 +141,32 @@ func (t *Tracker) observeResults(results model.Results) {
 	}
 }
 
-func (t *Tracker) describeProblems() []model.Problem {
+// nodeProblems returns those that are no GPU's or NIC's own.
+func (t *Tracker) nodeProblems() []model.Problem {
 	problems := t.problems.describe(model.Subject{Kind: model.SubjectNode, ID: t.config.NodeName})
+	for i, problem := range problems {
+		if known := t.pods[problem.Subject.ID]; known != nil && problem.Subject.Kind == model.SubjectPod {
+			problems[i].Pod = known.ref("")
+		}
+	}
+	return problems
+}
+
+func (g *gpu) describeProblems() []model.Problem {
+	return g.problems.describe(model.Subject{Kind: model.SubjectGPU, ID: g.Name().ID()})
+}
+
+func (n *nic) describeProblems() []model.Problem {
+	return n.problems.describe(model.Subject{Kind: model.SubjectNIC, ID: n.Name})
+}
+
+func (t *Tracker) describeProblems() []model.Problem {
+	problems := t.nodeProblems()
 	for _, g := range t.gpus {
-		problems = append(problems, g.problems.describe(model.Subject{Kind: model.SubjectGPU, ID: g.Name().ID()})...)
+		problems = append(problems, g.describeProblems()...)
+	}
+	for _, n := range t.nics {
+		problems = append(problems, n.describeProblems()...)
 	}
 	slices.SortStableFunc(problems, func(a, b model.Problem) int { return cmp.Compare(b.State, a.State) })
 	return problems

@@ -47,10 +47,9 @@ func (g *gpu) symptoms() (seen []symptom) {
 	tell(pcieSlow, r.PCIe.Busy.Value, slow != "", "its PCIe link was slow", slow) // an idle link slows down to save power
 	tell(nvlinkDown, len(r.NVLinks) > 0 || r.MIG, down != "", "NVLinks were down", down)
 
-	isJoining := r.Fabric.Value == model.FabricNotStarted || r.Fabric.Value == model.FabricInProgress
 	tell(fabricFailed, r.Fabric.Known, r.Fabric.Value == model.FabricFailed, "it had failed to join the NVLink fabric",
 		"The GPU could not join the NVLink fabric; read Fabric Manager's log.")
-	tell(fabricNotReady, r.Fabric.Known, isJoining && !r.MIG, "it had not joined the NVLink fabric",
+	tell(fabricNotReady, r.Fabric.Known, g.isJoiningFabric(), "it had not joined the NVLink fabric",
 		"The GPU has not joined the NVLink fabric; check that Fabric Manager runs.")
 	tell(fabricTrouble, r.Fabric.Known, len(r.FabricTrouble) > 0, "the NVLink fabric reported trouble",
 		"The NVLink fabric reports trouble: "+strings.Join(r.FabricTrouble, ", ")+".")
@@ -60,11 +59,15 @@ func (g *gpu) symptoms() (seen []symptom) {
 func (t *Tracker) observeReadings(g *gpu, readings model.Readings, at model.Uptime) {
 	g.Readings = readings
 	g.widestLink = max(g.widestLink, readings.PCIe.Width.Value)
+	if up := g.linksUp(); up > g.mostLinks {
+		g.mostLinks, t.changed = up, true
+	}
 	for _, link := range readings.NVLinks {
 		if link.Up {
 			g.linksSeen[link.Index] = link
 		}
 	}
+	t.observeLinkErrors(g, readings.NVLinks, at)
 	if !readings.PCIe.Busy.Value {
 		g.problems.interrupt(pcieSlow)
 	}
@@ -76,7 +79,7 @@ func (t *Tracker) observeReadings(g *gpu, readings model.Readings, at model.Upti
 // pcieSlowdown counts only a loss of lanes, since some clouds wire a GPU with fewer than it has.
 func (g *gpu) pcieSlowdown() string {
 	link := g.Readings.PCIe
-	hasLostLanes := link.Width.Known && link.Width.Value < g.widestLink
+	hasLostLanes := link.Width.Known && link.Width.Value < g.widestLink && (g.problems.has(pcieSlow) || !g.problems.has(pcieNarrow))
 	isOlderGeneration := link.Generation.Known && link.Generation.Value < link.MaxGeneration.Value
 	if !hasLostLanes && !isOlderGeneration {
 		return ""

@@ -96,10 +96,13 @@ func TestRebootEndsAFailureOnceTheGPUAnswers(t *testing.T) {
 func TestDriverFilesAreEvidenceWhereNoLibraryAnswers(t *testing.T) {
 	n := newNode(t)
 	n.xid(0, 79, nil)
+	n.set(model.NVML, model.SourceDown)
 	n.reboot()
 	n.observe(model.Inventory{Source: model.DriverFiles, Devices: n.devices[:3]})
 	n.wantGPU(0, model.Failed, model.RebootNode)
 	n.wait(time.Minute)
+	n.wantGPU(0, model.Failed, model.Watch)
+	n.wait(nvmlWait)
 	n.wantGPU(0, model.Healthy, model.NoAction)
 	n.wantGPU(3, model.Failed, model.Inspect)
 }

@@ -11,7 +11,7 @@ import (
 )
 
 // Restore gives a new Tracker what an earlier one saved, and returns where to go
-// on in the kernel log. After a reboot only the GPUs and the incidents carry over.
+// on in the kernel log. After a reboot only the devices, the incidents and the episodes carry over.
 func (t *Tracker) Restore(state record.State, incidents []record.Incident) model.LogPosition {
 	isSameBoot := state.BootID == t.config.BootID && state.Saved.Boot <= t.now.Boot
 	t.driverVersion, t.incidents.opened = state.DriverVersion, state.LastIncident
@@ -26,7 +26,9 @@ func (t *Tracker) Restore(state record.State, incidents []record.Incident) model
 	}
 	t.plugin.Restore(state.Plugin, t.now, isSameBoot)
 	t.problems.restore(state.Conditions, state.Saved.Wall, isSameBoot)
-	t.unsaved = true
+	t.restoreNetwork(state, t.now.Boot, isSameBoot)
+	t.episodes = record.Each(state.Episodes, record.Episode.Model)
+	t.changed = true
 	if !isSameBoot {
 		return model.LogPosition{}
 	}
@@ -62,12 +64,17 @@ func (t *Tracker) restoreGPU(saved record.GPU, isSameBoot bool) {
 	g := t.addGPU(saved.Device())
 	g.readAt, g.recoveries, g.replaces = saved.ReadAt, saved.Recoveries, saved.Replaces
 	g.health, g.was, g.since = model.ParseState(saved.State), model.ParseState(saved.Was), saved.Since
-	g.widestLink = saved.WidestLink
+	g.widestLink, g.mostLinks, g.isAccepted = saved.WidestLink, max(saved.MostLinks, len(saved.Links)), saved.Accepted
+	if c := saved.Comeback; c != nil {
+		g.comeback = &comeback{failedAt: c.FailedAt, lanes: c.Lanes}
+	} else if g.health == model.Failed { // release 0.1.0 stored it
+		g.comeback = &comeback{failedAt: saved.Since, lanes: saved.WidestLink}
+	}
 	maps.Copy(g.faulted, saved.Faulted)
 	g.damage = record.Each(saved.Problems, func(p record.Damage) damage {
 		return damage{p.Cause.Model(), p.Historic, p.At, model.OptionalOf(p.CuredIfAnswers)}
 	})
-	g.problems.restore(saved.Conditions, saved.Since, isSameBoot)
+	g.problems.restore(slices.Concat(saved.Conditions, saved.Checks), saved.Since, isSameBoot)
 	if !isSameBoot {
 		g.unconfirmed, g.Lost, g.Minor, g.Instances = true, false, model.Optional[int]{}, nil
 		g.Readings.Recovery = model.Optional[model.Recovery]{}
@@ -75,6 +82,7 @@ func (t *Tracker) restoreGPU(saved record.GPU, isSameBoot bool) {
 			g.damage[i].at = 0 // before anything in this boot
 		}
 		g.damage.wereReset(0)
+		g.expectComeback()
 		return
 	}
 	for _, known := range g.damage {
@@ -167,6 +175,9 @@ func restoreRecentFaults(saved record.Progress) recentFaults {
 	}
 	if first := saved.Origin; first != nil {
 		recent.origin = model.Some(origin{restoreInstant(&first.At).Value, first.After, first.Named, first.Partial})
+	}
+	if last := saved.Upset; last != nil {
+		recent.upset, recent.linkDown = model.Some(upset{model.FaultKind(last.Kind), restoreInstant(&last.At).Value}), restoreInstant(saved.LinkDown)
 	}
 	return recent
 }

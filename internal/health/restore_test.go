@@ -239,3 +239,26 @@ func TestCursorFollowsALogThatNumbersAnew(t *testing.T) {
 		t.Errorf("got %+v", position.Last)
 	}
 }
+
+func TestALineReadBeforeThePodsAreListedHitsARunThatWasSlowToStartAndNoSuccessor(t *testing.T) {
+	for _, isReplaced := range []bool{false, true} {
+		n := newNode(t)
+		p := n.start("trainer", whole(0))
+		p.process.Started -= 5 * time.Second // the runtime dates the run by when its start was complete
+		owner := p.process
+		n.restartAgent(func() {
+			if n.hasAPI = false; isReplaced {
+				n.restart(p)
+			}
+			n.wait(5 * time.Second)
+		})
+		n.observe(model.SourceStatus{Source: model.Kubernetes, State: model.SourceDown, Starting: true})
+		n.xid(0, 31, &owner)
+		n.catchUp()
+		n.set(model.Kubernetes, model.SourceOK)
+
+		want := map[bool]model.Outcome{false: model.Fail, true: model.OK}[isReplaced]
+		n.want(want, model.Query{Check: model.Liveness, Who: p.ref()})
+		n.wantEvidence(model.ByChannel)
+	}
+}

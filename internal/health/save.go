@@ -4,34 +4,26 @@ import (
 	"cmp"
 	"maps"
 	"slices"
+	"strings"
+	"time"
 
 	"github.com/gpuwitness/gpuwitness/internal/model"
 	"github.com/gpuwitness/gpuwitness/internal/record"
 )
 
-// observePosition takes the reader's word for how far it has reported. Faults
-// that were queued since may already have moved the cursor further.
-func (t *Tracker) observePosition(position model.LogPosition) {
-	if position == (model.LogPosition{}) {
-		return
-	}
-	last := t.log.Value.Last
-	t.unsaved = t.unsaved || t.log.Value.Empty == 0 && position.Empty != 0
-	t.log = model.Some(position)
-	if last.Known {
-		t.advanceLog(last.Value)
-	}
-}
-
-func (t *Tracker) advanceLog(to model.LogRecord) {
-	if last := t.log.Value.Last; !last.Known || to.Sequence > last.Value.Sequence || to.Stamp > last.Value.Stamp {
-		t.log.Value.Last, t.log.Known = model.Some(to), true
-	}
-}
-
 // Unsaved reports whether anything that matters has changed since the last Save.
 func (t *Tracker) Unsaved() bool {
 	return t.unsaved || len(t.incidents.evicted) > 0 || slices.ContainsFunc(t.incidents.all, func(i *incident) bool { return i.unsaved })
+}
+
+// IsSaveDue reports whether to Save now. Even with no change, a later save tells the next
+// agent of more runs that they are older than the lines which it finds unread.
+func (t *Tracker) IsSaveDue() bool {
+	period, settled := 30*time.Second, t.lastChange+calmAfter
+	if t.IsCalm() {
+		period = 5 * time.Minute
+	}
+	return t.Unsaved() || t.now.Boot-t.lastSave >= period || t.lastSave < settled && settled <= t.now.Boot
 }
 
 // Save returns what the journal needs to restore the last Snapshot.
@@ -43,7 +35,7 @@ func (t *Tracker) Save() record.Changes {
 			i.unsaved = false
 		}
 	}
-	t.incidents.evicted, t.unsaved = nil, false
+	t.incidents.evicted, t.unsaved, t.lastSave = nil, false, t.now.Boot
 	return changes
 }
 
@@ -59,6 +51,8 @@ func (t *Tracker) saveState() record.State {
 		Rejudging:    t.Rejudging(),
 		LogGap:       saveInstant(t.logGap),
 	}
+	t.saveNetwork(&state)
+	state.Episodes = record.Each(t.episodes, record.EpisodeOf)
 	if t.log.Known {
 		state.Log = new(record.PositionOf(t.log.Value))
 	}
@@ -96,12 +90,22 @@ func (g *gpu) save() record.GPU {
 	saved.State, saved.Was, saved.Since, saved.Replaces = g.health.String(), g.was.String(), g.since, g.replaces
 	saved.Xids, saved.Faulted, saved.Recoveries = maps.Clone(g.xids), maps.Clone(g.faulted), slices.Clone(g.recoveries)
 	saved.Offer, saved.WidestLink = record.Offer{Most: g.offer.most}, g.widestLink
+	saved.MostLinks, saved.Accepted = g.mostLinks, g.isAccepted
+	if c := g.comeback; c != nil {
+		saved.Comeback = &record.Comeback{FailedAt: c.failedAt, Lanes: c.lanes}
+	}
 	saved.Worked, saved.Struck = g.worked, g.lastHit
 	saved.Impacts = record.Each(g.impacts, impact.save)
 	saved.Problems = record.Each(g.damage, func(p damage) record.Damage {
 		return record.Damage{Cause: record.DiagnosisOf(p.cause), Historic: p.historic, At: p.at, CuredIfAnswers: p.curedIfAnswers.Pointer()}
 	})
-	saved.Conditions = g.problems.save()
+	for _, problem := range g.problems.save() {
+		if _, isReleased := releasedChecks[problem.Name]; isReleased || strings.HasPrefix(problem.Name, dcgmPrefix) {
+			saved.Conditions = append(saved.Conditions, problem)
+		} else {
+			saved.Checks = append(saved.Checks, problem)
+		}
+	}
 	for _, index := range slices.Sorted(maps.Keys(g.linksSeen)) {
 		link := g.linksSeen[index]
 		saved.Links = append(saved.Links, record.Link{Index: index, RemotePCI: string(link.RemotePCI), RemotePort: link.RemotePort.Pointer()})
@@ -118,8 +122,10 @@ func (g *gpu) save() record.GPU {
 	return saved
 }
 
+// save leaves out the problems of pods, which whoever reported them must find again.
 func (s problemSet) save() []record.Problem {
-	return record.Each(s.raised(), func(p *problem) record.Problem {
+	lasting := slices.DeleteFunc(s.raised(), func(p *problem) bool { return p.Subject.Kind == model.SubjectPod })
+	return record.Each(lasting, func(p *problem) record.Problem {
 		name := p.Code
 		for released, check := range releasedChecks {
 			if check.Code == p.Code {
@@ -144,11 +150,11 @@ func (s impact) save() record.Impact {
 	}
 }
 
-func (c *attribution) save() record.Attribution {
+func (a *attribution) save() record.Attribution {
 	return record.Attribution{
-		Impact: c.impact.save(), GPUInstance: c.instance.gpuInstance.Pointer(), ComputeInstance: c.instance.computeInstance.Pointer(),
-		Process: (*record.Process)(c.owner), Certain: c.owner != nil, Doubt: (*record.Process)(c.samePID), Alive: c.alive, Comm: c.comm,
-		Read: c.read, Began: c.began, Partial: c.isPartial, Watched: c.watched, Due: c.due,
+		Impact: a.impact.save(), GPUInstance: a.instance.gpuInstance.Pointer(), ComputeInstance: a.instance.computeInstance.Pointer(),
+		Process: (*record.Process)(a.owner), Certain: a.owner != nil, Doubt: (*record.Process)(a.samePID), Alive: a.alive, Comm: a.comm,
+		Read: a.read, Began: a.began, Partial: a.isPartial, Watched: a.watched, Due: a.due,
 	}
 }
 
@@ -203,6 +209,9 @@ func (i *incident) save() record.Incident {
 	}
 	if first := i.origin.Value; i.origin.Known {
 		saved.Progress.Origin = &record.Origin{At: first.last.save(), After: first.after, Named: first.named, Partial: first.isPartial}
+	}
+	if last := i.upset.Value; i.upset.Known {
+		saved.Progress.Upset, saved.Progress.LinkDown = &record.Upset{Kind: string(last.kind), At: last.at.save()}, saveInstant(i.linkDown)
 	}
 	if i.logged.Kind != "" {
 		saved.Progress.Logged = new(record.SignalOf(i.logged))

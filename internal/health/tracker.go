@@ -59,10 +59,15 @@ type Tracker struct {
 	resumed model.Optional[model.Uptime]
 	// inHistory holds while old lines are read, of which later ones may undo the effect.
 	inHistory bool
-	unsaved   bool
+
+	// changed is set by whatever alters the stored state, and lasts until noteChange.
+	changed, unsaved     bool
+	lastChange, lastSave model.Uptime
 
 	workloads
+	network
 	incidents incidents
+	episodes  []model.Episode // oldest first
 
 	plugin     deviceplugin.Watch
 	scheduling model.Scheduling
@@ -72,7 +77,8 @@ type Tracker struct {
 	attributions []*attribution
 	escalations  []*escalation
 	drills       []drill
-	nodeImpacts  impacts // as a pod that owns the whole node sees them
+	stalls       map[string]*stallWatch // by pod UID
+	nodeImpacts  impacts                // as a pod that owns the whole node sees them
 }
 
 // NewTracker returns a Tracker that has seen nothing yet.
@@ -82,9 +88,12 @@ func NewTracker(config Config, now model.Moment) *Tracker {
 		began:      now.Boot,
 		now:        now,
 		wallSteady: now.Boot,
+		lastChange: now.Boot,
 		sources:    map[model.SourceName]model.SourceStatus{},
 		problems:   problemSet{},
+		stalls:     map[string]*stallWatch{},
 		workloads:  newWorkloads(),
+		network:    newNetwork(),
 		incidents:  newIncidents(config.MaxIncidents, config.BootID),
 	}
 }
@@ -92,11 +101,13 @@ func NewTracker(config Config, now model.Moment) *Tracker {
 // Observe takes in one observation.
 func (t *Tracker) Observe(now model.Moment, observation model.Observation) {
 	t.advance(now)
+	defer t.noteChange()
 	switch observation.(type) {
-	case model.SourceStatus, model.LogPosition, model.Inventory, model.Allocations, model.Attachment, model.Results:
+	case model.SourceStatus, model.LogPosition, model.Inventory, model.SameUsers, model.Allocations, model.Node, model.Attachment, model.Results,
+		model.BusReading, model.NICReading, model.NICUsers, model.NICClaims, model.Pod:
 		// These are routine, and say when they change anything.
 	default:
-		t.unsaved = true
+		t.changed = true
 	}
 	switch seen := observation.(type) {
 	case model.SourceStatus:
@@ -112,7 +123,7 @@ func (t *Tracker) Observe(now model.Moment, observation model.Observation) {
 	case model.Drill:
 		t.startDrill(seen)
 	case model.Clear:
-		t.clear(seen.GPU)
+		t.observeClear(seen)
 	case model.PodList:
 		t.keepOnlyPods(seen.UIDs)
 	case model.Fault:
@@ -127,6 +138,8 @@ func (t *Tracker) Observe(now model.Moment, observation model.Observation) {
 		t.observeDriverLoad(seen)
 	case model.Inventory:
 		t.observeInventory(seen)
+	case model.SameUsers:
+		t.observeSameUsers(seen)
 	case model.Allocations:
 		t.observeAllocations(seen)
 		t.observeRegistration(seen)
@@ -138,6 +151,14 @@ func (t *Tracker) Observe(now model.Moment, observation model.Observation) {
 		t.observeNode(seen)
 	case model.Results:
 		t.observeResults(seen)
+	case model.BusReading:
+		t.observeBus(seen)
+	case model.NICReading:
+		t.observeNICs(seen)
+	case model.NICUsers:
+		t.nicUsers = seen
+	case model.NICClaims:
+		t.nicClaims = seen
 	}
 }
 
@@ -152,12 +173,20 @@ func (t *Tracker) Advance(now model.Moment) (news []*model.Incident) {
 	t.decideAttributions()
 	t.assignRoles()
 	t.noteNewestRun()
+	t.checkBus()
+	t.checkNICs()
+	t.checkLogProblems()
 	t.assessGPUs()
 	for _, g := range t.gpus {
 		t.checkOffer(g)
 	}
 	t.checkNode()
+	t.checkStalls()
+	t.forgetPodProblems()
+	t.followIncidents()
+	t.followProblems()
 	t.incidents.publish()
+	t.noteChange()
 	return t.takeNews()
 }
 
@@ -168,12 +197,14 @@ func (t *Tracker) Snapshot() *Snapshot {
 			Sources: maps.Clone(t.sources), DriverVersion: t.driverVersion, Unresolved: t.unresolved,
 			GPUs:      record.Each(t.gpus, t.describeGPU),
 			Incidents: record.Each(t.incidents.all, func(i *incident) *model.Incident { return i.published }),
+			NICs:      t.describeNICs(),
 			Problems:  t.describeProblems(),
+			Episodes:  t.episodes,
 			Plugin:    t.plugin.Describe(t.pluginsNode()),
 			Blindness: t.blindness(),
 		},
 		failOn: t.config.FailOn, whyBlind: t.whyBlind(), isAlive: t.config.IsAlive, hasNoAPI: t.isTurnedOff(model.Kubernetes),
-		targets: t.describeTargets(), wholeNode: t.describeWholeNode(),
+		targets: t.describeTargets(), wholeNode: t.describeWholeNode(), formerHolders: t.describeFormerHolders(),
 	}
 }
 
@@ -206,7 +237,7 @@ func (t *Tracker) NextDue() (due model.Uptime, ok bool) {
 }
 
 func (t *Tracker) observeStatus(status model.SourceStatus) {
-	t.unsaved = t.unsaved || status != t.sources[status.Source]
+	t.changed = t.changed || status != t.sources[status.Source]
 	t.sources[status.Source] = status
 	t.inHistory = t.inHistory && status.Source != model.KernelLog
 	if status.Source == model.DCGM && t.isTurnedOff(model.DCGM) {
@@ -214,9 +245,24 @@ func (t *Tracker) observeStatus(status model.SourceStatus) {
 			g.forgetAlerts()
 		}
 	}
+	if status.Source == model.RDMA && status.State == model.SourceDown {
+		t.forgetCounts()
+	}
 	if status.Source == model.Kubernetes && status.State == model.SourceOff {
 		t.keepOnlyPods(nil) // nothing would ever say that they are gone
 	}
+}
+
+func (t *Tracker) observeClear(order model.Clear) {
+	if order.NIC != "" {
+		t.clearNIC(order.NIC)
+		return
+	}
+	if g := t.findGPU(func(g *gpu) bool { return g.Name().ID() == order.GPU }); g != nil {
+		t.acceptBus(model.PCIFunction(g.PCI.BusID()))
+		clear(g.linkErrors)
+	}
+	t.clear(order.GPU)
 }
 
 func (t *Tracker) advance(now model.Moment) {
@@ -235,3 +281,11 @@ func (t *Tracker) works(source model.SourceName) bool {
 func (t *Tracker) isReleased() bool {
 	return t.sources[model.NVML].Released || t.sources[model.DCGM].Released
 }
+
+// isTurnedOff reports whether the operator has configured a source away.
+func (t *Tracker) isTurnedOff(source model.SourceName) bool {
+	return t.sources[source].State == model.SourceOff && !t.sources[source].Released
+}
+
+// awaitsPods reports whether the API server is away, and may know pods that the agent does not.
+func (t *Tracker) awaitsPods() bool { return t.sources[model.Kubernetes].State == model.SourceDown }

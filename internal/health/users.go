@@ -2,6 +2,7 @@ package health
 
 import (
 	"maps"
+	"slices"
 	"time"
 
 	"github.com/gpuwitness/gpuwitness/internal/model"
@@ -35,9 +36,31 @@ func idOf(process model.Process) processID { return processID{process.PID, proce
 
 // observeUsers takes in NVML's list of a GPU's processes.
 func (t *Tracker) observeUsers(g *gpu, device model.Device, at model.Uptime) {
+	if !slices.EqualFunc(g.Users, device.Users, func(a, b model.User) bool { return a.PID == b.PID }) {
+		t.lastChange = t.now.Boot
+	}
 	g.Users = device.Users
-	g.userWatch.extend(at, !device.UsersUnknown)
-	for _, listed := range device.Users {
+	g.seeUsers(at, !device.UsersUnknown)
+	for _, listed := range g.Users {
+		if listed.Process != nil {
+			t.noteUse(g, *listed.Process)
+		}
+	}
+}
+
+// observeSameUsers takes each GPU's last list as given again. After a pause its pids may be other processes'.
+// Whose they are is as it was, since any change of a pod or a holder brings a whole list.
+func (t *Tracker) observeSameUsers(same model.SameUsers) {
+	for _, g := range t.gpus {
+		if !g.Lost && g.userWatch.goesOnAt(same.Began) {
+			g.seeUsers(same.Began, true)
+		}
+	}
+}
+
+func (g *gpu) seeUsers(at model.Uptime, areAll bool) {
+	g.userWatch.extend(at, areAll)
+	for _, listed := range g.Users {
 		process := listed.Process
 		if process == nil {
 			if before, ok := g.lastWith(listed.PID); !ok || at-before.seen > pidTurnaround || before.unplaced {
@@ -48,7 +71,6 @@ func (t *Tracker) observeUsers(g *gpu, device model.Device, at model.Uptime) {
 		known := g.see(*process, at)
 		known.mpsClient = listed.MPSClient
 		g.users[idOf(*process)] = known
-		t.noteUse(g, *process)
 	}
 	g.forgetUsers(at)
 }

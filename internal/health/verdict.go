@@ -3,6 +3,7 @@ package health
 import (
 	"cmp"
 	"fmt"
+	"iter"
 	"slices"
 	"strings"
 	"time"
@@ -23,11 +24,13 @@ type Snapshot struct {
 	hasNoAPI  bool // by the operator's choice
 	targets   []*probeTarget
 	wholeNode *probeTarget
+
+	formerHolders []*probeTarget
 }
 
 // Judge answers a probe that arrives at now.
 func (s *Snapshot) Judge(query model.Query, now model.Uptime) model.Verdict {
-	failOn := cmp.Or(query.FailOn, s.failOn, model.FailOnFatal)
+	failOn := s.failOnOf(query)
 	targets, whyNone := s.targetsOf(query)
 	if len(targets) == 0 {
 		return model.Verdict{Outcome: model.Unknown, Reason: whyNone}
@@ -51,6 +54,18 @@ func (s *Snapshot) Judge(query model.Query, now model.Uptime) model.Verdict {
 	return s.pass(targets, failOn)
 }
 
+// Users returns the containers that hold a GPU or were caught using one, and whether a
+// fault or a drill has touched each. Only those that were touched can fail Judge.
+func (s *Snapshot) Users() iter.Seq2[model.ContainerRef, bool] {
+	return func(yield func(model.ContainerRef, bool) bool) {
+		for _, target := range s.targets {
+			if !yield(target.ref, len(target.impacts) > 0 || target.drill.reason != "") {
+				return
+			}
+		}
+	}
+}
+
 // IsFaulted reports whether a fault on one GPU has cost a container's current run
 // its work.
 func (s *Snapshot) IsFaulted(who model.ContainerRef, gpu model.PCI, now model.Uptime) bool {
@@ -63,6 +78,10 @@ func (s *Snapshot) IsFaulted(who model.ContainerRef, gpu model.PCI, now model.Up
 		started := s.startOf(asker, query, now)
 		return slices.ContainsFunc(asker.impacts, func(b probeImpact) bool { return b.gpu.PCI == gpu && b.hits(started, model.FailOnFatal) })
 	})
+}
+
+func (s *Snapshot) failOnOf(query model.Query) model.FailOn {
+	return cmp.Or(query.FailOn, s.failOn, model.FailOnFatal)
 }
 
 func (s *Snapshot) targetsOf(query model.Query) (targets []*probeTarget, whyNone string) {
@@ -160,8 +179,11 @@ func (b probeImpact) explain(wholeNode bool) string {
 	if !wholeNode || b.role == model.Bystander {
 		sentences = append(sentences, b.role.Explain(b.cause))
 	}
-	fields := model.HitFields{Signal: b.cause.Signal, Role: b.role, Action: b.cause.Action, GPUUUID: b.gpu.UUID}
-	return strings.Join(append(sentences, b.cause.Action.Advice(), fields.String()), " ")
+	return strings.Join(append(sentences, b.cause.Action.Advice(), b.fields().String()), " ")
+}
+
+func (b probeImpact) fields() model.HitFields {
+	return model.HitFields{Signal: b.cause.Signal, Role: b.role, Action: b.cause.Action, GPUUUID: b.gpu.UUID}
 }
 
 func (s *Snapshot) pass(targets []*probeTarget, failOn model.FailOn) model.Verdict {

@@ -13,6 +13,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/intstr"
 
+	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/inject/splice"
 	"github.com/gpuwitness/gpuwitness/internal/inject/wiring"
 )
@@ -22,15 +23,11 @@ const (
 	podUIDVariable    = "GPUWITNESS_POD_UID"
 	containerVariable = "GPUWITNESS_CONTAINER"
 
-	// extraSeconds is added to a folded probe's timeout, for a process to start. It
-	// takes the shortest timeout to the least that the probe needs.
-	extraSeconds = wiring.MinTimeoutSeconds - 1
-	// alsoTimeoutSeconds is the probe's own limit on the application's check.
-	alsoTimeoutSeconds = 30
+	// extraSeconds is added to the time that a folded check has, since it now shares
+	// the container's CPU with the probe.
+	extraSeconds = 4
 
-	// newProbe has the timings of an injected probe. They allow for a container so
-	// short of CPU that a process takes seconds to start.
-	newProbe = "exec:\n command:\nperiodSeconds: 5\ntimeoutSeconds: 10\nfailureThreshold: 3"
+	newProbe = "exec:\n command:\nperiodSeconds: 5\ntimeoutSeconds:\nfailureThreshold: 3"
 )
 
 // A check is one of a container's probes, which does not yet ask the agent.
@@ -60,26 +57,22 @@ func (f *filter) add(ch check, c container, spec *corev1.PodSpec) error {
 	if ch.own == nil {
 		probe := splice.Literal(newProbe)
 		probe.Get("exec").Set("command", splice.Strings(command...))
+		probe.Set("timeoutSeconds", splice.Literal(strconv.Itoa(wiring.TimeoutSeconds)))
 		c.written.Set(ch.field, probe)
 		if f.group == kubeRay {
 			f.warn(c.written,
-				"container "+c.Name+" loses the "+ch.field+" that KubeRay adds where there is none; deploy/recipes/kuberay.yaml keeps both")
+				"container "+c.Name+" loses the "+ch.field+" that KubeRay adds where there is none; the label "+api.KeyOnFault+"=restart keeps it")
 		}
 		return nil
 	}
 
-	timeout := int(cmp.Or(ch.own.TimeoutSeconds, 1)) + extraSeconds
-	if timeout > alsoTimeoutSeconds {
-		command = append(command, "--also-timeout", fmt.Sprintf("%ds", timeout))
-	}
-	if err := fold(ch, command, c, spec); err != nil {
+	// The probe times the application's check, so that the kubelet can wait out a slow runtime.
+	own := int(cmp.Or(ch.own.TimeoutSeconds, 1)) + extraSeconds
+	if err := fold(ch, append(command, "--also-timeout", fmt.Sprintf("%ds", own)), c, spec); err != nil {
 		return err
 	}
+	timeout := max(wiring.TimeoutSeconds, own+wiring.SafeTimeoutSeconds)
 	c.written.Get(ch.field).Set("timeoutSeconds", splice.Literal(strconv.Itoa(timeout)))
-	if ch.verb == "live" && ch.own.FailureThreshold == 1 {
-		f.warn(c.written.Get(ch.field),
-			"container "+c.Name+" keeps its failureThreshold of 1, so one probe that a busy node starts late restarts it; 2 is safer")
-	}
 	return nil
 }
 

@@ -13,6 +13,7 @@ import (
 	"unicode"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/gpuwitness/gpuwitness/internal/inject/splice"
 	"github.com/gpuwitness/gpuwitness/internal/model"
@@ -28,6 +29,10 @@ const largestInput = 32 << 20
 // Options says which probe to add.
 type Options struct {
 	Image string
+	// PullSecrets are added to each changed pod, for a private Image.
+	PullSecrets []string
+	// InstallerSize is one of the sizes of the init container. Empty is SizeAuto.
+	InstallerSize string
 	// FailOn and Port are passed to the probe, unless they are empty.
 	FailOn string
 	Port   int
@@ -50,6 +55,14 @@ func (o Options) Validate() error {
 	if o.Image == "" || strings.ContainsFunc(o.Image, unicode.IsSpace) {
 		return fmt.Errorf("--image is %q; want a name such as registry.example.com/gpuwitness:%s", o.Image, version.Version)
 	}
+	for _, name := range o.PullSecrets {
+		if len(validation.IsDNS1123Subdomain(name)) > 0 {
+			return fmt.Errorf("--image-pull-secret is %q; want the name of a Secret in the pod's namespace", name)
+		}
+	}
+	if !slices.Contains([]string{"", SizeAuto, SizeSmall, SizeWorkload}, o.InstallerSize) {
+		return fmt.Errorf("--installer-size is %q; want %s, %s or %s", o.InstallerSize, SizeAuto, SizeSmall, SizeWorkload)
+	}
 	return nil
 }
 
@@ -60,12 +73,17 @@ type Result struct {
 	GPUContainers int
 	// Warnings start with a line number of the input.
 	Warnings []string
+	// Notes say what the additions need of the cluster, which a manifest does not show.
+	Notes []string
 }
 
 // Print writes the manifest to out, and the warnings to stderr.
 func (r Result) Print(out, stderr io.Writer) error {
 	for _, warning := range r.Warnings {
 		fmt.Fprintln(stderr, "warning:", plain.Line(warning))
+	}
+	for _, note := range r.Notes {
+		fmt.Fprintln(stderr, "note:", plain.Line(note))
 	}
 	if r.GPUContainers == 0 {
 		fmt.Fprintln(stderr, "warning: no container in the input asks for a GPU, so nothing was changed")
@@ -205,6 +223,12 @@ func findField(spec *splice.Value, path string) *splice.Value {
 
 func (f *filter) warn(place *splice.Value, text string) {
 	f.Warnings = append(f.Warnings, f.describe(place, text))
+}
+
+func (f *filter) note(text string) {
+	if !slices.Contains(f.Notes, text) {
+		f.Notes = append(f.Notes, text)
+	}
 }
 
 func (f *filter) describe(place *splice.Value, text string) string {

@@ -2,6 +2,7 @@ package inject
 
 import (
 	"flag"
+	"io"
 	"os"
 	"path/filepath"
 	"slices"
@@ -163,11 +164,11 @@ func TestAFoldedCheckIsNoStricterThanItWas(t *testing.T) {
 		handler, pod, command string
 		timeout               int32
 	}{
-		{"httpGet: {port: 80}", "", "--also http://:80", 5},
-		{"httpGet: {port: web, path: health?full=1, httpHeaders: []}, timeoutSeconds: 10", "", "--also http://:8000/health?full=1", 14},
-		{"httpGet: {port: 1, scheme: HTTPS, path: '/a b/100%'}", "", "--also https://:1/a%20b/100%25", 5},
-		{"httpGet: {port: 1, host: '::1'}", "hostNetwork: true", "--also http://[::1]:1", 5},
-		{"exec: {command: [check, $(A), --]}, timeoutSeconds: 120", "", "--also-timeout 124s -- check $(A) --", 124},
+		{"httpGet: {port: 80}", "", "--also-timeout 5s --also http://:80", 600},
+		{"httpGet: {port: web, path: health?full=1, httpHeaders: []}, timeoutSeconds: 10", "", "--also-timeout 14s --also http://:8000/health?full=1", 600},
+		{"httpGet: {port: 1, scheme: HTTPS, path: '/a b/100%'}", "", "--also-timeout 5s --also https://:1/a%20b/100%25", 600},
+		{"httpGet: {port: 1, host: '::1'}", "hostNetwork: true", "--also-timeout 5s --also http://[::1]:1", 600},
+		{"exec: {command: [check, $(A), --]}, timeoutSeconds: 900", "", "--also-timeout 904s -- check $(A) --", 1024},
 	} {
 		text := gpuPod("ports: [{name: web, containerPort: 8000}]\n    livenessProbe: {"+strings.Replace(c.handler, "health?full=1", "'health?full=1'", 1)+", "+timings+"}", c.pod)
 		got := filterPod(t, text, Options{Image: "a", FailOn: "any", Port: 9000}).Spec.Containers[0]
@@ -179,7 +180,8 @@ func TestAFoldedCheckIsNoStricterThanItWas(t *testing.T) {
 		if diff := cmp.Diff(want, got.LivenessProbe); diff != "" {
 			t.Errorf("%s (-want +got):\n%s", c.handler, diff)
 		}
-		if w := wiring.Of(&got); !w.Liveness || w.Readiness || len(w.Flaws) > 0 {
+		_, isSure := wiring.QuestionOf(&corev1.Pod{}, &got)
+		if w := wiring.Of(&got); !isSure || w.Readiness || w.FailOn != "any" || len(w.Flaws) > 0 {
 			t.Errorf("%s is wired as %+v", c.handler, w)
 		}
 	}
@@ -208,20 +210,70 @@ func TestWhatCannotBeFoldedIsLeftWithAWarning(t *testing.T) {
 	}
 }
 
-func TestTheInstallerCostsThePodNothing(t *testing.T) {
-	for resources, want := range map[string]string{
-		"limits: {nvidia.com/gpu: 1}": "",
-		"requests: {cpu: 2}, limits: {nvidia.com/gpu: 1, cpu: 4, hugepages-2Mi: 2Mi}": "requests: {cpu: 2}, limits: {cpu: 4}",
-		"limits: {nvidia.com/gpu: 1, cpu: 1, memory: 1Gi, ephemeral-storage: 1G}":     "limits: {cpu: 1, memory: 1Gi, ephemeral-storage: 1G}",
-		"requests: {cpu: 4}, limits: {nvidia.com/gpu: 1, cpu: 4, memory: 1Gi}":        "requests: {cpu: 3999m}, limits: {cpu: 3999m, memory: 1Gi}",
+func TestTheInstallerCostsThePodNothingAndLetsItShrink(t *testing.T) {
+	const guaranteed = "requests: {cpu: 4}, limits: {nvidia.com/gpu: 1, cpu: 4, memory: 1Gi}"
+	for _, c := range []struct{ size, resources, pod, want string }{
+		{SizeAuto, "limits: {nvidia.com/gpu: 1}", "", ""},
+		{SizeAuto, "requests: {cpu: 2, memory: 8Gi}, limits: {nvidia.com/gpu: 1, cpu: 4, hugepages-2Mi: 2Mi}", "", "requests: {cpu: 100m, memory: 128Mi}, limits: {cpu: 100m}"},
+		{SizeAuto, "requests: {cpu: 10m, memory: 0}, limits: {nvidia.com/gpu: 1, cpu: 4}", "", "requests: {cpu: 10m, memory: 0}, limits: {cpu: 100m}"},
+		{SizeAuto, "limits: {nvidia.com/gpu: 1, cpu: 1, memory: 1Gi, ephemeral-storage: 1G}", "", "limits: {cpu: 1, memory: 1Gi, ephemeral-storage: 1G}"},
+		{SizeAuto, guaranteed, "", "requests: {cpu: 3999m}, limits: {cpu: 3999m, memory: 1Gi}"},
+		{SizeAuto, guaranteed, "- name: burstable", "requests: {cpu: 100m}, limits: {cpu: 100m, memory: 128Mi}"},
+		{SizeSmall, guaranteed, "", "requests: {cpu: 100m}, limits: {cpu: 100m, memory: 128Mi}"},
+		{SizeWorkload, "requests: {cpu: 2}, limits: {nvidia.com/gpu: 1, cpu: 4}", "", "requests: {cpu: 2}, limits: {cpu: 4}"},
 	} {
 		var wanted corev1.ResourceRequirements
-		if err := yaml.Unmarshal([]byte("{"+want+"}"), &wanted); err != nil {
+		if err := yaml.Unmarshal([]byte("{"+c.want+"}"), &wanted); err != nil {
 			t.Fatal(err)
 		}
-		pod := filterPod(t, strings.Replace(gpuPod("", ""), "limits: {nvidia.com/gpu: 1}", resources, 1), everything)
+		pod := filterPod(t, strings.Replace(gpuPod("", c.pod), "limits: {nvidia.com/gpu: 1}", c.resources, 1), Options{Image: "a", InstallerSize: c.size})
 		if diff := cmp.Diff(wanted, pod.Spec.InitContainers[0].Resources); diff != "" {
-			t.Errorf("%s (-want +got):\n%s", resources, diff)
+			t.Errorf("%+v (-want +got):\n%s", c, diff)
+		}
+	}
+}
+
+func TestASmallInstallerComesWithTheCureForALimitRange(t *testing.T) {
+	text := strings.Replace(gpuPod("", ""), "limits: {nvidia.com/gpu: 1}", "requests: {cpu: 2}, limits: {nvidia.com/gpu: 1}", 1)
+	for size, want := range map[string]bool{SizeAuto: true, SizeWorkload: false} {
+		notes := mustFilter(t, text, Options{Image: "a", InstallerSize: size}).Notes
+		if got := strings.Contains(strings.Join(notes, "\n"), "--installer-size=workload"); got != want {
+			t.Errorf("%s: the notes are %q", size, notes)
+		}
+	}
+}
+
+func TestAPrivateImageGetsItsSecretOnce(t *testing.T) {
+	options := Options{Image: "a", PullSecrets: []string{"ours", "123", "123"}}
+	for pod, want := range map[string][]corev1.LocalObjectReference{
+		"": {{Name: "ours"}, {Name: "123"}},
+		"imagePullSecrets: [{name: theirs}, {name: ours}]": {{Name: "theirs"}, {Name: "ours"}, {Name: "123"}},
+	} {
+		if got := filterPod(t, gpuPod("", pod), options).Spec.ImagePullSecrets; !slices.Equal(got, want) {
+			t.Errorf("%q: got %v, want %v", pod, got, want)
+		}
+	}
+}
+
+func TestWhatTheAdditionsNeedIsSaidOnce(t *testing.T) {
+	const private, upgrade = "--image-pull-secret", "deleteEmptyDir=true"
+	bare, withSecret := gpuPod("", ""), Options{Image: "a", PullSecrets: []string{"ours"}}
+	for _, c := range []struct {
+		text    string
+		options Options
+		want    []string
+	}{
+		{bare + "---\n" + bare, everything, []string{private, upgrade}},
+		{bare, withSecret, []string{upgrade}},
+		{gpuPod("", "volumes: [{name: shm, emptyDir: {}}]"), withSecret, nil},
+		{mustFilter(t, bare, everything).Text, everything, nil},
+	} {
+		var stderr strings.Builder
+		if err := mustFilter(t, c.text, c.options).Print(io.Discard, &stderr); err != nil {
+			t.Fatal(err)
+		}
+		if !slices.EqualFunc(slices.Collect(strings.Lines(stderr.String())), c.want, strings.Contains) {
+			t.Errorf("%s\nsaid %q, want a line for each of %q", c.text, &stderr, c.want)
 		}
 	}
 }

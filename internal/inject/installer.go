@@ -1,6 +1,7 @@
 package inject
 
 import (
+	"slices"
 	"strconv"
 
 	corev1 "k8s.io/api/core/v1"
@@ -28,22 +29,40 @@ volumeMounts:
   - name: ` + wiring.Volume + `
     mountPath: ` + wiring.Directory
 
-// installer makes the init container. It asks for the resources of a container
-// that it precedes, which costs nothing, keeps the pod's QoS class, and satisfies
-// any quota or LimitRange that the container does.
+// The sizes of the init container.
+const (
+	// SizeAuto is SizeWorkload in a Guaranteed pod, and else SizeSmall.
+	SizeAuto = "auto"
+	// SizeSmall lets the pod's requests be lowered later, as by VPA, which leaves init containers alone.
+	SizeSmall = "small"
+	// SizeWorkload passes any LimitRange that the GPU container does.
+	SizeWorkload = "workload"
+)
+
+// small is the most that a small init container asks for. The admission policy has the same.
+var small = corev1.ResourceList{corev1.ResourceCPU: resource.MustParse("100m"), corev1.ResourceMemory: resource.MustParse("128Mi")}
+
+// installer makes the init container. It has each request and limit that a container
+// which it precedes has, and none larger. That costs nothing, keeps the pod's QoS class,
+// and satisfies any quota that the container does.
 func (f *filter) installer(like container, spec *corev1.PodSpec) *splice.Value {
 	installer := splice.Literal(installerTemplate)
 	installer.Set("image", splice.String(f.Image))
 	if !f.AssignedUser {
 		installer.Get("securityContext").Set("runAsUser", splice.Literal(strconv.FormatInt(userOf(like, spec), 10)))
 	}
+	isSmall := f.InstallerSize == SizeSmall || f.InstallerSize != SizeWorkload && !isGuaranteed(spec)
 	set := func(side string, list corev1.ResourceList) {
 		for _, name := range []corev1.ResourceName{corev1.ResourceCPU, corev1.ResourceMemory, corev1.ResourceEphemeralStorage} {
 			amount, ok := list[name]
 			if !ok {
 				continue
 			}
-			if name == corev1.ResourceCPU && mayBePinned(like.Resources) {
+			if most, isCapped := small[name]; isSmall && isCapped && amount.Cmp(most) > 0 {
+				amount = most
+				f.note("the init container asks for at most 100m of CPU and 128Mi of memory: " +
+					"if a LimitRange's minimum is higher, give --installer-size=workload, or the pod is refused")
+			} else if name == corev1.ResourceCPU && mayBePinned(like.Resources) {
 				amount = *resource.NewMilliQuantity(amount.MilliValue()-1, resource.DecimalSI)
 			}
 			installer.Under("resources").Under(side).Set(string(name), splice.String(amount.String()))
@@ -52,6 +71,19 @@ func (f *filter) installer(like container, spec *corev1.PodSpec) *splice.Value {
 	set("requests", like.Resources.Requests)
 	set("limits", like.Resources.Limits)
 	return installer
+}
+
+// isGuaranteed reports whether each container's CPU and memory have a limit, and no lower request.
+func isGuaranteed(spec *corev1.PodSpec) bool {
+	for _, c := range slices.Concat(spec.InitContainers, spec.Containers) {
+		for name := range small {
+			limit := c.Resources.Limits[name]
+			if request, hasRequest := c.Resources.Requests[name]; limit.IsZero() || hasRequest && !request.Equal(limit) {
+				return false
+			}
+		}
+	}
+	return true
 }
 
 // mayBePinned says that the CPU manager may give a container whole CPUs. It would

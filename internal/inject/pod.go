@@ -51,12 +51,34 @@ func (f *filter) pod(pod *splice.Value) error {
 	}
 	if installerIndex(&spec) < 0 {
 		written.Insert("initContainers", wired[0].initIndex, f.installer(wired[0], &spec))
+		f.addPullSecrets(written, &spec)
 	}
 	if !hasVolume(&spec) {
-		written.Append("volumes", splice.Literal("name: "+wiring.Volume+"\nemptyDir: {}"))
+		// The kubelet's own disk may be busy, or mounted noexec.
+		written.Append("volumes", splice.Literal("name: "+wiring.Volume+"\nemptyDir:\n medium: Memory"))
 		markSafeToEvict(pod.Under("metadata").Under("annotations"))
+		if !slices.ContainsFunc(spec.Volumes, func(v corev1.Volume) bool { return v.EmptyDir != nil }) {
+			f.note("the probe is in an emptyDir: if the GPU Operator upgrades your driver, " +
+				"set its driver.upgradePolicy.gpuPodDeletion.deleteEmptyDir=true, or the upgrade fails at such a pod")
+		}
 	}
 	return nil
+}
+
+// addPullSecrets lets a pod use a private image. From Kubernetes 1.35, it needs its own
+// credentials even if the agent has pulled that image to the node.
+func (f *filter) addPullSecrets(written *splice.Value, spec *corev1.PodSpec) {
+	for _, name := range f.PullSecrets {
+		if secret := (corev1.LocalObjectReference{Name: name}); !slices.Contains(spec.ImagePullSecrets, secret) {
+			spec.ImagePullSecrets = append(spec.ImagePullSecrets, secret)
+			entry := splice.Mapping()
+			entry.Set("name", splice.String(name))
+			written.Append("imagePullSecrets", entry)
+		}
+	}
+	if len(f.PullSecrets) == 0 {
+		f.note("a changed pod starts only if it can pull " + f.Image + ": if that is private, give --image-pull-secret")
+	}
 }
 
 // annotationsOf reads a number as text, since a fraction is often written as one.
@@ -141,8 +163,8 @@ func (f *filter) wire(c container, spec *corev1.PodSpec) bool {
 	if len(checks) == 0 {
 		return false
 	}
-	if whyUnwirable := f.whyUnwirable(c, spec); whyUnwirable != "" {
-		f.warn(c.written, fmt.Sprintf("container %s is left without the probe: %s", c.Name, whyUnwirable))
+	if why := f.whyUnwirable(c, spec); why != "" {
+		f.warn(c.written, fmt.Sprintf("container %s is left without the probe: %s", c.Name, why))
 		return false
 	}
 	changed := false

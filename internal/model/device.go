@@ -8,9 +8,14 @@ type Inventory struct {
 	Devices       []Device
 }
 
-// Clear is an operator's word that the GPU with this ID is well again, or gone for good.
+// SameUsers is NVML's word that every GPU still has the processes of the last Inventory.
+type SameUsers struct {
+	Began Uptime
+}
+
+// Clear is an operator's word that the GPU with this ID, or the NIC with this name, is well again or gone for good.
 type Clear struct {
-	GPU string
+	GPU, NIC string
 }
 
 // A Device is a GPU as a source describes it. What the source cannot say is
@@ -71,6 +76,7 @@ type Readings struct {
 	TemperatureC     Optional[int]
 	PowerMilliwatts  Optional[int]
 	PowerLimitMilliW Optional[int]
+	Utilization      Optional[Utilization]
 	MemoryUsedBytes  Optional[uint64]
 	MemoryTotalBytes Optional[uint64]
 

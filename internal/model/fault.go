@@ -1,6 +1,7 @@
 package model
 
 import (
+	"cmp"
 	"fmt"
 	"time"
 )
@@ -8,7 +9,7 @@ import (
 // FaultKind is the shape of a fault.
 type FaultKind string
 
-// The shapes in which the driver reports trouble.
+// The shapes in which the driver reports trouble. indirect.go has the others.
 const (
 	Xid        FaultKind = "xid"
 	SXid       FaultKind = "sxid"        // from an NVSwitch
@@ -40,7 +41,7 @@ func (s Signal) String() string {
 	case InitFailed:
 		return "Failed initialisation"
 	default:
-		return fmt.Sprintf("%s %d", s.Kind, s.Code)
+		return cmp.Or(indirectNames[s.Kind], fmt.Sprintf("%s %d", s.Kind, s.Code))
 	}
 }
 
@@ -72,6 +73,13 @@ type Fault struct {
 	Detail  string   // the driver's own words
 	Line    string
 	Record  LogRecord // of the last line that this stands for
+	Reason  Reason
+
+	// An indirect fault's line may be about any device, or a port above many. It then has
+	// an Address in place of a PCI, until someone who knows the bus finds the Part that it concerns.
+	Address PCIFunction
+	Driver  string // that has the device at Address, if the line says
+	Part    PCIKind
 }
 
 // Faults is every fault in a stretch of the kernel log. It is taken in whole, or the

@@ -15,6 +15,8 @@ const (
 	LayerKubelet      Layer = "kubelet"
 	LayerApplication  Layer = "application"
 	LayerHardware     Layer = "hardware"
+	// LayerNetwork is the RDMA NICs, and the cables and switches behind them.
+	LayerNetwork Layer = "network"
 	// LayerMonitoring is gpuwitness itself.
 	LayerMonitoring Layer = "monitoring"
 )
@@ -47,10 +49,12 @@ type SubjectKind string
 // The kinds of subject.
 const (
 	SubjectGPU  SubjectKind = "gpu"
+	SubjectNIC  SubjectKind = "nic"
+	SubjectPod  SubjectKind = "pod"
 	SubjectNode SubjectKind = "node"
 )
 
-// A Subject is what a problem is about: a GPU by its ID, or the node by its name.
+// A Subject is what a problem is about: a GPU by its ID, a NIC or the node by its name, or a pod by its UID.
 type Subject struct {
 	Kind SubjectKind
 	ID   string
@@ -70,6 +74,8 @@ type Problem struct {
 	Private string
 	// Reason is one CamelCase word, for the check's Condition.
 	Reason string
+	// Pod names a subject that is a pod, if it is known. Like Private, it is not for everyone.
+	Pod ContainerRef
 }
 
 // Explain returns Message and Private as one text.

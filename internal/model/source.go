@@ -26,6 +26,7 @@ func (Drill) observation()        {}
 func (Clear) observation()        {}
 func (PodList) observation()      {}
 func (Inventory) observation()    {}
+func (SameUsers) observation()    {}
 func (Allocations) observation()  {}
 func (Pod) observation()          {}
 func (PodGone) observation()      {}
@@ -41,6 +42,8 @@ const (
 	DCGM         SourceName = "dcgm"
 	PodResources SourceName = "podresources"
 	Kubernetes   SourceName = "kubernetes"
+	PCIe         SourceName = "pcie"
+	RDMA         SourceName = "rdma"
 
 	// DriverFiles is what the kernel module shows under /proc and /sys. It
 	// names the GPUs when no library can, and has no status of its own.

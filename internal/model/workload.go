@@ -22,6 +22,9 @@ func (c ContainerRef) String() string {
 type Allocations struct {
 	Asked  Uptime // when the question was put
 	Claims []Claim
+	// SameUntil is a time up to which, since its last answer, the kubelet is known to have
+	// handed out no device. It is zero if there is none.
+	SameUntil Uptime
 	// MayBeShort marks the answer of a kubelet that may still be starting.
 	MayBeShort bool
 	// Offered lists the devices that the plugin calls healthy, busy or free.
@@ -142,7 +145,7 @@ type Node struct {
 	Scheduling Scheduling
 	// MPS says that the device plugin shares this node's GPUs through MPS.
 	MPS bool
-	// PausedBy is the label, as "key=value", by which the GPU Operator asks that
+	// PausedBy is the label, as "key=value", by which the GPU Operator or a repair asks that
 	// nothing hold the driver. It is empty if there is none.
 	PausedBy string
 }

@@ -18,6 +18,9 @@ type Incident struct {
 	Switch   bool      `json:"switch,omitempty"`
 	First    time.Time `json:"first"`
 	Last     time.Time `json:"last"`
+	Lasts    bool      `json:"lasts,omitempty"`
+	Until    time.Time `json:"until,omitzero"`
+	Board    Board     `json:"board,omitzero"`
 	Historic bool      `json:"historic,omitempty"`
 	Drill    bool      `json:"drill,omitempty"`
 
@@ -35,6 +38,12 @@ type Incident struct {
 	Progress Progress `json:"progress,omitzero"`
 }
 
+// A Board is a GPU's serial number and model.
+type Board struct {
+	Serial string `json:"serial,omitempty"`
+	Model  string `json:"model,omitempty"`
+}
+
 // Progress is what an incident needs in order to go on after a restart.
 type Progress struct {
 	BootID         string         `json:"bootID"`
@@ -45,9 +54,17 @@ type Progress struct {
 	Containment    *Instant       `json:"containment,omitempty"`
 	LastTimeout    *Instant       `json:"lastTimeout,omitempty"`
 	Timeouts       int            `json:"timeouts,omitempty"`
+	Upset          *Upset         `json:"upset,omitempty"`
+	LinkDown       *Instant       `json:"linkDown,omitempty"`
 	LastLoss       *Uptime        `json:"lastLoss,omitempty"`
 	Reports        []Reports      `json:"reports,omitempty"`
 	Logged         *Signal        `json:"logged,omitempty"` // the root cause that the agent's log has
+}
+
+// An Upset is trouble on the way to a GPU, to which later Xids may be put down.
+type Upset struct {
+	Kind string  `json:"kind"`
+	At   Instant `json:"at"`
 }
 
 // An Origin is the latest fault of one process, to which later lines may belong.
@@ -114,6 +131,7 @@ func IncidentOf(from *model.Incident) Incident {
 		Serial: from.Serial, ID: from.ID,
 		PCI: string(from.GPU.PCI), UUID: from.GPU.UUID, Index: from.GPU.Index.Pointer(), Switch: from.GPU.Switch,
 		First: from.First, Last: from.Last, Historic: from.Historic, Drill: from.Drill,
+		Lasts: from.Lasts, Until: from.Until, Board: Board(from.Board),
 		Cause: DiagnosisOf(from.Cause), State: from.State.String(), Action: from.Action.String(),
 		PID: from.PID, Comm: from.Comm, Doubt: string(from.Doubt), Unassigned: from.Unassigned, Lines: slices.Clone(from.Lines),
 		Tallies: Each(from.Tallies, func(tally model.Tally) Tally {
@@ -138,6 +156,7 @@ func (i Incident) Model() *model.Incident {
 		Serial: i.Serial, ID: i.ID,
 		GPU:   model.GPUName{PCI: model.PCI(i.PCI), UUID: i.UUID, Index: model.OptionalOf(i.Index), Switch: i.Switch},
 		First: i.First, Last: i.Last, Historic: i.Historic, Drill: i.Drill,
+		Lasts: i.Lasts, Until: i.Until, Board: model.Board(i.Board),
 		Cause: i.Cause.Model(), State: model.ParseState(i.State), Action: model.ParseAction(i.Action),
 		PID: i.PID, Comm: i.Comm, Doubt: model.Doubt(i.Doubt), Unassigned: i.Unassigned, Lines: i.Lines,
 		Tallies: Each(i.Tallies, func(tally Tally) model.Tally {

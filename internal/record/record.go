@@ -40,6 +40,12 @@ type State struct {
 	Plugin    Plugin   `json:"plugin,omitzero"`
 	// LastIncident is the highest serial number given out.
 	LastIncident uint64 `json:"lastIncident,omitempty"`
+
+	NICs []NIC       `json:"nics,omitempty"`
+	Bus  []BusDevice `json:"bus,omitempty"`
+	// BootGraceEnds is until when the NICs of an earlier boot are waited for.
+	BootGraceEnds Uptime    `json:"bootGraceEnds,omitempty"`
+	Episodes      []Episode `json:"episodes,omitempty"`
 }
 
 // Uptime is a reading of the boot clock.
@@ -97,18 +103,29 @@ type GPU struct {
 	Struck      Uptime            `json:"struck,omitempty"`     // when a fault last failed all its holders
 	WidestLink  int               `json:"widestLink,omitempty"` // in PCIe lanes
 
+	MostLinks int       `json:"mostLinks,omitempty"` // NVLinks up at once, in any boot
+	Accepted  bool      `json:"accepted,omitempty"`  // as it is, by an operator
+	Comeback  *Comeback `json:"comeback,omitempty"`
+
 	State      string      `json:"state"`
 	Was        string      `json:"was"`
 	Since      time.Time   `json:"since,omitzero"`
 	Replaces   string      `json:"replaces,omitempty"`
 	Problems   []Damage    `json:"problems,omitempty"`
 	Conditions []Problem   `json:"conditions,omitempty"`
+	Checks     []Problem   `json:"checks,omitempty"` // those that release 0.1.0 would not know how to end
 	Xids       map[int]int `json:"xids,omitempty"`
 	Impacts    []Impact    `json:"strikes,omitempty"`
 	Offer      Offer       `json:"offer,omitzero"`
 
 	Recoveries []time.Time          `json:"recoveries,omitempty"`
 	Faulted    map[string]time.Time `json:"faulted,omitempty"` // when each workload last did
+}
+
+// A Comeback marks a GPU that must be verified when it next answers.
+type Comeback struct {
+	FailedAt time.Time `json:"failedAt,omitzero"` // zero if it had not failed
+	Lanes    int       `json:"lanes,omitempty"`   // its PCIe width before
 }
 
 // An Instance is a MIG device.

@@ -85,7 +85,7 @@ func (i incident) mayBeCopy(told incident, isBugReport bool) bool {
 	a, b := i.first, told.first
 	switch {
 	case i.host == told.host && a.section == b.section,
-		i.GPU.PCI != told.GPU.PCI,
+		i.GPU.PCI != told.GPU.PCI, i.nic != told.nic,
 		i.GPU.UUID != told.GPU.UUID && i.GPU.UUID != "" && told.GPU.UUID != "",
 		i.host != told.host && !isShortFor(i.host, told.host) && !isShortFor(told.host, i.host):
 		return false

@@ -19,6 +19,12 @@ const longestEnvelope = 4 << 10
 // messageStart finds "nvidia-nvswitch3: ", and not a host that is named alike.
 var messageStart = regexp.MustCompile(xid.GPUPrefix + "|" + bootBanner + "|" + xid.SwitchPrefix + `\d*: `)
 
+// otherStart finds the messages that indirect faults are made of. It is much the slower.
+var otherStart = regexp.MustCompile(`[\w-]+(?: |: probe of )[[:xdigit:]]{4,8}:[[:xdigit:]]{2}:[[:xdigit:]]{2}\.[0-7]` +
+	`|NVRM \w|nvidia-uvm: |DMAR: ?(?:DMAR:)?\[|AMD-Vi: |arm-smmu-v3 |(?:\{\d+\})?\[Hardware Error\]` +
+	`|INFO: task |task:|(?:rcu: )?INFO: rcu_|(?:NMI )?(?:watchdog: )?BUG: |kernel BUG at |(?:Oops: )?general protection fault|Unable to handle kernel ` +
+	`|(?:RIP: \d+:|pc : )?(?:\[<\w+>\] +)*(?:\? )?[\w.]+\+0x`)
+
 // readEntry splits a line at the first of the prefixes that messages start with.
 // What looks like a later one is part of that message, and may be a thread's name.
 func readEntry(text []byte) (entry, bool) {
@@ -27,6 +33,9 @@ func readEntry(text []byte) (entry, bool) {
 		return journal, true
 	}
 	start := messageStart.FindIndex(text)
+	if start == nil {
+		start = otherStart.FindIndex(text)
+	}
 	if start == nil {
 		return entry{}, false
 	}

@@ -1,6 +1,7 @@
 package scan
 
 import (
+	"bytes"
 	"regexp"
 	"slices"
 	"strconv"
@@ -94,7 +95,7 @@ func (r *envelopeReader) cutRecord(text string) (rest string, ok bool) {
 	record, ok := xid.ParseRecord([]byte(text))
 	if ok {
 		r.uptime, r.inKernel = model.Some(record.Stamp), true
-		r.foreign = !record.FromKernel || len(record.Message) > 0
+		r.foreign = !record.FromKernel || len(bytes.TrimSpace(record.Message)) > 0 // a stack's frames are indented
 	}
 	return "", ok
 }

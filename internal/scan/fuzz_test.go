@@ -73,7 +73,7 @@ func checkLog(t *testing.T, log []byte) {
 
 func checkFault(t *testing.T, fault model.Fault) {
 	t.Helper()
-	if pci, _ := model.ParsePCI(string(fault.PCI)); pci != fault.PCI || pci == "" && fault.Kind != model.InitFailed {
+	if pci, _ := model.ParsePCI(string(fault.PCI)); pci != fault.PCI || pci == "" && fault.Kind != model.InitFailed && !fault.Kind.IsIndirect() {
 		t.Errorf("malformed address in %+v", fault)
 	}
 	if fault.PID < 0 || fault.Code < 0 || !strings.HasSuffix(fault.Line, fault.Detail) || !strings.Contains(fault.Line, fault.Comm) {

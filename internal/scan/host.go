@@ -1,6 +1,7 @@
 package scan
 
 import (
+	"bytes"
 	"cmp"
 	"slices"
 	"time"
@@ -29,7 +30,11 @@ type host struct {
 	policy  xid.Policy
 	parser  xid.Parser
 	version string
-	named   map[model.PCI]string // the UUIDs that the driver announced
+	bus     bus
+	// hasFailedGPU says that an incident since the driver loaded explains why it refuses calls.
+	hasFailedGPU              bool
+	unrelated, firstUnrelated int                  // how many faults were of other devices, and the line of the first
+	named                     map[model.PCI]string // the UUIDs that the driver announced
 
 	last    stamp
 	pending time.Duration // the gaps of the lines since the last observation
@@ -37,6 +42,9 @@ type host struct {
 
 	tracker *health.Tracker // nil between stretches
 	clock   model.Uptime
+	judged  model.Uptime // the tracker's time, which is behind while faults are held
+	held    []heldFault
+	ofNICs  []incident
 	marks   []mark // of the faults since the last snapshot
 	opening []mark // of the stretch's incidents
 
@@ -57,10 +65,11 @@ type incident struct {
 	*model.Incident
 	host  string
 	first mark
+	nic   model.PCIFunction
 }
 
 func (h *host) now() model.Moment {
-	return model.Moment{Boot: h.clock, Wall: time.Time{}.Add(h.clock)}
+	return model.Moment{Boot: h.judged, Wall: time.Time{}.Add(h.judged)}
 }
 
 // advance moves on to a line's time. Lines without one belong to the line before.
@@ -83,7 +92,7 @@ func (h *host) advance(to stamp) {
 }
 
 func (h *host) startSection() {
-	h.endStretch()
+	h.startAfresh()
 	h.section++
 }
 
@@ -92,8 +101,17 @@ func (h *host) observeFault(fault model.Fault, at mark) {
 		h.startStretch()
 	}
 	at.clock, at.section = h.clock, h.section
-	h.marks = append(h.marks, at)
-	fault.Window, fault.Record.Stamp = model.Window{After: h.clock, By: h.clock}, h.clock
+	h.bus.learnFromFault(fault)
+	if len(h.held) == 0 && !fault.Kind.IsIndirect() {
+		h.judge(fault, at)
+	} else if h.held = append(h.held, heldFault{fault, at}); len(h.held) >= mostHeld {
+		h.release()
+	}
+}
+
+func (h *host) judge(fault model.Fault, at mark) {
+	h.marks, h.judged = append(h.marks, at), at.clock
+	fault.Window, fault.Record.Stamp = model.Window{After: at.clock, By: at.clock}, at.clock
 	fault.Historic = true // or the tracker would search for a container to charge
 	h.tracker.Observe(h.now(), fault)
 	if len(h.marks) >= max(marksPerSnapshot, len(h.opening)) { // a snapshot lists every incident
@@ -102,6 +120,7 @@ func (h *host) observeFault(fault model.Fault, at mark) {
 }
 
 func (h *host) observeAnnouncement(announced model.Announcement) {
+	h.bus.addGPU(announced.PCI)
 	if announced.UUID == "" {
 		return
 	}
@@ -112,7 +131,7 @@ func (h *host) observeAnnouncement(announced model.Announcement) {
 }
 
 func (h *host) startStretch() {
-	h.clock = 0
+	h.clock, h.judged = 0, 0
 	h.tracker = health.NewTracker(health.Config{Policy: h.policy}, h.now())
 	h.tracker.Observe(h.now(), model.DriverLoaded{Version: h.version})
 }
@@ -134,13 +153,34 @@ func (h *host) endStretch() {
 	if h.tracker == nil {
 		return
 	}
+	h.release()
+	h.judged = h.clock
 	h.tracker.Observe(h.now(), model.LogPosition{Empty: h.clock + quiet}) // no more lines belong to these faults
 	for i, published := range h.snapshot() {
 		found := *published
 		if !found.GPU.Switch {
 			found.GPU.UUID = h.named[found.GPU.PCI]
 		}
-		h.incidents = append(h.incidents, incident{&found, h.name, h.opening[i]})
+		h.incidents = append(h.incidents, incident{Incident: &found, host: h.name, first: h.opening[i]})
+		h.hasFailedGPU = h.hasFailedGPU || found.GPU.PCI != "" && found.State >= model.Draining && found.Cause.Kind != model.ProbeFailed
 	}
-	h.tracker, h.opening = nil, h.opening[:0]
+	h.incidents = append(h.incidents, h.ofNICs...)
+	h.tracker, h.opening, h.ofNICs = nil, h.opening[:0], nil
+}
+
+// startAfresh follows a boot, or a load of the driver, which resets every GPU.
+func (h *host) startAfresh() {
+	h.endStretch()
+	h.hasFailedGPU = false
+}
+
+// learn notes what a message shows of the host's devices.
+func (h *host) learn(message []byte) {
+	if line, ok := xid.ParseDeviceLine(message); ok {
+		if h.bus.learn(line); line.IsLinkUp() {
+			h.noteLinkUp(line.Address)
+		}
+	} else if bytes.Contains(message, []byte(xid.RecordPrefix)) {
+		h.bus.learnFromRecord(message)
+	}
 }

@@ -83,7 +83,7 @@ func flatObjectLength(text []byte) (length int, isCutShort bool) {
 // other object, and for an entry that is plainly of no interest.
 func entryAsLine(object []byte) ([]byte, bool) {
 	text := withoutDecoration(object)
-	if !hasClue(text) && !bytes.Contains(text, []byte("[")) { // an array of bytes would hide a clue
+	if !hasClue(text, clues) && !bytes.Contains(text, []byte("[")) { // an array of bytes would hide a clue
 		return nil, false
 	}
 	fields := bytes.TrimRight(text[:len(text)-1], ", \t\r\n")

@@ -23,11 +23,33 @@ const (
 
 // clues are what a line must hold to be worth reading. Each is short enough to
 // survive the colours that grep puts around its match.
-var clues = [][]byte{[]byte("VRM"), []byte("Xid"), []byte(bootBanner), []byte(journalHeading)}
-
-func hasClue(text []byte) bool {
-	return slices.ContainsFunc(clues, func(clue []byte) bool { return bytes.Contains(text, clue) })
+var clues = [][]byte{
+	[]byte("VRM"), []byte("Xid"), []byte(bootBanner), []byte(journalHeading),
+	// These start at a rare byte where they can, which makes them faster to search for.
+	[]byte("ware Error]"), []byte("FO: task"), []byte("D stack:"), []byte("UG: "), []byte("+0x"), []byte("global fatal"), []byte("Version mismatch"),
+	[]byte("UG at "), []byte("FO: rcu"), []byte("general protection"), []byte("Unable to handle"),
 }
+
+func hasClue(text []byte, clues [][]byte) bool {
+	return slices.ContainsFunc(clues, func(clue []byte) bool { return bytes.Contains(text, clue) }) || hasAddress(text)
+}
+
+// hasAddress looks for the end of a PCI address, ":00.1" or "0x00.1". A time has more digits after its point.
+func hasAddress(text []byte) bool {
+	for point := 0; ; point++ {
+		next := bytes.IndexByte(text[point:], '.')
+		if next < 0 {
+			return false
+		}
+		point += next
+		followsDevice := point >= len(":00") && (text[point-len(":00")] == ':' || text[point-len("x00")] == 'x')
+		if followsDevice && isDigitAt(text, point+1) && !isDigitAt(text, point+2) {
+			return true
+		}
+	}
+}
+
+func isDigitAt(text []byte, i int) bool { return i < len(text) && '0' <= text[i] && text[i] <= '9' }
 
 // A line is one that holds a clue. It is valid until the next is found.
 type line struct {
@@ -43,15 +65,16 @@ type line struct {
 // encoding/json cannot find the entries: they may lie among other text, or in an
 // array that is cut short or has a comma too many.
 type finder struct {
-	visit            func(line)
+	visit            func(line) (isTaken bool) // one that is not counts as skipped
 	current, skipped []byte
+	present          [][]byte // the clues in the text that is being added
 	isJSONLine       bool     // the current line has had the start of an object
 	isObject         bool     // the piece that split last returned is a whole object
 	passed           [256]int // how many of each line end
 }
 
 // findLines visits the lines that hold a clue, in order.
-func findLines(text io.Reader, visit func(line)) error {
+func findLines(text io.Reader, visit func(line) bool) error {
 	f := finder{visit: visit}
 	pieces := bufio.NewScanner(text)
 	pieces.Buffer(nil, 2*longestLine)
@@ -64,7 +87,7 @@ func findLines(text io.Reader, visit func(line)) error {
 		}
 	}
 	if pieces.Err() == nil { // or the last line may be cut, and half of "79" is another code
-		f.endLine()
+		f.endLine(clues)
 	}
 	return pieces.Err()
 }
@@ -104,9 +127,9 @@ func (f *finder) mayBeJSON() bool {
 
 func (f *finder) addObject(object []byte) {
 	if text, isEntry := entryAsLine(object); isEntry {
-		f.endLine()
+		f.endLine(clues)
 		f.addText(text)
-		f.endLine()
+		f.endLine(clues)
 		isText := func(b byte) bool { return b != '\n' && b != '\r' }
 		f.addText(slices.DeleteFunc(bytes.Clone(object), isText)) // so that later lines keep their numbers
 	} else {
@@ -116,14 +139,29 @@ func (f *finder) addObject(object []byte) {
 }
 
 func (f *finder) addText(text []byte) {
+	// Most clues are nowhere in most of a log, and one search of it all is faster than one of each line.
+	f.present = f.present[:0]
+	for _, clue := range clues {
+		if bytes.Contains(text, clue) {
+			f.present = append(f.present, clue)
+		}
+	}
+	possible := clues // in the first line, which began in earlier text
+	hasOnlyLFs := bytes.IndexByte(text, '\r') < 0 && bytes.IndexByte(text, 0) < 0
 	for {
-		end := bytes.IndexAny(text, lineEnds)
+		var end int
+		if hasOnlyLFs {
+			end = bytes.IndexByte(text, '\n') // several times faster
+		} else {
+			end = bytes.IndexAny(text, lineEnds)
+		}
 		if end < 0 {
 			f.extendLine(text)
 			return
 		}
 		f.extendLine(text[:end])
-		f.endLine()
+		f.endLine(possible)
+		possible = f.present
 		f.skipped = append(f.skipped, text[end])
 		f.passed[text[end]]++
 		text = text[end+1:]
@@ -135,10 +173,9 @@ func (f *finder) extendLine(text []byte) {
 	f.current = append(f.current, text[:min(len(text), room)]...)
 }
 
-func (f *finder) endLine() {
-	if hasClue(f.current) {
-		// CRs count only in a log that has no LFs.
-		f.visit(line{text: f.current, number: 1 + cmp.Or(f.passed['\n'], f.passed['\r']), skipped: f.skipped})
+func (f *finder) endLine(possible [][]byte) {
+	number := 1 + cmp.Or(f.passed['\n'], f.passed['\r']) // CRs count only in a log that has no LFs
+	if hasClue(f.current, possible) && f.visit(line{text: f.current, number: number, skipped: f.skipped}) {
 		f.skipped = f.skipped[:0]
 	} else {
 		f.skipped = append(f.skipped, f.current...)

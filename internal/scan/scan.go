@@ -21,7 +21,8 @@ type Options struct {
 	Policy xid.Policy
 	// DriverVersion, if set, overrules the version in the log.
 	DriverVersion string
-	// OnFault, if set, gets each fault as it is found.
+	// OnFault, if set, gets each fault as it is found. It gets no indirect one, since only
+	// later lines may tell whether that is about a GPU.
 	OnFault func(model.Fault)
 }
 
@@ -30,15 +31,18 @@ type Result struct {
 	Incidents []Incident // newest first
 	// Foreign counts the lines that read like a fault and are not the kernel's own.
 	Foreign, FirstForeignLine int
+	// Unrelated counts the PCIe and IOMMU errors of devices that the log does not show to matter.
+	Unrelated, FirstUnrelatedLine int
 }
 
 // An Incident is one of a log's. Its First and Last are zero unless the log gives
 // the year.
 type Incident struct {
 	model.Incident
-	Host   string // empty if the log names none
-	Line   int    // of its first fault
-	When   string // as much as the log says of the time; may be empty
+	NIC    model.PCIFunction // set in place of the GPU
+	Host   string            // empty if the log names none
+	Line   int               // of its first fault
+	When   string            // as much as the log says of the time; may be empty
 	Lasted time.Duration
 }
 
@@ -60,11 +64,11 @@ type scanner struct {
 	result      Result
 }
 
-func (s *scanner) readLine(l line) {
+func (s *scanner) readLine(l line) (isEntry bool) {
 	found, ok := readEntry(l.text)
 	if !ok {
 		s.readHeading(l.text)
-		return
+		return false
 	}
 	if continuesLast(l, found) {
 		found.envelope = envelope{stamp: s.previous.stamp, host: s.previous.host, foreign: s.previous.foreign}
@@ -78,6 +82,7 @@ func (s *scanner) readLine(l line) {
 	} else {
 		s.readMessage(found, l.number)
 	}
+	return true
 }
 
 // completeStamp fills in a stamp from the lines that were skipped before it. With dmesg -H
@@ -132,9 +137,11 @@ func (s *scanner) readMessage(found entry, number int) {
 	h := s.hostNamed(found.host)
 	h.pending = min(h.pending+found.sinceLast.Value, longestGap)
 	if bytes.HasPrefix(found.message, []byte(bootBanner)) {
-		h.endStretch()
+		h.startAfresh()
+		h.parser = xid.Parser{IsSaved: true}
 		return
 	}
+	h.learn(found.message)
 	seen := h.parser.Parse(found.message)
 	if seen == nil {
 		return
@@ -145,13 +152,13 @@ func (s *scanner) readMessage(found entry, number int) {
 		seen.Repeats = max(found.repeats-1, 0)
 		s.faults++
 		h.observeFault(seen, mark{stamp: found.stamp, line: number, ordinal: s.faults})
-		if s.OnFault != nil {
+		if s.OnFault != nil && !seen.Kind.IsIndirect() {
 			s.OnFault(seen)
 		}
 	case model.Announcement:
 		h.observeAnnouncement(seen)
 	case model.DriverLoaded:
-		h.endStretch() // loading the driver resets every GPU
+		h.startAfresh()
 		h.version = cmp.Or(s.DriverVersion, seen.Version)
 	}
 }
@@ -160,6 +167,7 @@ func (s *scanner) hostNamed(name string) *host {
 	h := s.hosts[name]
 	if h == nil {
 		h = &host{name: name, policy: s.Policy, version: s.DriverVersion, named: map[model.PCI]string{}}
+		h.bus, h.parser = newBus(), xid.Parser{IsSaved: true}
 		s.hosts[name] = h
 	}
 	return h
@@ -170,6 +178,10 @@ func (s *scanner) incidents() []Incident {
 	for _, h := range s.hosts {
 		h.endStretch()
 		all = append(all, h.incidents...)
+		if h.unrelated > 0 {
+			s.result.Unrelated += h.unrelated
+			s.result.FirstUnrelatedLine = min(cmp.Or(s.result.FirstUnrelatedLine, h.firstUnrelated), h.firstUnrelated)
+		}
 	}
 	slices.SortFunc(all, func(a, b incident) int { return cmp.Compare(a.first.ordinal, b.first.ordinal) })
 	all = withoutCopies(all, s.isBugReport)
@@ -203,12 +215,13 @@ func (i incident) describe() Incident {
 	described := Incident{
 		Incident: *i.Incident,
 		Host:     plain.Cut(plain.Line(i.host), longestHost),
+		NIC:      i.nic,
 		Line:     i.first.line,
 		When:     i.first.String(),
 		Lasted:   i.Last.Sub(i.First).Truncate(time.Microsecond),
 	}
 	hash := fnv.New64a()
-	fmt.Fprint(hash, i.GPU.PCI, described.When, i.first.ordinal)
+	fmt.Fprint(hash, string(i.GPU.PCI)+string(i.nic), described.When, i.first.ordinal)
 	described.ID = fmt.Sprintf("%016x", hash.Sum64())[4:]
 	described.Historic = false // the word is for what came before an agent
 	described.First, described.Last = time.Time{}, time.Time{}

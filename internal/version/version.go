@@ -2,4 +2,4 @@
 package version
 
 // Version is the release. The Makefile may set another, through the linker.
-var Version = "0.1.0"
+var Version = "0.2.0"

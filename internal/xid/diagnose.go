@@ -37,6 +37,8 @@ func NeedsLine(signal model.Signal) bool {
 // isOrdered marks a fault whose meaning depends on its place among the others.
 func (*Parser) GroupKey(fault model.Fault) (key string, isOrdered bool) {
 	switch {
+	case fault.Kind.IsIndirect():
+		return string(fault.Address) + fault.Driver + string(fault.Reason), false
 	case fault.Kind != model.Xid, NeedsLine(fault.Signal), fault.Code == ContextSwitchTimeout:
 		return fault.Line, true
 	case fault.Code == ContainedECC:
@@ -77,7 +79,7 @@ func weigh(signal model.Signal, e effect) int {
 		return weight - 2
 	case model.Xid:
 	default:
-		return weight
+		return weight + weighIndirect(signal.Kind)
 	}
 	switch signal.Code {
 	case DoubleBitECC:
@@ -103,11 +105,14 @@ func decode(fault model.Fault, driverVersion string) entry {
 	case model.OffBus:
 		return lostGPU
 	case model.InitFailed:
-		return failedInit
+		return decodeInit(fault)
 	case model.Unavailable:
 		return unavailable
 	case model.Xid:
 	default:
+		if fault.Kind.IsIndirect() {
+			return decodeIndirect(fault)
+		}
 		return unknownXid // its number is no Xid
 	}
 	known, ok := catalog[fault.Code]

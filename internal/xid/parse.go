@@ -1,8 +1,10 @@
-// Package xid reads the NVIDIA driver's kernel messages and says what they mean.
+// Package xid reads the kernel's messages about GPUs, their driver and the way to them,
+// and says what they mean.
 package xid
 
 import (
 	"bytes"
+	"cmp"
 	"math"
 	"regexp"
 	"strings"
@@ -16,32 +18,55 @@ const (
 	SwitchPrefix = "nvidia-nvswitch"
 )
 
-const xidPrefix = "Xid ("
+const (
+	xidPrefix = "Xid ("
+	// oldGPUPrefix heads the complaints of the earlier open kernel modules.
+	oldGPUPrefix = "NVRM "
+)
 
-// A Parser reads the messages of one log, in order: a few of them take their
-// meaning from the one before.
+// A Parser reads the messages of one log, in order: some take their meaning from those before.
 type Parser struct {
+	// IsSaved marks a saved log, which may be an excerpt and has nothing else to go by. More
+	// lines count there: the agent has counters for corrected PCIe errors, which a noisy
+	// disk can log without end, and it can wait for the line that settles a doubt.
+	IsSaved bool
+
 	announced model.PCI // whose serial number may follow
-	probed    model.PCI // the subject of a message of several lines
+	start     startParser
+	bus       busParser
+	trace     traceParser
 }
 
 // Parse returns the Fault, Announcement or DriverLoaded that a message holds, or
 // nil. The message must start where the kernel's text does. Nothing later in a
 // line is searched for a prefix, because other programs' names appear there.
 func (p *Parser) Parse(message []byte) model.Observation {
-	if !bytes.HasPrefix(message, []byte(GPUPrefix)) && !bytes.HasPrefix(message, []byte(SwitchPrefix)) {
+	p.start.age()
+	if p.IsSaved && versionMismatch.Match(message) { // any container can bring that about
+		return newFault(model.VersionMismatch, "", trimmed(message))
+	}
+	if bytes.HasPrefix(message, []byte(GPUPrefix)) || bytes.HasPrefix(message, []byte(oldGPUPrefix)) {
+		line := trimmed(message)
+		text := strings.TrimPrefix(line, GPUPrefix)
+		if rest, ok := strings.CutPrefix(text, xidPrefix); ok {
+			return parseXid(line, rest)
+		}
+		return p.parseNotice(line, strings.TrimPrefix(text, oldGPUPrefix))
+	}
+	if bytes.HasPrefix(message, []byte(SwitchPrefix)) {
+		if fault := parseSXid(trimmed(message)); fault != nil {
+			return fault
+		}
+	}
+	fault, ok := p.parseKernel(message)
+	if !ok {
 		return nil
 	}
-	line := strings.TrimRight(string(message), " \t\r\n")
-	if strings.HasPrefix(line, SwitchPrefix) {
-		return parseSXid(line)
-	}
-	text := strings.TrimPrefix(line, GPUPrefix)
-	if rest, ok := strings.CutPrefix(text, xidPrefix); ok {
-		return parseXid(line, rest)
-	}
-	return p.parseNotice(line, text)
+	fault.Line = cmp.Or(fault.Line, trimmed(message))
+	return fault
 }
+
+func trimmed(message []byte) string { return strings.TrimRight(string(message), " \t\r\n") }
 
 // parseXid reads "PCI:0000:3b:00 GPU-I:05): 31, pid=7, name=python, Ch 08".
 func parseXid(line, text string) model.Observation {
@@ -156,6 +181,7 @@ func newFault(kind model.FaultKind, pci model.PCI, line string) model.Fault {
 
 const (
 	address   = `([[:xdigit:]]{4,8}:[[:xdigit:]]{2}:[[:xdigit:]]{2}(?:\.[0-7])?)`
+	function  = `([[:xdigit:]]{4,8}:[[:xdigit:]]{2}:[[:xdigit:]]{2}\.[0-7])`
 	noAnswers = "fallen off the bus and is not responding"
 )
 
@@ -164,21 +190,42 @@ var (
 	boardSerial  = regexp.MustCompile(`^GPU Board Serial Number: (\w+)$`)
 	lostSerial   = regexp.MustCompile(`^GPU ` + address + `: GPU serial number is (\w+)\.$`)
 	offBus       = regexp.MustCompile(`^GPU (?:at )?` + address + `(?:: GPU)? has fallen off the bus`)
-	initFailed   = regexp.MustCompile(`^(?:GPU ` + address + `: )?RmInitAdapter failed!`)
-	probed       = regexp.MustCompile(`^The NVIDIA GPU ` + address)
+	removedInUse = regexp.MustCompile(`^Attempting to remove device ` + address + ` with non-zero usage count`)
 	banner       = regexp.MustCompile(`^loading NVIDIA UNIX .*?Kernel Module(?: for \w+)? +(\d+(?:\.\d+)+)`)
+
+	versionMismatch = regexp.MustCompile(`^(?:NVRM: API mismatch: the client |nvidia-nvswitch: Version mismatch, )`)
+
+	// gpuInstance is the driver's own count, which is neither a minor number nor NVML's index.
+	gpuInstance = regexp.MustCompile(`^GPU\d+ `)
+	uvmOwnFatal = regexp.MustCompile(`^nvidia-uvm: \S+ \w+\[pid:\d+\] Encountered a global fatal error`)
 )
 
-// parseNotice reads the driver's messages that are not Xids. They are rare.
+const (
+	failedCheck = `^\w+: (?:Check|Assertion) failed: `
+	failedCall  = `^\w+: (?:GspRm(?:Alloc|Control|Free) failed: [\w=; ]+ status=|rpcSendMessage failed with status )`
+)
+
+// unaddressedLines are the driver's words for trouble that it does not tie to a GPU.
+var unaddressedLines = []struct {
+	pattern *regexp.Regexp
+	kind    model.FaultKind
+}{
+	{regexp.MustCompile(failedCheck + `GPU lost from the bus \[NV_ERR_GPU_IS_LOST\]|` + failedCall + `0x0000000f(?:$| for fn )`), model.LossReported},
+	{regexp.MustCompile(failedCheck + `Reset required \[NV_ERR_RESET_REQUIRED\]|` + failedCall + `0x00000062(?:$| for fn )`), model.ResetRequired},
+	{regexp.MustCompile(`^\w+: uvm encountered global fatal error`), model.UVMFatal},
+	{regexp.MustCompile(`^knvlink\w+: (?:Failed to update Rx Detect Link mask|Getting peer\d's postRxDetLinkMask failed)`), model.NVLinkDiscovery},
+}
+
+// parseNotice reads the driver's messages that are not Xids.
 func (p *Parser) parseNotice(line, text string) model.Observation {
-	before := *p
-	*p = Parser{}
+	announced := p.announced
+	p.announced = ""
 	if match := announcement.FindStringSubmatch(text); match != nil {
 		p.announced = matchedPCI(match)
 		return model.Announcement{PCI: p.announced, UUID: match[2]}
 	}
-	if match := boardSerial.FindStringSubmatch(text); match != nil && before.announced != "" {
-		return model.Announcement{PCI: before.announced, Serial: match[1]}
+	if match := boardSerial.FindStringSubmatch(text); match != nil && announced != "" {
+		return model.Announcement{PCI: announced, Serial: match[1]}
 	}
 	if match := lostSerial.FindStringSubmatch(text); match != nil {
 		return model.Announcement{PCI: matchedPCI(match), Serial: match[2]}
@@ -186,28 +233,23 @@ func (p *Parser) parseNotice(line, text string) model.Observation {
 	if match := offBus.FindStringSubmatch(text); match != nil {
 		return newFault(model.OffBus, matchedPCI(match), line)
 	}
-	if match := initFailed.FindStringSubmatch(text); match != nil {
-		return newFault(model.InitFailed, matchedPCI(match), line)
+	if match := removedInUse.FindStringSubmatch(text); match != nil && matchedPCI(match) != "" {
+		return newFault(model.RemovedInUse, matchedPCI(match), line)
 	}
 	if match := banner.FindStringSubmatch(text); match != nil {
+		p.start = startParser{unmapped: p.start.unmapped}
 		return model.DriverLoaded{Version: match[1]}
 	}
-	return p.parseProbeFailure(line, text, before.probed)
-}
-
-// parseProbeFailure follows the three-line message about a GPU that was already
-// off the bus when the driver loaded. It is one record in /dev/kmsg, and three
-// lines in dmesg.
-func (p *Parser) parseProbeFailure(line, text string, subject model.PCI) model.Observation {
-	if match := probed.FindStringSubmatch(text); match != nil {
-		subject = matchedPCI(match)
-	} else if !strings.HasPrefix(text, "(PCI ID: ") && !strings.HasPrefix(text, noAnswers) {
-		return nil
+	text = text[len(gpuInstance.FindString(text)):]
+	for _, known := range unaddressedLines {
+		if known.pattern.MatchString(text) {
+			return newFault(known.kind, "", line)
+		}
 	}
-	if subject != "" && strings.Contains(text, noAnswers) {
-		return newFault(model.OffBus, subject, line)
+	if fault, ok := p.start.parse(text, p.IsSaved); ok {
+		fault.Line = line
+		return fault
 	}
-	p.probed = subject
 	return nil
 }
 

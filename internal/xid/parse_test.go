@@ -149,3 +149,34 @@ func TestOnlyFacilityZeroIsTheKernels(t *testing.T) {
 		}
 	}
 }
+
+func TestARunningNodeWaitsWhereAnExcerptCannot(t *testing.T) {
+	for _, lines := range [][]string{
+		{"nvidia 0000:3b:00.0: PCIe Bus Error: severity=Corrected, type=Physical Layer, (Receiver ID)"},
+		{"NVRM: BAR1 is 0M @ 0x0 (PCI:0000:3b:00.0)"},
+		{"task:worker          state:D stack:0     pid:991", " os_acquire_mutex+0x31/0x40 [nvidia]"},
+	} {
+		for _, isSaved := range []bool{false, true} {
+			parser := Parser{IsSaved: isSaved}
+			var last model.Observation
+			for _, line := range lines {
+				last = parser.Parse([]byte(line))
+			}
+			if (last != nil) != isSaved {
+				t.Errorf("%q, saved %t, is read as %+v", lines, isSaved, last)
+			}
+		}
+	}
+}
+
+func TestABARThatTheDriverWentOnWithoutExplainsItsLaterFailure(t *testing.T) {
+	var parser Parser
+	parser.Parse([]byte("NVRM: BAR1 is 0M @ 0x0 (PCI:0000:3b:00.0)"))
+	parser.Parse([]byte("NVRM: loading NVIDIA UNIX x86_64 Kernel Module  570.144  Thu Apr 10"))
+	for address, want := range map[string]model.Reason{"3b": noAddressSpace, "5e": ""} {
+		fault, ok := parser.Parse([]byte("NVRM: GPU 0000:" + address + ":00.0: RmInitAdapter failed! (0x24:0x72:1513)")).(model.Fault)
+		if !ok || fault.Reason != want {
+			t.Errorf("got %+v, want the reason %q", fault, want)
+		}
+	}
+}

@@ -3,6 +3,7 @@ package xid
 import (
 	"flag"
 	"fmt"
+	"maps"
 	"os"
 	"slices"
 	"strings"
@@ -69,7 +70,23 @@ func reference() string {
 	}{{lostGPU, "GPU has fallen off the bus"}, {failedInit, "RmInitAdapter failed!"}} {
 		fmt.Fprintf(&page, "| `%s` | %s | %s | %s | %s |\n", fault.line, fault.meaning, fault.reach, fault.state, fault.action)
 	}
+	writeIndirect(&page)
 	return page.String()
+}
+
+func writeIndirect(page *strings.Builder) {
+	page.WriteString("\n## Faults without an Xid\n\nThese are the verdicts of `scan` on a GPU. [Verdicts](verdicts.md#the-rest-of-the-kernel-log) says what the agent does.\n")
+	page.WriteString("\n| Kind | Meaning | GPU | Action |\n|---|---|---|---|\n")
+	for _, kind := range slices.Sorted(maps.Keys(indirectFaults)) {
+		d := Policy{}.Diagnose(indirect(kind), "")
+		fmt.Fprintf(page, "| `%s` | %s | %s | %s |\n", kind, d.Meaning, d.State, d.Action)
+	}
+	page.WriteString("\n## Why a GPU did not start\n\nThe lines before a failed probe or initialisation may tell one of these.\n")
+	page.WriteString("\n| Name | Meaning | Action |\n|---|---|---|\n")
+	for _, reason := range slices.Sorted(maps.Keys(startFailures)) {
+		known := startFailures[reason]
+		fmt.Fprintf(page, "| %s | %s | %s |\n", known.name, known.meaning, known.action)
+	}
 }
 
 // writeCodes gives one row to all the codes that read alike.

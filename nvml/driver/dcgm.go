@@ -3,6 +3,7 @@
 package driver
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"time"
@@ -10,7 +11,9 @@ import (
 	"github.com/NVIDIA/go-dcgm/pkg/dcgm"
 	"github.com/NVIDIA/go-nvml/pkg/dl"
 
+	"github.com/gpuwitness/gpuwitness/internal/clock"
 	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/pace"
 	"github.com/gpuwitness/gpuwitness/nvml/internal/wire"
 )
 
@@ -92,20 +95,25 @@ func (e *engine) watch() error {
 	if err := s.open(); err != nil {
 		return err
 	}
-	for poll := 0; ; poll++ {
-		inventories := poll / pollsPerInventory
-		due := poll%pollsPerInventory == 0
-		slowRound := due && inventories%slowRounds == 0
+	polls := pace.Periods{Alert: e.period / pollsPerInventory, Calm: e.period}
+	for inventories, last := 0, model.Uptime(0); ; e.pace.Wait(context.Background(), polls, nil) {
+		period, now := e.period, clock.Uptime()
+		if e.pace.IsCalm() {
+			period *= calmRounds
+		}
+		due := inventories == 0 || pace.HasTicked(period, last, now)
 		// Xids go first, so that what is history is settled before the source is ok.
-		if err := s.sendSamples(slowRound); err != nil {
+		if err := s.sendSamples(due && inventories%slowRounds == 0); err != nil {
 			return err
 		}
 		if due {
-			if err := s.sendInventory(slowRound); err != nil {
+			// The health watches look back for only a minute, so they go by the clock.
+			checksHealth := inventories == 0 || pace.HasTicked(slowRounds*e.period, last, now)
+			if err := s.sendInventory(checksHealth); err != nil {
 				return err
 			}
+			inventories, last = inventories+1, now
 		}
-		time.Sleep(e.period / pollsPerInventory)
 	}
 }
 

@@ -42,12 +42,12 @@ var readingSets = []struct {
 	}},
 }
 
-func (s *session) sendInventory(slowRound bool) error {
+func (s *session) sendInventory(checksHealth bool) error {
 	inventory := &wire.Inventory{Began: clock.Uptime(), DriverVersion: s.driverVersion}
 	if err := s.checkArrangement(); err != nil {
 		return err
 	}
-	if slowRound {
+	if checksHealth {
 		s.health.check(s.gpuGroup)
 	}
 	inventory.Lacking = s.health.trouble

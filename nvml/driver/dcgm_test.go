@@ -82,6 +82,7 @@ func TestDCGMsReadingsAgreeWithNVMLs(t *testing.T) {
 	want := wear(t, node).Readings
 	want.NVLinks, want.PCIe = nil, model.PCIeLink{Replays: want.PCIe.Replays}
 	forget(&want.Fabric)
+	forget(&want.Utilization)
 	forget(&want.ECC.SRAMCorrected, &want.ECC.SRAMUncorrected)
 	forget(&want.ECC.SRAMThresholdExceeded)
 	wantEqual(t, want, connect(t, source).freshDevice().Readings)

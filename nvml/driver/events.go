@@ -3,6 +3,7 @@
 package driver
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"math"
@@ -14,6 +15,7 @@ import (
 
 	"github.com/gpuwitness/gpuwitness/internal/clock"
 	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/pace"
 	"github.com/gpuwitness/gpuwitness/nvml/internal/wire"
 )
 
@@ -28,6 +30,7 @@ const otherEvents = nvml.EventTypeGpuUnavailableError | nvml.EventTypeGpuRecover
 
 // An inbox takes the events of all listeners.
 type inbox struct {
+	options
 	lib         library
 	send        func(wire.Message)
 	unavailable *unavailability
@@ -63,10 +66,7 @@ func (in *inbox) deliver(event nvml.EventData, ofSet model.PCI, after model.Upti
 		told.Kind = model.Unavailable
 		in.unavailable.heard(told)
 	}
-	select {
-	case in.urgent <- struct{}{}:
-	default:
-	}
+	pace.Nudge(in.urgent)
 }
 
 func instanceID(id uint32) model.Optional[int] {
@@ -82,8 +82,8 @@ type listener struct {
 	set nvml.EventSet
 	pci model.PCI
 
-	returned atomic.Int64 // when the last wait did, on the boot clock
-	result   atomic.Int32 // of the last wait
+	waiting atomic.Int64 // since when, on the boot clock; zero between waits
+	result  atomic.Int32 // of the last wait
 }
 
 func (in *inbox) listen(device nvml.Device, pci model.PCI) (*listener, error) {
@@ -111,7 +111,6 @@ func (in *inbox) listen(device nvml.Device, pci model.PCI) (*listener, error) {
 		return nil, fmt.Errorf("cannot register for events: %s", lib.describe(result))
 	}
 	l := &listener{inbox: in, set: set, pci: pci}
-	l.returned.Store(int64(registering))
 	go l.run(registering)
 	return l, nil
 }
@@ -119,28 +118,35 @@ func (in *inbox) listen(device nvml.Device, pci model.PCI) (*listener, error) {
 // run starts from a time at which the queue was empty. Only a wait that times
 // out moves that on, and only to when the wait began: the process may have been
 // frozen for any length of time before it could read the clock again.
+//
+// While the node is calm, the kernel log gives word of a fault first. Events are then
+// left in the driver's queue and fetched once a period, as DCGM fetches them.
 func (l *listener) run(emptyAt model.Uptime) {
 	for timeout := waitTimeout; ; {
 		began := clock.Uptime()
+		l.waiting.Store(int64(began))
 		event, result := l.set.Wait(uint32(timeout.Milliseconds()))
-		timeout = waitTimeout
+		l.waiting.Store(0)
 		l.result.Store(int32(result))
-		l.returned.Store(int64(clock.Uptime()))
+		timeout = 0 // or a steady run of events would never show an empty queue
 		switch {
-		case result == nvml.ERROR_TIMEOUT:
-			emptyAt = began
-		case result != nvml.SUCCESS:
-			time.Sleep(waitTimeout)
-		default:
+		case result == nvml.SUCCESS:
 			l.deliver(event, l.pci, emptyAt)
-			timeout = 0 // or a steady run of events would never show an empty queue
+		case result != nvml.ERROR_TIMEOUT:
+			time.Sleep(waitTimeout)
+		case l.pace.IsCalm():
+			emptyAt = began
+			l.pace.Wait(context.Background(), pace.Periods{Alert: waitTimeout, Calm: l.period}, nil)
+		default:
+			emptyAt, timeout = began, waitTimeout
 		}
 	}
 }
 
 // stalled reports whether a wait has lasted well past its timeout.
 func (l *listener) stalled() bool {
-	return clock.Uptime()-model.Uptime(l.returned.Load()) > 4*waitTimeout
+	since := model.Uptime(l.waiting.Load())
+	return since != 0 && clock.Uptime()-since > 4*waitTimeout
 }
 
 // trouble says why the last wait failed, if it did.

@@ -38,6 +38,11 @@ func (g *gauges) read(r *reader, device *model.Device, sysRoot string) {
 		g.kept.MIG = mig.Value
 		g.expire() // the links read otherwise now
 	}
+	recovery := r.recovery()
+	if recovery.Known && recovery != g.kept.Recovery {
+		g.kept.Recovery = recovery
+		g.expire() // a GPU that has been reset must not be verified by what was read before
+	}
 	g.slowDue--
 	g.linkErrorsDue--
 	slowRound := g.slowDue <= 0
@@ -58,12 +63,13 @@ func (g *gauges) read(r *reader, device *model.Device, sysRoot string) {
 	if !mig.Known {
 		readings.NVLinks = nil // one that is down may be so for MIG
 	}
-	readings.Recovery = r.recovery()
+	readings.Recovery = recovery
 	readings.TemperatureC = r.temperature()
 	readings.PowerMilliwatts = as[int](ask(r, "nvmlDeviceGetPowerUsage", r.gpu.GetPowerUsage))
 	readings.MemoryUsedBytes, readings.MemoryTotalBytes = r.memory()
 	readings.Throttle = r.throttle()
-	r.readPCIe(&readings.PCIe, len(device.Users) > 0)
+	readings.Utilization = r.utilization()
+	r.readPCIe(&readings.PCIe, readings.Utilization, len(device.Users) > 0)
 	device.Readings = readings
 }
 
@@ -92,6 +98,9 @@ func (g *gauges) readSlow(r *reader) {
 	if g.linkErrorsDue <= 0 {
 		g.linkErrorsDue = linkErrorRounds
 		r.countErrors(g.kept.NVLinks)
+		if slices.ContainsFunc(g.kept.NVLinks, func(link model.NVLink) bool { return hasNewErrors(link, before.NVLinks) }) {
+			g.linkErrorsDue = slowRounds // to see whether they keep rising
+		}
 	}
 
 	// The agent believes a symptom that two inventories in a row show, so the
@@ -102,6 +111,17 @@ func (g *gauges) readSlow(r *reader) {
 	if sameLinks && sameFabric {
 		g.slowDue = slowRounds
 	}
+}
+
+func hasNewErrors(link model.NVLink, before []model.NVLink) bool {
+	return slices.ContainsFunc(before, func(old model.NVLink) bool {
+		return old.Index == link.Index && old.Errors.Known && old.Errors.Value < link.Errors.Value
+	})
+}
+
+func (r *reader) utilization() model.Optional[model.Utilization] {
+	rates, ok := try(r, "nvmlDeviceGetUtilizationRates", r.gpu.GetUtilizationRates)
+	return known(model.Utilization{GPU: int(rates.Gpu), Memory: int(rates.Memory)}, ok)
 }
 
 func (r *reader) recovery() model.Optional[model.Recovery] {

@@ -4,16 +4,17 @@ package driver
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"slices"
-	"sync/atomic"
 	"time"
 
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
 
 	"github.com/gpuwitness/gpuwitness/internal/clock"
 	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/pace"
 	"github.com/gpuwitness/gpuwitness/nvml/internal/wire"
 )
 
@@ -26,10 +27,10 @@ func watchNVML(opts options, send func(wire.Message)) error {
 	if err != nil {
 		return err
 	}
-	w := &watcher{lib: lib, sysRoot: opts.sysRoot, confidential: lib.isConfidential()}
+	w := &watcher{options: opts, lib: lib, confidential: lib.isConfidential(), stopwatch: newStopwatch(opts.patience)}
 	w.driverVersion, _ = call(lib, "nvmlSystemGetDriverVersion", lib.SystemGetDriverVersion)
-	w.inbox = &inbox{lib: lib, send: send, unavailable: newUnavailability(w.driverVersion, send), urgent: make(chan struct{}, 1)}
-	go w.stopwatch.report(opts.patience, func(silent *model.NoAnswer) {
+	w.inbox = &inbox{options: opts, lib: lib, send: send, unavailable: newUnavailability(w.driverVersion, send), urgent: make(chan struct{}, 1)}
+	go w.stopwatch.report(func(silent *model.NoAnswer) {
 		send(wire.Message{NoAnswer: silent})
 		w.inbox.unavailable.unanswered(silent.PCI, opts.patience)
 	})
@@ -39,27 +40,56 @@ func watchNVML(opts options, send func(wire.Message)) error {
 			return err
 		}
 		send(wire.Message{Inventory: inventory})
-		w.rest(opts.period)
+		// A flood of events must not keep the driver busy.
+		time.Sleep(min(w.period, waitTimeout))
+		for last := inventory.Began; w.rest(inventory.Began, last); {
+			if last = clock.Uptime(); !w.hasSameUsers() {
+				break
+			}
+			send(wire.Message{SameUsers: &model.SameUsers{Began: last}})
+		}
 	}
 }
 
-// rest waits for the next inventory. An event shortens that, but a flood of them
-// must not keep the driver busy.
-func (w *watcher) rest(period time.Duration) {
-	shortest := min(period, waitTimeout)
-	time.Sleep(shortest)
-	select {
-	case <-w.inbox.urgent:
-	case <-time.After(period - shortest):
+// rest waits for the next round, and reports whether a look at the processes will do for it.
+// It will not after a pause, in which a pid may have changed hands.
+func (w *watcher) rest(lastInventory, lastRound model.Uptime) (mayGlance bool) {
+	isUrgent := w.pace.Wait(context.Background(), pace.Periods{Alert: w.period, Calm: w.period}, w.inbox.urgent)
+	now := clock.Uptime()
+	return w.pace.IsCalm() && !isUrgent && now-lastRound < 2*w.period && !pace.HasTicked(calmRounds*w.period, lastInventory, now)
+}
+
+// hasSameUsers reports whether every GPU answers, is listened to, and lists the processes that it last did.
+func (w *watcher) hasSameUsers() bool {
+	defer w.stopwatch.stop()
+	for i := range w.gpus {
+		g := &w.gpus[i]
+		if g.result != nvml.SUCCESS || g.listener != nil && (g.listener.stalled() || g.listener.trouble() != g.Unheard) {
+			return false
+		}
+		r := w.readerOf(g)
+		users, incomplete := r.users()
+		isSame := slices.EqualFunc(users, g.Users, func(a, b model.User) bool { return a.PID == b.PID && a.MPSClient == b.MPSClient })
+		if !isSame || incomplete != g.UsersUnknown || r.failures > 0 {
+			return false
+		}
 	}
+	return true
+}
+
+// readerOf starts a round of calls about a GPU, and times them until the stopwatch is stopped.
+func (w *watcher) readerOf(g *gpu) *reader {
+	w.stopwatch.restart(g.PCI)
+	return &reader{lib: w.lib, gpu: g.handle, driverVersion: w.driverVersion, answered: func() { w.stopwatch.restart(g.PCI) }}
 }
 
 type watcher struct {
+	options
 	lib           library
-	sysRoot       string
 	inbox         *inbox
-	stopwatch     stopwatch
+	stopwatch     *stopwatch
 	confidential  bool
+	isCalm        bool // at the last inventory
 	driverVersion string
 	gpus          []gpu // by index
 }
@@ -88,8 +118,13 @@ func (w *watcher) read() (*wire.Inventory, error) {
 			return nil, err
 		}
 	}
+	wasCalm := w.isCalm
+	w.isCalm = w.pace.IsCalm()
 	for i := range w.gpus {
 		g := &w.gpus[i]
+		if wasCalm && !w.isCalm {
+			g.expire() // what is read slowly may be minutes old
+		}
 		w.measure(g)
 		w.inbox.unavailable.read(g.Device.Device, inventory.Began)
 		if g.listener != nil && g.listener.stalled() {
@@ -177,12 +212,8 @@ func (w *watcher) identify(g *gpu) nvml.Return {
 
 // measure replaces a GPU's readings.
 func (w *watcher) measure(g *gpu) {
-	w.stopwatch.restart(g.PCI)
+	r := w.readerOf(g)
 	defer w.stopwatch.stop()
-	r := &reader{
-		lib: w.lib, gpu: g.handle, driverVersion: w.driverVersion,
-		answered: func() { w.stopwatch.restart(g.PCI) },
-	}
 	g.Readings = model.Readings{}
 	if r.note(g.result) {
 		// An event often comes with new counts, or a repair that is due.
@@ -219,39 +250,4 @@ func (w *watcher) measure(g *gpu) {
 
 func addressOf(pci nvml.PciInfo) model.PCI {
 	return model.PCI(fmt.Sprintf("%04x:%02x:%02x", pci.Domain, pci.Bus, pci.Device))
-}
-
-// A stopwatch times how long the GPU that is being asked has given no answer. That
-// may be one call that hangs, or several that each wait some seconds and fail.
-type stopwatch struct {
-	waiting atomic.Pointer[model.NoAnswer] // nil while no GPU is being asked
-}
-
-// restart times from now on. A GPU that has yet to give its address is not timed:
-// the driver may be starting it, which is slow.
-func (s *stopwatch) restart(pci model.PCI) {
-	if pci == "" {
-		s.stop()
-		return
-	}
-	s.waiting.Store(&model.NoAnswer{PCI: pci, Since: clock.Uptime()})
-}
-
-func (s *stopwatch) stop() { s.waiting.Store(nil) }
-
-// report tells of a wait each time that it has lasted for patience, until the
-// process ends. It counts ticks, since a ticker drops those that pass while the
-// process is frozen, which are not the GPU's fault.
-func (s *stopwatch) report(patience time.Duration, tell func(*model.NoAnswer)) {
-	const ticksAllowed = 5
-	var last *model.NoAnswer
-	ticks := 0
-	for range time.Tick(patience / ticksAllowed) {
-		waiting := s.waiting.Load()
-		if waiting == nil || waiting != last {
-			last, ticks = waiting, 0
-		} else if ticks++; ticks%ticksAllowed == 0 {
-			tell(waiting)
-		}
-	}
 }

@@ -39,27 +39,26 @@ func slotWidth(sysRoot string, gpu model.PCI) (lanes int, ok bool) {
 	return lanes, lanes > 0
 }
 
-func (r *reader) readPCIe(link *model.PCIeLink, hasUsers bool) {
-	link.Busy = r.busy(hasUsers)
+func (r *reader) readPCIe(link *model.PCIeLink, utilization model.Optional[model.Utilization], hasUsers bool) {
+	link.Busy = r.busy(utilization, hasUsers)
 	link.Generation = ask(r, "nvmlDeviceGetCurrPcieLinkGeneration", r.gpu.GetCurrPcieLinkGeneration)
 	link.Width = ask(r, "nvmlDeviceGetCurrPcieLinkWidth", r.gpu.GetCurrPcieLinkWidth)
 	if link.Busy.Value && (link.Generation != link.MaxGeneration || link.Width != link.MaxWidth) {
-		link.Busy = r.busy(hasUsers) // the work may have ended in between
+		link.Busy = r.busy(r.utilization(), hasUsers) // the work may have ended in between
 	}
 }
 
 // busy needs both signs. Data-centre GPUs idle in P0, and others do light work
 // in a slow state on a slow link.
-func (r *reader) busy(hasUsers bool) model.Optional[bool] {
+func (r *reader) busy(utilization model.Optional[model.Utilization], hasUsers bool) model.Optional[bool] {
 	state, ok := try(r, "nvmlDeviceGetPerformanceState", r.gpu.GetPerformanceState)
 	if !ok || state > nvml.PSTATE_2 {
 		return known(false, ok)
 	}
-	rates, ok := try(r, "nvmlDeviceGetUtilizationRates", r.gpu.GetUtilizationRates)
-	if !ok { // as under MIG
+	if !utilization.Known { // as under MIG
 		return known(true, hasUsers)
 	}
-	return model.Some(rates.Gpu > 0)
+	return model.Some(utilization.Value.GPU > 0)
 }
 
 // links reads the state of each NVLink, and the far end of those that are new.

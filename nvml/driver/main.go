@@ -16,15 +16,20 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gpuwitness/gpuwitness/internal/pace"
 	"github.com/gpuwitness/gpuwitness/nvml/internal/wire"
 )
 
 const usage = "usage: gpuwitness-driver nvml [--sys-root DIR] [--patience DURATION] | dcgm --engine HOST:PORT, with [--library PATH] [--period DURATION] " +
 	"(gpuwitness agent starts it; there is no need to run it yourself)"
 
+// calmRounds is how many periods pass between inventories while the node is calm.
+const calmRounds = 10
+
 type options struct {
 	library  string
 	period   time.Duration
+	pace     *pace.Pace
 	sysRoot  string        // for NVML
 	patience time.Duration // for NVML: how long a GPU may leave calls unanswered
 	address  string        // for DCGM
@@ -71,8 +76,12 @@ func Main(args []string) int {
 	}
 
 	status := make(chan int, 2)
+	opts.pace = new(pace.Pace)
 	go func() {
-		_, _ = io.Copy(io.Discard, os.Stdin) // however it ends, the agent is gone
+		var order wire.Order
+		for orders := json.NewDecoder(os.Stdin); orders.Decode(&order) == nil; { // however that ends, the agent is gone
+			opts.pace.Set(order.IsCalm)
+		}
 		status <- 0
 	}()
 	go func() {

@@ -58,6 +58,7 @@ func wear(t *testing.T, node *simnode.Node) model.Device {
 	device.Users = []model.User{{PID: 300, MemoryBytes: count(3 << 30), MPSClient: true}, {PID: 100, MemoryBytes: count(1 << 30)}, {PID: 200}}
 	device.Readings = model.Readings{
 		TemperatureC: model.Some(83), PowerMilliwatts: model.Some(612_345), PowerLimitMilliW: model.Some(700_000),
+		Utilization:     model.Some(model.Utilization{GPU: 97}),
 		MemoryUsedBytes: count(60 << 30), MemoryTotalBytes: count(81559 << 20),
 		ECC: model.ECC{
 			VolatileCorrected: count(5), VolatileUncorrected: count(1), AggregateCorrected: count(5 << 32), AggregateUncorrected: count(6),
@@ -109,7 +110,8 @@ func TestAMissingSymbolCostsOnlyItsReading(t *testing.T) {
 		without []string // after "nvmlDeviceGet"
 		costs   func(*model.Device)
 	}{
-		{[]string{"Temperature", "MemoryInfo_v2", "CurrentClocksEventReasons", "GpuFabricInfoV", "ComputeRunningProcesses_v3", "ComputeRunningProcesses_v2", "UtilizationRates"}, nothing},
+		{[]string{"Temperature", "MemoryInfo_v2", "CurrentClocksEventReasons", "GpuFabricInfoV", "ComputeRunningProcesses_v3", "ComputeRunningProcesses_v2"}, nothing},
+		{[]string{"UtilizationRates"}, func(d *model.Device) { forget(&d.Readings.Utilization) }},
 		{[]string{"TemperatureV", "MemoryInfo", "CurrentClocksThrottleReasons", "GpuFabricInfo", "NvLinkErrorCounter", "MigMode"}, nothing},
 		{[]string{"Temperature", "TemperatureV"}, func(d *model.Device) { forget(&d.Readings.TemperatureC) }},
 		{[]string{"MemoryInfo", "MemoryInfo_v2"}, func(d *model.Device) { forget(&d.Readings.MemoryUsedBytes, &d.Readings.MemoryTotalBytes) }},
@@ -170,6 +172,7 @@ func TestAGeForceSaysWhatLittleItCan(t *testing.T) {
 	want := devicesOf(node)[0]
 	want.Readings = model.Readings{
 		TemperatureC: model.Some(41), PowerMilliwatts: model.Some(19_200), PowerLimitMilliW: model.Some(450_000),
+		Utilization:     model.Some(model.Utilization{}),
 		MemoryUsedBytes: count(2 << 20), MemoryTotalBytes: count(24564 << 20), Throttle: model.Some[model.Throttle](1),
 		Recovery: model.Some(model.RecoveryNone),
 		PCIe: model.PCIeLink{

@@ -11,7 +11,6 @@ import (
 	"net"
 	"net/http"
 	"strconv"
-	"time"
 )
 
 // An asker sends GETs down one connection, from the caller's goroutine.
@@ -32,6 +31,8 @@ func (a *asker) get(ctx context.Context, path string) (answer, error) {
 	if err := a.connect(ctx); err != nil {
 		return answer{}, err
 	}
+	deadline, _ := ctx.Deadline()
+	_ = a.conn.SetDeadline(deadline) // the write would fail too
 	got, err := a.exchange(path)
 	if err != nil {
 		a.close()
@@ -55,7 +56,6 @@ func (a *asker) connect(ctx context.Context) error {
 }
 
 func (a *asker) exchange(path string) (answer, error) {
-	_ = a.conn.SetDeadline(time.Now().Add(patience)) // the write would fail too
 	if _, err := io.WriteString(a.conn, "GET "+path+" HTTP/1.1\r\nHost: "+a.address+"\r\n\r\n"); err != nil {
 		return answer{}, err
 	}

@@ -6,18 +6,18 @@ import (
 	"errors"
 	"io"
 	"os"
+	"slices"
 	"time"
 )
 
-// auditPolicy has the API server itself record each request of an agent.
+// auditPolicy has the API server itself record each request of an agent or the controller.
 const auditPolicy = `{"apiVersion": "audit.k8s.io/v1", "kind": "Policy",
-	"rules": [{"level": "Metadata", "users": ["` + agentUser + `"]}, {"level": "None"}]}`
+	"rules": [{"level": "Metadata", "users": ["` + agentUser + `", "` + controllerUser + `"]}, {"level": "None"}]}`
 
 // The stages at which a request is recorded.
 const (
 	received    = "RequestReceived"
 	watchOpened = "ResponseStarted"
-	answered    = "ResponseComplete"
 )
 
 // An auditEntry is one stage of one request.
@@ -25,6 +25,7 @@ type auditEntry struct {
 	Stage          string
 	Verb           string
 	StageTimestamp time.Time
+	User           struct{ Extra map[string][]string }
 	ObjectRef      struct{ Resource, Name string }
 	ResponseStatus struct{ Code int }
 }
@@ -36,7 +37,11 @@ type auditTrail struct {
 	entries []auditEntry
 }
 
+// followAudit returns nil if there is no API server.
 func (c *cluster) followAudit() (*auditTrail, error) {
+	if c == nil {
+		return nil, nil
+	}
 	log, err := os.Stat(c.path("audit.log"))
 	if err != nil {
 		return nil, err
@@ -76,3 +81,8 @@ func (t *auditTrail) count(matches func(auditEntry) bool) (n int) {
 }
 
 func isRequest(e auditEntry) bool { return e.Stage == received }
+
+// isFrom goes by the node that an agent's token names.
+func (e auditEntry) isFrom(node string) bool {
+	return slices.Contains(e.User.Extra["authentication.kubernetes.io/node-name"], node)
+}

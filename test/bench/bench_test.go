@@ -4,10 +4,8 @@ import (
 	"slices"
 	"strings"
 	"testing"
-	"time"
 
 	"golang.org/x/sys/unix"
-	corev1 "k8s.io/api/core/v1"
 )
 
 func figureOf(rounds ...float64) (f figure) {
@@ -57,46 +55,6 @@ func TestNumbersKeepThreeDigits(t *testing.T) {
 	for value, want := range map[float64]string{0: "0", 0.012345: "0.0123", 1.257: "1.26", 999: "999", 1234.5678: "1,235", 1e6: "1,000,000"} {
 		if got := number(value); got != want {
 			t.Errorf("number(%g) = %s, want %s", value, got, want)
-		}
-	}
-}
-
-func TestThePeakIsOfAnySecondAndOnlyCountsAreProjected(t *testing.T) {
-	var entries []auditEntry
-	for _, ms := range []int64{1100, 0, 900, 950, 1050, 4000} { // four within a second, across a whole one
-		entries = append(entries, auditEntry{Stage: received, StageTimestamp: time.UnixMilli(ms)})
-	}
-	refusal := auditEntry{Stage: answered, StageTimestamp: time.UnixMilli(5000)}
-	refusal.ResponseStatus.Code = 429
-	seen := summarize(append(entries, refusal))
-	seen.up, seen.down = 1024, mebibyte
-	if got, want := strings.Join(seen.cells(10), "|"), "|60|5 s|12/s|40/s|10 KiB|10 MiB"; got != want || seen.refused != 1 {
-		t.Errorf("got %s and %d refused, want %s and 1", got, seen.refused, want)
-	}
-}
-
-func TestAnEventThatIsLostOrRepeatedIsCounted(t *testing.T) {
-	var events []corev1.Event
-	for _, node := range []string{"a", "b"} {
-		for _, kind := range faultEvents {
-			events = append(events, corev1.Event{
-				InvolvedObject: corev1.ObjectReference{Kind: kind.on}, Reason: kind.reason, Count: 1, Source: corev1.EventSource{Host: node},
-			})
-		}
-	}
-	recounted := slices.Clone(events)
-	recounted[3].Count = 2
-	for name, c := range map[string]struct {
-		events []corev1.Event
-		want   int
-	}{
-		"each once":                {events, 0},
-		"one lost":                 {events[1:], 1},
-		"one counted twice":        {recounted, 1},
-		"one in the place of next": {append(slices.Clone(events[1:]), events[1]), 2},
-	} {
-		if got := wrongEvents(c.events, 2); got != c.want {
-			t.Errorf("%s: %d are wrong, want %d", name, got, c.want)
 		}
 	}
 }

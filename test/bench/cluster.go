@@ -46,7 +46,7 @@ func startCluster(ctx context.Context, o options, dir string, yields bool) (*clu
 	c.adminConfig = c.path("admin.kubeconfig")
 	for _, step := range []func(context.Context) error{
 		c.configure, c.startEtcd, c.startServer, c.loadTemplates,
-		func(ctx context.Context) error { return c.apply(ctx, o.manifest) },
+		func(ctx context.Context) error { return c.install(ctx, o.manifest) },
 	} {
 		if err := step(ctx); err != nil {
 			c.stop()
@@ -79,27 +79,25 @@ func (c *cluster) configure(ctx context.Context) (err error) {
 		cert.WriteCert(c.path("server.crt"), c.certificate),
 		os.WriteFile(c.path("tokens.csv"), []byte(c.adminToken+",admin,1,system:masters\n"), 0o600),
 		os.WriteFile(c.path("audit.json"), []byte(auditPolicy), 0o600),
-		c.writeKubeconfig(c.adminConfig, c.address, c.adminToken),
+		c.writeKubeconfig(c.adminConfig, c.adminToken),
 	)
 }
 
 // writeAgentConfig gives an agent a token that names its node, as a pod's does.
 // The manifest's admission policies refuse any other.
-func (c *cluster) writeAgentConfig(ctx context.Context, r *rig, address string) error {
+func (c *cluster) writeAgentConfig(ctx context.Context, r *rig) error {
 	request := "{apiVersion: authentication.k8s.io/v1, kind: TokenRequest, spec: {boundObjectRef: {apiVersion: v1, kind: Node, name: " + r.name + "}}}"
 	granted, err := callFor[authenticationv1.TokenRequest](ctx, c, http.MethodPost, "/api/v1/namespaces/gpuwitness/serviceaccounts/gpuwitness/token", []byte(request))
 	if err != nil {
 		return err
 	}
-	return c.writeKubeconfig(r.kubeconfig(), address, granted.Status.Token)
+	return c.writeKubeconfig(r.kubeconfig(), granted.Status.Token)
 }
 
-// writeKubeconfig makes each file's TLS settings differ, by a comment. Within one
-// process, client-go would otherwise give their users one connection to share.
-func (c *cluster) writeKubeconfig(path, address, token string) error {
+func (c *cluster) writeKubeconfig(path, token string) error {
 	const name = "bench"
 	return clientcmd.WriteToFile(clientapi.Config{
-		Clusters:       map[string]*clientapi.Cluster{name: {Server: "https://" + address, CertificateAuthorityData: fmt.Appendf(nil, "%s# %s\n", c.certificate, path)}},
+		Clusters:       map[string]*clientapi.Cluster{name: {Server: "https://" + c.address, CertificateAuthorityData: c.certificate}},
 		AuthInfos:      map[string]*clientapi.AuthInfo{name: {Token: token}},
 		Contexts:       map[string]*clientapi.Context{name: {Cluster: name, AuthInfo: name}},
 		CurrentContext: name,
@@ -111,7 +109,8 @@ func (c *cluster) startTool(ctx context.Context, name string, args ...string) (*
 	if c.yields {
 		command = append([]string{"chrt", "--idle", "0"}, command...)
 	}
-	return startProcess(exec.CommandContext(ctx, command[0], command[1:]...), c.path(name+".log"))
+	// It outlives the measure that starts it, and ends with stop.
+	return startProcess(exec.CommandContext(context.WithoutCancel(ctx), command[0], command[1:]...), c.path(name+".log"))
 }
 
 func (c *cluster) startEtcd(ctx context.Context) error {
@@ -137,20 +136,36 @@ func (c *cluster) startServer(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	return c.server.await(ctx, 100*time.Millisecond, func() error {
-		_, err := c.call(ctx, http.MethodGet, "/readyz", nil)
-		return err
-	})
+	return c.awaitPath(ctx, "/readyz")
 }
 
-// apply gives the agent the rights that it ships with. No controller starts its pods.
+// install gives the agent the rights and the definition that it ships with. No controller starts its pods.
+func (c *cluster) install(ctx context.Context, manifest string) error {
+	if err := errors.Join(c.apply(ctx, manifest), c.apply(ctx, filepath.Join(filepath.Dir(manifest), "crds.yaml"))); err != nil {
+		return err
+	}
+	return c.awaitPath(ctx, incidentsPath)
+}
+
 func (c *cluster) apply(ctx context.Context, manifest string) error {
 	said, err := exec.CommandContext(ctx, filepath.Join(c.tools, "kubectl"), "--kubeconfig="+c.adminConfig, "--cache-dir="+c.path("cache"),
 		"create", "--validate=false", "-f", manifest).CombinedOutput()
 	if err != nil {
-		return fmt.Errorf("apply --manifest %s: %w: %s", manifest, err, said)
+		return fmt.Errorf("apply %s: %w: %s", manifest, err, said)
 	}
 	return nil
+}
+
+// awaitCached waits until the API server has heard from etcd of a pod, and so of all before it.
+func (c *cluster) awaitCached(ctx context.Context, pod string) error {
+	return c.awaitPath(ctx, podsPath+"/"+pod+"?resourceVersion=0")
+}
+
+func (c *cluster) awaitPath(ctx context.Context, path string) error {
+	return c.server.await(ctx, 100*time.Millisecond, func() error {
+		_, err := c.call(ctx, http.MethodGet, path, nil)
+		return err
+	})
 }
 
 // call makes a request as the administrator. A body is YAML.

@@ -62,16 +62,13 @@ func (f *feed) write(ctx context.Context, record []byte) error {
 
 func whenRoom(ctx context.Context, pause time.Duration, try func() error) error {
 	interval := unix.NsecToTimespec(pause.Nanoseconds())
-	for deadline := time.Now().Add(patience); ctx.Err() == nil; {
+	for ctx.Err() == nil {
 		if err := try(); !errors.Is(err, unix.EAGAIN) && !errors.Is(err, unix.EINTR) {
 			return err
 		}
-		if time.Now().After(deadline) {
-			return errors.New("the kernel log is no longer read")
-		}
 		_ = unix.Nanosleep(&interval, nil) // time.Sleep takes a millisecond
 	}
-	return ctx.Err()
+	return fmt.Errorf("wait for the kernel log to be read: %w", ctx.Err())
 }
 
 // A backlog is records that are ready to be fed. Writing one costs more than

@@ -2,15 +2,18 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
-	"log"
+	"syscall"
 	"time"
 )
 
 const (
 	growthFactor = 10
-	// growthSamples is how often a route is timed in a round.
-	growthSamples = 21
+	// routeSamples is how often a route is timed.
+	routeSamples = 21
+	// faultGap lets the agent finish with one fault, and fall asleep, before the next.
+	faultGap = 200 * time.Millisecond
 )
 
 // A load is how much a node has of everything that grows.
@@ -19,94 +22,113 @@ type load struct {
 	incidents int
 }
 
-var busyNode = load{size{pods: 110, holders: 80}, 100}
+var busyNode = load{size{pods: 110, holders: 80, nics: 8}, 100}
 
-func (l load) times(n int) load { return load{size{l.pods * n, l.holders * n}, l.incidents * n} }
+func (l load) times(n int) load {
+	return load{size{l.pods * n, l.holders * n, l.nics * n}, l.incidents * n}
+}
 
-// costs is what a load takes.
-type costs struct{ start, fault, probe, gpus, metrics, cpu, rss figure }
+// waits are how long the agent keeps someone waiting.
+type waits struct{ start, fault, gpus, metrics figure }
 
 // growth compares a busy node with one that has ten times as much of everything.
 func (b *bench) growth(ctx context.Context) error {
-	var usual, tenfold costs
-	for round := range b.rounds {
-		log.Printf("  round %d", round+1)
-		if err := b.addCosts(ctx, busyNode, &usual); err != nil {
+	loads := [...]load{busyNode, busyNode.times(growthFactor)}
+	var agents []*instance
+	var took [len(loads)]waits
+	for n, l := range loads {
+		r, err := b.newRig(ctx, l.size)
+		if err != nil {
 			return err
 		}
-		if err := b.addCosts(ctx, busyNode.times(growthFactor), &tenfold); err != nil {
+		defer r.close()
+		if err := b.giveHistory(ctx, r, l.incidents); err != nil {
+			return fmt.Errorf("fill the journal: %w", err)
+		}
+		if took[n].start, err = b.timeStarts(ctx, r); err != nil {
 			return err
+		}
+		i, err := b.launch(ctx, witness, r)
+		if err != nil {
+			return err
+		}
+		defer i.stop()
+		agents = append(agents, i)
+	}
+	b.settleDown(ctx, agents)
+	costs, err := b.watchIdle(ctx, agents, b.idleFor/4)
+	if err != nil {
+		return err
+	}
+	for n, i := range agents {
+		if err := errors.Join(i.wantHistory(ctx, loads[n].incidents), i.timeAnswers(ctx, &took[n])); err != nil {
+			return fmt.Errorf("with %d pods: %w", loads[n].pods, err)
 		}
 	}
-	const against = "usual size"
-	linear := target{ratioAtMost: growthFactor}
-	b.report.add(
-		row{"Tenfold: start to first right verdict", duration, tenfold.start, against, usual.start, linear},
-		row{"Tenfold: log line to failing probe", duration, tenfold.fault, against, usual.fault, linear},
-		row{"Tenfold: probe answer", duration, tenfold.probe, against, usual.probe, linear},
-		row{"Tenfold: `/gpus`", duration, tenfold.gpus, against, usual.gpus, linear},
-		row{"Tenfold: `/metrics`", duration, tenfold.metrics, against, usual.metrics, linear},
-		row{"Tenfold: idle CPU a minute", duration, tenfold.cpu.averaged(), against, usual.cpu.averaged(), linear},
-		row{"Tenfold: RSS", byteSize, tenfold.rss, against, usual.rss, linear},
-	)
+
+	add := func(measure string, unit unit, usual, tenfold figure) {
+		b.report.add(row{"Tenfold: " + measure, unit, tenfold, "a busy node", usual, target{ratioAtMost: growthFactor}})
+	}
+	usual, tenfold := costs[setting{witness, loads[0].size}], costs[setting{witness, loads[1].size}]
+	add("idle CPU a minute", duration, usual.cpu, tenfold.cpu)
+	add("PSS", byteSize, usual.pss, tenfold.pss)
+	add("start until it knows its node", duration, took[0].start, took[1].start)
+	add("log line to failing probe", duration, took[0].fault, took[1].fault)
+	add("`/gpus`", duration, took[0].gpus, took[1].gpus)
+	add("`/metrics`", duration, took[0].metrics, took[1].metrics)
 	return nil
 }
 
-func (b *bench) addCosts(ctx context.Context, l load, c *costs) error {
-	const missed = 1 // only the fault that decides the verdict
-	restart, err := b.restart(ctx, l.size, l.incidents, missed, func(i *instance) error {
-		if err := b.addIdleCosts(ctx, i, c); err != nil {
-			return err
-		}
-		for path, f := range map[string]*figure{i.rig.probePath(sparedGPU): &c.probe, "/gpus": &c.gpus, "/metrics": &c.metrics} {
-			took, err := i.timeRoute(ctx, path)
-			if err != nil {
-				return err
-			}
-			*f = f.with(took)
-		}
-		var faults []float64
-		for gpu := 1; gpu <= sparedGPU; gpu++ { // the others have had a fault
-			_, took, err := i.timeFault(ctx, gpu)
-			if err != nil {
-				return err
-			}
-			faults = append(faults, took)
-		}
-		c.fault = c.fault.with(nearestRank(faults, 50))
-		return nil
+func (b *bench) timeStarts(ctx context.Context, r *rig) (figure, error) {
+	return median(b.rounds, func(int) (took time.Duration, err error) {
+		err = b.runOn(ctx, witness, r, func(i *instance) error {
+			took = time.Since(i.started)
+			i.end(syscall.SIGTERM)
+			return nil
+		})
+		return took, err
 	})
-	if err != nil {
-		return fmt.Errorf("with %d pods: %w", l.pods, err)
-	}
-	c.start = c.start.with(restart.took.Seconds())
-	return nil
 }
 
-func (b *bench) addIdleCosts(ctx context.Context, i *instance, c *costs) error {
-	before, err := b.rested(ctx, i)
-	if err != nil {
-		return err
-	}
-	began := time.Now()
-	after, err := b.rested(ctx, i)
-	if err != nil {
-		return err
-	}
-	cpu, err := after.cpuSince(before)
-	c.cpu, c.rss = c.cpu.with(cpu/time.Since(began).Minutes()), c.rss.with(after.rss)
-	return err
+// timeAnswers takes the median of each wait but the start.
+func (i *instance) timeAnswers(ctx context.Context, into *waits) error {
+	var gpusErr, metricsErr, faultErr error
+	into.gpus, gpusErr = median(routeSamples, func(int) (time.Duration, error) { return i.timeRoute(ctx, "/gpus") })
+	into.metrics, metricsErr = median(routeSamples, func(int) (time.Duration, error) { return i.timeRoute(ctx, "/metrics") })
+	// The first GPU has had a fault, for the journal's sake.
+	into.fault, faultErr = median(gpusPerNode-1, func(n int) (time.Duration, error) { return i.timeFault(ctx, n+1) })
+	return errors.Join(gpusErr, metricsErr, faultErr)
 }
 
-// timeRoute returns the median time of an answer.
-func (i *instance) timeRoute(ctx context.Context, path string) (float64, error) {
-	var timings []float64
-	for range growthSamples {
-		began := time.Now()
-		if _, err := i.get(ctx, path); err != nil {
-			return 0, err
+func median(count int, sample func(n int) (time.Duration, error)) (figure, error) {
+	var seconds []float64
+	for n := range count {
+		took, err := sample(n)
+		if err != nil {
+			return figure{}, err
 		}
-		timings = append(timings, time.Since(began).Seconds())
+		seconds = append(seconds, took.Seconds())
 	}
-	return nearestRank(timings, 50), nil
+	return samples{seconds}.percentile(50), nil
+}
+
+func (i *instance) timeRoute(ctx context.Context, path string) (time.Duration, error) {
+	began := time.Now()
+	_, err := i.get(ctx, path)
+	return time.Since(began), err
+}
+
+// timeFault logs a GPU's first hardware fault, and asks without a pause until its holder fails.
+func (i *instance) timeFault(ctx context.Context, gpu int) (time.Duration, error) {
+	if err := i.wantVerdict(ctx, gpu, "ok"); err != nil { // which also opens the connection
+		return 0, fmt.Errorf("before its fault: %w", err)
+	}
+	pause(ctx, faultGap)
+	record := i.rig.feed.record(i.rig.hardwareFault(gpu))
+	logged := time.Now()
+	err := i.rig.feed.write(ctx, record)
+	if err == nil {
+		err = i.await(ctx, 0, func() error { return i.wantVerdict(ctx, gpu, "fail") })
+	}
+	return time.Since(logged), err
 }

@@ -3,92 +3,186 @@ package main
 import (
 	"context"
 	"errors"
+	"fmt"
 	"log"
 	"time"
+
+	"github.com/gpuwitness/gpuwitness/internal/api"
 )
 
-// idleFigures is what one program costs while nothing happens.
-type idleFigures struct{ rss, ownRSS, anonymous, pss, cpu, ownCPU figure }
+// An idleCost is what a program takes while nothing happens.
+type idleCost struct {
+	cpu            figure // seconds a minute
+	wakeUps        figure // a second
+	calls          figure // of NVML, for each GPU in a minute
+	pss, anonymous figure
+}
+
+// A setting is a program on a node of some size.
+type setting struct {
+	*program
+	size
+}
 
 // idle leaves all the programs alone, side by side, through the same minutes.
 func (b *bench) idle(ctx context.Context) error {
-	var trail *auditTrail
-	if b.cluster != nil {
-		var err error
-		if trail, err = b.cluster.followAudit(); err != nil {
+	trail, err := b.cluster.followAudit()
+	if err != nil {
+		return err
+	}
+	var all []*instance
+	for _, s := range b.idleSettings() {
+		r, err := b.newRig(ctx, s.size)
+		if err != nil {
 			return err
 		}
-	}
-	return b.runTogether(ctx, b.programs(), nil, func(all []*instance) error {
-		for _, i := range all {
-			i.close()
-		}
-		pause(ctx, 2*b.settle)
-		began := time.Now()
-		if err := b.watchIdle(ctx, all); err != nil || trail == nil {
+		defer r.close()
+		i, err := b.launch(ctx, s.program, r)
+		if err != nil {
 			return err
 		}
-		return b.reportIdleTraffic(trail, began)
-	})
-}
-
-// runTogether adds the programs to those that run, and then calls use.
-func (b *bench) runTogether(ctx context.Context, programs []*program, running []*instance, use func([]*instance) error) error {
-	if len(programs) == 0 {
-		return use(running)
+		defer i.stop()
+		all = append(all, i)
 	}
-	return b.runFresh(ctx, programs[0], func(i *instance) error {
-		return b.runTogether(ctx, programs[1:], append(running, i), use)
-	})
+	b.settleDown(ctx, all)
+	began := time.Now()
+	costs, err := b.watchIdle(ctx, all, b.idleFor)
+	if err != nil {
+		return err
+	}
+	var ours []*instance
+	for _, i := range all {
+		if i.program == witness || i.program == withDCGM {
+			ours = append(ours, i)
+			err = errors.Join(err, i.wantAllWell(ctx))
+		}
+	}
+	if err != nil {
+		return err
+	}
+	b.reportIdle(costs)
+	return b.reportRequests(trail, ours, began)
 }
 
-func (b *bench) watchIdle(ctx context.Context, all []*instance) error {
-	period := b.idleFor / time.Duration(b.rounds)
-	figures, last := map[*program]idleFigures{}, map[*program]usage{}
-	for round := 0; round <= b.rounds; round++ {
+func (b *bench) idleSettings() (settings []setting) {
+	for _, p := range b.available(witness, withDCGM, release, npd, gpud) {
+		settings = append(settings, setting{p, usualSize})
+	}
+	for _, p := range b.available(witness, release) {
+		settings = append(settings, setting{p, vacantSize})
+	}
+	return settings
+}
+
+// settleDown hangs up on the programs, and lets them finish what their start set off.
+func (b *bench) settleDown(ctx context.Context, all []*instance) {
+	for _, i := range all {
+		i.close()
+	}
+	pause(ctx, 2*b.settle)
+}
+
+// A reading is what a program had used by some time.
+type reading struct {
+	usage
+	calls uint64
+	at    time.Time
+}
+
+func (i *instance) read() (reading, error) {
+	used, usageErr := i.usage()
+	calls, err := i.rig.Calls()
+	return reading{used, calls, time.Now()}, errors.Join(usageErr, err)
+}
+
+// watchIdle reads all the programs at the start and at the end of each round.
+func (b *bench) watchIdle(ctx context.Context, all []*instance, length time.Duration) (map[setting]idleCost, error) {
+	period := length / time.Duration(b.rounds)
+	costs, last := map[setting]idleCost{}, map[*instance]reading{}
+	for round := range b.rounds + 1 {
 		if round > 0 {
 			log.Printf("  round %d: %s", round, period)
 			pause(ctx, period)
 		}
 		for _, i := range all {
-			now, err := i.usage()
+			now, err := i.read()
+			if s := (setting{i.program, i.rig.size}); round > 0 {
+				err = errors.Join(err, checkSameProcesses(last[i].usage, now.usage))
+				costs[s] = costs[s].with(last[i], now)
+			}
 			if err != nil {
-				return err
+				return nil, fmt.Errorf("%s: %w", i.name, err)
 			}
-			if f := figures[i.program]; round > 0 {
-				cpu, err := now.cpuSince(last[i.program])
-				if err != nil {
-					return err
-				}
-				ownCPU := (now.ownCPU - last[i.program].ownCPU).Seconds()
-				figures[i.program] = idleFigures{
-					f.rss.with(now.rss), f.ownRSS.with(now.ownRSS), f.anonymous.with(now.anonymous), f.pss.with(now.pss),
-					f.cpu.with(cpu / period.Minutes()), f.ownCPU.with(ownCPU / period.Minutes()),
-				}
-			}
-			last[i.program] = now
+			last[i] = now
 		}
 	}
-	b.report.compare("Idle RSS", byteSize, target{ratioAtMost: 0.75}, func(p *program) figure { return figures[p].rss })
-	b.report.add(row{measure: "Idle RSS, without the children", unit: byteSize, ours: figures[witness].ownRSS})
-	b.report.compare("Idle RSS, anonymous", byteSize, target{}, func(p *program) figure { return figures[p].anonymous })
-	b.report.compare("Idle PSS", byteSize, target{}, func(p *program) figure { return figures[p].pss })
-	b.report.compare("Idle CPU a minute", duration, target{ratioAtMost: 1}, func(p *program) figure { return figures[p].cpu.averaged() })
-	b.report.add(row{measure: "Idle CPU a minute, without the children", unit: duration, ours: figures[witness].ownCPU.averaged()})
-	return ctx.Err()
+	return costs, ctx.Err()
 }
 
-func (b *bench) reportIdleTraffic(trail *auditTrail, began time.Time) error {
+// with takes one more round.
+func (c idleCost) with(before, after reading) idleCost {
+	length := after.at.Sub(before.at)
+	return idleCost{
+		cpu:       c.cpu.with((after.cpu - before.cpu).Seconds() / length.Minutes()).averaged(),
+		wakeUps:   c.wakeUps.with((float64(after.wakeUps) - float64(before.wakeUps)) / length.Seconds()).averaged(),
+		calls:     c.calls.with(float64(after.calls-before.calls) / gpusPerNode / length.Minutes()).averaged(),
+		pss:       c.pss.with(after.pss),
+		anonymous: c.anonymous.with(after.anonymous),
+	}
+}
+
+// wantAllWell keeps an agent that has gone blind from passing for a cheap one.
+func (i *instance) wantAllWell(ctx context.Context) error {
+	node, err := getJSON[api.GPUs](ctx, i.asker, "/gpus")
+	if err == nil && (len(node.Problems) > 0 || node.Sources["nvml"].State != "ok") {
+		return fmt.Errorf("%s was not idle: it has the problems %+v and the sources %+v", i.name, node.Problems, node.Sources)
+	}
+	return errors.Join(err, i.agentReady(ctx))
+}
+
+func (b *bench) reportIdle(costs map[setting]idleCost) {
+	usual := func(p *program) idleCost { return costs[setting{p, usualSize}] }
+	vacant := func(p *program) idleCost { return costs[setting{p, vacantSize}] }
+	r := &b.report
+	r.compare("Idle CPU a minute", duration, targets{npd: {ratioAtMost: 3}, release: {ratioAtMost: 0.15}},
+		func(p *program) figure { return usual(p).cpu })
+	r.compare("Idle wake-ups", perSecond, targets{release: {ratioAtMost: 0.15}}, func(p *program) figure { return usual(p).wakeUps })
+	fewCalls := target{ratioAtMost: 0.25}
+	r.add(
+		row{"NVML calls a minute, each GPU with a holder at work", number, usual(witness).calls, release.name, usual(release).calls, fewCalls},
+		row{"NVML calls a minute, each GPU with no holder", number, vacant(witness).calls, release.name, vacant(release).calls, fewCalls},
+	)
+	r.compare("Idle PSS", byteSize, targets{npd: {ratioAtMost: 0.9}}, func(p *program) figure { return usual(p).pss })
+	r.compare("Idle PSS, anonymous", byteSize, targets{release: {ratioAtMost: 1.25}}, func(p *program) figure { return usual(p).anonymous })
+
+	more, without := usual(withDCGM), usual(witness)
+	r.add(
+		row{"With DCGM: idle CPU a minute", duration, more.cpu, "without", without.cpu, target{}},
+		row{"With DCGM: idle wake-ups", perSecond, more.wakeUps, "without", without.wakeUps, target{}},
+		row{"With DCGM: idle PSS", byteSize, more.pss, "without", without.pss, target{}},
+	)
+}
+
+// reportRequests counts what the API server's own log has of these agents.
+func (b *bench) reportRequests(trail *auditTrail, agents []*instance, began time.Time) error {
+	if trail == nil {
+		return nil
+	}
 	if err := trail.update(); err != nil {
 		return err
 	}
-	if trail.count(func(e auditEntry) bool { return e.Stage == watchOpened }) == 0 {
-		return errors.New("the audit log lacks even the agent's watches, so it cannot show that there was nothing else")
+	requests := 0
+	for _, i := range agents {
+		if trail.count(func(e auditEntry) bool { return e.isFrom(i.rig.name) && e.Stage == watchOpened }) == 0 {
+			return errors.New("the audit log lacks even an agent's watches, so it cannot show that there was nothing else")
+		}
+		requests += trail.count(func(e auditEntry) bool {
+			return e.isFrom(i.rig.name) && isRequest(e) && e.Verb != "watch" && e.StageTimestamp.After(began)
+		})
 	}
-	others := trail.count(func(e auditEntry) bool { return isRequest(e) && e.Verb != "watch" && e.StageTimestamp.After(began) })
 	b.report.add(row{
 		measure: "API requests other than watches, in " + duration(b.idleFor.Seconds()) + " idle",
-		unit:    number, ours: figure{}.with(float64(others)), target: target{atMost: new(0.0)},
+		unit:    number, ours: figure{}.with(float64(requests)), target: target{atMost: new(0.0)},
 	})
 	return nil
 }

@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"hash/crc32"
-	"math"
 	"path/filepath"
 	"slices"
 	"syscall"
@@ -19,18 +18,14 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/record"
 )
 
-// No stream of faults fills a journal in minutes, since a GPU's faults within a
-// minute are one incident. So the harness copies one that the agent wrote, by
-// the layout in docs/architecture.md. The agent verifies every byte at its start.
-const (
-	fullJournalBytes = 48 * mebibyte // from which it drops incidents
-	untilFull        = math.MaxInt
-	checksumBytes    = 4
-)
+const checksumBytes = 4
 
-// giveHistory leaves a node as if an agent had run there, and stored up to so
-// many incidents. It returns how many there are.
-func (b *bench) giveHistory(ctx context.Context, r *rig, incidents int) (int, error) {
+// giveHistory leaves a node as if an agent had run there, and stored so many incidents.
+//
+// No stream of faults makes them in minutes, since a GPU's faults within a minute
+// are one incident. So the harness copies one that the agent wrote, by the layout
+// in docs/architecture.md. The agent verifies every byte at its start.
+func (b *bench) giveHistory(ctx context.Context, r *rig, incidents int) error {
 	err := b.runOn(ctx, witness, r, func(i *instance) error {
 		var lines []string
 		for n := range 5 {
@@ -41,24 +36,14 @@ func (b *bench) giveHistory(ctx context.Context, r *rig, incidents int) (int, er
 		return err
 	})
 	if err != nil {
-		return 0, err
+		return err
 	}
 	db, err := bbolt.Open(filepath.Join(r.StateDir(), "journal.db"), 0o600, nil)
 	if err != nil {
-		return 0, err
+		return err
 	}
 	defer db.Close()
-	stored := 1
-	for isFull := false; stored < incidents && !isFull && err == nil; {
-		err = db.Update(func(tx *bbolt.Tx) error {
-			if isFull = tx.Size() >= fullJournalBytes; isFull {
-				return nil
-			}
-			stored = min(stored+250, incidents)
-			return copyIncident(tx, uint64(stored))
-		})
-	}
-	return stored, errors.Join(err, db.Update(putLedger))
+	return errors.Join(db.Update(func(tx *bbolt.Tx) error { return copyIncident(tx, uint64(incidents)) }), db.Update(putLedger))
 }
 
 // copyIncident copies the first incident, up to a serial number. The copies
@@ -102,9 +87,7 @@ func putJSON[T record.Incident | record.State](tx *bbolt.Tx, bucket string, key 
 
 func putValue(tx *bbolt.Tx, bucket string, key, payload []byte) error {
 	sum := crc32.Checksum(slices.Concat([]byte(bucket), key, payload), crc32.MakeTable(crc32.Castagnoli))
-	into := tx.Bucket([]byte(bucket))
-	into.FillPercent = 1 // the most incidents that a file can hold
-	return into.Put(key, append(binary.BigEndian.AppendUint32(nil, sum), payload...))
+	return tx.Bucket([]byte(bucket)).Put(key, append(binary.BigEndian.AppendUint32(nil, sum), payload...))
 }
 
 func putLedger(tx *bbolt.Tx) error {

@@ -1,4 +1,4 @@
-// Command bench measures the built programs from outside, beside their peers.
+// Command bench measures what a user feels of the built programs, beside the last release and their peers.
 // docs/architecture.md has the main figures and their methods.
 package main
 
@@ -21,35 +21,34 @@ import (
 	"github.com/spf13/pflag"
 )
 
-// A measure adds rows or a table to the report.
+// A measure adds rows to the report.
 type measure struct {
 	name string
 	run  func(*bench, context.Context) error
+	// limit is far more than it takes at the usual sizes, unless something is broken.
+	limit time.Duration
 }
 
 var measures = []measure{
-	{"latency", (*bench).latency},
-	{"storm", (*bench).storm},
-	{"flood", (*bench).flood},
-	{"idle", (*bench).idle},
-	{"probe", (*bench).probe},
-	{"scan", (*bench).scan},
-	{"start", (*bench).start},
-	{"growth", (*bench).growth},
-	{"fleet", (*bench).fleet},
-	{"plugin", (*bench).plugin},
+	{"idle", (*bench).idle, 3 * time.Minute},
+	{"growth", (*bench).growth, 3 * time.Minute},
+	{"flood", (*bench).flood, 3 * time.Minute},
+	{"storm", (*bench).storm, 5 * time.Minute},
+	{"plugin", (*bench).plugin, 6 * time.Minute},
+	{"gang", (*bench).gang, 4 * time.Minute},
+	{"controller", (*bench).controller, 6 * time.Minute},
+	{"signal", (*bench).signal, 8 * time.Minute},
 }
 
 type options struct {
-	bin, npd, gpud, tools, manifest string
+	bin, release, npd, gpud, tools, manifest string
 
 	only   []string
 	rounds int
 	keep   bool
 
-	starts, lines, floodLines, scanMiB int
-	agents, nodes                      int
-	settle, idleFor                    time.Duration
+	lines, floodLines, nodes int
+	settle, idleFor          time.Duration
 }
 
 // A bench is one run of the harness.
@@ -107,14 +106,15 @@ func parseOptions(args []string) (options, error) {
 	}
 	flags := pflag.NewFlagSet("bench", pflag.ContinueOnError)
 	flags.StringVar(&o.bin, "bin", "bin", "directory of the built programs")
+	flags.StringVar(&o.release, "release", "", "directory of the last release's built programs")
 	flags.StringVar(&o.npd, "npd", "", "path of node-problem-detector (needs root)")
 	flags.StringVar(&o.gpud, "gpud", "", "path of gpud (needs root)")
-	flags.StringVar(&o.tools, "tools", filepath.Join(cmp.Or(os.Getenv("E2E_TOOLS"), "/opt/gpuwitness-e2e"), "bin"), "directory of etcd, kube-apiserver and kubectl")
+	flags.StringVar(&o.tools, "tools", filepath.Join(cmp.Or(os.Getenv("E2E_TOOLS"), "/opt/gpuwitness-e2e"), "bin"), "directory of etcd, kube-apiserver, kubectl and helm, or \"\" to do without")
 	flags.StringVar(&o.manifest, "manifest", "deploy/gpuwitness.yaml", "the manifest that gives the agent its rights")
 	flags.StringSliceVar(&o.only, "only", names, "measures to take")
 	flags.BoolVar(&o.keep, "keep", false, "keep the directory of logs and state")
 	flags.DurationVar(&o.settle, "settle", 5*time.Second, "rest before memory is read")
-	flags.DurationVar(&o.idleFor, "idle", 2*time.Minute, "idle: length of all rounds together")
+	flags.DurationVar(&o.idleFor, "idle", 2*time.Minute, "idle: length of all rounds together; growth takes a quarter of it")
 	counts := []struct {
 		value      *int
 		name       string
@@ -122,12 +122,9 @@ func parseOptions(args []string) (options, error) {
 		usage      string
 	}{
 		{&o.rounds, "rounds", 3, 1, "times that each program takes its turn"},
-		{&o.starts, "starts", 8, 1, "latency: starts of each program in a round, with 8 faults each"},
 		{&o.lines, "lines", 200_000, 1000, "storm: records in one storm; each waits in 4 KiB of memory"},
 		{&o.floodLines, "flood-lines", 1_000_000, 1000, "flood: Xids in all"},
-		{&o.scanMiB, "scan-mib", 1024, 8, "scan: size of the log"},
-		{&o.agents, "agents", 500, 1, "fleet: agents"},
-		{&o.nodes, "nodes", 5000, 1, "plugin: Node objects, with four Pods each"},
+		{&o.nodes, "nodes", 5000, 1, "plugin, gang and controller: Node objects, with four Pods or two incidents each"},
 	}
 	for _, count := range counts {
 		flags.IntVar(count.value, count.name, count.usual, count.usage)
@@ -158,7 +155,7 @@ func (o options) checkPrograms() error {
 	if _, err := exec.LookPath(o.built("gpuwitness")); err != nil {
 		return fmt.Errorf("--bin: %w: run make build", err)
 	}
-	for flag, path := range map[string]string{"--npd": o.npd, "--gpud": o.gpud} {
+	for flag, path := range map[string]string{"--release": o.released("gpuwitness"), "--npd": o.npd, "--gpud": o.gpud} {
 		if _, err := exec.LookPath(path); path != "" && err != nil {
 			return fmt.Errorf("%s: %w", flag, err)
 		}
@@ -169,6 +166,15 @@ func (o options) checkPrograms() error {
 // built returns the path of one of our programs.
 func (o options) built(name string) string {
 	path, _ := filepath.Abs(filepath.Join(o.bin, name)) // without a working directory, it is not found
+	return path
+}
+
+// released returns the path of one of the release's programs, or "" if none was given.
+func (o options) released(name string) string {
+	if o.release == "" {
+		return ""
+	}
+	path, _ := filepath.Abs(filepath.Join(o.release, name)) // as in built
 	return path
 }
 
@@ -186,7 +192,7 @@ func (b *bench) run(ctx context.Context) error {
 		}
 		log.Print(m.name)
 		shown := len(b.report.rows)
-		if err := m.run(b, ctx); err != nil {
+		if err := b.take(ctx, m); err != nil {
 			log.Printf("%s failed: %v", m.name, err)
 			b.report.note("`%s` failed, and its figures are missing.", m.name)
 			failures = append(failures, fmt.Errorf("%s: %w", m.name, err))
@@ -200,6 +206,17 @@ func (b *bench) run(ctx context.Context) error {
 	return errors.Join(append(failures, ctx.Err())...)
 }
 
+// take holds a measure to its limit, beyond any rest that --idle asks for.
+func (b *bench) take(ctx context.Context, m measure) error {
+	limit := m.limit
+	if m.name == "idle" || m.name == "growth" {
+		limit += b.idleFor
+	}
+	ctx, cancel := context.WithTimeoutCause(ctx, limit, fmt.Errorf("it took over %s", limit))
+	defer cancel()
+	return errors.Join(m.run(b, ctx), context.Cause(ctx))
+}
+
 // prepare finds out what can run here, and notes what cannot.
 func (b *bench) prepare(ctx context.Context) error {
 	if os.Getenv(isolatedVariable) != "" {
@@ -210,27 +227,30 @@ func (b *bench) prepare(ctx context.Context) error {
 		b.npd, b.gpud = "", ""
 		b.report.note("Skipped the peers: they run only in namespaces of their own, which takes root.")
 	}
-	for _, peer := range [...][2]string{{"npd", b.npd}, {"gpud", b.gpud}} {
+	for _, peer := range [...][2]string{{"release", b.release}, {"npd", b.npd}, {"gpud", b.gpud}} {
 		if peer[1] == "" {
-			b.report.note("No comparison with %s: it did not run (`--%[1]s PATH`).", peer[0])
+			b.report.note("Nothing is compared with `--%s`, which did not run.", peer[0])
 		}
 	}
 	for _, tool := range [...]string{"etcd", "kube-apiserver", "kubectl"} {
-		if _, err := exec.LookPath(filepath.Join(b.tools, tool)); err != nil {
-			b.report.note("Skipped Events, API traffic, `fleet` and `plugin`, and ran with no API connection: %s has no %s.", b.tools, tool)
+		if _, err := exec.LookPath(filepath.Join(b.tools, tool)); err != nil || b.tools == "" {
+			b.report.note("Skipped API requests, `plugin`, `gang` and `controller`, since `--tools` has no %s. "+
+				"Nothing had an API server, and without one NPD does next to nothing.", tool)
 			return nil //nolint:nilerr // the rest can run
 		}
 	}
-	if slices.Equal(b.only, []string{"scan"}) {
-		return nil
+	if slices.Equal(b.only, []string{"signal"}) {
+		return nil // it has a cluster of its own
 	}
-	return b.renewCluster(ctx, true)
+	return b.renewCluster(ctx, false)
 }
 
 // renewCluster gives the run an API server that holds no node.
 func (b *bench) renewCluster(ctx context.Context, yields bool) (err error) {
 	b.cluster.stop()
 	log.Print("starting etcd and kube-apiserver")
+	ctx, cancel := context.WithTimeout(ctx, 3*time.Minute)
+	defer cancel()
 	b.cluster, err = startCluster(ctx, b.options, filepath.Join(b.dir, "cluster-"+rand.Text()), yields)
 	return err
 }

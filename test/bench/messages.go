@@ -9,10 +9,9 @@ import (
 
 const (
 	gpusPerNode = 8
-	// A storm's application faults are on the first GPUs. It spares the next, and
-	// ends with a contained error on the last.
+	// A storm's application faults are on the first GPUs. It ends with a
+	// contained error on the last.
 	stormyGPUs = 6
-	sparedGPU  = 6
 	lastGPU    = 7
 
 	hardwareXid = 95

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"bytes"
 	"context"
 	_ "embed"
 	"encoding/json"
@@ -19,6 +18,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"sigs.k8s.io/yaml"
 
+	"github.com/gpuwitness/gpuwitness/internal/api/v1alpha1"
 	"github.com/gpuwitness/gpuwitness/test/simnode"
 )
 
@@ -83,7 +83,7 @@ func roundTrip[T any](ctx context.Context, c *cluster, collection string, body [
 	return stored, err
 }
 
-// A storable is a Node or a Pod.
+// A storable is a Node, a Pod or a GPUIncident.
 type storable interface {
 	runtime.Object
 	metav1.Object
@@ -126,22 +126,22 @@ func (c *cluster) addNode(ctx context.Context, name string, size size) error {
 	return c.store(ctx, c.templates.nodeWithPods(name, size))
 }
 
-// store writes objects to etcd as the API server would, through etcd's JSON gateway.
+// store writes objects to etcd as the API server would, through etcd's JSON gateway. Those of one call
+// may share a version, and a watch that resumes among them misses the rest, so what is watched comes alone.
 func (c *cluster) store(ctx context.Context, objects []storable) error {
 	const perTransaction = 64 // within etcd's limits on operations and bytes
 	type put struct {
 		Key   []byte `json:"key"`
 		Value []byte `json:"value"`
 	}
-	encoder := protobuf.NewSerializer(nil, nil)
 	for batch := range slices.Chunk(objects, perTransaction) {
 		var puts []map[string]put
 		for _, object := range batch {
-			var value bytes.Buffer
-			if err := encoder.Encode(object, &value); err != nil {
+			value, err := etcdValue(object)
+			if err != nil {
 				return err
 			}
-			puts = append(puts, map[string]put{"requestPut": {[]byte(etcdKey(object)), value.Bytes()}})
+			puts = append(puts, map[string]put{"requestPut": {[]byte(etcdKey(object)), value}})
 		}
 		transaction, err := json.Marshal(map[string][]map[string]put{"success": puts})
 		if err != nil {
@@ -154,7 +154,18 @@ func (c *cluster) store(ctx context.Context, objects []storable) error {
 	return nil
 }
 
+// etcdValue is JSON for a custom resource, and protobuf for Kubernetes' own.
+func etcdValue(object storable) ([]byte, error) {
+	if incident, isOne := object.(*v1alpha1.GPUIncident); isOne {
+		return json.Marshal(incident)
+	}
+	return runtime.Encode(protobuf.NewSerializer(nil, nil), object)
+}
+
 func etcdKey(object storable) string {
+	if _, isIncident := object.(*v1alpha1.GPUIncident); isIncident {
+		return "/registry/gpuwitness.io/gpuincidents/" + object.GetName()
+	}
 	if object.GetNamespace() == "" {
 		return "/registry/minions/" + object.GetName()
 	}

@@ -53,26 +53,34 @@ func (b *bench) plugin(ctx context.Context) error {
 		took, rss, err := b.timePlugin(ctx, command.args, command.says)
 		name := "`kubectl gpuwitness " + command.args[0] + "`"
 		b.report.add(
-			row{measure: name + ", " + scale, unit: duration, ours: took, target: target{atMost: new(5.0)}},
-			row{measure: name + ", peak RSS", unit: byteSize, ours: rss},
+			row{name + ", " + scale, duration, took[witness], release.name, took[release], target{ratioAtMost: 0.5}},
+			row{name + ", peak RSS", byteSize, rss[witness], release.name, rss[release], target{atMost: new(250.0 * mebibyte)}},
 		)
 		failures = append(failures, err)
 	}
 	return errors.Join(failures...)
 }
 
-func (b *bench) timePlugin(ctx context.Context, args []string, says string) (took, rss figure, err error) {
-	command := slices.Concat([]string{b.built("kubectl-gpuwitness")}, args, []string{"--kubeconfig=" + b.cluster.adminConfig})
+// timePlugin has our plugin and the release's take turns.
+func (b *bench) timePlugin(ctx context.Context, args []string, says string) (took, rss map[*program]figure, err error) {
+	const name = "kubectl-gpuwitness"
+	paths := map[*program]string{witness: b.built(name), release: b.released(name)}
+	took, rss = map[*program]figure{}, map[*program]figure{}
 	for round := range b.rounds {
 		log.Printf("  round %d: %s", round+1, strings.Join(args, " "))
-		run, err := b.weighed(ctx, command...)
-		if err == nil && !bytes.Contains(run.output, []byte(says)) {
-			err = fmt.Errorf("%s does not name %s: %.1000s", args[0], says, run.output)
+		for _, p := range [...]*program{witness, release} {
+			if paths[p] == "" {
+				continue
+			}
+			run, err := b.weighed(ctx, slices.Concat([]string{paths[p]}, args, []string{"--kubeconfig=" + b.cluster.adminConfig})...)
+			if err == nil && !bytes.Contains(run.output, []byte(says)) {
+				err = fmt.Errorf("%s of %s does not name %s: %.1000s", args[0], p.name, says, run.output)
+			}
+			if err != nil {
+				return nil, nil, err
+			}
+			took[p], rss[p] = took[p].with(run.seconds), rss[p].with(run.peakRSS)
 		}
-		if err != nil {
-			return figure{}, figure{}, err
-		}
-		took, rss = took.with(run.seconds), rss.with(run.peakRSS)
 	}
 	return took, rss, nil
 }

@@ -17,11 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-const (
-	mebibyte = 1 << 20
-	// patience bounds waits that end much sooner unless something is broken.
-	patience = 5 * time.Minute
-)
+const mebibyte = 1 << 20
 
 // A process is a running program and its children.
 type process struct {
@@ -69,7 +65,7 @@ func (p *process) await(ctx context.Context, every time.Duration, check func() e
 			return check()
 		}
 	})
-	if err == nil || ctx.Err() != nil {
+	if err == nil || errors.Is(ctx.Err(), context.Canceled) {
 		return err
 	}
 	log, _ := os.ReadFile(p.log)
@@ -79,18 +75,11 @@ func (p *process) await(ctx context.Context, every time.Duration, check func() e
 // A final is an error that waiting will not cure.
 type final struct{ error }
 
-// poll calls check until it passes. Its last error says what was awaited.
+// poll calls check until it passes or ctx ends. Its last error says what was awaited.
 func poll(ctx context.Context, every time.Duration, check func() error) error {
-	for deadline := time.Now().Add(patience); ; time.Sleep(every) {
-		err := check()
-		if err == nil || errors.As(err, new(final)) {
+	for ; ; time.Sleep(every) {
+		if err := check(); err == nil || errors.As(err, new(final)) || ctx.Err() != nil {
 			return err
-		}
-		if ctx.Err() != nil {
-			return ctx.Err()
-		}
-		if time.Now().After(deadline) {
-			return fmt.Errorf("after %s: %w", patience, err)
 		}
 	}
 }
@@ -104,13 +93,10 @@ func pause(ctx context.Context, period time.Duration) {
 
 // A usage is what a process and its children have taken, together.
 type usage struct {
-	pids                      []int
-	rss, anonymous, pss, peak float64 // bytes
-	cpu                       time.Duration
-
-	// These leave out the children.
-	ownRSS float64
-	ownCPU time.Duration
+	pids                 []int
+	anonymous, pss, peak float64 // bytes
+	cpu                  time.Duration
+	wakeUps              uint64
 }
 
 func (p *process) usage() (usage, error) {
@@ -123,16 +109,16 @@ func (p *process) usage() (usage, error) {
 		memory, memoryErr := member.ProcSMapsRollup()
 		status, statusErr := member.NewStatus()
 		cpu, cpuErr := cpuTime(member.PID)
-		if err := errors.Join(memoryErr, statusErr, cpuErr); err != nil {
+		woken, wokenErr := wakeUps(member.PID)
+		if err := errors.Join(memoryErr, statusErr, cpuErr, wokenErr); err != nil {
 			return total, err
 		}
 		total.pids = append(total.pids, member.PID)
-		total.ownRSS, total.ownCPU = cmp.Or(total.ownRSS, float64(memory.Rss)), cmp.Or(total.ownCPU, cpu)
-		total.rss += float64(memory.Rss)
 		total.anonymous += float64(memory.Anonymous)
 		total.pss += float64(memory.Pss)
 		total.peak += float64(status.VmHWM)
 		total.cpu += cpu
+		total.wakeUps += woken
 	}
 	return total, nil
 }
@@ -155,8 +141,8 @@ func (p *process) family() (procfs.Procs, error) {
 	return append(procfs.Procs{leader}, others...), err
 }
 
-// cpuTime reads the scheduler's own count of nanoseconds. Unlike the files in
-// /proc, it is not in ticks and keeps the threads that have ended.
+// cpuTime reads the scheduler's own count of nanoseconds, which is the one in schedstat.
+// Unlike that file, it is of all threads, and keeps those that have ended.
 func cpuTime(pid int) (time.Duration, error) {
 	const schedulerClock = 2 // as clock_getcpuclockid(3) builds it
 	var used unix.Timespec
@@ -164,21 +150,29 @@ func cpuTime(pid int) (time.Duration, error) {
 	return time.Duration(used.Nano()), err
 }
 
-// cpuSince returns the seconds of CPU used since an earlier reading.
-func (u usage) cpuSince(before usage) (float64, error) {
-	if !slices.Equal(u.pids, before.pids) {
-		return 0, fmt.Errorf("the processes %v became %v, so their CPU time is not known", before.pids, u.pids)
+// wakeUps counts the times that a process's threads have gone to sleep. To be
+// preempted is not among them, so the machine's load adds little.
+func wakeUps(pid int) (count uint64, err error) {
+	threads, err := procfs.AllThreads(pid)
+	for _, thread := range threads {
+		if status, err := thread.NewStatus(); err == nil { // or it has just ended
+			count += status.VoluntaryCtxtSwitches
+		}
 	}
-	return (u.cpu - before.cpu).Seconds(), nil
+	return count, err
 }
 
-func listen(ctx context.Context, address string) (net.Listener, error) {
-	return new(net.ListenConfig).Listen(ctx, "tcp", address)
+// checkSameProcesses says whether two readings can be compared.
+func checkSameProcesses(before, after usage) error {
+	if !slices.Equal(before.pids, after.pids) {
+		return fmt.Errorf("the processes %v became %v, so what they used is not known", before.pids, after.pids)
+	}
+	return nil
 }
 
 // freeAddress returns an address on loopback that nothing listens on.
 func freeAddress(ctx context.Context) (string, error) {
-	listener, err := listen(ctx, "127.0.0.1:0")
+	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", "127.0.0.1:0")
 	if err != nil {
 		return "", err
 	}

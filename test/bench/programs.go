@@ -1,12 +1,16 @@
 package main
 
 import (
+	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"slices"
+	"strings"
 	"syscall"
 	"time"
 
@@ -15,13 +19,13 @@ import (
 
 // A program is the agent or a peer: how to start it, and how to see what it knows.
 type program struct {
-	name    string
-	secure  bool
-	command func(*bench, context.Context, *rig, string) (*exec.Cmd, error)
+	name   string
+	secure bool
+	// files are its executables, the one to start first. That is "" if it was not given.
+	files   func(options) []string
+	command func(*bench, context.Context, *instance) (*exec.Cmd, error)
 	// ready passes once it watches the log.
 	ready func(*instance, context.Context) error
-	// shows passes once a GPU's first hardware fault, the latest told, is visible.
-	shows func(i *instance, ctx context.Context, gpu int) error
 	// counted passes once it has dealt with all that was told.
 	counted func(*instance, context.Context) error
 	// stormShare divides the length of its storms.
@@ -29,30 +33,30 @@ type program struct {
 }
 
 var (
-	witness = &program{
-		name: "gpuwitness", command: (*bench).agentCommand, ready: (*instance).agentReady, counted: (*instance).agentCounted, stormShare: 1,
-		shows: func(i *instance, ctx context.Context, gpu int) error { return i.wantVerdict(ctx, gpu, "fail") },
-	}
+	witness  = agentProgram("gpuwitness", options.built, (*bench).agentCommand)
+	withDCGM = agentProgram("gpuwitness with DCGM", options.built, (*bench).dcgmCommand)
+	release  = agentProgram("the release", options.released, (*bench).releaseCommand)
+
 	npd = &program{
-		name: "NPD", command: (*bench).npdCommand, ready: (*instance).npdCounted, counted: (*instance).npdCounted, stormShare: 1,
-		shows: func(i *instance, ctx context.Context, _ int) error { return i.npdCounted(ctx) },
+		name: "NPD", files: func(o options) []string { return []string{o.npd} },
+		command: (*bench).npdCommand, ready: (*instance).npdCounted, counted: (*instance).npdCounted, stormShare: 1,
 	}
 	gpud = &program{
-		name: "gpud", secure: true, command: (*bench).gpudCommand, ready: (*instance).gpudCounted, counted: (*instance).gpudCounted, stormShare: 100,
-		shows: func(i *instance, ctx context.Context, _ int) error { return i.gpudCounted(ctx) },
+		name: "gpud", secure: true, files: func(o options) []string { return []string{o.gpud} },
+		command: (*bench).gpudCommand, ready: (*instance).gpudCounted, counted: (*instance).gpudCounted, stormShare: 100,
 	}
 )
 
-// programs returns those that can run, the agent first.
-func (b *bench) programs() []*program {
-	all := []*program{witness}
-	if b.npd != "" {
-		all = append(all, npd)
+func agentProgram(name string, pathOf func(options, string) string, command func(*bench, context.Context, *instance) (*exec.Cmd, error)) *program {
+	return &program{
+		name: name, command: command, ready: (*instance).agentReady, counted: (*instance).agentCounted, stormShare: 1,
+		files: func(o options) []string { return []string{pathOf(o, "gpuwitness"), pathOf(o, "gpuwitness-driver")} },
 	}
-	if b.gpud != "" {
-		all = append(all, gpud)
-	}
-	return all
+}
+
+// available returns those of the programs that can run.
+func (b *bench) available(programs ...*program) []*program {
+	return slices.DeleteFunc(programs, func(p *program) bool { return p.files(b.options)[0] == "" })
 }
 
 // An instance is a program that runs on a rig.
@@ -60,22 +64,34 @@ type instance struct {
 	*program
 	*process
 	*asker
-	rig       *rig
-	whenReady usage
+	rig  *rig
+	path string // of its own copy
 }
 
-// launch starts a program, and does not wait for it.
+// launch starts a program, and waits until it is ready. It runs a copy, since
+// processes that shared a file would each be charged a part of its pages.
 func (b *bench) launch(ctx context.Context, p *program, r *rig) (*instance, error) {
 	address, err := freeAddress(ctx)
 	if err != nil {
 		return nil, err
 	}
-	cmd, err := p.command(b, ctx, r, address)
+	files := p.files(b.options)
+	if said, err := exec.CommandContext(ctx, "cp", slices.Concat([]string{"--remove-destination"}, files, []string{r.Dir})...).CombinedOutput(); err != nil {
+		return nil, fmt.Errorf("copy %s: %w: %s", p.name, err, said)
+	}
+	i := &instance{program: p, asker: &asker{address: address, secure: p.secure}, rig: r, path: r.path(filepath.Base(files[0]))}
+	cmd, err := p.command(b, ctx, i)
 	if err != nil {
 		return nil, err
 	}
-	started, err := startProcess(cmd, r.path(p.name+".log"))
-	return &instance{program: p, process: started, asker: &asker{address: address, secure: p.secure}, rig: r}, err
+	if i.process, err = startProcess(cmd, i.path+".log"); err != nil {
+		return nil, err
+	}
+	if err := i.await(ctx, 5*time.Millisecond, func() error { return i.ready(i, ctx) }); err != nil {
+		i.stop()
+		return nil, fmt.Errorf("start %s: %w", i.name, err)
+	}
+	return i, nil
 }
 
 func (i *instance) stop() {
@@ -90,18 +106,7 @@ func (b *bench) runOn(ctx context.Context, p *program, r *rig, use func(*instanc
 		return err
 	}
 	defer i.stop()
-	if err := i.awaitReady(ctx); err != nil {
-		return err
-	}
 	return use(i)
-}
-
-func (i *instance) awaitReady(ctx context.Context) (err error) {
-	if err := i.await(ctx, 5*time.Millisecond, func() error { return i.ready(i, ctx) }); err != nil {
-		return fmt.Errorf("start %s: %w", i.name, err)
-	}
-	i.whenReady, err = i.usage()
-	return err
 }
 
 // runFresh is runOn with a new node of the usual size.
@@ -114,19 +119,33 @@ func (b *bench) runFresh(ctx context.Context, p *program, use func(*instance) er
 	return b.runOn(ctx, p, r, use)
 }
 
-func (b *bench) agentCommand(ctx context.Context, r *rig, address string) (*exec.Cmd, error) {
-	args := append(append([]string{"agent"}, r.AgentFlags()...), r.DCGMFlags()...)
-	args = append(args, "--listen="+address, "--node-name="+r.name)
-	if b.cluster != nil {
-		if err := b.cluster.writeAgentConfig(ctx, r, b.cluster.address); err != nil {
-			return nil, err
-		}
-		args = append(args, "--kube=on", "--kubeconfig="+r.kubeconfig())
+func (b *bench) agentCommand(ctx context.Context, i *instance) (*exec.Cmd, error) {
+	args := slices.Concat([]string{"agent"}, i.rig.AgentFlags(), []string{"--listen=" + i.address, "--node-name=" + i.rig.name})
+	if b.cluster == nil {
+		return exec.CommandContext(ctx, i.path, args...), nil
 	}
-	return exec.CommandContext(ctx, b.built("gpuwitness"), args...), nil
+	args = append(args, "--kube=on", "--kubeconfig="+i.rig.kubeconfig())
+	return exec.CommandContext(ctx, i.path, args...), b.cluster.writeAgentConfig(ctx, i.rig)
 }
 
-// agentReady wants every source that is on to work, and every GPU to have a holder.
+func (b *bench) dcgmCommand(ctx context.Context, i *instance) (*exec.Cmd, error) {
+	cmd, err := b.agentCommand(ctx, i)
+	cmd.Args = append(cmd.Args, i.rig.DCGMFlags()...)
+	return cmd, err
+}
+
+// releaseCommand does without --cri-socket for a release that has no such flag, and so looks for no runtime.
+func (b *bench) releaseCommand(ctx context.Context, i *instance) (*exec.Cmd, error) {
+	const flag = "--cri-socket"
+	help, helpErr := exec.CommandContext(ctx, i.path, "agent", "--help").CombinedOutput()
+	cmd, err := b.agentCommand(ctx, i)
+	if !bytes.Contains(help, []byte(flag)) {
+		cmd.Args = slices.DeleteFunc(cmd.Args, func(arg string) bool { return strings.HasPrefix(arg, flag) })
+	}
+	return cmd, errors.Join(helpErr, err)
+}
+
+// agentReady wants every source that is on to work, and the agent to know all of its node.
 func (i *instance) agentReady(ctx context.Context) error {
 	node, err := getJSON[api.GPUs](ctx, i.asker, "/gpus")
 	if err != nil {
@@ -137,12 +156,13 @@ func (i *instance) agentReady(ctx context.Context) error {
 			return fmt.Errorf("a source is down: %+v, journal %+v", node.Sources, node.Journal)
 		}
 	}
-	held := 0
+	holders := 0
 	for _, gpu := range node.GPUs {
-		held += min(len(gpu.Holders), 1)
+		holders += len(gpu.Holders)
 	}
-	if held != gpusPerNode {
-		return fmt.Errorf("%d GPUs have holders, not %d", held, gpusPerNode)
+	_, watchesNICs := node.Sources["rdma"]
+	if want := i.rig.size; len(node.GPUs) != gpusPerNode || holders != want.holders || watchesNICs && len(node.NICs) != want.nics {
+		return fmt.Errorf("it knows %d GPUs, %d holders and %d NICs, on a node with %+v", len(node.GPUs), holders, len(node.NICs), want)
 	}
 	return nil
 }
@@ -174,13 +194,14 @@ func (i *instance) agentCounted(ctx context.Context) error {
 const npdRules = `{"plugin": "kmsg", "logPath": "/dev/kmsg", "lookback": "5m", "bufferSize": 10, "source": "kernel-monitor",
 	"metricsReporting": true, "conditions": [], "rules": [{"type": "temporary", "reason": "Xid", "pattern": "NVRM: Xid .*"}]}`
 
-func (b *bench) npdCommand(ctx context.Context, r *rig, address string) (*exec.Cmd, error) {
+func (b *bench) npdCommand(ctx context.Context, i *instance) (*exec.Cmd, error) {
+	r := i.rig
 	rules, exporter := r.path("npd.json"), "--enable-k8s-exporter=false"
 	if b.cluster != nil {
 		exporter = "--apiserver-override=https://" + b.cluster.address + "?inClusterConfig=false&auth=" + b.cluster.adminConfig
 	}
-	return withKmsg(ctx, r.Kmsg(), b.npd, "--config.system-log-monitor="+rules, exporter, "--hostname-override="+r.name,
-		"--port=0", "--prometheus-port="+portOf(address)), os.WriteFile(rules, []byte(npdRules), 0o600)
+	return withKmsg(ctx, r.Kmsg(), i.path, "--config.system-log-monitor="+rules, exporter, "--hostname-override="+r.name,
+		"--port=0", "--prometheus-port="+portOf(i.address)), os.WriteFile(rules, []byte(npdRules), 0o600)
 }
 
 func (i *instance) npdCounted(ctx context.Context) error {
@@ -191,8 +212,8 @@ func (i *instance) npdCounted(ctx context.Context) error {
 	return err
 }
 
-func (b *bench) gpudCommand(ctx context.Context, r *rig, address string) (*exec.Cmd, error) {
-	cmd := withKmsg(ctx, r.Kmsg(), b.gpud, "run", "--listen-address="+address, "--data-dir="+r.path("gpud"),
+func (b *bench) gpudCommand(ctx context.Context, i *instance) (*exec.Cmd, error) {
+	cmd := withKmsg(ctx, i.rig.Kmsg(), i.path, "run", "--listen-address="+i.address, "--data-dir="+i.rig.path("data"),
 		"--components=accelerator-nvidia-error-xid", "--enable-auto-update=false")
 	cmd.Env = append(os.Environ(), "GPUD_NVML_MOCK_ALL_SUCCESS=true")
 	return cmd, nil

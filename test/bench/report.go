@@ -132,9 +132,8 @@ func (t table) write(w io.Writer) {
 }
 
 type report struct {
-	rows   []row
-	tables []table
-	notes  []string
+	rows  []row
+	notes []string
 }
 
 // add leaves out what was not measured, and a row that is only a comparison with
@@ -147,9 +146,14 @@ func (r *report) add(rows ...row) {
 	}
 }
 
-// compare adds a row for each peer. The target is set against NPD.
-func (r *report) compare(measure string, unit unit, goal target, of func(*program) figure) {
-	r.add(row{measure, unit, of(witness), npd.name, of(npd), goal}, row{measure, unit, of(witness), gpud.name, of(gpud), target{}})
+// targets says what is asked of a figure, by the program that it is compared with.
+type targets map[*program]target
+
+// compare adds a row for each program that has a target, and for each other peer that ran.
+func (r *report) compare(measure string, unit unit, goals targets, of func(*program) figure) {
+	for _, p := range [...]*program{release, npd, gpud} {
+		r.add(row{measure, unit, of(witness), p.name, of(p), goals[p]})
+	}
 }
 
 func (r *report) note(format string, args ...any) {
@@ -159,17 +163,16 @@ func (r *report) note(format string, args ...any) {
 }
 
 func (r *report) write(w io.Writer) {
-	targets, others := table{"Targets", [][]string{rowHeadings}}, table{"Other figures", [][]string{rowHeadings[:4]}}
+	judged, others := table{"Targets", [][]string{rowHeadings}}, table{"Other figures", [][]string{rowHeadings[:4]}}
 	for _, each := range r.rows {
 		if each.target == (target{}) {
 			others.lines = append(others.lines, each.cells()[:4])
 		} else {
-			targets.lines = append(targets.lines, each.cells())
+			judged.lines = append(judged.lines, each.cells())
 		}
 	}
-	for _, t := range append([]table{targets, others}, r.tables...) {
-		t.write(w)
-	}
+	judged.write(w)
+	others.write(w)
 	fmt.Fprintln(w)
 	for _, note := range r.notes {
 		fmt.Fprintln(w, "-", note)

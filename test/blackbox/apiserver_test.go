@@ -19,32 +19,45 @@ import (
 	"github.com/gpuwitness/gpuwitness/test/simnode"
 )
 
-// An apiServer lists one node, whose labels may change, and some pods that never
-// do, and keeps Events. The end-to-end suite has a real one.
+// An apiServer serves one node, its pods and their namespaces, and keeps Events.
+// The end-to-end suite has a real one.
 type apiServer struct {
-	flags  []string               // that point an agent at it
-	labels chan map[string]string // for the watch of the node
+	flags  []string // that point an agent at it
 	routes http.Handler
 
+	nodes      *collection[*corev1.Node]
+	pods       *collection[*corev1.Pod]
+	namespaces *collection[*corev1.Namespace]
 	conditions *conditions
+	incidents  *incidentStore
 
 	mu     sync.Mutex
 	isAway bool
 	events map[string]corev1.Event
+	// patchStatus, if set, is the answer to every patch of a pod.
+	patchStatus  int
+	patchesAsked int
 }
 
 func (n *node) startAPIServer(labels map[string]string, pods ...corev1.Pod) *apiServer {
 	n.t.Helper()
-	s := &apiServer{events: map[string]corev1.Event{}, labels: make(chan map[string]string)}
+	s := &apiServer{
+		events: map[string]corev1.Event{}, nodes: newCollection[*corev1.Node]("Node"),
+		pods: newCollection[*corev1.Pod]("Pod"), namespaces: newCollection[*corev1.Namespace]("Namespace"),
+	}
+	s.labelNode(labels)
+	s.labelNamespace(nil)
+	for _, pod := range pods {
+		s.pods.put(&pod)
+	}
 	mux := http.NewServeMux()
-	mux.Handle("GET /api/v1/pods", listOrWatch(corev1.PodList{TypeMeta: metav1.TypeMeta{APIVersion: "v1", Kind: "PodList"}, Items: pods}, nil))
-	mux.Handle("GET /api/v1/nodes", listOrWatch(corev1.NodeList{
-		TypeMeta: metav1.TypeMeta{APIVersion: "v1", Kind: "NodeList"},
-		Items:    []corev1.Node{nodeWith(labels)},
-	}, s.labels))
+	mux.Handle("GET /api/v1/nodes", s.nodes)
+	mux.Handle("GET /api/v1/pods", s.pods)
+	mux.Handle("GET /api/v1/namespaces", s.namespaces)
+	mux.HandleFunc("PATCH /api/v1/namespaces/{namespace}/pods/{name}", s.patchPod)
 	mux.HandleFunc("POST /api/v1/namespaces/{namespace}/events", s.writeEvent)
 	mux.HandleFunc("PATCH /api/v1/namespaces/{namespace}/events/{name}", s.writeEvent)
-	s.conditions = serveConditions(mux)
+	s.conditions, s.incidents = serveConditions(mux, s.nodes), serveIncidents(mux)
 	server := httptest.NewServer(mux)
 	n.t.Cleanup(server.Close) // after the agent, which starts later, has stopped
 	s.flags, s.routes = n.kubeFlags(server.URL), mux
@@ -59,30 +72,29 @@ func (n *node) kubeFlags(server string) []string {
 	return []string{"--kube=auto", "--kubeconfig=" + kubeconfig}
 }
 
-func nodeWith(labels map[string]string) corev1.Node {
-	return corev1.Node{
-		TypeMeta:   metav1.TypeMeta{APIVersion: "v1", Kind: "Node"},
-		ObjectMeta: metav1.ObjectMeta{Name: simnode.Name, UID: "node-uid", Labels: labels},
-	}
+func (s *apiServer) labelNode(labels map[string]string) {
+	s.nodes.put(&corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: simnode.Name, UID: "node-uid", Labels: labels}})
 }
 
-func listOrWatch[List corev1.PodList | corev1.NodeList](list List, relabelled <-chan map[string]string) http.HandlerFunc {
-	return func(w http.ResponseWriter, r *http.Request) {
-		w.Header().Set("Content-Type", "application/json")
-		if !r.URL.Query().Has("watch") {
-			_ = json.NewEncoder(w).Encode(list)
-			return
-		}
-		for http.NewResponseController(w).Flush() == nil {
-			select {
-			case <-r.Context().Done():
-				return
-			case labels := <-relabelled:
-				node, _ := json.Marshal(nodeWith(labels))
-				fmt.Fprintf(w, `{"type": "MODIFIED", "object": %s}`+"\n", node)
-			}
-		}
+func (s *apiServer) labelNamespace(labels map[string]string) {
+	s.namespaces.put(&corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: namespace, UID: types.UID(namespace), Labels: labels}})
+}
+
+func (s *apiServer) patchPod(w http.ResponseWriter, r *http.Request) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.patchesAsked++; s.patchStatus != 0 {
+		w.WriteHeader(s.patchStatus)
+		return
 	}
+	s.pods.edit(r.PathValue("name"), func(pod *corev1.Pod) { _ = json.NewDecoder(r.Body).Decode(pod) }) // a merge patch decodes over it
+}
+
+func (s *apiServer) answerPatches(status int) (askedSoFar int) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.patchStatus = status
+	return s.patchesAsked
 }
 
 func (s *apiServer) writeEvent(w http.ResponseWriter, r *http.Request) {

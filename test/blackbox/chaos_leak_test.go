@@ -35,6 +35,7 @@ func runWatchedAgent(args []string) (exitCode int) {
 		"listen": &config.Listen, "node-name": &config.NodeName, "kube": &config.Kube, "kubeconfig": &config.Kubeconfig,
 		"kmsg": &config.Kmsg, "nvml-library": &config.NVMLLibrary, "proc-root": &config.ProcRoot, "sys-root": &config.SysRoot,
 		"pod-resources-dir": &config.PodResourcesDir, "device-plugins-dir": &config.DevicePluginsDir, "state-dir": &config.StateDir,
+		"cri-socket": &config.CRISocket,
 	} {
 		flags.StringVar(value, name, "", "")
 	}

@@ -1,6 +1,7 @@
 package blackbox
 
 import (
+	"context"
 	"net/http"
 	"slices"
 	"strings"
@@ -84,14 +85,16 @@ func TestWrongSettingGetsOneLine(t *testing.T) {
 		{arg: "--state-dir=" + n.Library(), want: "not a directory"},
 		{arg: "--remedy=drain", want: "taint, evict"},
 		{arg: "--remedy=taint", want: "need the API server"},
-		{arg: "--remedy-budget=-1", want: "--remedy-budget is negative"},
-		{env: "GPUWITNESS_REMEDY_BUDGET=10%", want: "GPUWITNESS_REMEDY_BUDGET"},
+		{arg: "--remedy-budget=-1", want: "--remedy-budget"},
+		{env: "GPUWITNESS_REMEDY_DRY_RUN=perhaps", want: "GPUWITNESS_REMEDY_DRY_RUN"},
 		{arg: "--repair-condition=Broken", want: "TYPE=True or TYPE=False"},
 		{arg: "--kmsg=", want: "--kmsg is empty"},
 		{arg: "--kmgs=off", want: "gpuwitness agent --help"},
 	} {
 		args := slices.Concat([]string{"agent", "--listen=127.0.0.1:0"}, n.AgentFlags(), []string{"--state-dir=" + t.TempDir()}, strings.Fields(test.arg))
-		cmd := command(t.Context(), "gpuwitness", args...)
+		ctx, cancel := context.WithTimeout(t.Context(), patience) // an agent that takes the setting would run for ever
+		t.Cleanup(cancel)
+		cmd := command(ctx, "gpuwitness", args...)
 		cmd.Env = append(cmd.Env, strings.Fields(test.env)...)
 		if _, stderr, code := output(t, cmd); code != 1 || strings.Count(stderr, "\n") != 1 || !strings.Contains(stderr, test.want) {
 			t.Errorf("%s%s: exit %d with %q, want one line with %q", test.arg, test.env, code, stderr, test.want)

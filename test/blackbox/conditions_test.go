@@ -16,13 +16,15 @@ import (
 
 // conditions keeps what the agent patches into the status of the node and its pods.
 type conditions struct {
+	nodes *collection[*corev1.Node]
+
 	mu sync.Mutex
 	// By the object's name. A pod's conditions have the same fields, as far as they matter.
 	of map[string]map[corev1.NodeConditionType]corev1.NodeCondition
 }
 
-func serveConditions(mux *http.ServeMux) *conditions {
-	c := &conditions{of: map[string]map[corev1.NodeConditionType]corev1.NodeCondition{}}
+func serveConditions(mux *http.ServeMux, nodes *collection[*corev1.Node]) *conditions {
+	c := &conditions{nodes: nodes, of: map[string]map[corev1.NodeConditionType]corev1.NodeCondition{}}
 	mux.Handle("PATCH /api/v1/nodes/{name}/status", c)
 	mux.Handle("PATCH /api/v1/namespaces/{namespace}/pods/{name}/status", c)
 	return c
@@ -33,6 +35,9 @@ func (c *conditions) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	defer c.mu.Unlock()
 	name := r.PathValue("name")
 	object := corev1.Node{TypeMeta: metav1.TypeMeta{APIVersion: "v1", Kind: "Node"}, ObjectMeta: metav1.ObjectMeta{Name: name}}
+	if node := c.nodes.get(name); node != nil {
+		object.ObjectMeta = node.DeepCopy().ObjectMeta
+	}
 	if err := json.NewDecoder(r.Body).Decode(&object); err != nil {
 		http.Error(w, err.Error(), http.StatusBadRequest)
 		return

@@ -225,10 +225,10 @@ func TestOperatorsPauseIsHonouredFromTheStart(t *testing.T) {
 		t.Error("the agent read the driver during the pause")
 	}
 
-	cluster.labels <- map[string]string{label: "true"}
+	cluster.labelNode(map[string]string{label: "true"})
 	n.awaitSource("nvml", "ok")
 
-	cluster.labels <- map[string]string{label: "paused-for-mig-change"}
+	cluster.labelNode(map[string]string{label: "paused-for-mig-change"})
 	wantContains(t, n.awaitSource("nvml", "off").Detail, "paused-for-mig-change")
 	n.wantDriverUsers(0)
 	n.wantReady()

@@ -44,7 +44,11 @@ func TestHostProcessThatFaultsDuringAnUpgradeFailsNobody(t *testing.T) {
 
 func TestLogRestoresWhatALostJournalKnew(t *testing.T) {
 	n := newNode(t, simnode.Options{LogFile: true})
-	pid := n.addPod("buggy", n.GPUs[0].UUID)
+	n.addPod("buggy", n.GPUs[0].UUID)
+	// The log's clock is given room to drift from the boot on, so only a process
+	// as old as that is surely older than its line, however long this machine has been up.
+	pid, err := n.StartProcess(simnode.Process{PodUID: simnode.PodUID(namespace, "buggy"), Started: time.Second})
+	n.must(err)
 	n.addPod("trainer", n.GPUs[1].UUID)
 	n.addPod("neighbour", n.GPUs[2].UUID)
 	n.startReady([]string{"kmsg"}, "--nvml-library=off")
@@ -57,7 +61,7 @@ func TestLogRestoresWhatALostJournalKnew(t *testing.T) {
 
 	n.startReady([]string{"kmsg"}, "--nvml-library=off")
 
-	const sinceBeforeTheBoot = "age=100000000" // the log's clock is given room to drift
+	const sinceBeforeTheBoot = "age=100000000"
 	n.await("the GPU to fail again", func() bool { return n.gpu(1).State == "failed" })
 	n.want("fail", "live", "trainer", sinceBeforeTheBoot)
 	n.want("ok", "live", "trainer", newRun)

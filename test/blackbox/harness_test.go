@@ -74,7 +74,7 @@ func (n *node) startProcess(pod string) (pid int) {
 	return pid
 }
 
-var listening = regexp.MustCompile(`"listen":"([^"]+)"`)
+var listening = regexp.MustCompile(`"msg":"starting".*"listen":"([^"]+)"`)
 
 // start runs the agent, and waits until it serves. Later flags override earlier ones.
 func (n *node) start(flags ...string) {

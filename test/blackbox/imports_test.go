@@ -26,30 +26,37 @@ func goList(t *testing.T, pkg, field string) []string {
 // mayImport says which of our packages each part of the tree may import, besides its own and the basics.
 // A name stands for all the packages below it too, and the longest name that matches applies.
 var mayImport = map[string][]string{
-	"internal/model":    nil,
-	"internal/plain":    nil,
-	"internal/version":  nil,
-	"internal/textfile": nil,
-	"internal/clock":    nil,
-	"internal/record":   nil,
-	"internal/api":      nil,
-	"internal/xid":      {"internal/textfile"},
-	"internal/health":   {"internal/record", "internal/xid"},
-	"internal/scan":     {"internal/health", "internal/textfile", "internal/xid"},
-	"internal/display":  {"internal/api", "internal/scan", "internal/xid"},
-	"internal/diagnose": {"internal/api", "internal/inject/wiring", "internal/textfile", "internal/xid"},
-	"internal/inject":   {"internal/api", "internal/diagnose/capacity", "internal/textfile"},
+	"internal/model":      nil,
+	"internal/plain":      nil,
+	"internal/version":    nil,
+	"internal/textfile":   nil,
+	"internal/clock":      nil,
+	"internal/pace":       {"internal/clock"},
+	"internal/record":     nil,
+	"internal/api":        nil,
+	"internal/budget":     {"internal/api"},
+	"internal/controller": {"internal/api", "internal/budget", "internal/textfile"},
+	"internal/xid":        {"internal/textfile"},
+	"internal/health":     {"internal/record", "internal/xid"},
+	"internal/scan":       {"internal/health", "internal/textfile", "internal/xid"},
+	"internal/display":    {"internal/api", "internal/scan", "internal/xid"},
+	"internal/diagnose":   {"internal/api", "internal/inject/wiring", "internal/textfile", "internal/xid"},
+	"internal/inject":     {"internal/api", "internal/diagnose/capacity", "internal/textfile"},
 
 	// Sources know nothing of what is made of their observations.
-	"internal/source": {"internal/clock", "internal/xid"},
-	"nvml":            {"internal/clock"},
-	"podresources":    {"internal/clock"},
+	"internal/source": {"internal/clock", "internal/pace", "internal/xid"},
+	"nvml":            {"internal/clock", "internal/pace"},
+	"podresources":    {"internal/clock", "internal/pace"},
 	"probe":           nil,
 
 	// Only the agent's own package puts the sources together with the rest.
-	"agent": {"internal/api", "internal/clock", "internal/health", "internal/record", "internal/source", "internal/xid", "nvml", "podresources"},
+	"agent": {
+		"internal/api", "internal/budget", "internal/clock", "internal/health", "internal/pace", "internal/record", "internal/source", "internal/xid",
+		"nvml", "podresources",
+	},
 	"agent/internal": {
-		"internal/api", "internal/clock", "internal/display", "internal/health", "internal/record", "internal/textfile", "probe",
+		"internal/api", "internal/budget", "internal/clock", "internal/display", "internal/health", "internal/inject/wiring",
+		"internal/pace", "internal/record", "internal/textfile", "probe",
 	},
 	"cmd": {"agent", "internal", "nvml", "probe"},
 }

@@ -4,6 +4,7 @@ package blackbox
 
 import (
 	"context"
+	"flag"
 	"fmt"
 	"os"
 	"os/exec"
@@ -19,6 +20,10 @@ var bin string
 func TestMain(m *testing.M) {
 	if filepath.Base(os.Args[0]) == watchedAgent {
 		os.Exit(runWatchedAgent(os.Args[2:]))
+	}
+	// These tests mostly wait, so more can run at once than there are processors.
+	if err := flag.Set("test.parallel", "8"); err != nil {
+		panic(err)
 	}
 	os.Exit(run(m))
 }

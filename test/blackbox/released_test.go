@@ -108,7 +108,7 @@ var releasedClusterNames = map[string]string{
 	"gpuwitness.io/GPUFault": api.PodGPUFault,
 
 	"gpuwitness.io/gpu-failed": api.TaintGPUFailed,
-	"gpuwitness.io/on-fault":   api.AnnotationOnFault,
+	"gpuwitness.io/on-fault":   api.KeyOnFault,
 	"gpuwitness.io/incident":   api.AnnotationIncident,
 }
 

@@ -1,5 +1,5 @@
-// Command demo runs the real agent on a simulated GPU node, raises faults, and
-// checks the verdicts. With --stay it leaves the raising to you.
+// Command demo runs the real programs on a simulated GPU node, breaks things, and
+// checks what they say. With --stay it leaves the breaking to you. Run it from the checkout's root.
 package main
 
 import (
@@ -30,6 +30,8 @@ func main() {
 	}
 }
 
+const nic = "mlx5_0"
+
 // A demo is a simulated node, its pods, and the agent that watches it.
 type demo struct {
 	bin   string
@@ -43,13 +45,14 @@ type demo struct {
 type workload struct {
 	namespace, pod, container string
 	gpus                      []int
+	replica                   string // what follows the UUID in the ID of a time-sliced GPU
 	pid                       int
 }
 
 func (w workload) String() string { return w.namespace + "/" + w.pod }
 
 func run(ctx context.Context, bin string, stay bool) error {
-	for _, program := range []string{"gpuwitness", "gpuwitness-driver"} {
+	for _, program := range []string{"gpuwitness", "gpuwitness-driver", "kubectl-gpuwitness"} {
 		if _, err := os.Stat(filepath.Join(bin, program)); err != nil {
 			return fmt.Errorf("%w: run make build, or give its output directory as --bin", err)
 		}
@@ -60,18 +63,18 @@ func run(ctx context.Context, bin string, stay bool) error {
 	}
 	defer os.RemoveAll(dir)
 
-	fmt.Println("The agent is real. The node, its 8 GPUs, its kernel log and its pods are SIMULATED.")
+	fmt.Println("The programs are real. The node, with its GPUs, NIC, kernel log and pods, is SIMULATED.")
 	d := &demo{
 		bin:      bin,
-		chat:     workload{namespace: "serving", pod: "chat-0", container: "vllm", gpus: []int{0}},
-		notebook: workload{namespace: "research", pod: "notebook", container: "jupyter", gpus: []int{1}},
-		trainer:  workload{namespace: "training", pod: "llm-worker-0", container: "trainer", gpus: []int{4, 5}},
+		chat:     workload{namespace: "serving", pod: "chat-0", container: "vllm", gpus: []int{0}, replica: "::0"},
+		notebook: workload{namespace: "research", pod: "notebook", container: "jupyter", gpus: []int{0}, replica: "::1"},
+		trainer:  workload{namespace: "training", pod: "llm-worker-0", container: "trainer", gpus: []int{1, 2}},
 	}
-	if d.node, err = simnode.Create(dir, simnode.Options{LogFile: true}); err != nil {
+	if d.node, err = simnode.Create(dir, simnode.Options{GPUs: 4, LogFile: true}); err != nil {
 		return err
 	}
 	defer d.node.Kubelet.Stop()
-	if err := errors.Join(d.admit(&d.chat), d.admit(&d.notebook), d.admit(&d.trainer), d.node.Kubelet.Start()); err != nil {
+	if err := errors.Join(d.admit(&d.chat), d.admit(&d.notebook), d.admit(&d.trainer), d.addNIC(), d.node.Kubelet.Start()); err != nil {
 		return err
 	}
 	if d.agent, err = startAgent(ctx, d.program("gpuwitness"), d.node, stay); err != nil {
@@ -90,7 +93,7 @@ func (d *demo) program(name string) string { return filepath.Clean(d.bin) + "/" 
 func (d *demo) admit(w *workload) error {
 	container := simnode.Container{Name: w.container}
 	for _, index := range w.gpus {
-		container.Devices = append(container.Devices, d.node.GPUs[index].UUID)
+		container.Devices = append(container.Devices, d.node.GPUs[index].UUID+w.replica)
 	}
 	var err error
 	// The process is as old as the node, like the runs that the probes speak for.
@@ -99,4 +102,12 @@ func (d *demo) admit(w *workload) error {
 		return err
 	}
 	return d.node.Kubelet.AddPod(simnode.Pod{Namespace: w.namespace, Name: w.pod, Containers: []simnode.Container{container}})
+}
+
+// addNIC gives the node an InfiniBand NIC, which the trainer opens.
+func (d *demo) addNIC() error {
+	return errors.Join(
+		d.node.Sysfs().AddNIC(simnode.NIC{Name: nic, Path: []string{"0000:80:01.0", "0000:81:00.0"}}),
+		d.node.OpenNIC(d.trainer.pid, nic),
+	)
 }

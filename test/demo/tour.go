@@ -2,11 +2,7 @@ package main
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
-	"net/http"
-	"os"
-	"os/exec"
 
 	"github.com/gpuwitness/gpuwitness/test/simnode"
 )
@@ -17,56 +13,41 @@ const (
 	newRun = 0
 )
 
-type step func(context.Context) error
-
-func runSteps(ctx context.Context, steps ...step) error {
-	for _, step := range steps {
-		if err := step(ctx); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-// tour shows an application fault and a hardware fault.
+// tour shows an application's fault, a hardware fault, a network problem and a hung rank.
 func (d *demo) tour(ctx context.Context) error {
-	lostGPU := d.trainer.gpus[1]
+	sharedGPU, lostGPU := d.chat.gpus[0], d.trainer.gpus[1]
 	return runSteps(ctx,
 		d.awaitSources,
-		say("1. Three pods hold GPUs, and all is well."),
-		d.command("gpus"),
-		d.probe(d.chat, "live", oldRun, "ok"),
-		d.probe(d.notebook, "live", oldRun, "ok"),
-		d.probe(d.trainer, "live", oldRun, "ok"),
+		say("The agent says whether each container is live and ready. On a cluster, a protected one that is not live is restarted."),
 
-		say(fmt.Sprintf("2. %s reads a bad address: Xid 31. Its liveness probe fails, and no other.", d.chat)),
-		d.raise(simnode.Xid{GPU: d.chat.gpus[0], Code: 31, PID: d.chat.pid}),
+		say("\n1. A BUG. Two pods share GPU %d, and one reads a bad address (Xid 31). Only that one needs a restart.", sharedGPU),
+		d.raise(simnode.Xid{GPU: sharedGPU, Code: 31, PID: d.chat.pid}),
 		d.probe(d.chat, "live", oldRun, "fail"),
 		d.probe(d.notebook, "live", oldRun, "ok"),
-		d.probe(d.trainer, "live", oldRun, "ok"),
-		say("   The kubelet would restart it once. The GPU is fine, so the next run is live and ready."),
-		d.probe(d.chat, "live", newRun, "ok"),
-		d.probe(d.chat, "ready", newRun, "ok"),
 
-		say(fmt.Sprintf("3. GPU %d, held by %s, falls off the bus: Xid 79.", lostGPU, d.trainer)),
+		say("\n2. A DEAD GPU. GPU %d falls off the bus (Xid 79). Its holder needs one restart, and is then not ready.", lostGPU),
 		d.raise(simnode.Xid{GPU: lostGPU, Code: 79}),
 		d.probe(d.trainer, "live", oldRun, "fail"),
-		d.probe(d.notebook, "live", oldRun, "ok"),
-		say("   A restart cannot cure that. The next run is left alive, but is not ready."),
 		d.probe(d.trainer, "live", newRun, "ok"),
 		d.probe(d.trainer, "ready", newRun, "fail"),
+		d.ask("incidents", "(culprit)", "(victim)"),
 
-		say("4. What the person on call sees."),
-		d.showJSON(lostGPU),
-		d.command("gpus"),
-		d.command("incidents"),
-		say("Every verdict was as expected. To raise faults yourself, run make demo-up."),
+		say("\n3. A NETWORK PROBLEM. An InfiniBand port goes down. That is reported, with its pods, and restarts nothing."),
+		d.unplugNIC,
+		d.probe(d.trainer, "live", newRun, "ok"),
+		d.ask("gpus", "port 1 down"),
+
+		say("\n4. A HUNG RANK. Rank 2 of four hangs, and only the others log errors. The logs are a real PyTorch job's, on CPUs."),
+		d.show("kubectl-gpuwitness", []string{"why", "job/train", "-f", "test/demo/hung-job.yaml", "--logs", "test/pytorch/testdata/sleep-in-4-pods"},
+			"Rank 2 in pod train-2", "rank-never-joined"),
+
+		say("\nEvery answer was as expected. To raise faults yourself, run make demo-up."),
 	)
 }
 
 // stayUp prints commands to try, and waits.
 func (d *demo) stayUp(ctx context.Context) error {
-	if err := runSteps(ctx, d.awaitSources, d.command("gpus")); err != nil {
+	if err := runSteps(ctx, d.awaitSources, d.ask("gpus", d.trainer.pod)); err != nil {
 		return err
 	}
 	xid := fmt.Sprintf("%s xid --dir %s", d.program("simnode"), d.node.Dir)
@@ -87,87 +68,4 @@ func (d *demo) stayUp(ctx context.Context) error {
 		return d.agent.withLog("the agent exited")
 	}
 	return nil
-}
-
-// report is the part of /gpus that the demo looks into.
-type report struct {
-	Sources map[string]struct{ State string }
-	GPUs    []json.RawMessage
-}
-
-// awaitSources waits for all three, since /readyz is content with fewer.
-func (d *demo) awaitSources(ctx context.Context) error {
-	if _, err := d.agent.await(ctx, "/readyz", "200", func(a answer) bool { return a.status == http.StatusOK }); err != nil {
-		return err
-	}
-	_, err := d.agent.await(ctx, "/gpus", "every source ok", func(a answer) bool {
-		var r report
-		return json.Unmarshal([]byte(a.body), &r) == nil &&
-			r.Sources["kmsg"].State == "ok" && r.Sources["nvml"].State == "ok" && r.Sources["podresources"].State == "ok"
-	})
-	return err
-}
-
-// showJSON prints one failed GPU's part of /gpus.
-func (d *demo) showJSON(index int) step {
-	return func(ctx context.Context) error {
-		var r report
-		_, err := d.agent.await(ctx, "/gpus", fmt.Sprintf("GPU %d failed", index), func(a answer) bool {
-			var gpu struct{ State string }
-			return json.Unmarshal([]byte(a.body), &r) == nil && index < len(r.GPUs) &&
-				json.Unmarshal(r.GPUs[index], &gpu) == nil && gpu.State == "failed"
-		})
-		if err != nil {
-			return err
-		}
-		fmt.Printf("\n$ curl -s %s/gpus | jq '.gpus[%d]'\n", d.agent.url, index)
-		out := json.NewEncoder(os.Stdout)
-		out.SetIndent("", "  ")
-		return out.Encode(r.GPUs[index])
-	}
-}
-
-func say(text string) step {
-	return func(context.Context) error {
-		_, err := fmt.Printf("\n%s\n", text)
-		return err
-	}
-}
-
-func (d *demo) raise(xid simnode.Xid) step {
-	return func(context.Context) error { return d.node.Raise(xid) }
-}
-
-// command shows and runs one of gpuwitness's commands.
-func (d *demo) command(name string) step {
-	return func(ctx context.Context) error {
-		cmd := exec.CommandContext(ctx, d.program("gpuwitness"), name, "--agent", d.agent.url)
-		cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
-		fmt.Printf("\n$ %s\n", cmd)
-		if err := cmd.Run(); err != nil {
-			return fmt.Errorf("%s: %w", cmd, err)
-		}
-		fmt.Println()
-		return nil
-	}
-}
-
-func probePath(w workload, check string, age int) string {
-	return fmt.Sprintf("/probe/%s?namespace=%s&pod=%s&container=%s&age=%d", check, w.namespace, w.pod, w.container, age)
-}
-
-// probe waits for a verdict and prints it.
-func (d *demo) probe(w workload, check string, age int, want string) step {
-	return func(ctx context.Context) error {
-		got, err := d.agent.await(ctx, probePath(w, check, age), want, func(a answer) bool { return a.verdict == want })
-		if err != nil {
-			return err
-		}
-		run := "this run"
-		if age == newRun {
-			run = "next run"
-		}
-		fmt.Printf("   %-21s  %s  %-5s  %d  %s\n", w, run, check, got.status, got.body)
-		return nil
-	}
 }

@@ -22,6 +22,9 @@ const releasedValues = `
 	tolerations priorityClassName updateStrategy.type updateStrategy.rollingUpdate.maxUnavailable rbac.create
 	serviceAccount.create serviceAccount.name serviceAccount.annotations fullnameOverride namespaceOverride createNamespace
 	commonLabels annotations podLabels podAnnotations podSecurityContext extraArgs extraEnv extraVolumes extraVolumeMounts
+	onFault cri.enabled cri.socket hostPaths.pods remedy.taintDegraded remedy.statusTaint
+	repair.enabled repair.dryRun repair.drainNode repair.jobs
+	controller.enabled controller.keepDays controller.keepIncidents crds.install crds.keep
 `
 
 // The schema must accept whatever values.yaml has, or no other test could render the chart.

@@ -17,9 +17,11 @@ import (
 	"strings"
 	"testing"
 
+	admissionv1 "k8s.io/api/admissionregistration/v1"
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
 	rbacv1 "k8s.io/api/rbac/v1"
+	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/serializer"
 	"k8s.io/apimachinery/pkg/util/yaml"
@@ -49,7 +51,9 @@ func chartObjects(t *testing.T, flags ...string) (objects []runtime.Object) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	strict := serializer.NewCodecFactory(scheme.Scheme, serializer.EnableStrict).UniversalDeserializer()
+	types := runtime.NewScheme()
+	noError(t, errors.Join(scheme.AddToScheme(types), apiextensionsv1.AddToScheme(types)))
+	strict := serializer.NewCodecFactory(types, serializer.EnableStrict).UniversalDeserializer()
 	for documents := yaml.NewYAMLReader(bufio.NewReader(strings.NewReader(text))); ; {
 		document, err := documents.Read()
 		if errors.Is(err, io.EOF) {
@@ -90,7 +94,7 @@ func TestPlainManifestsAreWhatTheChartRenders(t *testing.T) {
 	if output, err := exec.CommandContext(t.Context(), "../../deploy/render.sh", dir).CombinedOutput(); err != nil {
 		t.Fatalf("%v: %s", err, output)
 	}
-	for _, name := range []string{"gpuwitness.yaml", "remedies.yaml", "injection.yaml"} {
+	for _, name := range []string{"gpuwitness.yaml", "crds.yaml", "controller.yaml", "remedies.yaml", "injection.yaml"} {
 		if output, err := exec.CommandContext(t.Context(), "diff", "-u", filepath.Join("../../deploy", name), filepath.Join(dir, name)).CombinedOutput(); err != nil {
 			t.Errorf("deploy/%s is out of date: run deploy/render.sh\n%s", name, output)
 		}
@@ -105,13 +109,14 @@ func TestChartPassesHelmsLint(t *testing.T) {
 
 func TestChartReachesEveryFlagOfTheAgent(t *testing.T) {
 	pod := agentTemplate(t, "--set=port=9500,failOn=any,repairCondition=GPUReady=False,metrics.podLabels=false,policy.xids.92=none",
-		"--set=remedy.taint=true,remedy.evict=true,remedy.dryRun=true,remedy.budget=0",
+		"--set=remedy.taint=true,remedy.taintDegraded=true,remedy.evict=true,remedy.statusTaint=true,remedy.dryRun=true,remedy.budget=5%",
+		"--set=onFault=restart,cri.socket=/var/run/crio/crio.sock",
 		"--set=kmsg.path=/k,nvml.library=/n,nvml.driverRoot=/r,dcgm.address=localhost:5555,dcgm.library=/d",
 		"--set=extraArgs={--kube=on}").Spec
 	want := map[string]string{
-		"node-name": "", "listen": ":9500", "fail-on": "any", "repair-condition": "GPUReady=False", "metrics-pod-labels": "false",
-		"policy": "/etc/gpuwitness/policy.yaml",
-		"kmsg":   "/k", "nvml-library": "/n", "driver-root": "/r", "dcgm": "localhost:5555", "dcgm-library": "/d",
+		"node-name": "", "standby": "true", "listen": ":9500", "fail-on": "any", "repair-condition": "GPUReady=False", "metrics-pod-labels": "false",
+		"policy": "/etc/gpuwitness/policy.yaml", "on-fault": "restart", "cri-socket": "/host/run/crio/crio.sock",
+		"kmsg": "/k", "nvml-library": "/n", "driver-root": "/r", "dcgm": "localhost:5555", "dcgm-library": "/d",
 	}
 	variables := map[string]string{"GPUWITNESS_HOST": ":9500"}
 	for flag, value := range want {
@@ -120,7 +125,7 @@ func TestChartReachesEveryFlagOfTheAgent(t *testing.T) {
 	if got := variablesOf(pod); !maps.Equal(got, variables) {
 		t.Errorf("the agent's variables are %v, want %v", got, variables)
 	}
-	args := []string{"agent", "--kube=on", "--remedy=taint,evict", "--remedy-budget=0", "--remedy-dry-run=true"}
+	args := []string{"agent", "--kube=on", "--remedy=taint,taint-degraded,evict", "--remedy-budget=5%", "--remedy-dry-run=true", "--remedy-status-taint=true"}
 	if got := pod.Containers[0].Args; !slices.Equal(got, args) {
 		t.Errorf("the agent's arguments are %q", got)
 	}
@@ -128,7 +133,7 @@ func TestChartReachesEveryFlagOfTheAgent(t *testing.T) {
 	// The chart moves a directory by its mount, and the token by its Secret. It leaves the rest to extraArgs.
 	known := slices.AppendSeq([]string{
 		"pod-resources-dir", "device-plugins-dir", "state-dir", "kube", "kubeconfig", "proc-root", "sys-root", "metrics-token-file", "help",
-		"remedy", "remedy-budget", "remedy-dry-run",
+		"remedy", "remedy-budget", "remedy-dry-run", "remedy-status-taint",
 	}, maps.Keys(want))
 	help, err := exec.CommandContext(t.Context(), "go", "run", "../../cmd/gpuwitness", "agent", "--help").Output()
 	if err != nil {
@@ -159,34 +164,43 @@ func TestPolicyFileArrivesWholeAndANewOneReplacesTheAgent(t *testing.T) {
 
 func TestRightsComeOnlyWithTheirRemedy(t *testing.T) {
 	const (
-		always = "create events, patch events, patch nodes/status, patch pods/status"
-		budget = "create leases, delete leases, update leases"
+		unconfined = "create events, patch events, patch nodes/status, patch pods/status, create gpuincidents, patch gpuincidents"
+		always     = unconfined + ", patch pods"
+		budget     = "create leases, delete leases, update leases"
 	)
 	for values, want := range map[string]string{
-		"remedy.budget=5": always,
+		"remedy.budget=5":                                        always,
+		"confinement.enabled=false":                              unconfined,
+		"remedy.taintDegraded=true":                              always + ", " + budget + ", patch nodes",
 		"remedy.taint=true,remedy.evict=true,remedy.dryRun=true": always,
-		"remedy.taint=true": always + ", " + budget + ", patch nodes",
-		"remedy.evict=true": always + ", " + budget + ", create pods/eviction",
+		"remedy.taint=true":                                      always + ", " + budget + ", patch nodes",
+		"remedy.evict=true":                                      always + ", " + budget + ", create pods/eviction",
 	} {
-		objects := chartObjects(t, "--set="+values)
-		var rules []rbacv1.PolicyRule
-		for _, role := range objectsOf[*rbacv1.ClusterRole](objects) {
-			rules = append(rules, role.Rules...)
-		}
-		for _, role := range objectsOf[*rbacv1.Role](objects) {
-			rules = append(rules, role.Rules...)
-		}
-		var writes []string
-		for _, rule := range rules {
-			for _, verb := range rule.Verbs {
-				if !slices.Contains([]string{"get", "list", "watch"}, verb) {
-					writes = append(writes, verb+" "+strings.Join(rule.Resources, "+"))
-				}
-			}
-		}
-		if slices.Sort(writes); !slices.Equal(writes, slices.Sorted(strings.SplitSeq(want, ", "))) {
+		writes := writesOf(chartObjects(t, "--set=controller.enabled=false,"+values), func(string) bool { return true })
+		if !slices.Equal(writes, slices.Sorted(strings.SplitSeq(want, ", "))) {
 			t.Errorf("with %s the agent may %q, want %s", values, writes, want)
 		}
+	}
+}
+
+func TestRightToPatchPodsComesOnlyWithItsPolicy(t *testing.T) {
+	for flag, want := range map[string]bool{"--kube-version=1.30.0": true, "--kube-version=1.29.9": false, "--set=confinement.enabled=false": false} {
+		objects := chartObjects(t, flag, "--set=controller.enabled=false")
+		isGranted := slices.ContainsFunc(objectsOf[*rbacv1.ClusterRole](objects)[0].Rules, func(rule rbacv1.PolicyRule) bool {
+			return slices.Contains(rule.Resources, "pods") && slices.Contains(rule.Verbs, "patch")
+		})
+		isConfined := slices.ContainsFunc(objectsOf[*admissionv1.ValidatingAdmissionPolicy](objects), func(policy *admissionv1.ValidatingAdmissionPolicy) bool {
+			return slices.Contains(policy.Spec.MatchConstraints.ResourceRules[0].Resources, "pods")
+		})
+		if isGranted != want || isConfined != want {
+			t.Errorf("with %s the right is granted: %t, and confined: %t", flag, isGranted, isConfined)
+		}
+	}
+}
+
+func TestDryRunNeedsNoRemedy(t *testing.T) {
+	if args := agentTemplate(t, "--set=remedy.dryRun=true").Spec.Containers[0].Args; !slices.Contains(args, "--remedy-dry-run=true") {
+		t.Errorf("the agent's arguments are %q", args)
 	}
 }
 
@@ -200,7 +214,7 @@ func TestNoRemedySettingOutlastsAnUpgrade(t *testing.T) {
 
 	// Helm 4 cannot overwrite a variable that `kubectl set env` has set, but a flag wins over it.
 	on := agentTemplate(t, "--set=remedy.taint=true").Spec
-	want := []string{"agent", "--remedy=taint", "--remedy-budget=1", "--remedy-dry-run=false"}
+	want := []string{"agent", "--remedy=taint", "--remedy-budget=1", "--remedy-dry-run=false", "--remedy-status-taint=false"}
 	if got := on.Containers[0].Args; !slices.Equal(got, want) {
 		t.Errorf("with a remedy, the arguments are %q, want %q", got, want)
 	}
@@ -258,7 +272,7 @@ func TestAdmissionPoliciesFollowWhatTheClusterServes(t *testing.T) {
 func TestEveryObjectFollowsTheReleasesNameAndNamespace(t *testing.T) {
 	// YAML would take either name for a number.
 	text, err := exec.CommandContext(t.Context(), "helm", "template", "007", chartSource, "--namespace=1e3", servesInjection, "--kube-version=1.36.0",
-		"--set=preset=openshift,remedy.taint=true,policy.xids.92=none").Output()
+		"--set=preset=openshift,remedy.taint=true,policy.xids.92=none,repair.enabled=true", inlineJob).Output()
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"testing"
 
+	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/component-helpers/scheduling/corev1/nodeaffinity"
@@ -15,49 +16,69 @@ import (
 
 func TestWrongValueFailsAndIsNamed(t *testing.T) {
 	for values, name := range map[string]string{
-		"remedies=taint":                          "remedies",
-		"remedy.tiant=true":                       "tiant",
-		"remedy.taint=yes":                        "taint",
-		"remedy.budget=-1":                        "budget",
-		"remedy=null":                             "remedy",
-		"preset=aws":                              "preset",
-		"failOn=all":                              "failOn",
-		"port=70000":                              "port",
-		"image.repository=example.com/agent:1":    "repository",
-		"image.digest=abc":                        "digest",
-		"imagePullSecrets={registry}":             "imagePullSecrets",
-		"injection.enabled=on":                    "enabled",
-		"injection.timeoutSeconds=1":              "timeoutSeconds",
-		"injection.resources={nvidia.com/(}":      "resources",
-		"policy.xids.109=reset":                   "109",
-		"policy.sxids.20034=restart-application":  "20034",
-		"repairCondition=GPUReady":                "repairCondition",
-		"dcgm.address=localhost":                  "address",
-		"hostPaths.state=state":                   "state",
-		"resources.limits.memory=1GB":             "memory",
-		"resources.limits.memory=512m":            "memory",
-		`resources.limits.nvidia\.com/gpu=1`:      "nvidia.com/gpu",
-		"nodeSelector.gpu=true":                   "nodeSelector",
-		"metrics.tokenSecret=My_Token":            "tokenSecret",
-		"dnsPolicy=ClusterFirst":                  "dnsPolicy",
-		"podMonitor.interval=30":                  "interval",
-		"updateStrategy.rollingUpdate.maxSurge=1": "maxSurge",
+		"remedies=taint":                            "remedies",
+		"remedy.tiant=true":                         "tiant",
+		"remedy.taint=yes":                          "taint",
+		"remedy.budget=-1":                          "budget",
+		"remedy.budget=101%":                        "budget",
+		"remedy=null":                               "remedy",
+		"preset=aws":                                "preset",
+		"failOn=all":                                "failOn",
+		"onFault=restart-gang":                      "onFault",
+		"cri.socket=unix:///run/crio/crio.sock":     "socket",
+		"cri.socket=/containerd.sock":               "socket",
+		"hostPaths.pods=/":                          "pods",
+		"port=70000":                                "port",
+		"image.repository=example.com/agent:1":      "repository",
+		"image.digest=abc":                          "digest",
+		"imagePullSecrets={registry}":               "imagePullSecrets",
+		"injection.enabled=on":                      "enabled",
+		"injection.timeoutSeconds=1":                "timeoutSeconds",
+		"injection.resources={nvidia.com/(}":        "resources",
+		"policy.xids.109=reset":                     "109",
+		"policy.sxids.20034=restart-application":    "20034",
+		"repairCondition=GPUReady":                  "repairCondition",
+		"dcgm.address=localhost":                    "address",
+		"hostPaths.state=state":                     "state",
+		"resources.limits.memory=1GB":               "memory",
+		"resources.limits.memory=512m":              "memory",
+		`resources.limits.nvidia\.com/gpu=1`:        "nvidia.com/gpu",
+		"nodeSelector.gpu=true":                     "nodeSelector",
+		"metrics.tokenSecret=My_Token":              "tokenSecret",
+		"dnsPolicy=ClusterFirst":                    "dnsPolicy",
+		"podMonitor.interval=30":                    "interval",
+		"updateStrategy.rollingUpdate.maxSurge=all": "maxSurge",
 
-		"injection.enabled=true":                 "injection.enabled",
-		"confinement.enabled=true":               "confinement.enabled",
-		"remedy.dryRun=true":                     "remedy.dryRun",
-		"repairCondition=Ready=False":            "repairCondition",
-		"privileged=false,nvml.enabled=false":    "nvml.enabled",
-		"privileged=false,kmsg.path=/dev/kmsg":   "kmsg.path",
-		"privileged=false,nvml.driverRoot=/host": "nvml.driverRoot",
-		"kmsg.enabled=false,kmsg.path=/log":      "kmsg.path",
-		"nvml.enabled=false,nvml.library=/l":     "nvml.library",
-		"dcgm.library=/l":                        "dcgm.address",
-		"dcgm.address=localhost:99999":           "dcgm.address",
-		"extraArgs={--remedy=taint}":             "remedy.taint",
-		"extraEnv[0].name=GPUWITNESS_LISTEN":     "set port",
-		"extraEnv[0].name=GPUWITNESS_NODE_NAME":  "GPUWITNESS_NODE_NAME",
-		"serviceAccount.create=false":            "serviceAccount.name",
+		"repair.jobs.test=x":                           "test",
+		"repair.jobs.reset.kind=Pod":                   "reset",
+		"repair.jobs.reset=reset.yaml":                 "--set-file",
+		"repair.dryRun=true":                           "repair.enabled",
+		"repair.enabled=true,controller.enabled=false": "controller.enabled",
+		"controller.keepDays=0":                        "keepDays",
+		"controller.resources.limits.memory=1GB":       "memory",
+		"crds.install=yes":                             "install",
+
+		"injection.enabled=true":                   "injection.enabled",
+		"confinement.enabled=true":                 "confinement.enabled",
+		"remedy.dryRun=true,cri.enabled=false":     "remedy.dryRun",
+		"remedy.statusTaint=true":                  "remedy.taint",
+		"onFault=restart,privileged=false":         "cri.enabled=true",
+		"onFault=evict":                            "remedy.evict",
+		"cri.enabled=false,cri.socket=/run/c.sock": "cri.socket",
+		"cri.socket=/host/run/crio/crio.sock":      "without /host",
+		"repairCondition=GPUDegraded=True":         "repairCondition",
+		"repairCondition=Ready=False":              "repairCondition",
+		"privileged=false,nvml.enabled=false":      "nvml.enabled",
+		"privileged=false,kmsg.path=/dev/kmsg":     "kmsg.path",
+		"privileged=false,nvml.driverRoot=/host":   "nvml.driverRoot",
+		"kmsg.enabled=false,kmsg.path=/log":        "kmsg.path",
+		"nvml.enabled=false,nvml.library=/l":       "nvml.library",
+		"dcgm.library=/l":                          "dcgm.address",
+		"dcgm.address=localhost:99999":             "dcgm.address",
+		"extraArgs={--remedy=taint}":               "remedy.taint",
+		"extraEnv[0].name=GPUWITNESS_LISTEN":       "set port",
+		"extraEnv[0].name=GPUWITNESS_NODE_NAME":    "GPUWITNESS_NODE_NAME",
+		"serviceAccount.create=false":              "serviceAccount.name",
 	} {
 		t.Run(values, func(t *testing.T) {
 			t.Parallel()
@@ -104,6 +125,7 @@ func TestEachPresetRendersWithAndWithoutPrivileges(t *testing.T) {
 		"gke":              {"kind: ResourceQuota", "kind: ResourceQuota"},
 		"eks":              {"p5.48xlarge", "p5.48xlarge"},
 		"k3s":              {`path: "/var/lib/kubelet/pod-resources"`, `runtimeClassName: "nvidia"`},
+		"rke2":             {`path: "/var/lib/kubelet/pods"`, `runtimeClassName: "nvidia"`},
 		"k0s":              {"/var/lib/k0s/kubelet/pod-resources", `path: "/var/lib/kubelet/device-plugins"`},
 		"microk8s":         {"/var/snap/microk8s/common/var/lib/kubelet/pod-resources", `path: "/var/lib/kubelet/device-plugins"`},
 		"talos":            {`{path: "/var/lib/gpuwitness"}`, `runtimeClassName: "nvidia"`},
@@ -124,7 +146,7 @@ func TestEachPresetRendersWithAndWithoutPrivileges(t *testing.T) {
 					t.Errorf("the agent has %v and %v", security, pod.Volumes)
 				}
 				// NVIDIA's runtime starts no container while the driver is broken.
-				if isPrivileged && (pod.RuntimeClassName != nil || len(template.Annotations) > 0) {
+				if isPrivileged && (pod.RuntimeClassName != nil || strings.Contains(fmt.Sprint(template.Annotations), "nvidia")) {
 					t.Errorf("the agent depends on NVIDIA's runtime: %v", &template)
 				}
 				if preset == "gpu-operator-nri" && pod.RuntimeClassName != nil {
@@ -142,7 +164,7 @@ func TestUsersValuesWinButCannotHideTheAgent(t *testing.T) {
 	if got := fmt.Sprint(pod.Labels); got != "map[app.kubernetes.io/instance:gpuwitness app.kubernetes.io/name:gpuwitness cost:shared team:gpu]" {
 		t.Errorf("the pod's labels are %s", got)
 	}
-	if agent := pod.Spec.Containers[0]; agent.Image != "example.com:5000/gpu/witness@"+digest || agent.Resources.Limits != nil || agent.Ports[0].Name != "http" {
+	if agent := pod.Spec.Containers[0]; agent.Image != "example.com:5000/gpu/witness@"+digest || agent.Resources.Limits != nil {
 		t.Errorf("the agent is %v", &agent)
 	}
 	if !slices.ContainsFunc(pod.Spec.Volumes, func(v corev1.Volume) bool { return isHostPath(v, "/data/pod-resources") }) {
@@ -163,6 +185,33 @@ func TestAgentCanResolveTheOperatorsDCGMService(t *testing.T) {
 	} {
 		if got := agentTemplate(t, "--set="+values).Spec.DNSPolicy; got != want {
 			t.Errorf("with %s the DNS policy is %q", values, got)
+		}
+	}
+}
+
+func TestNewAgentFitsBesideTheOldUnlessAskedToWait(t *testing.T) {
+	for values, want := range map[string]string{
+		"preset=": "surge 10%, unavailable 0",
+		"updateStrategy.rollingUpdate.maxSurge=3":         "surge 3, unavailable 0",
+		"updateStrategy.rollingUpdate=null":               "surge 10%, unavailable 0",
+		"updateStrategy.rollingUpdate.maxUnavailable=25%": "surge 0, unavailable 25%",
+	} {
+		rolling := objectsOf[*appsv1.DaemonSet](chartObjects(t, "--set="+values))[0].Spec.UpdateStrategy.RollingUpdate
+		if got := fmt.Sprintf("surge %s, unavailable %s", rolling.MaxSurge, rolling.MaxUnavailable); got != want {
+			t.Errorf("with %s it has %s, want %s", values, got, want)
+		}
+	}
+
+	pod := agentTemplate(t, "--set=port=9500").Spec
+	if ports := pod.Containers[0].Ports; len(ports) > 0 {
+		t.Errorf("the scheduler would give %v to only one agent", ports)
+	}
+	if port := pod.InitContainers[0].Ports[0]; port.Name != "http" || port.ContainerPort != 9500 {
+		t.Errorf("Prometheus finds the port %v", port)
+	}
+	for _, container := range slices.Concat(pod.InitContainers, pod.Containers) {
+		if asked := container.Resources.Requests; len(asked) != 2 || !asked.Cpu().IsZero() || !asked.Memory().IsZero() {
+			t.Errorf("%s requests %v, for which the scheduler may preempt a workload", container.Name, asked)
 		}
 	}
 }

@@ -32,9 +32,11 @@ var panels = map[string]table{
 	"Pods hit": {"namespace pod container role layer cause", []string{
 		"serving chat main culprit application Xid 69", "training llm main victim hardware Xid 79",
 	}},
-	"Incidents":               {"cause layer action", []string{"Xid 69 application restart-application", "Xid 79 hardware reboot-node"}},
-	"Sources down":            {"source", []string{"dcgm"}},
-	"Kernel log records lost": {"value", []string{"0"}},
+	"Incidents":                 {"cause layer action", []string{"Xid 69 application restart-application", "Xid 79 hardware reboot-node"}},
+	"NICs that are not healthy": {"state value", []string{"degraded 0", "failed 1", "unknown 0"}},
+	"Lasting problems":          {"layer kind subject code", []string{"network nic mlx5_0 nic-port-down"}},
+	"Sources down":              {"source", []string{"dcgm"}},
+	"Kernel log records lost":   {"value", []string{"0"}},
 	// Nothing gets into these two in under 30 s.
 	"Device plugin disagrees": {},
 	"Silent probes":           {},
@@ -47,6 +49,7 @@ func TestRulesAndDashboardWorkOnAPrometheusThatScrapesTheAgent(t *testing.T) {
 	node := simnode.ForTest(t, simnode.Options{GPUs: 4, LogFile: true})
 	chat := admitHolder(t, node, "serving", "chat", 0)
 	admitHolder(t, node, "training", "llm", 1)
+	noError(t, node.Sysfs().AddNIC(simnode.NIC{Name: "mlx5_0", Path: []string{"0000:81:00.0"}}))
 	plugin, err := node.ListenPlugin()
 	noError(t, err)
 	t.Cleanup(plugin.Kill)
@@ -68,14 +71,18 @@ func TestRulesAndDashboardWorkOnAPrometheusThatScrapesTheAgent(t *testing.T) {
 	p.await(`ALERTS{alertstate="firing"} or gpuwitness_xids_total{xid="69"}`, "")
 
 	quiet := time.Now()
+	// A sample is dated by the start of its scrape, so one that is under way would put the faults before quiet.
+	p.await(fmt.Sprintf("count(timestamp(up) > %f)", float64(quiet.UnixMilli()+1)/1000), "value", "3")
 	noError(t, node.Raise(simnode.Xid{GPU: 0, Code: 69, PID: chat}))
 	noError(t, node.Raise(simnode.Xid{GPU: 1, Code: 79}))
+	noError(t, node.Sysfs().Set(simnode.PortDir("mlx5_0"), simnode.PortDown))
 	noError(t, node.Kubelet.Offer(simnode.GPUResource, node.GPUs[0].UUID, node.GPUs[2].UUID, node.GPUs[3].UUID))
 	// Each of the three clusters has each alert.
-	const firing = `count without (cluster) (count_over_time(ALERTS{alertstate="firing"}[1h]))`
+	const firing = `count without (cluster) (count_over_time(ALERTS{alertstate="firing", layer!="network"}[1h]))`
 	const columns = "alertname layer hostname pci_bus_id action namespace pod container value"
 	alerts := []string{"GPUApplicationFault application simnode serving chat main 3", "GPUFailed hardware simnode 00000000:3B:00.0 reboot-node 3"}
 	p.await(firing, columns, alerts...)
+	p.await(`count(ALERTS{alertname="GPUNetworkDown", subject="mlx5_0"})`, "value", "3")
 	checkDashboard(p, quiet)
 
 	agent.Load().stop()
@@ -114,16 +121,17 @@ func checkDashboard(p prometheus, quiet time.Time) {
 	if len(dashboard.Panels) != len(panels) {
 		p.t.Fatalf("the dashboard has %d panels, and the test knows %d", len(dashboard.Panels), len(panels))
 	}
-	now := time.Now()
-	variables := strings.NewReplacer("$node", simnode.Name, "$__range_s", "3600", "$__range", "1h", "$__rate_interval", "5m",
-		"$__interval", fmt.Sprintf("%dms", now.Sub(quiet).Milliseconds()))
 	for _, panel := range dashboard.Panels {
 		want, known := panels[panel.Title]
 		if !known || len(panel.Targets) != 1 {
 			p.t.Fatalf("the test does not know what %q shows", panel.Title)
 		}
-		if err := p.check(variables.Replace(panel.Targets[0].Expr), now, want); err != nil {
-			p.t.Errorf("%s: %v", panel.Title, err)
-		}
+		// One scrape that times out empties a panel until the next.
+		awaitNoError(p.t, func() error {
+			now := time.Now()
+			variables := strings.NewReplacer("$node", simnode.Name, "$__range_s", "3600", "$__range", "1h", "$__rate_interval", "5m",
+				"$__interval", fmt.Sprintf("%dms", now.Sub(quiet).Milliseconds()))
+			return p.check(variables.Replace(panel.Targets[0].Expr), now, want)
+		})
 	}
 }

@@ -138,7 +138,7 @@ func TestEachLayerIsRoutedToItsOwnerAlone(t *testing.T) {
 	t.Parallel()
 	owners := map[string]string{
 		"hardware": "gpu-hardware", "application": "gpu-applications", "device-plugin": "gpu-device-plugin",
-		"capacity": "gpu-capacity", "monitoring": "gpu-platform",
+		"capacity": "gpu-capacity", "monitoring": "gpu-platform", "network": "gpu-network",
 	}
 	wantRoute := func(receiver string, labels ...string) {
 		t.Helper()
@@ -167,7 +167,9 @@ func TestACauseInhibitsItsSymptomsOnItsOwnNodeOnly(t *testing.T) {
 		"GPUFailed lost": true, "GPUNeedsMaintenance lost": false, "GPUDevicePluginDown lost": false, "GPUMonitoringBlind lost": false,
 		"GPUApplicationFault lost":  true, // the rules have found it to be another fault
 		"GPUDevicePluginDown other": true, "GPUWithheld other": false, "GPUNeedsMaintenance other": true,
+		"GPUNetworkDown lost": true, "GPUNetworkDegraded lost": false, "GPUNetworkDegraded other": true,
 		"GPUMonitoringBlind blind": true, "GPUWitnessSourceDown blind": false,
+		"GPURepairStuck lost": true, "GPUBudgetFull ": true,
 		"GPUWitnessAbsent ": true, "GPUWitnessDown down": false,
 	}
 	for key := range want {

@@ -85,7 +85,7 @@ func TestReleaseWorksOutsideTheCheckout(t *testing.T) {
 		runIn(t, node, "helm", "plugin", "install", "deploy/recipes/helm-plugin")
 		wantText(t, runIn(t, node, "helm", "template", chart, `--set=resources.limits.nvidia\.com/gpu=1`,
 			"--post-renderer=gpuwitness", "--post-renderer-args=--readiness"),
-			`live, --also, "http://:80/"`, `ready, --also, "http://:80/"`, "gpuwitness:"+candidate)
+			`live, --also-timeout, 5s, --also, "http://:80/"`, `ready, --also-timeout, 5s, --also, "http://:80/"`, "gpuwitness:"+candidate)
 	})
 	t.Run("krew is told of the archive", func(t *testing.T) {
 		manifest := parseAs[struct {

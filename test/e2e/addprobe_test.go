@@ -17,7 +17,7 @@ const addProbeLimits = `
 `
 
 // The server listens on its pod's address alone, as an httpGet probe allows. Its
-// path has what the kubelet would expand in a command.
+// path has what the kubelet would expand in a command, and its variables would stop any Go program.
 const addProbeServer = `
 apiVersion: apps/v1
 kind: Deployment
@@ -32,7 +32,7 @@ spec:
         - name: server
           image: busybox:e2e
           command: [sh, -c, "trap 'exit 143' TERM; cd /dev/shm; touch 'up$$$$'; busybox httpd -f -p $IP:8000 & wait"]
-          env: [{name: IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}]
+          env: [{name: IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}, {name: GOMEMLIMIT, value: 4Gi}, {name: GODEBUG, value: fips140=1}]
           ports: [{name: web, containerPort: 8000}]
           resources: {limits: {nvidia.com/gpu: 1, cpu: 300m, memory: 64Mi}}
           securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
@@ -42,8 +42,15 @@ spec:
 
 func TestAddProbeKeepsTheServersOwnCheckAndItsQoSClass(t *testing.T) {
 	n := newNode(t, nodeOptions{gpus: 1})
+	// As on a hardened host. This mount is the test node's own.
+	mustRun(t, "mount", "-o", "remount,bind,noexec", "/var/lib")
+	t.Cleanup(func() {
+		if _, err := run(nil, "mount", "-o", "remount,bind,exec", "/var/lib"); err != nil {
+			t.Error(err)
+		}
+	})
 	image := n.agentPod().Spec.Containers[0].Image
-	changed, err := run(strings.NewReader(addProbeServer), "kubectl", "gpuwitness", "add-probe", "--image", image, "--agent-port", "9479")
+	changed, err := run(strings.NewReader(addProbeServer), "kubectl", "gpuwitness", "add-probe", "--image", image, "--agent-port", "9479", "--readiness")
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -65,12 +72,12 @@ func TestAddProbeKeepsTheServersOwnCheckAndItsQoSClass(t *testing.T) {
 	server.wantDescribed("Liveness probe failed", "the application's check", "404")
 }
 
-// The other recipes need their projects' CRDs.
+// The other recipes are a patch, and one that needs Cilium's CRDs.
 func TestAPIServerAcceptsTheRecipesOfBuiltInKinds(t *testing.T) {
 	const recipes = "../../deploy/recipes/"
 	got := kubectl(t, "create", "-n", "default", "--dry-run=server", "--validate=strict", "--warnings-as-errors", "-o", "name",
-		"-f", recipes+"vllm.yaml", "-f", recipes+"training-job.yaml", "-f", recipes+"networkpolicy.yaml")
-	if want := "deployment.apps/vllm\njob.batch/train\nnetworkpolicy.networking.k8s.io/allow-gpuwitness-probe\n"; got != want {
+		"-f", recipes+"training-job.yaml", "-f", recipes+"networkpolicy.yaml")
+	if want := "job.batch/train\nnetworkpolicy.networking.k8s.io/allow-gpuwitness-probe\n"; got != want {
 		t.Errorf("got %q, want %q", got, want)
 	}
 }

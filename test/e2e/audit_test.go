@@ -93,6 +93,7 @@ func TestAuditFindsTheHolesAndItsCommandsCloseThem(t *testing.T) {
 	// Earlier tests leave the real node with a GPU resource of 0, and so no node for CPU-only pods.
 	addStandInNodes(t, "audited-cpu")
 	for _, step := range [][2]string{
+		{"no-probe", "trainer"},
 		{"untainted-gpu-node", "audited"},
 		{"daemonset-lacks-pool-toleration", "nvidia-plugin"},
 		{"daemonset-lacks-failure-toleration", "nvidia-plugin"},
@@ -109,9 +110,80 @@ func TestAuditFindsTheHolesAndItsCommandsCloseThem(t *testing.T) {
 		}
 	}
 
+	wantAuditToSeeTheAgentsRights(t, namespace)
+
 	blind, status := runAudit(t, "", "--as", "nobody")
 	reasons := fmt.Sprint(blind.Incomplete)
 	if status != 3 || slices.ContainsFunc([]string{"nodes", "pods", "daemonsets", "poddisruptionbudgets"}, func(kind string) bool { return !hasLine(reasons, kind) }) {
 		t.Errorf("with no rights: exit status %d, incomplete %s; want 3 and each kind", status, reasons)
 	}
+}
+
+// The agent only has to look like one.
+const auditedJob = `
+{apiVersion: v1, kind: Pod, metadata: {name: agent, labels: {app.kubernetes.io/name: gpuwitness}}, spec: {nodeName: audited, hostNetwork: true,
+  containers: [{name: a, image: a, ports: [{name: http, containerPort: 9479}]}]}}
+---
+{apiVersion: batch/v1, kind: Job, metadata: {name: train}, spec: {template: {spec: {nodeName: audited, restartPolicy: Never,
+  containers: [{name: a, image: a, resources: {limits: {nvidia.com/gpu: 1}}}]}}}}
+`
+
+// wantAuditToSeeTheAgentsRights needs a namespace that asks for restarts.
+func wantAuditToSeeTheAgentsRights(t *testing.T, namespace string) {
+	t.Helper()
+	mustApplyText(t, auditedJob, "-n", namespace)
+	defer kubectl(t, "delete", "job", "train", "-n", namespace)
+	kubectl(t, "patch", "pod", "agent", "-n", namespace, "--subresource=status", "-p", `{"status": {"phase": "Running"}}`)
+	await := func(want bool) {
+		t.Helper()
+		waitFor(t, "audit's word on the Job", func() error {
+			report, _ := runAudit(t, "")
+			if _, canComplete := report.fixFor("job-can-complete", "train"); canComplete != want {
+				return fmt.Errorf("it names the Job: %t, want %t", canComplete, want)
+			}
+			return nil
+		})
+	}
+	await(true)
+	kubectl(t, "create", "clusterrole", namespace, "--verb=patch", "--resource=pods")
+	kubectl(t, "create", "clusterrolebinding", namespace, "--clusterrole="+namespace, "--serviceaccount="+namespace+":default")
+	defer kubectl(t, "delete", "clusterrole,clusterrolebinding", namespace)
+	await(false)
+}
+
+const unprobedServer = `
+{apiVersion: v1, kind: Pod, metadata: {name: server, labels: {app: server}}, spec: {containers: [{name: main, image: "busybox:e2e",
+  command: [sh, -c, "trap 'exit 143' TERM; sleep 3600 & wait"], resources: {limits: {nvidia.com/gpu: 1}},
+  livenessProbe: {exec: {command: ["true"]}, periodSeconds: 1}}]}}
+`
+
+func TestStatusAndAuditNameAPodThatAFaultLeftRunning(t *testing.T) {
+	n := newNode(t, nodeOptions{gpus: 2, podSecurity: "baseline"})
+	mustApplyText(t, unprobedServer, "-n", n.namespace)
+	t.Cleanup(func() { kubectl(t, "delete", "pod", "server", "-n", n.namespace) })
+	server := &workload{t: t, namespace: n.namespace, name: "server"}
+	n.settle(server)
+	wantAudit := func(check string, want bool) {
+		t.Helper()
+		report, _ := runAudit(t, "", "-n", n.namespace)
+		if _, got := report.fixFor(check, "server"); got != want {
+			t.Errorf("%s names the pod: %t, want %t", check, got, want)
+		}
+	}
+	status, pod := []string{"status", nodeName}, n.namespace+"/server"
+
+	n.raise(server.gpu(), 31, server.pid())
+	server.wantDescribed("GPUXidError")
+	kubectl(t, "delete", "events", "-A", "--field-selector=source=gpuwitness")
+	wantFleetLines(t, status, []string{pod, "was hit by Xid 31", "still runs"}, []string{"Pods", "0 protected, 1 not"})
+	wantAudit("hit-still-running", true)
+
+	kubectl(t, "label", "namespace", n.namespace, "gpuwitness.io/on-fault=restart")
+	server.wantRestart()
+	wantFleetLines(t, status, []string{"No problems seen"}, []string{"Pods", "1 protected, 0 not"})
+	wantAudit("hit-still-running", false)
+	wantAudit("no-probe", false)
+
+	n.raise(server.gpu(), 79, 0)
+	wantFleetLines(t, status, []string{pod, "is Ready, though its GPU", "has failed"})
 }

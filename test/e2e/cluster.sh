@@ -37,6 +37,7 @@ usage: cluster.sh install          fetch Kubernetes, containerd, buildah, Helm a
        cluster.sh load ARCHIVE...  import images; pods need pause:e2e
        cluster.sh exec CMD...      run a command on the node, with kubectl set up
        cluster.sh restart-kubelet  pods keep running; any flags last until the next restart
+       cluster.sh restart-containerd  pods keep running
 USAGE
   exit 2
 }
@@ -291,7 +292,8 @@ stage_control_plane() {
   daemon kube-apiserver --etcd-servers=http://127.0.0.1:2379 \
     --advertise-address="$NODE_IP" --service-cluster-ip-range="$SERVICE_CIDR" \
     --authorization-mode=Node,RBAC --enable-admission-plugins=NodeRestriction --allow-privileged \
-    --feature-gates=MutatingAdmissionPolicy=true --runtime-config=admissionregistration.k8s.io/v1beta1=true \
+    --feature-gates=MutatingAdmissionPolicy=true,DRADeviceTaints=true \
+    --runtime-config=admissionregistration.k8s.io/v1beta1=true,resource.k8s.io/v1alpha3=true \
     --client-ca-file="$PKI/ca.crt" \
     --tls-cert-file="$PKI/apiserver.crt" --tls-private-key-file="$PKI/apiserver.key" \
     --kubelet-client-certificate="$PKI/apiserver.crt" --kubelet-client-key="$PKI/apiserver.key" \
@@ -304,13 +306,17 @@ stage_control_plane() {
     --root-ca-file="$PKI/ca.crt" --service-account-private-key-file="$PKI/tokens.key" \
     --flex-volume-plugin-dir=/var/lib/kubelet/volume-plugins
   daemon kube-scheduler --kubeconfig="$CONF/scheduler.kubeconfig" \
-    --leader-elect=false --secure-port=0
+    --leader-elect=false --secure-port=0 --feature-gates=DRADeviceTaints=true
   wait_for 120 "the default service account" kubectl get serviceaccount/default configmap/kube-root-ca.crt
 }
 
-stage_node() {
+start_containerd() {
   daemon containerd --config "$CONF/containerd.toml"
   wait_for 30 containerd ctr version
+}
+
+stage_node() {
+  start_containerd
   start_kubelet
   wait_for 120 "the node to register" kubectl get node "$NODE"
   # The zeros keep kube-proxy away from the machine's conntrack settings.
@@ -329,11 +335,20 @@ node_schedulable() {
 
 gone() { ! kill -0 "$1"; }
 
-restart_kubelet() {
+stop_daemon() {
   local pid
-  pid=$(cat /run/kubelet.pid)
+  pid=$(cat "/run/$1.pid")
   kill "$pid" 2>/dev/null || true
-  wait_for 30 "the kubelet to stop" gone "$pid"
+  wait_for 30 "$1 to stop" gone "$pid"
+}
+
+restart_containerd() {
+  stop_daemon containerd
+  start_containerd
+}
+
+restart_kubelet() {
+  stop_daemon kubelet
   start_kubelet "$@"
   wait_for 60 "the kubelet" kubectl get --raw "/api/v1/nodes/$NODE/proxy/healthz"
 }
@@ -429,8 +444,8 @@ shift
 case $verb in
   install | check | up | down | exec | load) "cmd_$verb" "$@" ;;
   up-control-plane) cmd_up_control_plane ;;
-  restart-kubelet)
-    if on_node; then restart_kubelet "$@"; else cmd_exec bash "$SELF" restart-kubelet "$@"; fi
+  restart-kubelet | restart-containerd)
+    if on_node; then "${verb/-/_}" "$@"; else cmd_exec bash "$SELF" "$verb" "$@"; fi
     ;;
   _stage)
     [[ $1 == init ]] || on_node || die "internal verb"

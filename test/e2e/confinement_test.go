@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -43,7 +44,7 @@ func (w tokenWrite) try(kubeconfig string) error {
 	if !strings.Contains(w.command, "dryRun=All") {
 		args = append(args, "--dry-run=server")
 	}
-	if strings.HasPrefix(w.command, "patch") {
+	if slices.Contains(args, "patch") {
 		args = append(args, "--patch", w.body)
 	}
 	_, err := run(strings.NewReader(w.body), args...)
@@ -75,8 +76,11 @@ func tokenWrites(ownPod corev1.Pod) []tokenWrite {
 		label      = `{"metadata": {"labels": {"app": "web"}}}`
 		ownNode    = "patch node " + nodeName
 		status     = " --subresource=status"
+		jobsPod    = "patch pod -n default "
 		create     = "create --validate=false -f -"
 		notInANode = "only a node's taints and conditions"
+		notInAJob  = "nothing in a Job's pod but"
+		deadline   = `{"spec": {"activeDeadlineSeconds": 1}}`
 		notInAPod  = "nothing in a pod but the condition"
 	)
 	pod := "patch pod -n " + agentNamespace + " " + ownPod.Name
@@ -86,6 +90,11 @@ func tokenWrites(ownPod corev1.Pod) []tokenWrite {
 		{ownNode + status, condition("GPUProblem"), ""},
 		{ownNode + status, condition("AcceleratedHardwareReady"), ""},
 		{ownNode + " --type=json", addTaint(ourTaint, "NoSchedule"), ""},
+		{ownNode + status, condition("GPUDegraded"), ""},
+		{ownNode + status, condition("GPUNetworkProblem"), ""},
+		{ownNode + " --type=json", addTaint(statusTaint, "NoSchedule"), ""},
+		{ownNode + " --type=json", addTaint("gpuwitness.io/degraded", "NoSchedule"), ""},
+		{ownNode + " --type=json", addTaint("status-taint.cluster-autoscaler.kubernetes.io/theirs", "NoSchedule"), "no taint but"},
 		{"patch node other" + status, condition("GPUProblem"), "may not change another node"},
 		{"patch node other", `{"spec": {"taints": [{"key": "` + ourTaint + `", "effect": "NoSchedule"}]}}`, "may not change another node"},
 		{ownNode + status, condition("Ready"), "no condition but"},
@@ -103,7 +112,14 @@ func tokenWrites(ownPod corev1.Pod) []tokenWrite {
 		{pod + status, condition("Ready"), notInAPod},
 		{pod + status, `{"status": {"phase": "Failed"}}`, notInAPod},
 		{pod + status, label, notInAPod},
-		{pod, label, "cannot patch resource"},
+
+		{jobsPod + "here", deadline, ""},
+		{jobsPod + "elsewhere", deadline, "not on that node"},
+		{jobsPod + "unscheduled", deadline, "not on that node"},
+		{pod, deadline, "only a Job's pod"},
+		{jobsPod + "here", label, notInAJob},
+		{jobsPod + "here", `{"metadata": {"finalizers": ["example.com/stay"]}}`, notInAJob},
+		{jobsPod + "here", `{"spec": {"activeDeadlineSeconds": 1, "containers": [{"name": "main", "image": "other:1"}]}}`, notInAJob},
 
 		{create, event(nodeName, nodeName, "GPUFailed"), ""},
 		{create, event("other", "other", "GPUFailed"), "in its own name"},
@@ -113,6 +129,7 @@ func tokenWrites(ownPod corev1.Pod) []tokenWrite {
 		{create, budgetSlot("gpuwitness-remedy-1", nodeName), ""},
 		{create, budgetSlot("gpuwitness-remedy-1", "other"), "only slots of the budget"},
 		{create, budgetSlot("leader", nodeName), "only slots of the budget"},
+		{"replace --validate=false -f -", budgetSlot("gpuwitness-remedy-0", nodeName), "only slots of the budget"},
 		{"delete lease -n " + agentNamespace + " gpuwitness-remedy-0", "", "only slots of the budget"},
 
 		{evict, eviction(byUID), ""},
@@ -133,12 +150,21 @@ func TestAgentsTokenWritesOnlyItsOwnMarksOnItsOwnNode(t *testing.T) {
 	// The remedies' rights are the most that it is ever given. kubectl, unlike the
 	// agent, reads an object before it patches it.
 	rights := `{"apiVersion": "rbac.authorization.k8s.io/v1", "kind": "ClusterRole", "metadata": {"name": "reader"},
-			"rules": [{"apiGroups": [""], "resources": ["pods", "pods/status", "nodes/status"], "verbs": ["get"]}]}
+			"rules": [{"apiGroups": ["", "coordination.k8s.io"], "resources": ["pods", "pods/status", "nodes/status", "leases"], "verbs": ["get"]}]}
 		{"apiVersion": "rbac.authorization.k8s.io/v1", "kind": "ClusterRoleBinding", "metadata": {"name": "reader"},
 			"roleRef": {"kind": "ClusterRole", "name": "reader"}, "subjects": [{"kind": "ServiceAccount", "name": "gpuwitness", "namespace": "gpuwitness"}]}`
-	const pod = `{"apiVersion": "v1", "kind": "Pod", "metadata": {"name": %q, "namespace": "default"},
-		"spec": {%s, "containers": [{"name": "main", "image": "busybox:e2e"}]}}`
-	objects := rights + budgetSlot("gpuwitness-remedy-0", "other") +
+	// Kubernetes leaves alone the pods of a Job that another controller manages.
+	owner, err := run(strings.NewReader(`{"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "owner"}, "spec": {"managedBy": "example.com/nobody",
+		"template": {"spec": {"restartPolicy": "Never", "containers": [{"name": "main", "image": "busybox:e2e"}]}}}}`),
+		"kubectl", "create", "-n", "default", "-f", "-", "-o", "jsonpath={.metadata.uid}")
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { kubectl(t, "delete", "job", "owner", "-n", "default") })
+	pod := `{"apiVersion": "v1", "kind": "Pod", "metadata": {"name": %q, "namespace": "default",
+			"ownerReferences": [{"apiVersion": "batch/v1", "kind": "Job", "name": "owner", "uid": "` + owner + `", "controller": true}]},
+		"spec": {%s, "containers": [{"name": "main", "image": "busybox:e2e", "command": ["sleep", "3600"]}]}}`
+	objects := rights + budgetSlot("gpuwitness-remedy-0", "other") + fmt.Sprintf(pod, "here", `"nodeName": "`+nodeName+`"`) +
 		fmt.Sprintf(pod, "elsewhere", `"nodeName": "other"`) + fmt.Sprintf(pod, "unscheduled", `"schedulerName": "none"`)
 	if _, err := run(strings.NewReader(objects), "kubectl", "create", "-f", remediesManifest, "-f", "-"); err != nil {
 		t.Fatal(err)
@@ -156,7 +182,7 @@ func TestAgentsTokenWritesOnlyItsOwnMarksOnItsOwnNode(t *testing.T) {
 		waitFor(t, "the API server's answer", func() error { return write.try(kubeconfig) })
 	}
 
-	_, err := run(nil, "kubectl", "--as=system:serviceaccount:gpuwitness:gpuwitness", "patch", "node", nodeName, "--dry-run=server", "--subresource=status",
+	_, err = run(nil, "kubectl", "--as=system:serviceaccount:gpuwitness:gpuwitness", "patch", "node", nodeName, "--dry-run=server", "--subresource=status",
 		"-p", `{"status": {"conditions": [{"type": "GPUProblem", "status": "True"}]}}`)
 	if err == nil || !strings.Contains(err.Error(), "the agent of (no node)") {
 		t.Errorf("to the agent's account with no pod behind it, the API server says: %v", err)

@@ -40,26 +40,15 @@ func fakeNode(name string, gpus int64) *corev1.Node {
 // so a pod there holds its requests, never starts, and goes only by force.
 func addFakeNodes(t *testing.T, nodes ...*corev1.Node) {
 	t.Helper()
-	var heartbeat sync.WaitGroup
-	t.Cleanup(func() {
-		heartbeat.Wait()
-		kubectl(t, "delete", "nodes", "-l", fakeNodeLabel, "--wait=false")
-		kubectl(t, "delete", "leases", "-n", corev1.NamespaceNodeLease, "-l", fakeNodeLabel, "--wait=false")
-	})
+	var names []string
+	for _, node := range nodes {
+		names = append(names, node.Name)
+	}
+	beatFor(t, names)
+	t.Cleanup(func() { kubectl(t, "delete", "nodes", "-l", fakeNodeLabel, "--wait=false") })
 	if err := submitObjects(nodes, "create"); err != nil {
 		t.Fatal(err)
 	}
-	heartbeat.Go(func() {
-		for t.Context().Err() == nil {
-			if err := renewFakeLeases(nodes); err != nil {
-				t.Error(err)
-			}
-			select {
-			case <-t.Context().Done():
-			case <-time.After(15 * time.Second):
-			}
-		}
-	})
 	waitFor(t, "the fake nodes to lose the taint that every new node has", func() error {
 		for _, node := range decode[corev1.NodeList](t, kubectl(t, "get", "nodes", "-l", fakeNodeLabel, "-o", "json")).Items {
 			isReady := slices.ContainsFunc(node.Status.Conditions, func(c corev1.NodeCondition) bool {
@@ -73,12 +62,38 @@ func addFakeNodes(t *testing.T, nodes ...*corev1.Node) {
 	})
 }
 
-func renewFakeLeases(nodes []*corev1.Node) error {
-	leases := make([]*coordinationv1.Lease, len(nodes))
-	for i, node := range nodes {
+// beatFor renews the Leases of Nodes until the test ends. Call it before they exist: the lifecycle controller
+// remembers a deleted namesake's last beat, and would at once find a Node with no newer one unreachable.
+func beatFor(t *testing.T, names []string) {
+	t.Helper()
+	if err := renewFakeLeases(names); err != nil {
+		t.Fatal(err)
+	}
+	var heartbeat sync.WaitGroup
+	heartbeat.Go(func() {
+		for {
+			select {
+			case <-t.Context().Done():
+				return
+			case <-time.After(15 * time.Second):
+			}
+			if err := renewFakeLeases(names); err != nil {
+				t.Error(err)
+			}
+		}
+	})
+	t.Cleanup(func() {
+		heartbeat.Wait()
+		kubectl(t, "delete", "leases", "-n", corev1.NamespaceNodeLease, "-l", fakeNodeLabel, "--wait=false")
+	})
+}
+
+func renewFakeLeases(names []string) error {
+	leases := make([]*coordinationv1.Lease, len(names))
+	for i, name := range names {
 		leases[i] = &coordinationv1.Lease{
 			TypeMeta:   metav1.TypeMeta{APIVersion: "coordination.k8s.io/v1", Kind: "Lease"},
-			ObjectMeta: metav1.ObjectMeta{Name: node.Name, Namespace: corev1.NamespaceNodeLease, Labels: map[string]string{fakeNodeLabel: "true"}},
+			ObjectMeta: metav1.ObjectMeta{Name: name, Namespace: corev1.NamespaceNodeLease, Labels: map[string]string{fakeNodeLabel: "true"}},
 			Spec:       coordinationv1.LeaseSpec{RenewTime: new(metav1.NowMicro())},
 		}
 	}

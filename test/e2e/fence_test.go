@@ -15,6 +15,8 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 	"sigs.k8s.io/yaml"
+
+	"github.com/gpuwitness/gpuwitness/test/await"
 )
 
 const (
@@ -206,7 +208,7 @@ func wantWorkloadsWarned(t *testing.T, namespace string) {
 				return errors.New("there is none")
 			}
 			if !hasLine(err.Error(), "Warning:", fenceMessage+" the taint nvidia.com/gpu") {
-				return hopelessError{err}
+				return await.Hopeless(err)
 			}
 			return nil
 		})

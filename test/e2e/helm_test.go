@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -20,6 +21,7 @@ import (
 const (
 	chartDir        = "../../deploy/chart"
 	uninstallScript = "../../deploy/uninstall.sh"
+	statusTaint     = "status-taint.cluster-autoscaler.kubernetes.io/gpuwitness-gpu-failed"
 	injectLabel     = "gpuwitness.io/inject"
 
 	// Neither is the plain manifest's, whose other objects stay meanwhile.
@@ -33,9 +35,9 @@ type chartNode struct {
 	archive string
 }
 
-func newChartNode(t *testing.T, gpus int) chartNode {
+func newChartNode(t *testing.T, options nodeOptions) chartNode {
 	t.Helper()
-	sim, err := simnode.Create(t.TempDir(), simnode.Options{GPUs: gpus, LogFile: true})
+	sim, err := simnode.Create(t.TempDir(), simnode.Options{GPUs: options.gpus, LogFile: !options.logIsPipe})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -43,28 +45,63 @@ func newChartNode(t *testing.T, gpus int) chartNode {
 	n := chartNode{&node{t: t, sim: sim}, packaged[len(packaged)-1]}
 	// A node has room for one agent. Each test that needs this one applies it again.
 	kubectl(t, "delete", "-n", agentNamespace, agentDaemonSet, "--ignore-not-found")
-	n.startPlugin(1)
-	n.createNamespace("restricted")
+	n.startPlugin(max(options.replicas, 1))
+	n.createNamespace(cmp.Or(options.podSecurity, "restricted"))
 	kubectl(t, "label", "node", nodeName, "nvidia.com/gpu.present=true")
-	t.Cleanup(func() {
-		if t.Failed() {
-			for _, args := range []string{"logs -n platform " + helmDaemonSet, "describe pods -n platform", "describe pods -n " + n.namespace} {
-				output, err := run(nil, strings.Fields("kubectl "+args)...)
-				t.Logf("$ kubectl %s\n%s%v", args, output, err)
-			}
-		}
-		kubectl(t, "delete", "deployments", "-n", n.namespace, "--all")
-		mustRun(t, "helm", "uninstall", helmRelease, "-n", helmNamespace, "--ignore-not-found")
-		kubectl(t, "label", "node", nodeName, "nvidia.com/gpu.present-")
-		mustRun(t, uninstallScript, "--keep-state")
-		waitForNoPods(t, n.namespace)
-		kubectl(t, "delete", "namespace", helmNamespace, "--ignore-not-found")
-		kubectl(t, "delete", "--raw", "/api/v1/namespaces/default/events")
-		if err := os.RemoveAll(agentStateDir); err != nil {
-			t.Error(err)
-		}
-	})
+	t.Cleanup(n.tearDown)
 	return n
+}
+
+func (n chartNode) tearDown() {
+	if n.t.Failed() || os.Getenv("E2E_EXPLAIN") != "" {
+		for _, args := range []string{"logs -n platform " + helmDaemonSet, "describe pods -n platform", "describe pods -n " + n.namespace, "events -A"} {
+			output, err := run(nil, strings.Fields("kubectl "+args)...)
+			n.t.Logf("$ kubectl %s\n%s%v", args, output, err)
+		}
+	}
+	for _, namespace := range n.namespaces {
+		kubectl(n.t, "delete", "deployments,jobs,pods", "-n", namespace, "--all", "--wait=false")
+	}
+	mustRun(n.t, "helm", "uninstall", helmRelease, "-n", helmNamespace, "--ignore-not-found")
+	kubectl(n.t, "label", "node", nodeName, "nvidia.com/gpu.present-")
+	mustRun(n.t, uninstallScript, "--keep-state", "--delete-incidents")
+	for _, namespace := range n.namespaces {
+		waitForNoPods(n.t, namespace)
+	}
+	kubectl(n.t, "delete", "namespace", helmNamespace, "--ignore-not-found")
+	kubectl(n.t, "delete", "--raw", "/api/v1/namespaces/default/events")
+	if err := os.RemoveAll(agentStateDir); err != nil {
+		n.t.Error(err)
+	}
+}
+
+func (n chartNode) agentPod() corev1.Pod {
+	n.t.Helper()
+	return agentPodIn(n.t, helmNamespace)
+}
+
+// install gives only the stand-ins' paths, and makes no policy that mutates pods. The
+// agent finds the runtime by itself: the node's /run is the cluster's own.
+func (n chartNode) install(flags ...string) string {
+	n.t.Helper()
+	notes, err := n.helm("install", append([]string{
+		"--create-namespace", "--set=injection.enabled=false,kmsg.path=/host" + n.sim.Kmsg() + ",nvml.library=/host" + n.sim.Library(),
+	}, flags...)...)
+	if err != nil {
+		n.t.Fatal(err)
+	}
+	n.waitForAgent()
+	return notes
+}
+
+// unprivileged returns Helm's flags. The mount stands in for NVIDIA's runtime, which would add the library.
+func (n chartNode) unprivileged() []string {
+	driver := strconv.Quote(n.sim.Dir)
+	return []string{
+		"--set=privileged=false,nvml.library=" + n.sim.Library(),
+		`--set-json=extraVolumes=[{"name": "driver", "hostPath": {"path": ` + driver + `}}]`,
+		`--set-json=extraVolumeMounts=[{"name": "driver", "mountPath": ` + driver + `}]`,
+	}
 }
 
 // helm installs or upgrades the release. To save time, it probes every second.
@@ -100,14 +137,13 @@ func (n chartNode) deployOrdinary(name string) *workload {
 }
 
 func TestHelmProtectsAnOrdinaryDeploymentAndLeavesWithoutATrace(t *testing.T) {
-	n := newChartNode(t, 2)
+	n := newChartNode(t, nodeOptions{gpus: 2})
 	addForeignMarks(t)
 	addStandInNodes(t, "spare")
-	notes := n.mustHelm("install", "--create-namespace", "--set=kmsg.path=/host"+n.sim.Kmsg(), "--set=nvml.library=/host"+n.sim.Library())
+	notes := n.install("--set=injection.enabled=auto")
 	if !hasLine(notes, "kubectl label namespace", injectLabel+"=true") {
 		t.Errorf("the notes do not say how to turn on injection:\n%s", notes)
 	}
-	n.waitForAgent()
 	server := n.deployOrdinary("server")
 	n.settle(server)
 
@@ -118,15 +154,15 @@ func TestHelmProtectsAnOrdinaryDeploymentAndLeavesWithoutATrace(t *testing.T) {
 	server.wantDescribed("GPUXidError", "Xid 31")
 
 	t.Log("upgrading, to an agent with a policy, a remedy and a repair condition")
-	old := listPods(t, helmNamespace)[0].UID
-	n.mustHelm("upgrade", "--reuse-values", "--set=policy.xids.92=reset-gpu,remedy.taint=true,repairCondition=GPUReady=False")
+	old := n.agentPod().UID
+	n.mustHelm("upgrade", "--reuse-values", "--set=policy.xids.92=reset-gpu,remedy.taint=true,remedy.statusTaint=true,repairCondition=GPUReady=False")
 	n.waitForAgent()
-	if listPods(t, helmNamespace)[0].UID == old {
+	if n.agentPod().UID == old {
 		t.Fatal("the upgrade did not replace the agent")
 	}
 	n.raise(n.sim.GPUs[1-server.gpu().Index], 92, 0) // harmless, but for the policy
 	awaitCondition(t, "GPUReady", "False")
-	awaitTaint(t, true)
+	wantDescribed(t, n.namespace, "node/"+nodeName, statusTaint+":NoSchedule")
 	awaitSlots(t, helmNamespace, 1)
 	wantUndisturbed(t, enoughProbes, server)
 
@@ -144,10 +180,10 @@ func TestHelmProtectsAnOrdinaryDeploymentAndLeavesWithoutATrace(t *testing.T) {
 
 func wantNoTrace(t *testing.T, pod corev1.Pod) {
 	t.Helper()
-	if node := readNode(t); isTainted(node) || strings.Contains(fmt.Sprint(node.Status.Conditions, pod.Status.Conditions), "GPU") {
+	if node := readNode(t); strings.Contains(fmt.Sprint(node.Spec.Taints), "gpuwitness") || strings.Contains(fmt.Sprint(node.Status.Conditions, pod.Status.Conditions), "GPU") {
 		t.Errorf("left: the taints %v, and the conditions %v and %v", node.Spec.Taints, node.Status.Conditions, pod.Status.Conditions)
 	}
-	const kinds = "daemonsets,pods,configmaps,secrets,serviceaccounts,resourcequotas,roles,rolebindings,clusterroles,clusterrolebindings," +
+	const kinds = "daemonsets,deployments,pods,configmaps,secrets,serviceaccounts,resourcequotas,roles,rolebindings,clusterroles,clusterrolebindings," +
 		"validatingadmissionpolicies,validatingadmissionpolicybindings,mutatingadmissionpolicies,mutatingadmissionpolicybindings"
 	if left := kubectl(t, "get", kinds, "-A", "-l", "app.kubernetes.io/instance="+helmRelease, "-o", "name"); left != "" {
 		t.Errorf("left: %s", left)
@@ -159,7 +195,7 @@ func wantNoTrace(t *testing.T, pod corev1.Pod) {
 }
 
 func TestUnprivilegedAgentOnAnotherPortStillRestartsWhatAFaultHits(t *testing.T) {
-	n := newChartNode(t, 1)
+	n := newChartNode(t, nodeOptions{gpus: 1})
 	kubectl(t, "create", "namespace", helmNamespace)
 	kubectl(t, "label", "namespace", helmNamespace, "--overwrite", "pod-security.kubernetes.io/enforce=baseline")
 	_, err := n.helm("install")
@@ -168,13 +204,9 @@ func TestUnprivilegedAgentOnAnotherPortStillRestartsWhatAFaultHits(t *testing.T)
 		t.Fatalf("in a namespace that refuses the agent, helm says: %v", err)
 	}
 
-	// The mount stands in for NVIDIA's runtime, which would add the library.
-	driver := strconv.Quote(n.sim.Dir)
 	addStandInNodes(t, "spare")
-	n.mustHelm("install", "--set=privileged=false,port=9500,remedy.taint=true,remedy.evict=true,remedy.dryRun=true,nvml.library="+n.sim.Library(),
-		`--set-json=extraVolumes=[{"name": "driver", "hostPath": {"path": `+driver+`}}]`,
-		`--set-json=extraVolumeMounts=[{"name": "driver", "mountPath": `+driver+`}]`)
-	agent := hostPID(t, listPods(t, helmNamespace)[0].Status.ContainerStatuses[0])
+	n.mustHelm("install", append(n.unprivileged(), "--set=port=9500,remedy.taint=true,remedy.evict=true,remedy.dryRun=true")...)
+	agent := hostPID(t, n.agentPod().Status.ContainerStatuses[0])
 	if status := mustRun(t, "cat", filepath.Join("/proc", strconv.Itoa(agent), "status")); !hasLine(status, "CapBnd", "0000000000000000") {
 		t.Errorf("the agent has capabilities:\n%s", status)
 	}
@@ -203,27 +235,29 @@ func TestUnprivilegedAgentOnAnotherPortStillRestartsWhatAFaultHits(t *testing.T)
 	awaitSlots(t, helmNamespace, 0)
 }
 
-// podMonitorKind is enough of the Prometheus Operator's definition for Helm to install one.
-const podMonitorKind = `{"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
-	"metadata": {"name": "podmonitors.monitoring.coreos.com"},
-	"spec": {"group": "monitoring.coreos.com", "scope": "Namespaced", "names": {"kind": "PodMonitor", "plural": "podmonitors"},
-		"versions": [{"name": "v1", "served": true, "storage": true,
-			"schema": {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}}}]}}`
-
-func TestHelmKeepsTheMetricsTokenAcrossUpgrades(t *testing.T) {
-	const namespace, secret, definition = "monitored", "watch-gpuwitness-metrics", "crd/podmonitors.monitoring.coreos.com"
-	if _, err := run(strings.NewReader(podMonitorKind), "kubectl", "create", "-f", "-"); err != nil {
+// definePodMonitor adds enough of the Prometheus Operator's definition for Helm to install one.
+func definePodMonitor(t *testing.T, schema string) {
+	t.Helper()
+	const name = "podmonitors.monitoring.coreos.com"
+	definition := `{"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition", "metadata": {"name": "` + name + `"},
+		"spec": {"group": "monitoring.coreos.com", "scope": "Namespaced", "names": {"kind": "PodMonitor", "plural": "podmonitors"},
+			"versions": [{"name": "v1", "served": true, "storage": true, "schema": {"openAPIV3Schema": ` + schema + `}}]}}`
+	if _, err := run(strings.NewReader(definition), "kubectl", "create", "-f", "-"); err != nil {
 		t.Fatal(err)
 	}
-	t.Cleanup(func() {
-		mustRun(t, "helm", "uninstall", helmRelease, "-n", namespace, "--ignore-not-found")
-		kubectl(t, "delete", definition, "namespace/"+namespace, "--wait=false", "--ignore-not-found")
-	})
-	kubectl(t, "wait", definition, "--for=condition=Established", "--timeout=100s")
+	t.Cleanup(func() { kubectl(t, "delete", "crd", name) })
+	kubectl(t, "wait", "crd", name, "--for=condition=Established", "--timeout=100s")
+}
+
+func TestHelmKeepsTheMetricsTokenAcrossUpgrades(t *testing.T) {
+	const namespace, secret = "monitored", "watch-gpuwitness-metrics"
+	definePodMonitor(t, `{"type": "object", "x-kubernetes-preserve-unknown-fields": true}`)
+	release := newIdleRelease(t, namespace)
 	upgrade := func(monitored bool) {
 		t.Helper()
-		mustRun(t, "helm", "upgrade", "--install", helmRelease, chartDir, "-n", namespace, "--create-namespace",
-			fmt.Sprint("--set=nodeSelector.no=node,injection.enabled=false,confinement.enabled=false,podMonitor.enabled=", monitored))
+		if err := release(fmt.Sprint("confinement.enabled=false,controller.enabled=false,crds.install=false,podMonitor.enabled=", monitored)); err != nil {
+			t.Fatal(err)
+		}
 	}
 	token := func() string {
 		t.Helper()

@@ -80,6 +80,7 @@ export_image busybox:e2e
 root=$(new_root runtime)
 add_packages "$root" libc6
 commit "$root" runtime:e2e
+export_image runtime:e2e # for released.sh
 
 root=$(new_root builder)
 mapfile -t compiler < <(with_dependencies gcc libc6-dev make)

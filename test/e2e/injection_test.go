@@ -14,6 +14,8 @@ import (
 	"k8s.io/apimachinery/pkg/api/equality"
 	resourcehelper "k8s.io/component-helpers/resource"
 	"sigs.k8s.io/yaml"
+
+	"github.com/gpuwitness/gpuwitness/internal/inject/wiring"
 )
 
 const (
@@ -121,7 +123,7 @@ func withProbes(spec corev1.PodSpec, installer corev1.Container, wired []string)
 	probe := func(verb string) *corev1.Probe {
 		return &corev1.Probe{
 			ProbeHandler:  corev1.ProbeHandler{Exec: &corev1.ExecAction{Command: []string{injectedProbe, verb}}},
-			PeriodSeconds: 5, TimeoutSeconds: 10, SuccessThreshold: 1, FailureThreshold: 3,
+			PeriodSeconds: 5, TimeoutSeconds: 600, SuccessThreshold: 1, FailureThreshold: 3,
 		}
 	}
 	for _, containers := range [][]corev1.Container{spec.Containers, spec.InitContainers} {
@@ -147,7 +149,7 @@ func withProbes(spec corev1.PodSpec, installer corev1.Container, wired []string)
 		}
 	}
 	spec.InitContainers = slices.Insert(spec.InitContainers, 0, installer)
-	spec.Volumes = append(spec.Volumes, corev1.Volume{Name: "gpuwitness", VolumeSource: corev1.VolumeSource{EmptyDir: &corev1.EmptyDirVolumeSource{}}})
+	spec.Volumes = append(spec.Volumes, corev1.Volume{Name: "gpuwitness", VolumeSource: corev1.VolumeSource{EmptyDir: &corev1.EmptyDirVolumeSource{Medium: corev1.StorageMediumMemory}}})
 	if !slices.ContainsFunc(spec.ImagePullSecrets, func(s corev1.LocalObjectReference) bool { return s.Name == "registry" }) {
 		spec.ImagePullSecrets = append(spec.ImagePullSecrets, corev1.LocalObjectReference{Name: "registry"})
 	}
@@ -192,7 +194,7 @@ var injectionCases = []injectionCase{
 func TestInjectionAddsTheProbeAndChangesNothingElse(t *testing.T) {
 	const simplest = `containers: [{name: a, ONE_GPU}]`
 	policy := mustRun(t, "helm", "template", "injection", chartDir, "--show-only=templates/injection.yaml", "--dry-run=server",
-		"--set=injection.imagePullSecrets[0].name=registry")
+		"--set=imagePullSecrets[0].name=registry")
 	apply := func(verb, namespace, objects string) {
 		t.Helper()
 		if _, err := run(strings.NewReader(objects), "kubectl", verb, "-n", namespace, "-f", "-"); err != nil {
@@ -205,8 +207,25 @@ func TestInjectionAddsTheProbeAndChangesNothingElse(t *testing.T) {
 	apply("create", n.namespace, policy)
 	t.Cleanup(func() { apply("delete", n.namespace, policy) })
 	kubectl(t, "label", "namespace", n.namespace, injectLabel+"=true")
+	kubectl(t, "create", "secret", "generic", "registry", "-n", n.namespace)
 	awaitInjection(t, n.namespace, simplest)
-	wantWired(t, n.namespace, injectionCases...)
+	for _, pod := range slices.DeleteFunc(wantWired(t, n.namespace, injectionCases...), func(pod corev1.Pod) bool { return !hasInstaller(pod) }) {
+		for _, c := range slices.Concat(pod.Spec.Containers, pod.Spec.InitContainers) {
+			if _, isSure := wiring.QuestionOf(&pod, &c); wiring.Asks(c.LivenessProbe) && !isSure {
+				t.Errorf("the agent cannot tell that %v stops its container", c.LivenessProbe)
+			}
+		}
+		if requests := pod.Spec.InitContainers[0].Resources.Requests; requests.Cpu().MilliValue() > 100 || requests.Memory().Value() > 128<<20 {
+			t.Errorf("an installer requests %v, which VPA could not lower", requests)
+		}
+	}
+
+	t.Log("a namespace that could not pull the private image is left alone")
+	if hasInstaller(admitPods(t, "default", "true", simplest)[0]) {
+		t.Error("a pod gets an installer that cannot start")
+	}
+	kubectl(t, "create", "secret", "generic", "registry", "-n", "default")
+	t.Cleanup(func() { kubectl(t, "delete", "secret", "registry", "-n", "default") })
 
 	t.Log("a pod's own label decides")
 	// The API server may hear of that binding later than of the namespaces'.
@@ -231,6 +250,13 @@ func TestInjectionAddsTheProbeAndChangesNothingElse(t *testing.T) {
 	kubectl(t, "wait", "quota/compute", "-n", n.namespace, `--for=jsonpath={.status.hard.limits\.cpu}`, "--timeout=100s")
 	apply("create", n.namespace, `{"apiVersion": "v1", "kind": "LimitRange", "metadata": {"name": "range"}, "spec": {"limits": [{"type": "Container",
 		"min": {"cpu": 1, "memory": "1Gi"}, "max": {"cpu": 4, "memory": "2Gi"}, "maxLimitRequestRatio": {"cpu": 1}}]}}`)
+	// The policy hears of the LimitRange a moment after the plugin that enforces it.
+	const locked = `{securityContext: {runAsNonRoot: true, SECCOMP}, containers: [{name: a, ONE_GPU, securityContext: {LOCKED}}]}`
+	waitFor(t, "the minimum", func() error {
+		_, err := run(strings.NewReader("{apiVersion: v1, kind: Pod, metadata: {name: a}, spec: "+inFull.Replace(locked)+"}"),
+			"kubectl", "create", "-n", n.namespace, "--dry-run=server", "-f", "-")
+		return err
+	})
 	pods := wantWired(t, n.namespace,
 		injectionCase{"the whole quota", `{securityContext: {runAsNonRoot: true, SECCOMP},
 			containers: [{name: a, image: app:1, securityContext: {LOCKED}, resources: {limits: {cpu: 4, memory: 2Gi, nvidia.com/gpu: 1}}}]}`, "a"},
@@ -245,7 +271,7 @@ func TestInjectionAddsTheProbeAndChangesNothingElse(t *testing.T) {
 		got = append(got, fmt.Sprint(*installer.SecurityContext.RunAsUser, " ", installer.Resources.Limits.Cpu(), " ",
 			pod.Annotations["cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"]))
 	}
-	if want := []string{"65532 3999m gpuwitness", "1000 1 gpuwitness", "1000680000 3999m gpuwitness"}; !slices.Equal(got, want) {
+	if want := []string{"65532 1001m gpuwitness", "1000 1 gpuwitness", "1000680000 1001m gpuwitness"}; !slices.Equal(got, want) {
 		t.Errorf("the installers' users, CPUs and annotations are %q, want %q", got, want)
 	}
 }

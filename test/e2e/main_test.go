@@ -7,19 +7,17 @@
 package e2e
 
 import (
-	"bytes"
-	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
-	"io"
 	"os"
-	"os/exec"
 	"strings"
 	"testing"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+
+	"github.com/gpuwitness/gpuwitness/test/await"
+	"github.com/gpuwitness/gpuwitness/test/command"
 )
 
 const (
@@ -30,6 +28,13 @@ const (
 	pollPeriod = 500 * time.Millisecond
 )
 
+var (
+	waitFor = await.Poller{Patience: patience, Period: pollPeriod}.WaitFor
+
+	runner                = command.Runner{Timeout: patience}
+	run, mustRun, kubectl = runner.Run, runner.MustRun, runner.Kubectl
+)
+
 func TestMain(m *testing.M) {
 	// Anywhere else, the tests would act on somebody's own cluster and files.
 	if host, _ := os.Hostname(); host != nodeName || os.Getenv("E2E_STATE") == "" {
@@ -37,54 +42,6 @@ func TestMain(m *testing.M) {
 		os.Exit(1)
 	}
 	os.Exit(m.Run())
-}
-
-// hopelessError marks a failed check that waiting cannot cure.
-type hopelessError struct{ error }
-
-// waitFor polls until check passes, or fails the test with check's last error.
-func waitFor(t *testing.T, what string, check func() error) {
-	t.Helper()
-	deadline := time.Now().Add(patience)
-	for {
-		err := check()
-		if err == nil {
-			return
-		}
-		if errors.As(err, &hopelessError{}) || time.Now().After(deadline) {
-			t.Fatalf("waiting for %s: %v", what, err)
-		}
-		time.Sleep(pollPeriod)
-	}
-}
-
-// run returns a command's output. It does not use the test's context, which has
-// ended by the time that cleanups run.
-func run(stdin io.Reader, command ...string) (string, error) {
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
-	defer cancel()
-	var stderr bytes.Buffer
-	cmd := exec.CommandContext(ctx, command[0], command[1:]...)
-	cmd.Stdin, cmd.Stderr = stdin, &stderr
-	output, err := cmd.Output()
-	if err != nil {
-		return "", fmt.Errorf("%s: %w\n%s%s", strings.Join(command, " "), err, output, &stderr)
-	}
-	return string(output), nil
-}
-
-func mustRun(t *testing.T, command ...string) string {
-	t.Helper()
-	output, err := run(nil, command...)
-	if err != nil {
-		t.Fatal(err)
-	}
-	return output
-}
-
-func kubectl(t *testing.T, args ...string) string {
-	t.Helper()
-	return mustRun(t, append([]string{"kubectl"}, args...)...)
 }
 
 func decode[T any](t *testing.T, text string) T {

@@ -33,12 +33,15 @@ type node struct {
 	t         *testing.T
 	sim       *simnode.Node
 	namespace string
+	// namespaces has that one, and any more of the test's.
+	namespaces []string
 }
 
 type nodeOptions struct {
 	gpus        int
 	replicas    int    // how many pods may time-slice each GPU; by default one
 	podSecurity string // by default restricted
+	logIsPipe   bool   // so that, as with the kernel's log, a line wakes its reader
 
 	// ownPlugin starts the device plugin in place of the usual one. It runs before
 	// the agent, which would rightly miss the plugin of an earlier test.
@@ -78,7 +81,7 @@ type holderReply struct {
 func newNode(t *testing.T, options nodeOptions) *node {
 	t.Helper()
 	// A file, like the kernel's log, keeps what is written while no agent reads.
-	sim, err := simnode.Create(t.TempDir(), simnode.Options{GPUs: options.gpus, LogFile: true})
+	sim, err := simnode.Create(t.TempDir(), simnode.Options{GPUs: options.gpus, LogFile: !options.logIsPipe})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -124,14 +127,21 @@ func (n *node) waitForAllocatable(want int) {
 
 func (n *node) createNamespace(podSecurity string) {
 	n.t.Helper()
+	n.namespace = n.addNamespace(podSecurity)
+}
+
+func (n *node) addNamespace(podSecurity string) string {
+	n.t.Helper()
 	created, err := run(strings.NewReader(`{"apiVersion": "v1", "kind": "Namespace", "metadata": {"generateName": "team-"}}`),
 		"kubectl", "create", "-f", "-", "-o", "jsonpath={.metadata.name}")
 	if err != nil {
 		n.t.Fatal(err)
 	}
-	n.namespace = created
+	n.namespaces = append(n.namespaces, created)
 	n.t.Cleanup(func() { kubectl(n.t, "delete", "namespace", created, "--wait=false", "--ignore-not-found") })
-	kubectl(n.t, "label", "namespace", n.namespace, "pod-security.kubernetes.io/enforce="+podSecurity)
+	kubectl(n.t, "label", "namespace", created, "pod-security.kubernetes.io/enforce="+podSecurity)
+	kubectl(n.t, "wait", "-n", created, "--for=create", "serviceaccount/default", "--timeout=100s")
+	return created
 }
 
 // installAgent applies the shipped manifest, and changes only the stand-ins'
@@ -179,9 +189,13 @@ func (n *node) waitForAgent() {
 
 func (n *node) agentPod() corev1.Pod {
 	n.t.Helper()
-	var pod corev1.Pod
-	waitFor(n.t, "the agent's pod", func() error {
-		pods := listPods(n.t, agentNamespace, "--field-selector=status.phase=Running")
+	return agentPodIn(n.t, agentNamespace)
+}
+
+func agentPodIn(t *testing.T, namespace string) (pod corev1.Pod) {
+	t.Helper()
+	waitFor(t, "the agent's pod", func() error {
+		pods := listPods(t, namespace, "--selector=app.kubernetes.io/name=gpuwitness", "--field-selector=status.phase=Running")
 		if len(pods) != 1 {
 			return fmt.Errorf("%d are running", len(pods))
 		}
@@ -196,7 +210,7 @@ func (n *node) explainFailure() {
 	if !n.t.Failed() && os.Getenv("E2E_EXPLAIN") == "" {
 		return
 	}
-	for _, command := range [][]string{
+	runner.Log(n.t, [][]string{
 		{"cat", n.sim.Kmsg()},
 		{"curl", "-sS", "-m", "5", "localhost:9479/gpus", "localhost:9479/incidents"},
 		{"kubectl", "logs", "-n", agentNamespace, agentDaemonSet, "--tail=200"},
@@ -204,13 +218,7 @@ func (n *node) explainFailure() {
 		{"kubectl", "describe", "deployments,pods", "-n", n.namespace},
 		{"kubectl", "describe", "node", nodeName},
 		{"kubectl", "events", "-n", n.namespace},
-	} {
-		output, err := run(nil, command...)
-		if err != nil {
-			output = err.Error()
-		}
-		n.t.Logf("$ %s\n%s", strings.Join(command, " "), output)
-	}
+	})
 }
 
 // tearDown leaves nothing that the next test could take for its own.

@@ -15,6 +15,8 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+
+	"github.com/gpuwitness/gpuwitness/test/await"
 )
 
 // alarmPromise is how soon after the plugin's death the cluster must know.
@@ -100,7 +102,7 @@ func (n *node) waitForRegistrationAfter(last time.Time) (since time.Time) {
 		}
 		plugin := reply.DevicePlugin
 		if since = plugin.Since; plugin.State == "down" {
-			return hopelessError{fmt.Errorf("a false alarm: %+v", plugin)}
+			return await.Hopeless(fmt.Errorf("a false alarm: %+v", plugin))
 		} else if plugin.State != "registered" || !since.After(last) {
 			return fmt.Errorf("it is %+v", plugin)
 		}

@@ -10,11 +10,10 @@ import (
 	"os"
 	"os/exec"
 	"slices"
+	"strconv"
 	"strings"
-	"sync"
 	"sync/atomic"
 	"testing"
-	"time"
 
 	corev1 "k8s.io/api/core/v1"
 
@@ -32,33 +31,16 @@ const (
 // kubelet and no room, so no pod goes there.
 func addStandInNodes(t *testing.T, names ...string) {
 	t.Helper()
-	var nodes, leases strings.Builder
+	var nodes strings.Builder
 	for _, name := range names {
 		fmt.Fprintf(&nodes, `{"apiVersion": "v1", "kind": "Node", "metadata": {"name": %q, "labels": {%q: "true"}},
 			"status": {"conditions": [{"type": "Ready", "status": "True"}]}}`, name, standInLabel)
-		fmt.Fprintf(&leases, `{"apiVersion": "coordination.k8s.io/v1", "kind": "Lease",
-			"metadata": {"name": %q, "namespace": "kube-node-lease"}, "spec": {"renewTime": "NOW"}}`, name)
 	}
+	beatFor(t, names)
+	t.Cleanup(func() { kubectl(t, "delete", "nodes", "-l", standInLabel, "--wait=false") })
 	if _, err := run(strings.NewReader(nodes.String()), "kubectl", "create", "-f", "-"); err != nil {
 		t.Fatal(err)
 	}
-	var heartbeat sync.WaitGroup
-	heartbeat.Go(func() {
-		for t.Context().Err() == nil {
-			renewed := strings.ReplaceAll(leases.String(), "NOW", time.Now().UTC().Format("2006-01-02T15:04:05.000000Z"))
-			if _, err := run(strings.NewReader(renewed), "kubectl", "apply", "--server-side", "-f", "-"); err != nil {
-				t.Error(err)
-			}
-			select {
-			case <-t.Context().Done():
-			case <-time.After(15 * time.Second):
-			}
-		}
-	})
-	t.Cleanup(func() {
-		heartbeat.Wait()
-		kubectl(t, "delete", "nodes", "-l", standInLabel, "--wait=false")
-	})
 	waitFor(t, "the stand-in nodes to be schedulable", func() error {
 		if taints := kubectl(t, "get", "nodes", "-l", standInLabel, "-o", "jsonpath={..taints}"); taints != "" {
 			return fmt.Errorf("they have %s", taints)
@@ -95,7 +77,7 @@ func awaitTaint(t *testing.T, want bool) {
 func awaitSlots(t *testing.T, namespace string, want int) {
 	t.Helper()
 	waitFor(t, fmt.Sprint(want, " slots of the budget to be held"), func() error {
-		if holders := kubectl(t, "get", "leases", "-n", namespace, "-o", "jsonpath={..holderIdentity}"); len(strings.Fields(holders)) != want {
+		if holders := kubectl(t, "get", "leases", "-n", namespace, "--field-selector=metadata.name!=gpuwitness-controller", "-o", "jsonpath={..holderIdentity}"); len(strings.Fields(holders)) != want {
 			return fmt.Errorf("the holders are %q", holders)
 		}
 		return nil
@@ -149,6 +131,7 @@ func TestRemediesGetWorkOffADeadGPUOnlyWhenThatIsSafe(t *testing.T) {
 
 	addStandInNodes(t, "spare")
 	wantDescribed(t, n.namespace, onNode, "GPUNodeTainted", dead.UUID)
+	awaitTaint(t, true)
 	server.wantDescribed("GPURemedyRefused", "PodDisruptionBudget", "server")
 
 	// A new agent takes back nothing, and carries on.
@@ -198,7 +181,8 @@ func startMember(t *testing.T, name string, budget int) member {
 	config.Kmsg, config.NVMLLibrary, config.StateDir = sim.Kmsg(), agent.Off, sim.StateDir()
 	config.PodResourcesDir, config.DevicePluginsDir = sim.PodResourcesDir(), sim.DevicePluginsDir()
 	config.ProcRoot, config.SysRoot = sim.ProcRoot(), sim.SysRoot()
-	config.Remedy, config.RemedyBudget = "taint,evict", budget
+	config.Remedy, config.RemedyBudget = "taint,evict", strconv.Itoa(budget)
+	config.CRISocket = agent.Off
 	done := make(chan error)
 	go func() { done <- agent.Run(t.Context(), config) }()
 	t.Cleanup(func() {
@@ -221,32 +205,26 @@ func TestRemediesMoveAPodThatNamesItsNodeOnlyOnceTheGPUIsWithheld(t *testing.T) 
 	addStandInNodes(t, "lone")
 	clearUpAfterMembers(t)
 	m := startMember(t, "lone", 1)
-	must := func(err error) {
-		t.Helper()
-		if err != nil {
-			t.Fatal(err)
-		}
-	}
 	uid := kubectl(t, "run", "pinned", "-n", "default", "--image=busybox:e2e", "--annotations=gpuwitness.io/on-fault=evict",
 		`--overrides={"spec": {"nodeName": "lone"}}`, "-o", "jsonpath={.metadata.uid}")
 	t.Cleanup(func() { kubectl(t, "delete", "pod", "pinned", "-n", "default", "--force") })
 	deletedAt := func(pod string) string {
 		return kubectl(t, "get", "pod", pod, "-n", "default", "-o", "jsonpath={.metadata.deletionTimestamp}")
 	}
-	must(m.sim.Kubelet.AddPod(simnode.Pod{
+	must(t, m.sim.Kubelet.AddPod(simnode.Pod{
 		Namespace: "default", Name: "pinned", UID: uid, Containers: []simnode.Container{{Name: "pinned", Devices: []string{m.sim.GPUs[0].UUID}}},
 	}))
 	ignored := m.shareWithIgnoredPod(t)
 	wantDescribed(t, "default", "node/lone", "GPUProblem", "False")
 
-	must(m.sim.Raise(simnode.Xid{Code: 79, Via: simnode.ViaLog}))
+	must(t, m.sim.Raise(simnode.Xid{Code: 79, Via: simnode.ViaLog}))
 	wantDescribed(t, "default", "node/lone", "GPUNodeTainted")
 	wantDescribed(t, "default", "pod/pinned", "GPURemedyRefused", "names its node")
 	if at := deletedAt("pinned"); at != "" {
 		t.Fatalf("it was evicted at %s, while its GPU was still offered", at)
 	}
 
-	must(m.sim.Kubelet.Offer(simnode.GPUResource, m.sim.GPUs[1].UUID))
+	must(t, m.sim.Kubelet.Offer(simnode.GPUResource, m.sim.GPUs[1].UUID))
 	wantDescribed(t, "default", "pod/pinned", "GPUPodEvicted")
 	if deletedAt("pinned") == "" {
 		t.Error("it was not evicted")

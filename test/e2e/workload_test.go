@@ -3,8 +3,6 @@
 package e2e
 
 import (
-	"bytes"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
@@ -18,6 +16,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"sigs.k8s.io/yaml"
 
+	"github.com/gpuwitness/gpuwitness/test/await"
 	"github.com/gpuwitness/gpuwitness/test/simnode"
 )
 
@@ -43,9 +42,14 @@ type workload struct {
 	restarts  int32 // how many the test has called for so far
 }
 
-// deploy applies an example. Only what a user must supply is changed, and the
-// probes' period, to save time. probeFlags go to the exec liveness probe.
+// deploy applies an example. probeFlags go to the exec liveness probe.
 func (n *node) deploy(example, name string, probeFlags ...string) *workload {
+	n.t.Helper()
+	return n.apply(n.example(example, name, probeFlags...))
+}
+
+// example changes only what a user must supply, and the probes' period, to save time.
+func (n *node) example(example, name string, probeFlags ...string) *appsv1.Deployment {
 	n.t.Helper()
 	text, err := os.ReadFile(filepath.Join("../../deploy/examples", example))
 	if err != nil {
@@ -69,14 +73,15 @@ func (n *node) deploy(example, name string, probeFlags ...string) *workload {
 	if exec := container.LivenessProbe.Exec; exec != nil {
 		exec.Command = append(exec.Command, probeFlags...)
 	}
+	return &deployment
+}
 
-	if text, err = json.Marshal(deployment); err != nil {
+func (n *node) apply(deployment *appsv1.Deployment) *workload {
+	n.t.Helper()
+	if err := submitObjects([]*appsv1.Deployment{deployment}, "apply", "-n", n.namespace); err != nil {
 		n.t.Fatal(err)
 	}
-	if _, err := run(bytes.NewReader(text), "kubectl", "apply", "-n", n.namespace, "-f", "-"); err != nil {
-		n.t.Fatal(err)
-	}
-	return &workload{t: n.t, namespace: n.namespace, name: name}
+	return &workload{t: n.t, namespace: n.namespace, name: deployment.Name}
 }
 
 // settle waits until the workloads are ready, known to the agent, and too old
@@ -179,8 +184,8 @@ func (w *workload) wantRestart() string {
 // checkRestarts objects to a restart that the test has not called for.
 func (w *workload) checkRestarts(status corev1.ContainerStatus) error {
 	if status.RestartCount > w.restarts {
-		return hopelessError{fmt.Errorf("%s has restarted %d times, want %d; its last run: %v",
-			w.name, status.RestartCount, w.restarts, status.LastTerminationState.Terminated)}
+		return await.Hopeless(fmt.Errorf("%s has restarted %d times, want %d; its last run: %v",
+			w.name, status.RestartCount, w.restarts, status.LastTerminationState.Terminated))
 	}
 	return nil
 }
@@ -228,7 +233,7 @@ func (w *workload) wantStaysUnready() {
 	waitFor(w.t, w.name+" to keep failing its readiness probe", func() error {
 		now := readProbeCounts(w.t)
 		if now.of(w, "Readiness", "successful") > before.of(w, "Readiness", "successful") {
-			return hopelessError{errors.New("one passed")}
+			return await.Hopeless(errors.New("one passed"))
 		}
 		if failed := now.of(w, "Readiness", "failed") - before.of(w, "Readiness", "failed"); failed < enoughProbes {
 			return fmt.Errorf("it has failed %d", failed)

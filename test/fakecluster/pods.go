@@ -5,6 +5,8 @@ import (
 	"io"
 	"net/http"
 	"net/http/httptest"
+	"slices"
+	"strconv"
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
@@ -37,10 +39,22 @@ func (c *Cluster) serveLog(w http.ResponseWriter, r *http.Request, pod string) {
 		key += "/previous"
 	}
 	if log, ok := c.Logs[key]; ok {
-		_, _ = io.WriteString(w, log) // the caller may have gone
+		_, _ = io.WriteString(w, partOf(log, r)) // the caller may have gone
 	} else {
 		refuse(w, apierrors.NewBadRequest("there is no log of "+key))
 	}
+}
+
+// partOf applies tailLines and then limitBytes, as the kubelet does.
+func partOf(log string, r *http.Request) string {
+	if count, err := strconv.Atoi(r.FormValue("tailLines")); err == nil {
+		lines := slices.Collect(strings.Lines(log))
+		log = strings.Join(lines[max(len(lines)-count, 0):], "")
+	}
+	if limit, err := strconv.Atoi(r.FormValue("limitBytes")); err == nil {
+		log = log[:min(len(log), limit)]
+	}
+	return log
 }
 
 func (c *Cluster) serveProxy(w http.ResponseWriter, r *http.Request, pod, path string) {
@@ -80,7 +94,10 @@ func (c *Cluster) serveForward(w http.ResponseWriter, r *http.Request, pod strin
 			return
 		}
 	}
-	if err := c.answerOn(streams[corev1.StreamTypeData], pod); err != nil {
+	data := streams[corev1.StreamTypeData]
+	if serve := c.Ports[pod+":"+data.Headers().Get(corev1.PortHeader)]; serve != nil {
+		serve(data)
+	} else if err := c.answerOn(data, pod); err != nil {
 		_, _ = io.Copy(streams[corev1.StreamTypeError], strings.NewReader(err.Error())) // the caller may have gone
 	}
 	for _, stream := range streams {
@@ -90,13 +107,17 @@ func (c *Cluster) serveForward(w http.ResponseWriter, r *http.Request, pod strin
 }
 
 func (c *Cluster) answerOn(stream io.ReadWriter, pod string) error {
-	request, err := http.ReadRequest(bufio.NewReader(stream))
-	if err != nil {
+	asked := bufio.NewReader(stream)
+	if _, err := asked.Peek(1); err != nil {
 		return err
 	}
 	agent := c.Agents[pod]
 	if agent == nil {
 		return apierrors.NewServiceUnavailable("error forwarding port: connect: connection refused")
+	}
+	request, err := http.ReadRequest(asked)
+	if err != nil {
+		return err
 	}
 	answer := httptest.NewRecorder()
 	agent.ServeHTTP(answer, request)

@@ -4,6 +4,7 @@ package fakecluster
 
 import (
 	"errors"
+	"io"
 	"net/http"
 	"net/http/httptest"
 	"path/filepath"
@@ -41,6 +42,8 @@ type Cluster struct {
 	// Agents answer for pods, by name. A pod with none refuses the connection.
 	// A request by way of pods/proxy has the header X-Forwarded-For.
 	Agents map[string]http.Handler
+	// Ports answer forwarded connections that are not HTTP, by "POD:PORT".
+	Ports map[string]func(io.ReadWriter)
 	// Logs are by "POD/CONTAINER", and "POD/CONTAINER/previous".
 	Logs map[string]string
 
@@ -54,7 +57,8 @@ func Start(tb testing.TB, objects ...runtime.Object) *Cluster {
 	tb.Helper()
 	c := &Cluster{
 		Kubeconfig: filepath.Join(tb.TempDir(), "kubeconfig"), Forbids: func(Request) bool { return false },
-		Agents: map[string]http.Handler{}, Logs: map[string]string{}, objects: map[string][]runtime.Object{},
+		Agents: map[string]http.Handler{}, Ports: map[string]func(io.ReadWriter){}, Logs: map[string]string{},
+		objects: map[string][]runtime.Object{},
 	}
 	for _, object := range objects {
 		kinds, _, err := scheme.Scheme.ObjectKinds(object)

@@ -65,7 +65,7 @@ func Create(dir string, options Options) (*Node, error) {
 	if err != nil {
 		return nil, err
 	}
-	for _, sub := range []string{n.path("sim"), n.PodResourcesDir(), n.DevicePluginsDir(), n.SysRoot(), n.StateDir()} {
+	for _, sub := range []string{n.path("sim"), n.PodResourcesDir(), n.DevicePluginsDir(), n.path("sys/class"), n.path("sys/bus/pci/devices"), n.StateDir()} {
 		if err := os.MkdirAll(sub, 0o755); err != nil {
 			return nil, err
 		}
@@ -136,6 +136,7 @@ func newNode(dir string, count int, geForce bool) (*Node, error) {
 func (n *Node) AgentFlags() []string {
 	return []string{
 		"--kube=off",
+		"--cri-socket=off", // or it would look for this machine's
 		"--node-name=" + Name,
 		"--kmsg=" + n.Kmsg(),
 		"--nvml-library=" + n.Library(),

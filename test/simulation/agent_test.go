@@ -13,11 +13,8 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/xid"
 )
 
-const (
-	savePeriod = 30 * time.Second
-	// writeTime is how long a write to the journal takes. A crash loses one that is under way.
-	writeTime = 50 * time.Millisecond
-)
+// writeTime is how long a write to the journal takes. A crash loses one that is under way.
+const writeTime = 50 * time.Millisecond
 
 // An agent is the real log decoder, parser, tracker and stored state, joined as package
 // agent joins them but without goroutines, files or a clock.
@@ -126,7 +123,7 @@ func (a *agent) publish() {
 	if a.due.Known && a.due.Value <= a.now.Boot {
 		panic("the tracker asks to be woken at once, for ever")
 	}
-	if a.willRestart && (a.tracker.Unsaved() || a.now.Boot-a.savedAt >= savePeriod) {
+	if a.willRestart && a.tracker.IsSaveDue() {
 		a.save()
 	}
 }
@@ -162,6 +159,8 @@ func (a *agent) Observe(seen model.Observation) {
 		a.hasNews = true
 	}
 }
+
+func (a *agent) IsCalm() bool { return a.tracker.IsCalm() }
 
 func (a *agent) Fails(query model.Query) bool {
 	a.publish()

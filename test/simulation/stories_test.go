@@ -27,6 +27,8 @@ const mostSpared = 0.30
 
 // A tally sums up the results of stories.
 type tally struct {
+	stories uint64
+
 	mu                sync.Mutex
 	failed            int
 	spared            map[world.Excuse]int
@@ -53,19 +55,49 @@ func (t *tally) add(story world.Story, result world.Result) (goesOn bool) {
 	return len(t.wrong) < *mostWrong
 }
 
+// A player plays a story to some agent.
+type player func(story world.Story, narrate bool) world.Result
+
 func play(story world.Story, narrate bool) world.Result {
 	return world.Play(story, &agent{willRestart: story.RestartsAgent()}, narrate)
 }
 
 func TestStories(t *testing.T) {
+	sum := playAll(t, *stories, world.NewStory, play)
+	if share := sum.report(t); share > mostSpared && !t.Failed() && *stories >= 1000 {
+		t.Errorf("%.1f%% of the runs that lost their work were spared", 100*share)
+	}
+}
+
+// A restless agent has its sources look often at all times.
+type restless struct{ *agent }
+
+func (restless) IsCalm() bool { return false }
+
+func TestLookingSeldomSparesNoMore(t *testing.T) {
+	count := max(*stories/5, 1)
+	leisurely := func(seed uint64) world.Story { return world.NewStory(seed).Leisurely() }
+	seldom := playAll(t, count, leisurely, play)
+	often := playAll(t, count, leisurely, func(story world.Story, narrate bool) world.Result {
+		return world.Play(story, restless{&agent{willRestart: story.RestartsAgent()}}, narrate)
+	})
+	// The two throw their dice in another order, so a few stories end otherwise by chance.
+	const chance = 0.01
+	if calm, alert := seldom.report(t), often.report(t); calm > alert+chance && count >= 500 {
+		t.Errorf("%.1f%% were spared, and %.1f%% by an agent that is never calm", 100*calm, 100*alert)
+	}
+}
+
+func playAll(t *testing.T, count uint64, storyOf func(seed uint64) world.Story, play player) *tally {
+	t.Helper()
 	defer debug.SetGCPercent(debug.SetGCPercent(400)) // the heap is tiny, and all garbage
-	sum := tally{spared: map[world.Excuse]int{}}
+	sum := &tally{stories: count, spared: map[world.Excuse]int{}}
 	var played atomic.Uint64
 	var players sync.WaitGroup
 	for range runtime.GOMAXPROCS(0) {
 		players.Go(func() {
-			for i := played.Add(1); i <= *stories; i = played.Add(1) {
-				if story := world.NewStory(*firstSeed + i - 1); !sum.add(story, play(story, false)) {
+			for i := played.Add(1); i <= count; i = played.Add(1) {
+				if story := storyOf(*firstSeed + i - 1); !sum.add(story, play(story, false)) {
 					return
 				}
 			}
@@ -73,22 +105,20 @@ func TestStories(t *testing.T) {
 	}
 	players.Wait()
 	for _, story := range sum.wrong {
-		t.Error(tell(story))
+		t.Error(tell(story, play))
 	}
-	if share := sum.report(t); share > mostSpared && !t.Failed() && *stories >= 1000 {
-		t.Errorf("%.1f%% of the runs that lost their work were spared", 100*share)
-	}
+	return sum
 }
 
 // tell shrinks a story that went wrong, and narrates what is left.
-func tell(story world.Story) string {
+func tell(story world.Story, play player) string {
 	kindOf := func(story world.Story) string {
 		kind, _, _ := strings.Cut(play(story, false).Wrong, ":")
 		return kind
 	}
 	kind := kindOf(story)
 	result := play(story.Shrink(func(shorter world.Story) bool { return kindOf(shorter) == kind }), true)
-	return fmt.Sprintf("%s\nTo repeat it: -seed %d -stories 1\n%s", result.Wrong, story.Seed, strings.Join(result.Narrative, "\n"))
+	return fmt.Sprintf("%s\nTo repeat it, run this test with -seed %d -stories 1\n%s", result.Wrong, story.Seed, strings.Join(result.Narrative, "\n"))
 }
 
 func (t *tally) report(tb testing.TB) (shareSpared float64) {
@@ -98,7 +128,7 @@ func (t *tally) report(tb testing.TB) (shareSpared float64) {
 		lost += count
 	}
 	share := func(count int) float64 { return float64(count) / float64(max(lost, 1)) }
-	tb.Logf("%d stories from seed %d: %d runs lost their work and lived on", *stories, *firstSeed, lost)
+	tb.Logf("%d stories from seed %d: %d runs lost their work and lived on", t.stories, *firstSeed, lost)
 	tb.Logf("%6.2f%% were failed", 100*share(t.failed))
 	for _, excuse := range slices.SortedFunc(maps.Keys(t.spared), func(a, b world.Excuse) int { return cmp.Compare(t.spared[b], t.spared[a]) }) {
 		tb.Logf("%6.2f%% were spared: %s", 100*share(t.spared[excuse]), excuse)
@@ -118,7 +148,7 @@ func TestRareStories(t *testing.T) {
 		628646: "a line names a process before NVML has listed the MIG instances",
 	} {
 		if story := world.NewStory(seed); play(story, false).Wrong != "" {
-			t.Errorf("%s: %s", trap, tell(story))
+			t.Errorf("%s: %s", trap, tell(story, play))
 		}
 	}
 }

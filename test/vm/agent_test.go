@@ -11,6 +11,8 @@ import (
 	"slices"
 	"strconv"
 	"testing"
+
+	"github.com/gpuwitness/gpuwitness/test/await"
 )
 
 // onNode calls the guest's own loopback, through the proxy that guest.sh keeps open.
@@ -64,7 +66,7 @@ func (a agent) get(path string) (body string, header http.Header) {
 	waitFor(a.t, "an answer to "+path, func() error {
 		request, err := http.NewRequestWithContext(a.t.Context(), http.MethodGet, fmt.Sprintf("http://127.0.0.1:%d%s", a.port, path), nil)
 		if err != nil {
-			return hopelessError{err}
+			return await.Hopeless(err)
 		}
 		response, err := onNode.Do(request)
 		if err != nil {
@@ -180,7 +182,7 @@ func (a agent) waitForCount(code, want int) {
 		case got < want:
 			return fmt.Errorf("the count is %d", got)
 		case got > want:
-			return hopelessError{fmt.Errorf("the count is %d", got)}
+			return await.Hopeless(fmt.Errorf("the count is %d", got))
 		}
 		return nil
 	})

@@ -170,17 +170,11 @@ func (n *node) explainFailure() {
 	if !n.t.Failed() {
 		return
 	}
-	for _, command := range [][]string{
+	runner.Log(n.t, [][]string{
 		{"./guest.sh", "exec", "sh", "-c", "dmesg | tail -n 40"},
 		{"./guest.sh", "exec", "journalctl", "--lines=60"},
 		{"./guest.sh", "exec", "busybox", "wget", "-qO-", "http://localhost:9479/gpus", "http://localhost:9479/incidents"},
 		{"kubectl", "logs", "-n", agentNamespace, agentDaemonSet, "--tail=100"},
 		{"kubectl", "describe", "pods", "--all-namespaces"},
-	} {
-		output, err := run(nil, command...)
-		if err != nil {
-			output = err.Error()
-		}
-		n.t.Logf("$ %s\n%s", strings.Join(command, " "), output)
-	}
+	})
 }

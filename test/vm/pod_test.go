@@ -15,6 +15,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"sigs.k8s.io/yaml"
+
+	"github.com/gpuwitness/gpuwitness/test/await"
 )
 
 const (
@@ -137,7 +139,7 @@ func (p pod) waitForRun(restarts int32) {
 	waitFor(p.t, fmt.Sprintf("%s to run after %d restarts", p.name, restarts), func() error {
 		switch status := p.status(); {
 		case status.RestartCount > restarts:
-			return hopelessError{fmt.Errorf("it has restarted %d times: %v", status.RestartCount, status.LastTerminationState.Terminated)}
+			return await.Hopeless(fmt.Errorf("it has restarted %d times: %v", status.RestartCount, status.LastTerminationState.Terminated))
 		case status.RestartCount < restarts || status.State.Running == nil:
 			return fmt.Errorf("after %d restarts its state is %v", status.RestartCount, &status.State)
 		}

@@ -93,7 +93,9 @@ func TestNodeConditionsChangeOnlyOnEvidence(t *testing.T) {
 	} {
 		got := statuses{}
 		for _, change := range w.changes(test.snapshot, test.shown, time.Now()) {
-			got[change.Type] = change.Status
+			if change.Type != api.NodeGPUDegraded && change.Type != api.NodeNetworkProblem { // these have a test of their own
+				got[change.Type] = change.Status
+			}
 			if !change.LastTransitionTime.After(then) {
 				t.Errorf("%s: %s kept its transition time", name, change.Type)
 			}
@@ -139,8 +141,17 @@ func TestOnlyRealVictimsAreMarkedAndOnlyOnce(t *testing.T) {
 			hit("bystander", model.Bystander), hit("marked", model.Victim), hit("gone", model.Victim),
 		}},
 	}}
-	if got := victims(snapshot, pods); len(got) != 1 || got["victim"] == "" {
+	var w PodWriter
+	if got := w.victims(snapshot, pods); len(got) != 1 || got["victim"] == "" {
 		t.Errorf("got %q", got)
+	}
+	pods["gone"] = watch.Pod{}
+	if got := w.victims(snapshot, pods); len(got) != 2 || got["gone"] == "" {
+		t.Errorf("with a pod that the watch showed late, got %q", got)
+	}
+	later := append(slices.Clone(snapshot.Incidents), &model.Incident{Containers: []model.Involvement{hit("gone", model.Culprit)}})
+	if got := w.victims(&model.Snapshot{Incidents: later}, pods); len(got) != 1 || got["victim"] == "" {
+		t.Errorf("after that pod's own fault, got %q", got)
 	}
 }
 
@@ -167,7 +178,7 @@ func TestFlushWaitsUntilTheLatestVictimIsMarked(t *testing.T) {
 		var latest atomic.Pointer[model.Snapshot]
 		latest.Store(&model.Snapshot{})
 		var messages []string
-		w := NewPodWriter(watch.New(nil), nil)
+		w := NewPodWriter(watch.New(nil, watch.Config{}), nil)
 		w.pods = func() map[string]watch.Pod { return map[string]watch.Pod{"uid": {UID: "uid"}} }
 		w.patch = func(_ context.Context, _ watch.Pod, message string) error {
 			time.Sleep(time.Second) // a slow API server

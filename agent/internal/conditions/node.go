@@ -5,17 +5,14 @@ package conditions
 import (
 	"cmp"
 	"context"
-	"fmt"
 	"log/slog"
 	"slices"
-	"strings"
 	"time"
 
 	"golang.org/x/time/rate"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/gpuwitness/gpuwitness/agent/internal/kube"
 	"github.com/gpuwitness/gpuwitness/agent/internal/watch"
@@ -50,6 +47,10 @@ type problemCondition struct {
 var problemConditions = []problemCondition{{
 	name: api.NodePluginProblem, reason: "NoDevicePluginProblem", message: "No problem with the device plugin is known.",
 	isWell: func(snapshot *model.Snapshot) bool { return snapshot.Plugin.State == model.PluginRegistered },
+}, {
+	name: api.NodeGPUDegraded, reason: "NoGPUDegraded", message: "No GPU is known to be degraded.",
+}, {
+	name: api.NodeNetworkProblem, reason: "NoNetworkProblem", message: "No problem with an RDMA NIC is known.",
 }}
 
 // A NodeWriter makes the node's conditions match the latest snapshot. It remembers
@@ -89,7 +90,7 @@ func (w *NodeWriter) Write(ctx context.Context, snapshot *model.Snapshot) time.T
 	case !w.limiter.Allow():
 		return now.Add(time.Second)
 	}
-	var patch conditionPatch[corev1.NodeCondition]
+	var patch conditionPatch
 	patch.Status.Conditions = changes
 	if err := w.cluster.PatchNode(ctx, types.StrategicMergePatchType, patch, "status"); err != nil {
 		if w.retry.Failures == 0 && ctx.Err() == nil {
@@ -119,13 +120,12 @@ func gpuFailures(snapshot *model.Snapshot) desired {
 
 // fromProblems goes by the gravest problem that names the condition.
 func (w *NodeWriter) fromProblems(condition problemCondition, snapshot *model.Snapshot, now time.Time) desired {
-	for _, problem := range snapshot.Problems {
-		if problem.Condition == string(condition.name) {
-			w.knownAt[condition.name] = now
-			return desired{true, true, cmp.Or(problem.Reason, problem.Condition), problem.Explain()}
-		}
+	said := snapshot.Condition(string(condition.name))
+	if said.Holds {
+		w.knownAt[condition.name] = now
+		return desired{true, true, said.Reason, said.Message}
 	}
-	isWell := condition.isWell == nil || condition.isWell(snapshot)
+	isWell := said.IsSure && (condition.isWell == nil || condition.isWell(snapshot))
 	if isWell {
 		w.knownAt[condition.name] = now
 	}
@@ -180,47 +180,8 @@ func (w *NodeWriter) changes(snapshot *model.Snapshot, current []corev1.NodeCond
 }
 
 // A conditionPatch merges by type, and so leaves the conditions of others alone.
-type conditionPatch[Condition corev1.NodeCondition | corev1.PodCondition] struct {
-	Metadata struct {
-		// UID makes the API server refuse a namesake.
-		UID types.UID `json:"uid,omitempty"`
-	} `json:"metadata"`
+type conditionPatch struct {
 	Status struct {
-		Conditions []Condition `json:"conditions"`
+		Conditions []corev1.NodeCondition `json:"conditions"`
 	} `json:"status"`
-}
-
-// A RepairCondition is a copy of GPUProblem under the name that a node repairer
-// knows. The zero value is none.
-type RepairCondition struct {
-	Type corev1.NodeConditionType
-	// BadIsTrue says which status calls for a repair.
-	BadIsTrue bool
-}
-
-// ParseRepairCondition reads TYPE=STATUS, where STATUS is the bad one.
-func ParseRepairCondition(text string) (RepairCondition, error) {
-	if text = strings.TrimSpace(text); text == "" {
-		return RepairCondition{}, nil
-	}
-	name, status, _ := strings.Cut(text, "=")
-	name, status = strings.TrimSpace(name), strings.ToLower(strings.TrimSpace(status))
-	if status != "true" && status != "false" || len(validation.IsQualifiedName(name)) > 0 {
-		return RepairCondition{}, fmt.Errorf("%q is not TYPE=True or TYPE=False: "+
-			"give the condition as it reads on a broken node, such as AcceleratedHardwareReady=False", text)
-	}
-	reserved := []corev1.NodeConditionType{
-		corev1.NodeReady, corev1.NodeMemoryPressure, corev1.NodeDiskPressure, corev1.NodePIDPressure, corev1.NodeNetworkUnavailable,
-		api.NodeGPUProblem,
-	}
-	for _, condition := range problemConditions {
-		reserved = append(reserved, condition.name)
-	}
-	for _, taken := range reserved {
-		if strings.EqualFold(name, string(taken)) {
-			return RepairCondition{}, fmt.Errorf("%s is already written by Kubernetes or by the agent: "+
-				"choose another type, such as AcceleratedHardwareReady=False", taken)
-		}
-	}
-	return RepairCondition{corev1.NodeConditionType(name), status == "true"}, nil
 }

@@ -2,10 +2,10 @@ package conditions
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
 	"log/slog"
 	"maps"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -14,12 +14,12 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/gpuwitness/gpuwitness/agent/internal/kube"
 	"github.com/gpuwitness/gpuwitness/agent/internal/watch"
 	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/pace"
 	"github.com/gpuwitness/gpuwitness/internal/plain"
 )
 
@@ -33,7 +33,11 @@ type PodWriter struct {
 	patch   func(ctx context.Context, pod watch.Pod, message string) error
 	log     *slog.Logger
 	limiter *rate.Limiter
-	marks   map[string]*mark // by pod UID; only Run uses it
+
+	// Only Run uses these.
+	marks     map[string]*mark // by pod UID
+	incidents []*model.Incident
+	losses    map[string]loss // in those incidents
 
 	flush chan struct{}
 	// nextPass is closed at the end of the first pass that has not begun yet.
@@ -50,7 +54,7 @@ func NewPodWriter(cluster *watch.Watcher, log *slog.Logger) *PodWriter {
 	w := &PodWriter{
 		pods: cluster.Pods, log: log, limiter: kube.NewWriteLimiter(), marks: map[string]*mark{}, flush: make(chan struct{}, 1),
 		patch: func(ctx context.Context, pod watch.Pod, message string) error {
-			return markPod(ctx, cluster.Client, pod, message)
+			return markPod(ctx, cluster, pod, message)
 		},
 	}
 	w.nextPass.Store(new(make(chan struct{})))
@@ -70,7 +74,7 @@ func (w *PodWriter) Run(ctx context.Context, latest func() *model.Snapshot, chan
 // A Job reads the condition as its pod ends, so Events and evictions let it go first.
 func (w *PodWriter) Flush(ctx context.Context) {
 	done := w.nextPass.Load()
-	kube.Notify(w.flush)
+	pace.Nudge(w.flush)
 	select {
 	case <-*done:
 	case <-ctx.Done():
@@ -84,7 +88,7 @@ func (w *PodWriter) write(ctx context.Context, snapshot *model.Snapshot) (next t
 	maps.DeleteFunc(w.marks, func(uid string, _ *mark) bool { return pods[uid].UID == "" })
 
 	var wg sync.WaitGroup
-	messages := victims(snapshot, pods)
+	messages := w.victims(snapshot, pods)
 	for uid, message := range messages {
 		if w.marks[uid] == nil {
 			w.marks[uid] = &mark{}
@@ -107,26 +111,43 @@ func (w *PodWriter) write(ctx context.Context, snapshot *model.Snapshot) (next t
 	return next
 }
 
-// victims says, by UID, what happened to each unmarked pod whose last loss was
-// not its own fault.
-func victims(snapshot *model.Snapshot, pods map[string]watch.Pod) map[string]string {
-	messages := map[string]string{}
-	for _, incident := range snapshot.Incidents {
+// A loss is a container's part as a victim.
+type loss struct {
+	incident *model.Incident
+	hit      *model.Involvement
+}
+
+// lastLosses returns, by UID, each pod's last loss, unless that was its own fault.
+func lastLosses(incidents []*model.Incident) map[string]loss {
+	losses := map[string]loss{}
+	for _, incident := range incidents {
 		if incident.Historic || incident.Drill {
 			continue
 		}
-		for _, hit := range incident.Containers {
-			if hit.Role != model.Victim {
-				continue
-			}
-			if pod, isHere := pods[hit.UID]; isHere && !pod.IsMarked {
-				messages[hit.UID] = victimMessage(incident, hit)
+		for i, hit := range incident.Containers {
+			if hit.Role == model.Victim {
+				losses[hit.UID] = loss{incident, &incident.Containers[i]}
 			}
 		}
 		for _, hit := range incident.Containers {
 			if hit.Role == model.Culprit {
-				delete(messages, hit.UID)
+				delete(losses, hit.UID)
 			}
+		}
+	}
+	return losses
+}
+
+// victims says, by UID, what happened to each unmarked pod whose last loss was
+// not its own fault, nor its gang's return to a bad GPU.
+func (w *PodWriter) victims(snapshot *model.Snapshot, pods map[string]watch.Pod) map[string]string {
+	if !slices.Equal(w.incidents, snapshot.Incidents) { // most snapshots bring only readings
+		w.incidents, w.losses = snapshot.Incidents, lastLosses(snapshot.Incidents)
+	}
+	messages := map[string]string{}
+	for uid, last := range w.losses {
+		if pod, isHere := pods[uid]; isHere && !pod.IsMarked && !IsRepeat(snapshot, pods, pod) {
+			messages[uid] = victimMessage(last.incident, *last.hit)
 		}
 	}
 	return messages
@@ -152,19 +173,10 @@ func (w *PodWriter) attempt(ctx context.Context, pod watch.Pod, message string, 
 	m.Failed(err, kube.MaxBackoff)
 }
 
-func markPod(ctx context.Context, client *kube.Client, pod watch.Pod, message string) error {
+func markPod(ctx context.Context, cluster *watch.Watcher, pod watch.Pod, message string) error {
 	ctx, cancel := context.WithTimeout(ctx, markTimeout)
 	defer cancel()
-	var patch conditionPatch[corev1.PodCondition]
-	patch.Metadata.UID = types.UID(pod.UID)
-	patch.Status.Conditions = []corev1.PodCondition{{
-		Type: api.PodGPUFault, Status: corev1.ConditionTrue, Reason: "GPUFault",
-		Message: message, LastTransitionTime: metav1.Now(),
-	}}
-	body, err := json.Marshal(patch)
-	if err != nil {
-		return err
-	}
-	return client.REST.Patch(types.StrategicMergePatchType).Namespace(pod.Namespace).Resource("pods").Name(pod.Name).SubResource("status").
-		Body(body).MaxRetries(0).Do(ctx).Error()
+	return cluster.SetPodConditions(ctx, pod, "", corev1.PodCondition{
+		Type: api.PodGPUFault, Status: corev1.ConditionTrue, Reason: "GPUFault", Message: message, LastTransitionTime: metav1.Now(),
+	})
 }

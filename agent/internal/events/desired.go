@@ -33,6 +33,7 @@ type desiredEvent struct {
 	change   *api.GPUChange
 	incident *model.Incident
 	hit      *model.Involvement
+	episode  *model.Episode
 }
 
 func podTarget(ref model.ContainerRef) corev1.ObjectReference {
@@ -51,7 +52,7 @@ func hash(text string) string {
 
 func (e desiredEvent) eventType() string {
 	switch e.reason {
-	case api.ReasonRecovered, api.ReasonPluginRecovered, api.ReasonDrill, api.ReasonUntainted:
+	case api.ReasonRecovered, api.ReasonNetworkRecovered, api.ReasonPluginRecovered, api.ReasonDrill, api.ReasonUntainted:
 		return corev1.EventTypeNormal
 	default:
 		return corev1.EventTypeWarning
@@ -67,6 +68,10 @@ func (e desiredEvent) annotations() map[string]string {
 	switch {
 	case e.change != nil:
 		return annotation(api.AnnotationGPU, *e.change)
+	case e.episode != nil:
+		shown := *e.episode
+		shown.Containers = shown.Containers[:min(len(shown.Containers), maxAnnotated)]
+		return annotation(api.AnnotationProblem, api.EpisodeOf(shown, api.OnNode))
 	case e.incident != nil:
 		shown := *e.incident
 		shown.Lines, shown.Containers = nil, e.annotated()
@@ -79,7 +84,7 @@ func (e desiredEvent) annotations() map[string]string {
 	}
 }
 
-func annotation[T api.GPUChange | api.Incident](key string, value T) map[string]string {
+func annotation[T api.GPUChange | api.Incident | api.Episode](key string, value T) map[string]string {
 	text, err := json.Marshal(value)
 	if err != nil {
 		return nil // a time beyond the year 9999; the message says it all too
@@ -105,6 +110,9 @@ func (e desiredEvent) contentHash() string {
 	parts := []string{e.message}
 	for _, c := range e.annotated() {
 		parts = append(parts, fmt.Sprint(c.UID, c.Container, c.Role))
+	}
+	if e.episode != nil {
+		parts = append(parts, fmt.Sprint(e.episode.Lasts(), min(len(e.episode.Containers), maxAnnotated)))
 	}
 	return hash(strings.Join(parts, "\n"))
 }

@@ -178,3 +178,19 @@ func TestEndedGapKeepsItsProblemsEventAndAddsANormalOne(t *testing.T) {
 		}
 	}
 }
+
+func TestAPodsEventDoesNotCountItsNeighboursFaults(t *testing.T) {
+	incident := incidentOf(xidOf(31), model.Culprit)
+	incident.Tallies[0].Count = 3
+	counts := func() (counts []int) {
+		for _, e := range incidentEvents("n1", incident) {
+			counts = append(counts, e.count)
+		}
+		return counts
+	}
+	alone := counts()
+	incident.Containers[1].Role = model.Culprit
+	if shared := counts(); !slices.Equal(alone, []int{3, 3}) || !slices.Equal(shared, []int{3, 1, 1}) {
+		t.Errorf("the node's and the pods' counts are %v with one culprit, and %v with two", alone, shared)
+	}
+}

@@ -3,6 +3,7 @@ package events
 import (
 	"cmp"
 	"fmt"
+	"slices"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -34,6 +35,9 @@ func incidentEvents(node string, incident *model.Incident) []desiredEvent {
 			about, cause = hit.UID+hit.Container, hit.Cause
 		}
 		tally := incident.TallyOf(cause.Signal)
+		if hit != nil && hasOtherCulprit(incident, *hit) {
+			tally.Count = 1 // the rest may be a neighbour's, which is not this pod's to know
+		}
 		events = append(events, desiredEvent{
 			subject: fmt.Sprint(incident.ID, cause.Signal, about), on: on, reason: faultReasons[cause.Kind], message: message,
 			count: max(tally.Count, 1), first: cmp.Or(tally.First, incident.First), last: cmp.Or(tally.Last, incident.Last),
@@ -60,6 +64,12 @@ func incidentEvents(node string, incident *model.Incident) []desiredEvent {
 	return events
 }
 
+func hasOtherCulprit(incident *model.Incident, hit model.Involvement) bool {
+	return hit.Role == model.Culprit && slices.ContainsFunc(incident.Containers, func(other model.Involvement) bool {
+		return other.Role == model.Culprit && other.UID != hit.UID
+	})
+}
+
 // drillEvents stays out of Flyte's grammar, so that nothing takes it for a fault.
 func drillEvents(node string, drill *model.Incident) []desiredEvent {
 	event := desiredEvent{subject: drill.ID, reason: api.ReasonDrill, count: 1, first: drill.First, last: drill.Last}
@@ -68,7 +78,7 @@ func drillEvents(node string, drill *model.Incident) []desiredEvent {
 		return []desiredEvent{event}
 	}
 	named := drill.Containers[0].ContainerRef
-	event.message += fmt.Sprintf(" The probe of %s fails, and should restart it once.", named)
+	event.message += fmt.Sprintf(" It hits %s, which on-fault or its probe should restart once.", named)
 	if named.UID == "" {
 		return []desiredEvent{event}
 	}

@@ -6,16 +6,18 @@ import (
 	"strings"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
+
 	"github.com/gpuwitness/gpuwitness/agent/internal/kube"
 	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 	"github.com/gpuwitness/gpuwitness/internal/plain"
 )
 
-// problemEvents gives a Warning on the node to each problem whose check names a reason.
+// problemEvents gives a Warning to each problem whose check names a reason: on its pod if it is a pod's, and else on the node.
 func problemEvents(problems []model.Problem) (events []desiredEvent) {
 	for _, problem := range problems {
-		if problem.Event == "" {
+		if problem.Event == "" || hasNetworkEvents(problem) {
 			continue
 		}
 		event := problemEvent(problem)
@@ -32,8 +34,12 @@ func problemEvent(problem model.Problem) desiredEvent {
 	if problem.Subject.Kind == model.SubjectNode {
 		id = "" // every Event's name depends on its node already
 	}
+	var on corev1.ObjectReference
+	if problem.Pod.UID != "" {
+		on = podTarget(problem.Pod)
+	}
 	return desiredEvent{
-		subject: fmt.Sprint(id, problem.Since.UnixNano()), reason: problem.Event, renew: !problem.EventOnce,
+		subject: fmt.Sprint(id, problem.Since.UnixNano()), on: on, reason: problem.Event, renew: !problem.EventOnce,
 		message: plain.Cut(strings.TrimSpace(problem.Headline+" "+problem.Explain()), kube.MaxMessage),
 		count:   1, first: problem.Since, last: problem.Since,
 	}

@@ -1,13 +1,16 @@
 package events
 
 import (
+	"fmt"
 	"slices"
 	"sync"
 	"time"
 
 	"github.com/gpuwitness/gpuwitness/agent/internal/kube"
 	"github.com/gpuwitness/gpuwitness/agent/internal/watch"
+	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/pace"
 	"github.com/gpuwitness/gpuwitness/internal/plain"
 )
 
@@ -23,6 +26,18 @@ type Event struct {
 	Reason, Message string
 }
 
+// NotExpired warns that a Job's pod is being ended although watch.Expire failed.
+func NotExpired(pod watch.Pod, err error) Event {
+	cure := "The API server did not answer in time."
+	if kube.IsRefusal(err) {
+		cure = "The agent needs the right to patch pods, which the chart grants only with confinement."
+	}
+	return Event{
+		Subject: "expiry" + pod.UID, Pod: pod, Reason: api.ReasonRemedyRefused,
+		Message: fmt.Sprintf("Could not mark pod %s as failed, so %s counts it as a success if it exits 0. %s (%v)", pod, pod.Owner, cure, err),
+	}
+}
+
 // Record has an Event written, at the pace of all others. It does not block.
 func (r *Reporter) Record(event Event) {
 	now := time.Now()
@@ -35,7 +50,7 @@ func (r *Reporter) Record(event Event) {
 		e.on = podTarget(model.ContainerRef{Namespace: pod.Namespace, Pod: pod.Name, UID: pod.UID})
 		r.recorded.add(e)
 	}
-	kube.Notify(r.recorded.added)
+	pace.Nudge(r.recorded.added)
 }
 
 // recordedEvents holds what was recorded in the last hour, oldest first.

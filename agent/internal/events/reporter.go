@@ -99,7 +99,7 @@ func (r *Reporter) Writes() (written, failed uint64) { return r.written.Load(), 
 // so the node's state and the newest incident go before a GPU's many holders or a backlog.
 func (r *Reporter) reconcile(ctx context.Context, snapshot *model.Snapshot) time.Time {
 	now := time.Now()
-	var onNode, onHolders []desiredEvent
+	onNode, onHolders := networkEvents(r.node, snapshot.Episodes, now)
 	for _, gpu := range snapshot.GPUs {
 		if events := stateEvents(r.node, gpu, snapshot.Problems); len(events) > 0 {
 			onNode, onHolders = append(onNode, events[0]), append(onHolders, events[1:]...)
@@ -201,6 +201,9 @@ func (r *Reporter) send(ctx context.Context, e desiredEvent, state *eventState) 
 	exists := state.sent.Count > 0
 	if e.renew && exists {
 		e.count, e.last = state.sent.Count+1, time.Now()
+	}
+	if e.episode != nil {
+		e.count = max(e.count, state.sent.Count) // the write at its end keeps the renewals
 	}
 	err := r.write(ctx, e, exists)
 	if err == nil {

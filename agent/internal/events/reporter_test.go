@@ -45,7 +45,7 @@ func newCluster(ctx context.Context) *cluster {
 func (c *cluster) startReporter(ctx context.Context) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	reporter := NewReporter(watch.New(&kube.Client{NodeName: "n1"}), maps.Clone(c.reports), c, slog.New(slog.DiscardHandler))
+	reporter := NewReporter(watch.New(&kube.Client{NodeName: "n1"}, watch.Config{}), maps.Clone(c.reports), c, slog.New(slog.DiscardHandler))
 	reporter.write = c.write
 	go reporter.Run(ctx, c.latest, c.changed)
 }

@@ -35,14 +35,6 @@ func ReconcileEither(ctx context.Context, changed, also <-chan struct{}, pass fu
 	}
 }
 
-// Notify wakes a Reconcile without waiting for it. The channel needs a buffer of one.
-func Notify(changed chan<- struct{}) {
-	select {
-	case changed <- struct{}{}:
-	default:
-	}
-}
-
 // Sooner returns the earlier of two times, where zero means never.
 func Sooner(a, b time.Time) time.Time {
 	if a.IsZero() || !b.IsZero() && b.Before(a) {

@@ -49,5 +49,8 @@ func IsPermanent(err error) bool {
 		apierrors.HasStatusCause(err, corev1.NamespaceTerminatingCause)
 }
 
+// IsRefusal reports whether the API server has said no, so that to ask again soon is no use.
+func IsRefusal(err error) bool { return IsPermanent(err) || apierrors.IsForbidden(err) }
+
 // NewWriteLimiter returns a limiter with WriteBurst and WritePeriod.
 func NewWriteLimiter() *rate.Limiter { return rate.NewLimiter(rate.Every(WritePeriod), WriteBurst) }

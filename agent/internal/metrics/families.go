@@ -16,17 +16,23 @@ var (
 	action   = gauge("gpu_action", "1 for what the GPU needs now.")
 	mismatch = gauge("gpu_mismatch", "1 while the device plugin offers a failed GPU, or withholds a healthy one.")
 
-	problem = gauge("problem", "1 while a check fails for a GPU or for the node.")
+	problem = gauge("problem", "1 while a check fails for a GPU, a NIC, the node or any of its pods.")
+
+	nicState = gauge("nic_state", "1 for the RDMA NIC's state, 0 for the others.")
+	portUp   = gauge("nic_port_up", "1 if a port of an RDMA NIC that is in use is active, 0 if it is not.")
+	portRate = gauge("nic_port_rate_bytes_per_second", "The rate of a port that is active.")
 
 	faulted      = gauge("container_faulted", "1 while a fault has cost the current run of a GPU's holder its work.")
 	lastIncident = gauge("last_incident_timestamp_seconds", "When an incident with this root cause was last seen on a GPU.")
 	lastFault    = gauge("container_last_fault_timestamp_seconds", "When a fault last hit a container, within the last hour.")
+	stalled      = gauge("container_stalled", "1 while the GPUs of a container's pod have long done nothing but wait.")
 	silentProbe  = gauge("probe_silent", "1 for a container whose probe is set up and has never reached the agent.")
 
 	sourceUp   = gauge("source_up", "1 if a source works, 0 if it is down; absent if it is off.")
 	blind      = gauge("blind", "1 while faults would go unseen or unassigned.")
 	registered = gauge("device_plugin_registered", "1 if the kubelet has a working GPU plugin, 0 if it is down; absent while that is unknown.")
 
+	calm          = gauge("calm", "1 while all is well and nothing has changed lately, so that the sources look seldom.")
 	queueLength   = gauge("queue_length", "Observations that wait for the agent.")
 	queueCapacity = gauge("queue_capacity", "How many may wait. Beyond that, the sources wait too.")
 	dropped       = counter("kmsg_dropped_records_total", "Records that the kernel overwrote unread, since the node booted.")
@@ -49,6 +55,7 @@ const (
 
 func (s *scrape) showAll(isAuthorized bool) {
 	s.showGPUs()
+	s.showNICs()
 	s.showProblems()
 	s.showHolders()
 	s.showIncidents()
@@ -87,12 +94,37 @@ func countsByLabel(byCode map[int]int) map[string]int {
 	return counts
 }
 
+func (s *scrape) showNICs() {
+	const bytesPerGigabit = 1e9 / 8
+	for _, nic := range s.NICs {
+		if nic.IsUnused && nic.State == model.Healthy {
+			continue
+		}
+		name := labels{"nic", nic.Name, "pci", string(nic.PCI)}
+		for _, state := range [...]model.State{model.Healthy, model.Unseen, model.Degraded, model.Failed} {
+			s.flag(nicState, name.with("state", state.String()), state == nic.State)
+		}
+		for _, port := range nic.Ports {
+			onPort := name.with("port", strconv.Itoa(port.Number))
+			if port.State != "" {
+				s.flag(portUp, onPort, port.IsUp())
+			}
+			if port.Gbps.Known {
+				s.set(portRate, onPort, port.Gbps.Value*bytesPerGigabit)
+			}
+		}
+	}
+}
+
 // showProblems gives a GPU's problem the GPU's labels as well, which are empty for other subjects.
 func (s *scrape) showProblems() {
 	for _, p := range s.Problems {
 		var device model.Device
-		if p.Subject.Kind == model.SubjectGPU {
+		switch p.Subject.Kind {
+		case model.SubjectGPU:
 			device = s.deviceOf(p.Subject.ID, model.Device{})
+		case model.SubjectPod:
+			p.Subject.ID = "" // pods come and go, and are not for everyone to know, so all share one series
 		}
 		s.set(problem, gpuLabels(device).with("code", p.Code, "layer", string(p.Layer), "kind", string(p.Subject.Kind),
 			"subject", p.Subject.ID, "state", p.State.String(), "action", p.Action.String()), 1)
@@ -106,6 +138,9 @@ func (s *scrape) showHolders() {
 		for _, holder := range gpu.Holders {
 			name := gpuLabels(gpu.Device).with(s.containerLabels(holder.ContainerRef)...)
 			s.flag(faulted, name, s.IsFaulted(holder.ContainerRef, gpu.PCI, now))
+			if slices.ContainsFunc(s.Problems, func(p model.Problem) bool { return p.Code == model.CodeStalled && p.Subject.ID == holder.UID }) {
+				s.set(stalled, s.containerLabels(holder.ContainerRef), 1)
+			}
 		}
 	}
 	for _, ref := range s.SilentProbes {
@@ -165,6 +200,7 @@ func (s *scrape) showAgent() {
 	if s.Plugin.State != model.PluginUnknown {
 		s.flag(registered, nil, s.Plugin.State == model.PluginRegistered)
 	}
+	s.flag(calm, nil, s.IsCalm)
 	s.set(queueLength, nil, float64(s.Queued))
 	s.set(queueCapacity, nil, float64(s.QueueCapacity))
 	s.set(dropped, nil, float64(s.DroppedRecords))

@@ -20,6 +20,7 @@ type State struct {
 	SilentProbes []model.ContainerRef
 
 	Queued, QueueCapacity       int
+	IsCalm                      bool
 	DroppedRecords              uint64
 	EventsWritten, EventsFailed uint64
 }

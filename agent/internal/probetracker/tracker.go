@@ -12,6 +12,7 @@ import (
 
 	"github.com/gpuwitness/gpuwitness/agent/internal/kube"
 	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/pace"
 )
 
 // grace covers a slow kubelet, and one that is restarting.
@@ -69,7 +70,7 @@ func (t *Tracker) expect(pod model.Pod, now time.Time) {
 		case e.due.IsZero() && !e.wasSeen:
 			e.due = now.Add(e.patience)
 			t.entries[ref] = e
-			kube.Notify(t.added)
+			pace.Nudge(t.added)
 		}
 	}
 }

@@ -6,18 +6,19 @@ import (
 	"fmt"
 	"log/slog"
 	"maps"
+	"math"
 	"slices"
 	"time"
 
-	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
-	policyv1 "k8s.io/api/policy/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/util/wait"
 
 	"github.com/gpuwitness/gpuwitness/agent/internal/events"
 	"github.com/gpuwitness/gpuwitness/agent/internal/kube"
 	"github.com/gpuwitness/gpuwitness/agent/internal/watch"
-	"github.com/gpuwitness/gpuwitness/internal/api"
+	"github.com/gpuwitness/gpuwitness/internal/api/v1alpha1"
+	"github.com/gpuwitness/gpuwitness/internal/budget"
+	"github.com/gpuwitness/gpuwitness/internal/clock"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
@@ -27,21 +28,19 @@ const (
 	longestRetry = time.Minute
 	// quietRaces is how many conflicts in a row pass without an Event.
 	quietRaces = 3
-	// renewPeriod keeps the Event of a lasting refusal from expiring.
-	renewPeriod = 30 * time.Minute
+	// quietTurns is the same for an eviction that waits its turn. They take about half a minute.
+	quietTurns = 5
 )
 
 // A Cluster is the API server, as far as remedies use it.
 type Cluster interface {
+	budget.Cluster
 	Node() *corev1.Node
 	Pods() map[string]watch.Pod
-	GetNode(ctx context.Context, name string) (*corev1.Node, error)
 	AnyNode(ctx context.Context, willDo func(*corev1.Node) bool) (bool, error)
-	SetTaint(ctx context.Context, node *corev1.Node, isWanted bool) error
-	Evict(ctx context.Context, pod watch.Pod) error
-	Leases(ctx context.Context, label string) ([]coordinationv1.Lease, error)
-	PutLease(ctx context.Context, lease coordinationv1.Lease) error
-	DeleteLease(ctx context.Context, lease coordinationv1.Lease) error
+	SetTaints(ctx context.Context, node *corev1.Node, taints []corev1.Taint) error
+	Evict(ctx context.Context, pod watch.Pod, isDryRun bool) error
+	Expire(ctx context.Context, pod watch.Pod) error
 }
 
 // Agent is what a Controller needs of the rest of the agent.
@@ -50,41 +49,58 @@ type Agent struct {
 	// Latest returns the latest snapshot, and its verdicts.
 	Latest func() (*model.Snapshot, func(model.Query) model.Verdict)
 	Record func(events.Event)
+	Report func(model.Observation)
 	Log    *slog.Logger
 }
 
-// A Controller carries out the remedies of one node. What must outlive it is in
+// A Controller carries out one node's remedies for one trouble. What must outlive it is in
 // the cluster: the taint, and the slot.
 type Controller struct {
 	config  Config
+	trouble *trouble
 	cluster Cluster
 	agent   Agent
-	budget  budget
+	budget  *budget.Budget
 	began   time.Time
 
-	mayHoldSlot bool
-	budgetRetry kube.Retry
-	retries     map[string]*kube.Retry // by step
-	nextStep    time.Time
+	mayHoldSlot           bool
+	slotAwaitsReplacement bool
+	budgetRetry           kube.Retry
+	whyFull               string // while the budget was full when last asked
+	reportedFull          model.Optional[string]
+	retries               map[string]*kube.Retry // by step
+	nextStep              time.Time
 
-	taintedAt  time.Time
-	withheldAt map[string]time.Time // by GPU
-	replacedAt map[string]time.Time // by owner
-	evicted    map[string]bool      // by UID, until the watch agrees
-	recordedAt map[refusalKey]time.Time
+	repairAt      time.Time
+	taintedAt     time.Time
+	withheldAt    map[string]time.Time // by GPU
+	replacedAt    map[string]time.Time // by owner
+	evicted       map[string]bool      // by UID, until the watch agrees
+	expiringSince map[string]time.Time // by UID
+	refusals      map[refusalKey]standingRefusal
 	// dryRunTaint is, in a dry run, whether the node would have the taint by now.
 	dryRunTaint model.Optional[bool]
 }
 
-type refusalKey struct{ uid, why string }
+// NewControllers returns a Controller for each trouble that has a remedy on.
+func NewControllers(config Config, cluster Cluster, agent Agent) (controllers []*Controller) {
+	if config.Taint || config.Evict {
+		controllers = append(controllers, newController(config, failedGPU, cluster, agent))
+	}
+	if config.TaintDegraded {
+		config.Taint, config.Evict = true, false // its pods still make progress
+		controllers = append(controllers, newController(config, degradedHardware, cluster, agent))
+	}
+	return controllers
+}
 
-// NewController returns a Controller that has done nothing yet.
-func NewController(config Config, cluster Cluster, agent Agent) *Controller {
+func newController(config Config, trouble *trouble, cluster Cluster, agent Agent) *Controller {
 	return &Controller{
-		config: config, cluster: cluster, agent: agent, began: time.Now(),
-		budget:      budget{cluster: cluster, node: agent.Node, size: config.Budget},
+		config: config, trouble: trouble, cluster: cluster, agent: agent, began: time.Now(),
+		budget:      &budget.Budget{Cluster: cluster, Pool: trouble.pool, Size: config.Budget},
 		mayHoldSlot: !config.DryRun, // an earlier agent may have left one
 		retries:     map[string]*kube.Retry{}, replacedAt: map[string]time.Time{}, evicted: map[string]bool{},
+		expiringSince: map[string]time.Time{},
 	}
 }
 
@@ -96,6 +112,7 @@ func (c *Controller) Step(ctx context.Context) time.Time {
 	}
 	p := decide(c.config, f)
 	c.recordRefusals(p.refusals)
+	c.reportFullBudget(f)
 	if !f.noBudget { // or else steps are missing that will be back
 		maps.DeleteFunc(c.retries, func(key string, _ *kube.Retry) bool { return !p.has(key) })
 	}
@@ -107,8 +124,9 @@ func (c *Controller) Step(ctx context.Context) time.Time {
 			c.nextStep = time.Now().Add(stepPause)
 		}
 		return c.nextStep
-	case len(p.steps)+len(p.refusals)+len(f.snapshot.FailedGPUs()) > 0:
-		return time.Now().Add(time.Second) // time alone may change the plan; looking costs no request
+	case len(p.steps)+len(p.refusals)+len(f.snapshot.FailedGPUs()) > 0, f.noBudget:
+		// Time alone may change the plan, and looking costs no request. The jitter parts agents that keep meeting.
+		return time.Now().Add(wait.Jitter(time.Second/2, 1))
 	default:
 		return time.Time{}
 	}
@@ -121,7 +139,7 @@ func (p plan) has(key string) bool {
 // observe gathers the facts, and notes since when each has held.
 func (c *Controller) observe() (*corev1.Node, facts) {
 	f := facts{
-		mayHoldSlot: c.mayHoldSlot, noBudget: !c.budgetRetry.IsDue(),
+		trouble: c.trouble, mayHoldSlot: c.mayHoldSlot, slotAwaitsReplacement: c.slotAwaitsReplacement, noBudget: !c.budgetRetry.IsDue(),
 		withheldFor: map[string]time.Duration{}, replacedAgo: map[string]time.Duration{},
 	}
 	f.snapshot, f.judge = c.agent.Latest()
@@ -130,10 +148,13 @@ func (c *Controller) observe() (*corev1.Node, facts) {
 	f.pods = c.cluster.Pods()
 	maps.DeleteFunc(c.evicted, func(uid string, _ bool) bool { return f.pods[uid].UID == "" })
 	maps.DeleteFunc(f.pods, func(uid string, _ watch.Pod) bool { return c.evicted[uid] })
+	maps.DeleteFunc(c.expiringSince, func(uid string, _ time.Time) bool { return f.pods[uid].UID == "" })
 
-	isTainted := node != nil && hasTaint(node)
+	isTainted := node != nil && slices.ContainsFunc(node.Spec.Taints, func(t corev1.Taint) bool { return t.MatchTaint(new(c.taint())) })
 	if c.dryRunTaint.Known {
 		isTainted = c.dryRunTaint.Value
+	} else {
+		f.hasOtherKey = !isTainted && node != nil && slices.ContainsFunc(node.Spec.Taints, c.trouble.pool.IsTaint)
 	}
 	if isTainted {
 		c.taintedAt = kube.Sooner(c.taintedAt, now)
@@ -141,6 +162,14 @@ func (c *Controller) observe() (*corev1.Node, facts) {
 	} else {
 		c.taintedAt = time.Time{}
 	}
+
+	if node != nil && c.trouble == failedGPU {
+		f.repair = v1alpha1.Step(node.Labels[v1alpha1.KeyRepair])
+	}
+	if c.repairAt = kube.Sooner(c.repairAt, now); f.repair == "" {
+		c.repairAt = now
+	}
+	f.repairFor = now.Sub(c.repairAt)
 
 	withheldAt := map[string]time.Time{}
 	for _, gpu := range f.snapshot.FailedGPUs() {
@@ -158,13 +187,34 @@ func (c *Controller) observe() (*corev1.Node, facts) {
 	return node, f
 }
 
+func (c *Controller) taint() corev1.Taint { return c.trouble.pool.Taint(c.config.StatusTaint) }
+
+// reportFullBudget keeps a problem on the node for as long as a step waits for a slot.
+func (c *Controller) reportFullBudget(f facts) {
+	f.noBudget = false
+	if c.whyFull != "" && !slices.ContainsFunc(decide(c.config, f).steps, step.needsSlot) {
+		c.whyFull = ""
+	}
+	if c.reportedFull == model.Some(c.whyFull) {
+		return
+	}
+	c.reportedFull = model.Some(c.whyFull)
+	problem := model.Problem{
+		Check: c.trouble.full, Subject: model.Subject{Kind: model.SubjectNode, ID: c.agent.Node},
+		Message: fmt.Sprintf("Node %s has %s and gets no remedy, since %s.", c.agent.Node, c.trouble.name, c.whyFull),
+	}
+	c.agent.Report(model.Results{At: clock.Uptime(), Results: []model.Result{{Problem: problem, Failing: c.whyFull != ""}}})
+}
+
 func (c *Controller) attempt(ctx context.Context, s step, f facts) {
 	limited, cancel := context.WithTimeout(ctx, stepTimeout)
 	defer cancel()
 	err := c.perform(limited, s, f)
-	isBudget := errors.As(err, &budgetError{}) && s.verb != release
-	if !isBudget && (s.verb == taint || s.verb == evict) {
-		c.budgetRetry = kube.Retry{}
+	isBudget := errors.As(err, &budget.Error{}) && s.needsSlot()
+	if errors.Is(err, budget.ErrFull) {
+		c.whyFull = err.Error()
+	} else if !isBudget && s.needsSlot() {
+		c.budgetRetry, c.whyFull = kube.Retry{}, ""
 	}
 	if err == nil || errors.Is(err, errNotNeeded) || ctx.Err() != nil {
 		delete(c.retries, s.key())
@@ -181,79 +231,21 @@ func (c *Controller) attempt(ctx context.Context, s step, f facts) {
 		retry = c.retries[s.key()]
 	}
 	retry.Failed(err, longestRetry)
-	if !isRace(err) || retry.Failures > quietRaces {
-		c.recordFailed(s, err, retry.Failures)
+	if quiet := quietFailures(err); retry.Failures > quiet {
+		c.recordFailed(s, err, retry.Failures == quiet+1)
 	}
 }
 
-func (c *Controller) recordRefusals(refusals []refusal) {
-	recordedAt := map[refusalKey]time.Time{}
-	for _, r := range refusals {
-		key := refusalKey{r.pod.UID, r.why}
-		last, wasRecorded := c.recordedAt[key]
-		if recordedAt[key] = last; !wasRecorded || time.Since(last) > renewPeriod {
-			recordedAt[key] = time.Now()
-			c.record(!wasRecorded, events.Event{
-				Subject: r.pod.UID + r.why, Pod: r.pod, Reason: api.ReasonRemedyRefused,
-				Message: fmt.Sprintf("Did not evict pod %s. %s", r.pod, r.why),
-			})
-		}
-	}
-	c.recordedAt = recordedAt
-}
-
-func (c *Controller) recordDone(s step) {
-	event := events.Event{Subject: fmt.Sprint(s.key(), time.Now().UnixNano()), Pod: s.pod}
-	switch s.verb {
-	case release:
-		return
-	case taint:
-		event.Reason = api.ReasonTainted
-		event.Message = fmt.Sprintf("Tainted node %s with %s:NoSchedule, until it has no failed GPU. %s", c.agent.Node, api.TaintGPUFailed, s.why)
-	case untaint:
-		event.Reason = api.ReasonUntainted
-		event.Message = fmt.Sprintf("Lifted the taint %s from node %s, which has no failed GPU now.", api.TaintGPUFailed, c.agent.Node)
-	case evict, replace:
-		event.Reason = api.ReasonEvicted
-		event.Message = fmt.Sprintf("Evicted pod %s from node %s. %s", s.pod, c.agent.Node, s.why)
-	}
-	if c.config.DryRun {
-		event.Reason, event.Message = api.ReasonRemedyDryRun, fmt.Sprintf("Would %s. %s", c.describe(s), s.why)
-	}
-	c.record(true, event)
-}
-
-func (c *Controller) recordFailed(s step, err error, failures int) {
-	why := err.Error()
-	if cause, ok := apierrors.StatusCause(err, policyv1.DisruptionBudgetCause); ok {
-		why = "a PodDisruptionBudget forbids it (" + cause.Message + ")"
-	}
-	c.record(failures == 1, events.Event{
-		Subject: s.key(), Pod: s.pod, Reason: api.ReasonRemedyRefused,
-		Message: fmt.Sprintf("Did not %s: %s. The agent keeps trying.", c.describe(s), why),
-	})
-}
-
-func (c *Controller) describe(s step) string {
-	switch s.verb {
-	case taint:
-		return "taint node " + c.agent.Node
-	case untaint:
-		return "lift the taint from node " + c.agent.Node
-	case release:
-		return "check that node " + c.agent.Node + " holds no slot of the budget"
+// quietFailures returns how often in a row a step may fail so without an Event.
+func quietFailures(err error) int {
+	switch {
+	case errors.Is(err, budget.ErrUnsettled):
+		return math.MaxInt // it becomes another error, or none
+	case errors.Is(err, errNoTurn):
+		return quietTurns
+	case budget.IsRace(err):
+		return quietRaces
 	default:
-		return "evict pod " + s.pod.String()
+		return 0
 	}
-}
-
-func (c *Controller) record(isFirst bool, event events.Event) {
-	event.Subject += c.began.String() // counts start again, so the Events must too
-	if c.config.DryRun {
-		event.Message = "Dry run: " + event.Message
-	}
-	if isFirst {
-		c.agent.Log.Warn("remedy", "reason", event.Reason, "detail", event.Message)
-	}
-	c.agent.Record(event)
 }

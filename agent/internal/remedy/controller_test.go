@@ -3,6 +3,8 @@ package remedy
 import (
 	"errors"
 	"fmt"
+	"slices"
+	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -13,6 +15,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/gpuwitness/gpuwitness/internal/api"
+	"github.com/gpuwitness/gpuwitness/internal/api/v1alpha1"
+	"github.com/gpuwitness/gpuwitness/internal/budget"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
@@ -37,7 +41,7 @@ func TestRacingAgentsKeepToTheBudgetAndLeaveOneNode(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				f := newFleet(t, seed, test.nodes)
 				for i := range test.nodes {
-					f.start(fmt.Sprint("n", i), Config{Taint: true, Evict: true, Budget: test.budget}, twoGPUs(model.Failed))
+					f.start(fmt.Sprint("n", i), Config{Taint: true, Evict: true, Budget: budget.Nodes(test.budget)}, twoGPUs(model.Failed))
 				}
 				time.Sleep(5 * time.Minute)
 				f.want("evictions", f.wrote("evict"), test.want)
@@ -81,6 +85,24 @@ func TestANodeThatEvictsWithoutATaintKeepsItsSlotUntilItRecovers(t *testing.T) {
 		first.change(func() { first.snapshot = twoGPUs(model.Healthy) })
 		f.wantLater(ages)
 		f.want("evictions from n1", f.wrote("evict n1 a"), 1)
+	})
+}
+
+func TestANodeThatHasLongEvictedWithoutATaintIsNoSpare(t *testing.T) {
+	inFleet(t, 2, func(f *fleet) {
+		withheld := twoGPUs(model.Failed)
+		withheld.GPUs[0].Offered = model.Some(false)
+		for _, node := range f.nodes {
+			node.Status.Conditions = append(node.Status.Conditions, corev1.NodeCondition{Type: api.NodeGPUProblem, Status: corev1.ConditionTrue})
+		}
+		for _, taints := range []bool{false, true} {
+			config := Config{Taint: taints, Evict: true, Budget: budget.Nodes(2)}
+			first, second := f.start("n0", config, withheld), f.start("n1", config, withheld)
+			f.wantLater(ages)
+			first.stop()
+			second.stop()
+		}
+		f.want("refusals", min(f.told(api.ReasonRemedyRefused, "last schedulable node"), 1), 1)
 	})
 }
 
@@ -144,7 +166,7 @@ func TestPodsThatAskAreReplacedOneAtATimeAndNeedNoBudget(t *testing.T) {
 		m.change(func() {
 			m.hit = "ab"
 			for uid, pod := range m.pods {
-				pod.OnFault = api.OnFaultEvict
+				pod.Policy.OnFault = api.OnFaultEvict
 				m.pods[uid] = pod
 			}
 		})
@@ -158,7 +180,7 @@ func TestPodsThatAskAreReplacedOneAtATimeAndNeedNoBudget(t *testing.T) {
 
 func TestADryRunWritesNothingAndSaysEachStepOnce(t *testing.T) {
 	inFleet(t, 2, func(f *fleet) {
-		m := f.start("n0", Config{Taint: true, Evict: true, DryRun: true, Budget: 1}, twoGPUs(model.Failed))
+		m := f.start("n0", Config{Taint: true, Evict: true, DryRun: true, Budget: budget.Nodes(1)}, twoGPUs(model.Failed))
 		f.wantLater(ages)
 		m.change(func() { m.snapshot = twoGPUs(model.Healthy) })
 		f.wantLater(ages)
@@ -170,34 +192,137 @@ func TestADryRunWritesNothingAndSaysEachStepOnce(t *testing.T) {
 	})
 }
 
-func TestOnlyANodeThatCanTakeTheSamePodsCountsAsSchedulable(t *testing.T) {
-	shared := corev1.Taint{Key: "nvidia.com/gpu", Effect: corev1.TaintEffectNoSchedule}
-	self := &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: "self"}, Spec: corev1.NodeSpec{Taints: []corev1.Taint{shared}}}
-	for name, test := range map[string]struct {
-		spec  corev1.NodeSpec
-		ready corev1.ConditionStatus
-		want  bool
-	}{
-		"plain":         {corev1.NodeSpec{}, "True", true},
-		"a GPU node":    {self.Spec, "True", true},
-		"self":          {self.Spec, "True", false},
-		"unreachable":   {corev1.NodeSpec{}, "Unknown", false},
-		"cordoned":      {corev1.NodeSpec{Unschedulable: true}, "True", false},
-		"control plane": {corev1.NodeSpec{Taints: []corev1.Taint{{Key: "node-role.kubernetes.io/control-plane", Effect: "NoSchedule"}}}, "True", false},
-	} {
-		other := &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: name}, Spec: test.spec}
-		other.Status.Conditions = []corev1.NodeCondition{{Type: corev1.NodeReady, Status: test.ready}}
-		if got := canTakePods(other, self); got != test.want {
-			t.Errorf("%s: got %t", name, got)
-		}
-	}
-}
-
 func TestALastingRefusalIsRepeatedOnlyToOutliveItsEvent(t *testing.T) {
 	inFleet(t, 1, func(f *fleet) {
 		f.start("n0", onlyEvict, twoGPUs(model.Failed))
 		f.wantLater(59 * time.Minute)
 		f.want("refusals", f.told(api.ReasonRemedyRefused, "not known to be withheld"), 2)
 		f.want("writes", f.wrote(""), 0)
+	})
+}
+
+func TestNoRefusalIsToldThatTheControllerEndsAMomentLater(t *testing.T) {
+	inFleet(t, 2, func(f *fleet) {
+		f.start("n0", onlyEvict, twoGPUs(model.Failed))
+		f.wantLater(2 * time.Second)
+		f.locked(func() { f.nodes["n0"].Labels = map[string]string{v1alpha1.KeyRepair: string(v1alpha1.Draining)} })
+		f.wantLater(time.Minute)
+		f.want("evictions", f.wrote("evict n0 a"), 1)
+		f.want("refusals", f.told(api.ReasonRemedyRefused, ""), 0)
+	})
+}
+
+func TestDegradedNodesHaveTheirOwnTaintAndBudgetAndKeepTheirPods(t *testing.T) {
+	inFleet(t, 4, func(f *fleet) {
+		config := Config{Taint: true, Evict: true, TaintDegraded: true, Budget: budget.Nodes(1)}
+		slow := f.start("n0", config, twoGPUs(model.Degraded))
+		f.wantLater(time.Minute, "n0")
+		portDown := twoGPUs(model.Healthy)
+		portDown.Problems = []model.Problem{{Check: model.Check{Condition: api.NodeNetworkProblem}, Message: "A port is down."}}
+		f.start("n1", config, portDown)
+		f.start("n2", config, twoGPUs(model.Failed))
+		f.wantLater(ages, "n0", "n2")
+		f.want("evictions", f.wrote("evict"), f.wrote("evict n2"))
+		f.want("reports", f.told(api.ReasonTainted, "n0 with gpuwitness.io/degraded:NoSchedule"), 1)
+
+		slow.change(func() { slow.snapshot = twoGPUs(model.Healthy) })
+		f.wantLater(ages, "n1", "n2")
+	})
+}
+
+func TestTheAutoscalersKeyReplacesTheOrdinaryOne(t *testing.T) {
+	inFleet(t, 2, func(f *fleet) {
+		old := f.start("n0", onlyTaint, twoGPUs(model.Failed))
+		f.wantLater(time.Minute, "n0")
+		old.stop()
+		next := f.start("n0", Config{Taint: true, StatusTaint: true, Budget: budget.Nodes(1)}, twoGPUs(model.Failed))
+		f.wantLater(time.Minute, "n0")
+		if taints := next.Node().Spec.Taints; len(taints) != 1 || !strings.HasPrefix(taints[0].Key, "status-taint.cluster-autoscaler.kubernetes.io/") {
+			f.t.Errorf("the node has %v", taints)
+		}
+		next.stop()
+		f.start("n0", onlyTaint, twoGPUs(model.Healthy))
+		f.wantLater(time.Minute)
+	})
+}
+
+func TestAPercentageIsOfTheFleetAndAFullBudgetIsAProblemWhileItLasts(t *testing.T) {
+	for text, want := range map[string]int{"10%": 2, "1 %": 1, "0%": 0} {
+		inFleet(t, 25, func(f *fleet) {
+			size, err := budget.ParseSize(text)
+			if err != nil {
+				f.t.Fatal(err)
+			}
+			var members []*member
+			for i := range 5 {
+				members = append(members, f.start(fmt.Sprint("n", i), Config{Taint: true, Budget: size}, twoGPUs(model.Failed)))
+			}
+			wantRefused := func(want int) {
+				time.Sleep(ages)
+				f.locked(func() {
+					f.want(text+" refused", len(slices.DeleteFunc(slices.Clone(members), func(m *member) bool { return !m.isRefused })), want)
+				})
+			}
+			wantRefused(5 - want)
+			for _, m := range members {
+				m.change(func() { m.snapshot = twoGPUs(model.Healthy) })
+			}
+			wantRefused(0)
+			f.locked(func() { f.want(text+" most tainted", f.mostTainted, want) })
+		})
+	}
+	for _, text := range []string{"", "-1", "101%", "1.5%", "half"} {
+		if _, err := budget.ParseSize(text); err == nil {
+			t.Errorf("%q was accepted", text)
+		}
+	}
+}
+
+func TestNodesThatAwaitReplacementAreCountedApartUpToATenthOfTheFleet(t *testing.T) {
+	inFleet(t, 20, func(f *fleet) {
+		wornOut := twoGPUs(model.Failed)
+		wornOut.GPUs[0].Action = model.ReplaceGPU
+		for i := range 5 {
+			f.start(fmt.Sprint("n", i), onlyTaint, wornOut)
+			time.Sleep(time.Minute)
+		}
+		f.wantLater(ages, "n0", "n1", "n2")
+	})
+}
+
+func TestAnAbandonedSlotRefusesNothing(t *testing.T) {
+	for age, wait := range map[time.Duration]time.Duration{0: ages, time.Hour: 5 * time.Second} {
+		inFleet(t, 3, func(f *fleet) {
+			first := f.start("n0", onlyTaint, twoGPUs(model.Failed))
+			f.wantLater(5*time.Second, "n0")
+			first.stop()
+			f.locked(func() { f.nodes["n0"].Spec.Taints = nil })
+			time.Sleep(age)
+			f.start("n1", onlyTaint, twoGPUs(model.Failed))
+			f.wantLater(wait, "n1")
+			f.want("refusals", f.told(api.ReasonRemedyRefused, ""), 0)
+		})
+	}
+}
+
+func TestARepairHasTheAgentEvictAndKeepsItFromTheTaintAndTheSlot(t *testing.T) {
+	inFleet(t, 2, func(f *fleet) {
+		label := func(step string) { f.nodes["n0"].Labels = map[string]string{"gpuwitness.io/repair": step} }
+		label("Draining") // with the GPU isolated by a rule
+		m := f.start("n0", both, twoGPUs(model.Failed))
+		f.wantLater(ages)
+		f.want("evictions of the holder", f.wrote("evict n0 a"), 1)
+		f.want("evictions of its neighbour", f.wrote("evict n0 b"), 0)
+
+		m.change(func() {
+			label("DrainingNode")
+			f.nodes["n0"].Spec.Taints = []corev1.Taint{budget.Failed.Taint(false)}
+		})
+		f.wantLater(ages, "n0")
+		f.want("evictions of its neighbour", f.wrote("evict n0 b"), 1)
+
+		m.change(func() { label("Testing"); m.snapshot = twoGPUs(model.Healthy) })
+		f.wantLater(ages, "n0")
+		f.want("slots given back", f.wrote("release"), 0)
 	})
 }

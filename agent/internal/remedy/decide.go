@@ -1,5 +1,6 @@
 // Package remedy gets work off a failed GPU, if the operator asks for that: it
-// taints the node and evicts pods, within a budget that the whole fleet shares.
+// taints the node and evicts pods, within a budget that the whole fleet shares. It
+// can also keep new work off a node with degraded hardware.
 //
 // decide is pure, and alone says what may be done. A Controller feeds it and
 // carries out one step at a time.
@@ -7,17 +8,15 @@ package remedy
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"maps"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/gpuwitness/gpuwitness/agent/internal/watch"
 	"github.com/gpuwitness/gpuwitness/internal/api"
+	"github.com/gpuwitness/gpuwitness/internal/api/v1alpha1"
 	"github.com/gpuwitness/gpuwitness/internal/model"
-	"github.com/gpuwitness/gpuwitness/internal/plain"
 )
 
 const (
@@ -30,46 +29,25 @@ const (
 	ownerPeriod = 5 * time.Minute
 )
 
-// Config says which remedies are on.
-type Config struct {
-	Taint, Evict bool
-	DryRun       bool
-	Budget       int // the most nodes under remedy at once
-}
-
-// ParseConfig reads the flags --remedy, --remedy-dry-run and --remedy-budget.
-func ParseConfig(remedies string, dryRun bool, budget int) (Config, error) {
-	config := Config{DryRun: dryRun, Budget: budget}
-	names := strings.FieldsFunc(strings.ToLower(remedies), func(r rune) bool { return r == ',' || r == ' ' })
-	for _, name := range names {
-		switch {
-		case name == "taint":
-			config.Taint = true
-		case name == "evict":
-			config.Evict = true
-		case name != "none" && name != "off" || len(names) > 1:
-			return Config{}, fmt.Errorf("--remedy: %q is not one of taint, evict, \"taint,evict\", none", remedies)
-		}
-	}
-	if budget < 0 {
-		return Config{}, errors.New("--remedy-budget is negative: give the most nodes that may be under remedy at once, such as 1")
-	}
-	return config, nil
-}
-
-// IsOn reports whether any remedy is.
-func (c Config) IsOn() bool { return c.Taint || c.Evict }
-
 // facts is all that a decision rests on.
 type facts struct {
+	trouble  *trouble
 	snapshot *model.Snapshot
 	judge    func(model.Query) model.Verdict
 	pods     map[string]watch.Pod // by UID
 
 	taintedFor  model.Optional[time.Duration]
+	hasOtherKey bool                     // the node has the taint, but not as the agent would set it now
 	withheldFor map[string]time.Duration // by the ID of a failed GPU
 	// replacedAgo is, by ownerKey, how long ago a pod was evicted from a healthy GPU.
 	replacedAgo map[string]time.Duration
+
+	// repair is the controller's step on this node, and repairFor how long the node has shown one.
+	repair    v1alpha1.Step
+	repairFor time.Duration
+
+	// slotAwaitsReplacement is what the node's slot was last made to say.
+	slotAwaitsReplacement bool
 
 	mayHoldSlot bool // of the budget
 	noBudget    bool // it was just found full, or unreadable
@@ -81,11 +59,12 @@ const (
 	taint   verb = "taint"
 	untaint verb = "untaint"
 	release verb = "release" // the node's slot of the budget
+	recount verb = "recount" // that slot, among those that await replacement or not
 	evict   verb = "evict"   // from a failed GPU
 	replace verb = "replace" // evict from a healthy GPU, as the pod asked
 )
 
-// A step is one thing to do. Of the verbs, taint and evict need a slot of the budget.
+// A step is one thing to do.
 type step struct {
 	verb verb
 	pod  watch.Pod
@@ -93,6 +72,8 @@ type step struct {
 }
 
 func (s step) key() string { return string(s.verb) + s.pod.UID }
+
+func (s step) needsSlot() bool { return s.verb == taint || s.verb == evict }
 
 // A refusal is a pod that stays where it is, and why.
 type refusal struct {
@@ -110,26 +91,32 @@ func decide(config Config, f facts) (p plan) {
 	if f.snapshot.Sources[model.Kubernetes].State != model.SourceOK {
 		return p // the node and its pods may have changed unseen
 	}
-	switch failed := f.snapshot.FailedGPUs(); {
-	case len(failed) > 0:
-		if config.Taint && !f.taintedFor.Known && !f.noBudget {
-			p.steps = append(p.steps, step{verb: taint, why: model.ExplainFailures(failed)})
+	switch why, isSure := f.trouble.explain(f.snapshot); {
+	case why != "" && config.Taint && !f.taintedFor.Known && !f.noBudget && f.repair == "":
+		p.steps = append(p.steps, step{verb: taint, why: why})
+	case f.repair != "":
+		// The taint and the slot are the controller's until the GPU has passed its test.
+	case why != "":
+		if f.mayHoldSlot && f.slotAwaitsReplacement != f.awaitsReplacement() {
+			p.steps = append(p.steps, step{verb: recount})
 		}
-	case !f.snapshot.RulesOutFailure():
-	case f.taintedFor.Known:
+	case !isSure:
+	case f.taintedFor.Known, f.hasOtherKey:
 		p.steps = append(p.steps, step{verb: untaint})
 	case f.mayHoldSlot:
 		p.steps = append(p.steps, step{verb: release})
 	}
-	if !config.Evict {
+	if !config.Evict || f.repair == v1alpha1.Paused {
 		return p
 	}
 	for _, uid := range slices.Sorted(maps.Keys(f.pods)) {
 		switch pod := f.pods[uid]; {
-		case pod.IsEnding:
+		case pod.IsEnding, pod.Policy.OnFault == "":
 		case len(f.failedGPUsOf(pod)) > 0:
 			p.considerHolder(config, f, pod)
-		case pod.OnFault == api.OnFaultEvict && !f.mayHoldFailedGPU(pod):
+		case f.repair == v1alpha1.DrainingNode && f.holdsGPU(pod):
+			p.considerNeighbour(f, pod)
+		case pod.Policy.OnFault == api.OnFaultEvict && !f.mayHoldFailedGPU(pod):
 			p.considerOptedIn(f, pod)
 		}
 	}
@@ -147,7 +134,10 @@ func (p *plan) considerHolder(config Config, f facts, pod watch.Pod) {
 	isWithheld = isWithheld && !pod.IsFractional
 	keptOffByPlugin := isWithheld && withheldFor >= withheldLag
 	keptOffByTaint := f.taintedFor.Known && f.taintedFor.Value >= taintLag && !pod.PassesTaint
-	awaitsTaint := (f.taintedFor.Known || config.Taint) && !pod.PassesTaint
+	// Without the node's taint, the controller has tainted the GPU itself.
+	keptOffByRule := f.repair != "" && !f.taintedFor.Known
+	keptOffByTaint = keptOffByTaint || keptOffByRule && f.repairFor >= taintLag
+	awaitsTaint := (f.taintedFor.Known || config.Taint) && !pod.PassesTaint || keptOffByRule
 	switch {
 	case whyExempt(pod) != "":
 		refuse(whyExempt(pod))
@@ -161,11 +151,24 @@ func (p *plan) considerHolder(config Config, f facts, pod watch.Pod) {
 		refuse("its scheduler shares that GPU out whatever the device plugin says, so its replacement could get the same one. " +
 			"With --remedy=taint,evict the agent would keep it off this node.")
 	case pod.PassesTaint:
-		refuse("it tolerates the taint " + api.TaintGPUFailed + " or names its node, " +
+		refuse("it tolerates the taint " + config.FailedTaint() + " or names its node, " +
 			"and the GPU is not known to be withheld, so its replacement could get the same one.")
 	default:
 		refuse("the GPU is not known to be withheld, so its replacement could get the same one. " +
 			"With --remedy=taint,evict the agent would keep it off this node.")
+	}
+}
+
+// considerNeighbour moves a pod off a good GPU, for a repair that needs the whole node.
+func (p *plan) considerNeighbour(f facts, pod watch.Pod) {
+	const why = "The repair of another GPU needs the whole node"
+	switch {
+	case whyExempt(pod) != "":
+		p.refusals = append(p.refusals, refusal{pod, why + ", but " + whyExempt(pod)})
+	case pod.PassesTaint:
+		p.refusals = append(p.refusals, refusal{pod, why + ", but it tolerates the taint or names its node, so it would come back."})
+	case f.taintedFor.Value >= taintLag && !f.noBudget:
+		p.steps = append(p.steps, step{evict, pod, why + "."})
 	}
 }
 
@@ -182,23 +185,21 @@ func (p *plan) considerOptedIn(f facts, pod watch.Pod) {
 			"A GPU fault hit it, but %s has just had a pod replaced on this node. The agent replaces one every %.0f minutes, so this one waits.",
 			cmp.Or(pod.Owner.String(), "a pod of this name"), ownerPeriod.Minutes())})
 	default:
-		p.steps = append(p.steps, step{replace, pod, "It has " + api.AnnotationOnFault + ": evict, and was hit by " + fault})
+		p.steps = append(p.steps, step{replace, pod, "It has " + api.KeyOnFault + ": evict, and was hit by " + fault})
 	}
 }
 
 // whyExempt says why a pod is never evicted, if it is not.
 func whyExempt(pod watch.Pod) string {
 	switch {
-	case pod.OnFault == api.OnFaultIgnore:
-		return "it has " + api.AnnotationOnFault + ": ignore."
-	case pod.OnFault != "" && pod.OnFault != api.OnFaultEvict:
-		return fmt.Sprintf("its %s is %q: set that to evict or ignore.", api.AnnotationOnFault, plain.Cut(pod.OnFault, 40))
+	case pod.Policy.OnFault == api.OnFaultIgnore:
+		return cmp.Or(pod.Policy.Mistake, "it has "+api.KeyOnFault+": ignore") + "."
 	case pod.IsStatic:
 		return "it is a static pod, which no eviction can move."
 	case pod.Owner.Kind == "DaemonSet":
 		return "it belongs to a DaemonSet, which would only put it back."
-	case pod.Owner.Kind == "" && pod.OnFault != api.OnFaultEvict:
-		return "nothing owns it, so nothing would replace it. Delete it yourself, or give it " + api.AnnotationOnFault + ": evict."
+	case pod.Owner.Kind == "" && pod.Policy.OnFault != api.OnFaultEvict:
+		return "nothing owns it, so nothing would replace it. Delete it yourself, or give it " + api.KeyOnFault + ": evict."
 	default:
 		return ""
 	}
@@ -210,9 +211,19 @@ func ownerKey(pod watch.Pod) string {
 }
 
 func (f facts) failedGPUsOf(pod watch.Pod) []model.GPU {
-	return slices.DeleteFunc(f.snapshot.FailedGPUs(), func(gpu model.GPU) bool {
-		return !slices.ContainsFunc(gpu.Holders, func(holder model.Holder) bool { return holder.UID == pod.UID })
-	})
+	return slices.DeleteFunc(f.snapshot.FailedGPUs(), func(gpu model.GPU) bool { return !isHeldBy(gpu, pod) })
+}
+
+func (f facts) holdsGPU(pod watch.Pod) bool {
+	return slices.ContainsFunc(f.snapshot.GPUs, func(gpu model.GPU) bool { return isHeldBy(gpu, pod) })
+}
+
+func isHeldBy(gpu model.GPU, pod watch.Pod) bool {
+	return slices.ContainsFunc(gpu.Holders, func(holder model.Holder) bool { return holder.UID == pod.UID })
+}
+
+func (f facts) awaitsReplacement() bool {
+	return f.trouble == failedGPU && slices.ContainsFunc(f.snapshot.FailedGPUs(), func(gpu model.GPU) bool { return gpu.Action == model.ReplaceGPU })
 }
 
 // mayHoldFailedGPU reports whether a holder whose UID is not known yet has the pod's name.
@@ -239,8 +250,8 @@ func (f facts) allWithheldFor(gpus []model.GPU) (shortest time.Duration, ok bool
 // faultOf asks for each container, since a question about the whole pod goes by its newest run.
 func (f facts) faultOf(pod watch.Pod) (reason string, isHit bool) {
 	for _, container := range pod.Containers {
-		who := model.ContainerRef{Namespace: pod.Namespace, Pod: pod.Name, UID: pod.UID, Container: container}
-		if verdict := f.judge(model.Query{Check: model.Liveness, Who: who, RealOnly: true}); verdict.Outcome == model.Fail {
+		query := model.Query{Check: model.Liveness, Who: pod.Ref(container.Name), FailOn: pod.Policy.FailOn, RealOnly: true}
+		if verdict := f.judge(query); verdict.Outcome == model.Fail {
 			return verdict.Reason, true
 		}
 	}

@@ -6,17 +6,22 @@ import (
 	"time"
 
 	"github.com/gpuwitness/gpuwitness/agent/internal/watch"
+	"github.com/gpuwitness/gpuwitness/internal/api"
+	"github.com/gpuwitness/gpuwitness/internal/budget"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
 var (
-	both      = Config{Taint: true, Evict: true, Budget: 1}
-	onlyTaint = Config{Taint: true, Budget: 1}
-	onlyEvict = Config{Evict: true, Budget: 1}
+	both      = Config{Taint: true, Evict: true, Budget: budget.Nodes(1)}
+	onlyTaint = Config{Taint: true, Budget: budget.Nodes(1)}
+	onlyEvict = Config{Evict: true, Budget: budget.Nodes(1)}
 )
 
 func deploymentPod(name string) watch.Pod {
-	return watch.Pod{Namespace: "team", Name: name, UID: name, Containers: []string{"sidecar", "main"}, Owner: model.Owner{Kind: "ReplicaSet", Deployment: "chat"}}
+	return watch.Pod{
+		Namespace: "team", Name: name, UID: name, Containers: []watch.Container{{Name: "sidecar"}, {Name: "main"}},
+		Owner: model.Owner{Kind: "ReplicaSet", Deployment: "chat"}, Policy: api.Policy{OnFault: api.OnFaultNone},
+	}
 }
 
 // twoGPUs is a node where pod a holds a GPU in this state, and pod b a healthy one.
@@ -63,7 +68,11 @@ func TestDecisions(t *testing.T) {
 	starting := func(f *facts) {
 		f.snapshot.Sources[model.KernelLog] = model.SourceStatus{State: model.SourceDown, Starting: true}
 	}
-	onFault := func(value string) func(*facts) { return pod(func(p *watch.Pod) { p.OnFault = value }) }
+	onFault := func(value string) func(*facts) {
+		return pod(func(p *watch.Pod) {
+			p.Policy = api.PolicyOf(map[string]string{api.KeyOnFault: value}, nil, api.Policy{})
+		})
+	}
 	var (
 		failed    = func(f *facts) { f.snapshot.GPUs[0].State = model.Failed }
 		draining  = func(f *facts) { f.snapshot.GPUs[0].State = model.Draining }
@@ -105,6 +114,9 @@ func TestDecisions(t *testing.T) {
 		"a name is not enough":             {both, edits{failed, tainted, namesake}, "", ""},
 		"a pod that is going is left":      {both, edits{failed, tainted, ending}, "", ""},
 
+		"restart is as no value":         {both, edits{failed, tainted, onFault("restart")}, "evict a", ""},
+		"its namespace is not known yet": {both, edits{failed, tainted, onFault("")}, "", ""},
+
 		"still offered":                  {onlyEvict, edits{failed}, "", "not known to be withheld"},
 		"still offered, though it asked": {onlyEvict, edits{failed, optsIn, hit}, "", "not known to be withheld"},
 		"withheld a moment ago":          {onlyEvict, edits{failed, justWithheld}, "", ""},
@@ -138,7 +150,7 @@ func TestDecisions(t *testing.T) {
 		"blind keeps the slot":  {both, edits{hasSlot, down(model.KernelLog, model.NVML)}, "", ""},
 		"a taint is no failure": {both, edits{tainted, starting, withheld}, "", ""},
 	} {
-		f := facts{snapshot: twoGPUs(model.Healthy), judge: failsFor("", false), pods: map[string]watch.Pod{"a": deploymentPod("a"), "b": deploymentPod("b")}}
+		f := facts{trouble: failedGPU, snapshot: twoGPUs(model.Healthy), judge: failsFor("", false), pods: map[string]watch.Pod{"a": deploymentPod("a"), "b": deploymentPod("b")}}
 		for _, edit := range test.edits {
 			edit(&f)
 		}
@@ -183,14 +195,14 @@ func TestOnlyALivingPluginWithholdsAGPU(t *testing.T) {
 }
 
 func TestRemediesAreReadInAnyOrderAndCase(t *testing.T) {
-	for text, want := range map[string]Config{"": {Budget: 1}, "none": {Budget: 1}, "taint": onlyTaint, "Evict, TAINT": both} {
-		if got, err := ParseConfig(text, false, 1); got != want || err != nil {
+	for text, want := range map[string]Config{"": {Budget: budget.Nodes(1)}, "none": {Budget: budget.Nodes(1)}, "taint": onlyTaint, "Evict, TAINT": both} {
+		if got, err := ParseConfig(text, Config{Budget: budget.Nodes(1)}); got != want || err != nil {
 			t.Errorf("%q: got %+v, %v", text, got, err)
 		}
 	}
-	for text, budget := range map[string]int{"drain": 1, "taint,none": 1, "taint": -1} {
-		if _, err := ParseConfig(text, false, budget); err == nil {
-			t.Errorf("%q with a budget of %d was accepted", text, budget)
+	for _, text := range []string{"drain", "taint,none"} {
+		if _, err := ParseConfig(text, Config{}); err == nil {
+			t.Errorf("%q was accepted", text)
 		}
 	}
 }

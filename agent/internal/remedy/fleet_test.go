@@ -22,7 +22,6 @@ import (
 	"github.com/gpuwitness/gpuwitness/agent/internal/events"
 	"github.com/gpuwitness/gpuwitness/agent/internal/kube"
 	"github.com/gpuwitness/gpuwitness/agent/internal/watch"
-	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
@@ -40,6 +39,9 @@ type fleet struct {
 	leases      map[string]coordinationv1.Lease
 	leaseError  error
 	evictError  error
+	expireError error
+	// admit, if set, is asked about each eviction, as a disruption budget is.
+	admit       func(isDryRun bool) error
 	requests    int
 	writes      []string
 	events      []events.Event
@@ -77,7 +79,7 @@ func (f *fleet) request() (done func()) {
 
 func (f *fleet) taintedLocked() (names []string) {
 	for _, name := range slices.Sorted(maps.Keys(f.nodes)) {
-		if hasTaint(f.nodes[name]) {
+		if len(f.nodes[name].Spec.Taints) > 0 {
 			names = append(names, name)
 		}
 	}
@@ -112,19 +114,24 @@ func (f *fleet) told(reason, words string) (count int) {
 // A member is one node's agent, and its view of the fleet.
 type member struct {
 	*fleet
-	name     string
-	snapshot *model.Snapshot
-	hit      string
-	pods     map[string]watch.Pod
-	changed  chan struct{}
-	stop     func()
+	name      string
+	snapshot  *model.Snapshot
+	hit       string
+	isRefused bool // it has the problem of a full budget
+	pods      map[string]watch.Pod
+	changed   chan struct{}
+	stop      func()
 }
 
 func (f *fleet) start(name string, config Config, snapshot *model.Snapshot) *member {
 	m := &member{fleet: f, name: name, snapshot: snapshot, pods: map[string]watch.Pod{"a": deploymentPod("a"), "b": deploymentPod("b")}, changed: make(chan struct{}, 1)}
-	controller := NewController(config, m, Agent{
+	controllers := NewControllers(config, m, Agent{
 		Node: name, Log: slog.New(slog.DiscardHandler),
 		Record: func(event events.Event) { f.locked(func() { f.events = append(f.events, event) }) },
+		Report: func(seen model.Observation) {
+			results, _ := seen.(model.Results)
+			f.locked(func() { m.isRefused = results.Results[0].Failing })
+		},
 		Latest: func() (*model.Snapshot, func(model.Query) model.Verdict) {
 			f.mu.Lock()
 			defer f.mu.Unlock()
@@ -133,7 +140,14 @@ func (f *fleet) start(name string, config Config, snapshot *model.Snapshot) *mem
 	})
 	ctx, cancel := context.WithCancel(f.t.Context())
 	var wg sync.WaitGroup
-	wg.Go(func() { kube.Reconcile(ctx, m.changed, controller.Step) })
+	wg.Go(func() {
+		kube.Reconcile(ctx, m.changed, func(ctx context.Context) (next time.Time) {
+			for _, controller := range controllers {
+				next = kube.Sooner(next, controller.Step(ctx))
+			}
+			return next
+		})
+	})
 	m.stop = func() { cancel(); wg.Wait() }
 	f.t.Cleanup(m.stop)
 	return m
@@ -164,38 +178,56 @@ func (m *member) GetNode(_ context.Context, name string) (*corev1.Node, error) {
 	return m.nodes[name].DeepCopy(), nil
 }
 
+func (m *member) CountNodes(context.Context) (int, error) {
+	defer m.request()()
+	return len(m.nodes), nil
+}
+
 func (m *member) AnyNode(_ context.Context, willDo func(*corev1.Node) bool) (bool, error) {
 	defer m.request()()
 	return slices.ContainsFunc(slices.Collect(maps.Values(m.nodes)), willDo), nil
 }
 
-func (m *member) SetTaint(_ context.Context, _ *corev1.Node, isWanted bool) error {
+func (m *member) SetTaints(_ context.Context, _ *corev1.Node, taints []corev1.Taint) error {
 	defer m.request()()
-	m.nodes[m.name].Spec.Taints = nil
-	if isWanted {
-		m.nodes[m.name].Spec.Taints = []corev1.Taint{{Key: api.TaintGPUFailed, Effect: corev1.TaintEffectNoSchedule}}
-	}
+	m.nodes[m.name].Spec.Taints = taints
 	m.writes, m.mostTainted = append(m.writes, "taint"), max(m.mostTainted, len(m.taintedLocked()))
 	return nil
 }
 
-func (m *member) Evict(_ context.Context, pod watch.Pod) error {
+func (m *member) Evict(_ context.Context, pod watch.Pod, isDryRun bool) error {
 	defer m.request()()
-	if m.evictError == nil {
+	err := m.evictError
+	if m.admit != nil {
+		err = m.admit(isDryRun)
+	}
+	if err == nil && !isDryRun {
 		m.writes = append(m.writes, "evict "+m.name+" "+pod.Name)
 	}
-	return m.evictError
+	return err
 }
 
-func (m *member) Leases(context.Context, string) ([]coordinationv1.Lease, error) {
+func (m *member) Expire(_ context.Context, pod watch.Pod) error {
 	defer m.request()()
-	return slices.Collect(maps.Values(m.leases)), m.leaseError
+	if m.expireError == nil {
+		m.writes = append(m.writes, "expire "+pod.Name)
+	}
+	return m.expireError
+}
+
+func (m *member) Leases(_ context.Context, label string) ([]coordinationv1.Lease, error) {
+	defer m.request()()
+	lacksLabel := func(lease coordinationv1.Lease) bool { return lease.Labels[label] == "" }
+	return slices.DeleteFunc(slices.Collect(maps.Values(m.leases)), lacksLabel), m.leaseError
 }
 
 func (m *member) PutLease(_ context.Context, lease coordinationv1.Lease) error {
 	defer m.request()()
 	if m.leases[lease.Name].ResourceVersion != lease.ResourceVersion {
 		return errConflict
+	}
+	if old, exists := m.leases[lease.Name]; exists && *old.Spec.HolderIdentity != m.name {
+		m.t.Errorf("%s overwrites the slot of %s, which confinement forbids", m.name, *old.Spec.HolderIdentity)
 	}
 	m.version++
 	lease.ResourceVersion = fmt.Sprint(m.version)

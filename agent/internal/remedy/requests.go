@@ -2,17 +2,19 @@ package remedy
 
 import (
 	"context"
+	"encoding/json"
 	"slices"
 
 	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
 	policyv1 "k8s.io/api/policy/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/rest"
+	"k8s.io/utils/ptr"
 
 	"github.com/gpuwitness/gpuwitness/agent/internal/watch"
-	"github.com/gpuwitness/gpuwitness/internal/api"
 )
 
 // APIServer is the real Cluster.
@@ -24,22 +26,8 @@ const (
 	mostNodePages = 10
 )
 
-func isOurTaint(taint corev1.Taint) bool {
-	return taint.Key == api.TaintGPUFailed && taint.Effect == corev1.TaintEffectNoSchedule
-}
-
-func hasTaint(node *corev1.Node) bool { return slices.ContainsFunc(node.Spec.Taints, isOurTaint) }
-
-// hasCondition reports whether one of a node's conditions is True.
-func hasCondition(node *corev1.Node, name corev1.NodeConditionType) bool {
-	return slices.ContainsFunc(node.Status.Conditions, func(c corev1.NodeCondition) bool {
-		return c.Type == name && c.Status == corev1.ConditionTrue
-	})
-}
-
-// SetTaint adds the agent's taint to this node, or removes it. A patch replaces
-// the whole list, so it fails with a conflict if node is out of date.
-func (c APIServer) SetTaint(ctx context.Context, node *corev1.Node, isWanted bool) error {
+// SetTaints replaces all of this node's taints, so it fails with a conflict if node is out of date.
+func (c APIServer) SetTaints(ctx context.Context, node *corev1.Node, taints []corev1.Taint) error {
 	var patch struct {
 		Metadata struct {
 			ResourceVersion string `json:"resourceVersion"`
@@ -48,11 +36,7 @@ func (c APIServer) SetTaint(ctx context.Context, node *corev1.Node, isWanted boo
 			Taints []corev1.Taint `json:"taints"`
 		} `json:"spec"`
 	}
-	patch.Metadata.ResourceVersion = node.ResourceVersion
-	patch.Spec.Taints = slices.DeleteFunc(slices.Clone(node.Spec.Taints), isOurTaint)
-	if isWanted {
-		patch.Spec.Taints = append(patch.Spec.Taints, corev1.Taint{Key: api.TaintGPUFailed, Effect: corev1.TaintEffectNoSchedule})
-	}
+	patch.Metadata.ResourceVersion, patch.Spec.Taints = node.ResourceVersion, taints
 	return c.PatchNode(ctx, types.MergePatchType, patch)
 }
 
@@ -82,11 +66,40 @@ func (c APIServer) AnyNode(ctx context.Context, willDo func(*corev1.Node) bool) 
 	return false, nil
 }
 
+// CountNodes returns how many nodes the agents' DaemonSets are for. Only an agent that none
+// runs counts all the cluster's nodes: to list them would be too much for a fleet that fails at once.
+func (c APIServer) CountNodes(ctx context.Context) (count int, err error) {
+	body, err := c.REST.Get().AbsPath("/apis/apps/v1").Namespace(c.Namespace).Resource("daemonsets").
+		Param("labelSelector", "app.kubernetes.io/name=gpuwitness").SetHeader("Accept", runtime.ContentTypeJSON).MaxRetries(0).DoRaw(ctx)
+	var sets struct {
+		Items []struct {
+			Status struct {
+				Desired int `json:"desiredNumberScheduled"`
+			} `json:"status"`
+		} `json:"items"`
+	}
+	if err == nil {
+		err = json.Unmarshal(body, &sets)
+	}
+	for _, set := range sets.Items {
+		count += set.Status.Desired
+	}
+	if err != nil || count > 0 {
+		return count, err
+	}
+	var page corev1.NodeList
+	err = c.REST.Get().Resource("nodes").Param("limit", "1").MaxRetries(0).Do(ctx).Into(&page)
+	return len(page.Items) + int(ptr.Deref(page.RemainingItemCount, 0)), err
+}
+
 // Evict asks the API server to evict this very pod, and no namesake.
-func (c APIServer) Evict(ctx context.Context, pod watch.Pod) error {
+func (c APIServer) Evict(ctx context.Context, pod watch.Pod, isDryRun bool) error {
 	eviction := &policyv1.Eviction{
 		ObjectMeta:    metav1.ObjectMeta{Namespace: pod.Namespace, Name: pod.Name},
 		DeleteOptions: &metav1.DeleteOptions{Preconditions: metav1.NewUIDPreconditions(pod.UID)},
+	}
+	if isDryRun {
+		eviction.DeleteOptions.DryRun = []string{metav1.DryRunAll}
 	}
 	return c.REST.Post().Namespace(pod.Namespace).Resource("pods").Name(pod.Name).SubResource("eviction").
 		Body(eviction).MaxRetries(0).Do(ctx).Error()

@@ -60,6 +60,13 @@ func parseFilter(rawQuery string, now time.Time) (filter, error) {
 
 func quote(text string) string { return strconv.Quote(plain.Cut(text, 64)) }
 
+func (f filter) matchesEpisode(episode model.Episode) bool {
+	if !episode.Lasts() && episode.Until.Before(f.since) || f.gpu != "" && !episode.GPU.Matches(f.gpu) {
+		return false
+	}
+	return f.namespace == "" && f.pod == "" || episode.Touches(f.namespace, f.pod)
+}
+
 func (f filter) matches(incident *model.Incident) bool {
 	if incident.Last.Before(f.since) || f.gpu != "" && !incident.GPU.Matches(f.gpu) {
 		return false

@@ -55,6 +55,7 @@ func listen(t *testing.T, agent Agent, adjustments ...func(*Server)) port {
 	}
 	s := New(Config{
 		Node: "n1", Agent: agent, Answered: func(model.Query, model.Verdict) {},
+		Judge:   func(query model.Query) model.Verdict { return agent.Snapshot().Judge(query, 0) },
 		Metrics: says("GPU-2f secret-pod"), PublicMetrics: says("GPU-2f"), Log: slog.New(slog.DiscardHandler),
 	})
 	s.isNode = func(caller netip.Addr) bool { return caller.String() == node }

@@ -39,8 +39,8 @@ func (s *Server) incidents(w http.ResponseWriter, request *http.Request) {
 		}
 	}
 	setContentType(w, "application/json")
-	incidents := newestFirst(s.Agent.Snapshot().Incidents, archive)
-	_ = writeIncidents(w, incidents, wanted, audience) // it fails only if the caller has gone
+	snapshot := s.Agent.Snapshot()
+	_ = writeIncidents(w, newestFirst(snapshot.Incidents, archive), snapshot.Episodes, wanted, audience) // it fails only if the caller has gone
 }
 
 // newestFirst merges the incidents in memory with those of the journal, which may
@@ -69,7 +69,7 @@ func newestFirst(inMemory []*model.Incident, archive iter.Seq[*model.Incident]) 
 }
 
 // writeIncidents writes an api.Incidents, and holds only one incident at a time.
-func writeIncidents(w io.Writer, incidents iter.Seq[*model.Incident], wanted filter, audience api.Audience) error {
+func writeIncidents(w io.Writer, incidents iter.Seq[*model.Incident], episodes []model.Episode, wanted filter, audience api.Audience) error {
 	const indent = "    "
 	var one bytes.Buffer
 	encoder := json.NewEncoder(&one)
@@ -77,13 +77,13 @@ func writeIncidents(w io.Writer, incidents iter.Seq[*model.Incident], wanted fil
 	encoder.SetEscapeHTML(false)
 	out := bufio.NewWriterSize(w, 16<<10) // it keeps the first error, for a later write to return
 	_, _ = out.WriteString("{\n  \"incidents\": [")
-	count, separator, end := 0, "\n", "]\n}\n"
+	count, separator, end, isTruncated := 0, "\n", "]", false
 	for incident := range incidents {
 		if !wanted.matches(incident) {
 			continue
 		}
 		if count++; count > wanted.limit {
-			end = "\n  ],\n  \"truncated\": true\n}\n"
+			isTruncated = true
 			break
 		}
 		one.Reset()
@@ -94,10 +94,34 @@ func writeIncidents(w io.Writer, incidents iter.Seq[*model.Incident], wanted fil
 		if _, err := out.Write(bytes.TrimSuffix(one.Bytes(), []byte("\n"))); err != nil {
 			return err
 		}
-		separator, end = ",\n", "\n  ]\n}\n"
+		separator, end = ",\n", "\n  ]"
 	}
 	_, _ = out.WriteString(end)
+	if problems := matchingEpisodes(episodes, wanted, audience); len(problems) > 0 {
+		one.Reset()
+		one.WriteString(",\n  \"problems\": ")
+		encoder.SetIndent("  ", "  ")
+		if err := encoder.Encode(problems[:min(len(problems), wanted.limit)]); err != nil {
+			return err
+		}
+		_, _ = out.Write(bytes.TrimSuffix(one.Bytes(), []byte("\n")))
+		isTruncated = isTruncated || len(problems) > wanted.limit
+	}
+	if isTruncated {
+		_, _ = out.WriteString(",\n  \"truncated\": true")
+	}
+	_, _ = out.WriteString("\n}\n")
 	return out.Flush()
+}
+
+// matchingEpisodes returns the newest first.
+func matchingEpisodes(episodes []model.Episode, wanted filter, audience api.Audience) (matching []api.Episode) {
+	for _, episode := range slices.Backward(episodes) {
+		if wanted.matchesEpisode(episode) {
+			matching = append(matching, api.EpisodeOf(episode, audience))
+		}
+	}
+	return matching
 }
 
 func setContentType(w http.ResponseWriter, contentType string) {

@@ -20,7 +20,6 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/gpuwitness/gpuwitness/internal/api"
-	"github.com/gpuwitness/gpuwitness/internal/clock"
 	"github.com/gpuwitness/gpuwitness/internal/display"
 	"github.com/gpuwitness/gpuwitness/internal/health"
 	"github.com/gpuwitness/gpuwitness/internal/model"
@@ -43,6 +42,8 @@ type Agent interface {
 type Config struct {
 	Node  string
 	Agent Agent
+	// Judge answers a probe, at once.
+	Judge func(model.Query) model.Verdict
 	// Answered is told of each probe.
 	Answered func(model.Query, model.Verdict)
 	// Metrics is for the node, and for whoever has the token in MetricsTokenFile.
@@ -141,7 +142,7 @@ func (s *Server) probe(check model.ProbeKind) http.HandlerFunc {
 	return func(w http.ResponseWriter, request *http.Request) {
 		probe.Handler(check, func(query model.Query) model.Verdict {
 			query.From = connOf(request).from
-			verdict := s.Agent.Snapshot().Judge(query, clock.Uptime())
+			verdict := s.Judge(query)
 			s.Answered(query, verdict)
 			return verdict
 		}).ServeHTTP(w, request)

@@ -11,6 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/resourceversion"
 
 	"github.com/gpuwitness/gpuwitness/agent/internal/kube"
+	"github.com/gpuwitness/gpuwitness/internal/pace"
 )
 
 // An objectCache holds what the watches last showed, for those who must compare before
@@ -21,7 +22,14 @@ type objectCache struct {
 	nodeUID types.UID
 	// written is the node as the agent's own write left it, until the watch catches up.
 	written *corev1.Node
-	pods    map[string]Pod // by UID
+
+	config        Config
+	pods          map[string]Pod // by UID
+	arePodsListed bool
+	podsChanged   chan struct{}
+
+	namespaces        map[string]namespace // by name
+	namespacesRefused bool
 }
 
 // Node returns this node, or nil if the API server has not shown it.
@@ -64,6 +72,16 @@ func (w *Watcher) Pods() map[string]Pod {
 	return maps.Clone(w.cache.pods)
 }
 
+// HasListedPods reports whether Pods has all of them, as of the API server's last word.
+func (w *Watcher) HasListedPods() bool {
+	w.cache.mu.Lock()
+	defer w.cache.mu.Unlock()
+	return w.cache.arePodsListed
+}
+
+// PodsChanged tells its one reader when Pods has a new answer.
+func (w *Watcher) PodsChanged() <-chan struct{} { return w.cache.podsChanged }
+
 func (c *objectCache) setNode(node *corev1.Node) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -102,11 +120,21 @@ func isOlder(node, other *corev1.Node) bool {
 func (c *objectCache) setPod(pod *corev1.Pod) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.pods[string(pod.UID)] = summarize(pod)
+	c.putPod(summarize(pod, c.config.Taint))
+}
+
+// putPod needs the lock.
+func (c *objectCache) putPod(pod Pod) {
+	pod.Policy = c.policyOf(pod)
+	_, pod.HasNamespace = c.namespaces[pod.Namespace]
+	c.pods[pod.UID] = pod
+	pace.Nudge(c.podsChanged)
 }
 
 func (c *objectCache) dropPods(isGone func(uid string) bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	maps.DeleteFunc(c.pods, func(uid string, _ Pod) bool { return isGone(uid) })
+	c.arePodsListed = true // a list ends by dropping those that it lacks
+	pace.Nudge(c.podsChanged)
 }

@@ -13,6 +13,7 @@ import (
 
 	"github.com/gpuwitness/gpuwitness/agent/internal/kube"
 	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/pace"
 )
 
 // A grantCache keeps the pods that use DRA, and what their claims give them. The pod
@@ -55,7 +56,7 @@ func (g *grantCache) setPod(pod *corev1.Pod) {
 	}
 	if len(known.devices) < len(uses) || !maps.EqualFunc(known.uses, uses, slices.Equal) {
 		known.isStale = true
-		kube.Notify(g.changed)
+		pace.Nudge(g.changed)
 	}
 	known.uses, known.running = uses, nil
 	for _, status := range pod.Status.ContainerStatuses {
@@ -71,7 +72,7 @@ func (g *grantCache) drop(isGone func(uid string) bool) {
 	before := len(g.pods)
 	maps.DeleteFunc(g.pods, func(uid string, _ *draPod) bool { return isGone(uid) })
 	if len(g.pods) < before {
-		kube.Notify(g.changed) // the warning may have been about that pod
+		pace.Nudge(g.changed) // the warning may have been about that pod
 	}
 }
 

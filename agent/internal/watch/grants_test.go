@@ -5,9 +5,6 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/http"
-	"net/http/httptest"
-	"os"
-	"path/filepath"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -20,7 +17,7 @@ import (
 	resourcev1 "k8s.io/api/resource/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/gpuwitness/gpuwitness/agent/internal/kube"
+	"github.com/gpuwitness/gpuwitness/agent/internal/kube/kubetest"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
@@ -68,18 +65,7 @@ type draCluster struct {
 func newDRACluster(t *testing.T, version string) *draCluster {
 	t.Helper()
 	c := &draCluster{version: version, pods: make(chan *corev1.Pod)}
-	server := httptest.NewServer(c)
-	t.Cleanup(server.Close)
-	kubeconfig := filepath.Join(t.TempDir(), "kubeconfig")
-	text := "current-context: c\ncontexts: [{name: c, context: {cluster: c}}]\nclusters: [{name: c, cluster: {server: %q}}]\n"
-	if err := os.WriteFile(kubeconfig, fmt.Appendf(nil, text, server.URL), 0o600); err != nil {
-		t.Fatal(err)
-	}
-	client, err := kube.NewClient("n1", kubeconfig)
-	if err != nil {
-		t.Fatal(err)
-	}
-	c.Watcher = New(client)
+	c.Watcher = New(kubetest.NewClient(t, c), Config{})
 	return c
 }
 
@@ -271,7 +257,7 @@ func TestAClaimThatIsNotReadyIsReadAgainWhenItsPodChanges(t *testing.T) {
 
 func TestAChangingPodDoesNotHurryAFailedRead(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		book, reads := New(nil).grants, 0
+		book, reads := New(nil, Config{}).grants, 0
 		for range time.Hour / time.Second {
 			book.setPod(claimingPod("main"))
 			for uid := range book.takeDue() {
@@ -327,7 +313,7 @@ func TestAPodRunsWithDRAOnlyIfARunningContainerHasAGPU(t *testing.T) {
 		"not started":         {corev1.ContainerState{}, []string{"gpu-0"}, false},
 		"a claim with no GPU": {running, []string{}, false},
 	} {
-		watcher, pod := New(nil), claimingPod("main")
+		watcher, pod := New(nil, Config{}), claimingPod("main")
 		pod.Status.ContainerStatuses = []corev1.ContainerStatus{{Name: "main", State: test.state}}
 		watcher.grants.setPod(pod)
 		watcher.grants.record("train-uid", grants{"main": test.devices}, nil)

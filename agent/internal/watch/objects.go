@@ -11,6 +11,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/gpuwitness/gpuwitness/internal/api"
+	"github.com/gpuwitness/gpuwitness/internal/api/v1alpha1"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
@@ -24,13 +25,15 @@ func nodeOf(node *corev1.Node) model.Node {
 }
 
 // pausingLabel finds a label by which the GPU Operator has sent its own clients
-// of the driver away, or by which the MIG manager says that it is about to.
+// of the driver away, or by which the MIG manager says that it is about to, or by which our
+// controller announces a reset.
 func pausingLabel(labels map[string]string) string {
 	for _, key := range slices.Sorted(maps.Keys(labels)) {
 		value := labels[key]
 		isPaused := strings.HasPrefix(key, "nvidia.com/gpu.deploy.") && strings.Contains(value, "paused-for-")
 		isMIGPending := key == "nvidia.com/mig.config.state" && value == "pending"
-		if isPaused || isMIGPending {
+		isResetting := key == v1alpha1.KeyRepair && value == string(v1alpha1.Resetting)
+		if isPaused || isMIGPending || isResetting {
 			return key + "=" + value
 		}
 	}
@@ -103,6 +106,7 @@ func ownerOf(pod *corev1.Pod) model.Owner {
 // probeWithin returns the time in which a container's exec probe should have run
 // three times, or zero. An httpGet that does not arrive fails, which is loud enough.
 func probeWithin(pod *corev1.Pod, status corev1.ContainerStatus) (within time.Duration) {
+	const usualTimeout = 10 // seconds; a longer one is only there to outlast a stalled runtime
 	isPastStartup := status.Started == nil || *status.Started
 	if status.State.Running == nil || !isPastStartup || pod.DeletionTimestamp != nil {
 		return 0
@@ -113,7 +117,7 @@ func probeWithin(pod *corev1.Pod, status corev1.ContainerStatus) (within time.Du
 		}
 		for _, probe := range [...]*corev1.Probe{container.LivenessProbe, container.ReadinessProbe} {
 			if probe != nil && probe.Exec != nil && api.RunsProbe(probe.Exec.Command) {
-				seconds := int64(probe.InitialDelaySeconds) + 3*int64(max(probe.PeriodSeconds, probe.TimeoutSeconds, 1))
+				seconds := int64(probe.InitialDelaySeconds) + 3*int64(max(probe.PeriodSeconds, min(probe.TimeoutSeconds, usualTimeout), 1))
 				within = max(within, time.Duration(seconds)*time.Second)
 			}
 		}

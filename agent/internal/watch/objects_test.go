@@ -82,7 +82,7 @@ func TestVolcanosAnnotationIsMatchedWithItsContainers(t *testing.T) {
 func TestKAIsAnnotationsMakeAPodFractional(t *testing.T) {
 	for key, want := range map[string]bool{"gpu-fraction": true, "gpu-memory": true, "gpu-fraction-num-devices": false, "example.com/gpu-memory": false} {
 		pod := &corev1.Pod{ObjectMeta: metav1.ObjectMeta{Annotations: map[string]string{key: "1"}}}
-		if podOf(pod).Fractional != want || summarize(pod).IsFractional != want {
+		if podOf(pod).Fractional != want || summarize(pod, "").IsFractional != want {
 			t.Errorf("%s: want fractional to be %v", key, want)
 		}
 	}

@@ -16,7 +16,7 @@ import (
 )
 
 func schedulingOf(node *corev1.Node) model.Scheduling {
-	isTainted := slices.ContainsFunc(node.Spec.Taints, func(taint corev1.Taint) bool { return taint.Key == api.TaintGPUFailed })
+	isTainted := slices.ContainsFunc(node.Spec.Taints, func(taint corev1.Taint) bool { return slices.Contains(api.FailedTaints, taint.Key) })
 	scheduling := model.Scheduling{
 		Closed:    node.Spec.Unschedulable || isTainted,
 		PluginOff: node.Labels["nvidia.com/gpu.deploy.device-plugin"] == "false" || node.Labels["nvidia.com/gpu.deploy.operands"] == "false",

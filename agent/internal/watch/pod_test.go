@@ -20,7 +20,7 @@ func TestAPodPassesTheTaintByATolerationOrByNamingItsNode(t *testing.T) {
 		if err := yaml.UnmarshalStrict([]byte(text), &pod); err != nil {
 			t.Fatal(err)
 		}
-		if got := summarize(&pod).PassesTaint; got != want {
+		if got := summarize(&pod, "gpuwitness.io/gpu-failed").PassesTaint; got != want {
 			t.Errorf("%s: got %t", text, got)
 		}
 	}

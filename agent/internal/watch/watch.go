@@ -1,5 +1,5 @@
-// Package watch follows this node, its pods and their DRA claims in the API server. It
-// reports them as observations, and caches what the writers compare with.
+// Package watch follows this node, its pods, and their namespaces and DRA claims in the
+// API server. It reports them as observations, and caches what the writers compare with.
 package watch
 
 import (
@@ -19,6 +19,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/gpuwitness/gpuwitness/agent/internal/kube"
+	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
@@ -34,17 +35,28 @@ type Watcher struct {
 	claimVersion int
 }
 
+// Config holds the agent's settings that bear on what a pod has asked for.
+type Config struct {
+	// OnFault is for a pod that neither its annotation nor its namespace's label speaks for.
+	OnFault api.OnFault
+	// Taint is the key of the taint for a failed GPU.
+	Taint string
+}
+
 // New returns a Watcher that has seen nothing yet.
-func New(client *kube.Client) *Watcher {
-	grants := &grantCache{changed: make(chan struct{}, 1), pods: map[string]*draPod{}}
-	return &Watcher{Client: client, cache: objectCache{pods: map[string]Pod{}}, grants: grants}
+func New(client *kube.Client, config Config) *Watcher {
+	return &Watcher{
+		Client: client,
+		cache:  objectCache{config: config, pods: map[string]Pod{}, podsChanged: make(chan struct{}, 1), namespaces: map[string]namespace{}},
+		grants: &grantCache{changed: make(chan struct{}, 1), pods: map[string]*draPod{}},
+	}
 }
 
 // Watch reports this node, its pods and their DRA grants until ctx ends. It rides out
 // the API server's absence by itself, so that it need not list them again.
 func (w *Watcher) Watch(ctx context.Context, report func(model.Observation)) error {
 	ctx = klog.NewContext(ctx, klog.Logger{}) // failures are reported as the source's state
-	status := &watchStatus{report: report, pods: errConnecting, nodes: errConnecting}
+	status := &watchStatus{report: report, pods: errConnecting, nodes: errConnecting, namespaces: errConnecting}
 
 	dropPods := func(isGone func(uid string) bool) {
 		w.cache.dropPods(isGone)
@@ -81,22 +93,35 @@ func (w *Watcher) Watch(ctx context.Context, report func(model.Observation)) err
 		},
 	}
 
+	namespaces := store[*corev1.Namespace]{
+		changed: w.cache.setNamespace,
+		gone:    func(uid string) { w.cache.dropNamespaces(func(other string) bool { return other == uid }) },
+		listed:  func(uids map[string]bool) { w.cache.dropNamespaces(func(uid string) bool { return !uids[uid] }) },
+	}
+
 	var wg sync.WaitGroup
-	follow := func(resource, field string, example runtime.Object, into cache.ReflectorStore, outcome *error) {
-		source := w.listWatch(resource, field, func(err error) {
+	follow := func(resource, selector string, example runtime.Object, into cache.ReflectorStore, observe func(error)) {
+		source := w.listWatch(resource, selector, func(err error) {
 			if ctx.Err() == nil {
-				status.set(outcome, w.explain(resource, err))
+				observe(err)
 			}
 		})
 		reflector := cache.NewReflectorWithOptions(source, example, into, cache.ReflectorOptions{Name: resource})
 		wg.Go(func() { reflector.RunWithContext(ctx) })
 	}
-	follow("pods", "spec.nodeName", &corev1.Pod{}, pods, &status.pods)
-	follow("nodes", "metadata.name", &corev1.Node{}, nodes, &status.nodes)
+	follow("pods", "spec.nodeName="+w.NodeName, &corev1.Pod{}, pods, func(err error) { status.set(&status.pods, w.explain("pods", err)) })
+	follow("nodes", "metadata.name="+w.NodeName, &corev1.Node{}, nodes, func(err error) { status.set(&status.nodes, w.explain("nodes", err)) })
+	follow("namespaces", "", &corev1.Namespace{}, namespaces, func(err error) {
+		warning := w.cache.refusedNamespaces(err)
+		if status.set(&status.labelWarning, warning); warning != nil {
+			err = nil // all else works without them
+		}
+		status.set(&status.namespaces, w.explain("namespaces", err))
+	})
 	kube.Reconcile(ctx, w.grants.changed, func(ctx context.Context) time.Time {
 		w.readGrants(ctx, report)
 		next, warning := w.grants.status()
-		status.set(&status.warning, warning)
+		status.set(&status.claimWarning, warning)
 		return next
 	})
 	wg.Wait()
@@ -104,9 +129,9 @@ func (w *Watcher) Watch(ctx context.Context, report func(model.Observation)) err
 }
 
 // listWatch tells observe of every failure, and of every watch that opens.
-func (w *Watcher) listWatch(resource, field string, observe func(error)) cache.ListerWatcher {
+func (w *Watcher) listWatch(resource, selector string, observe func(error)) cache.ListerWatcher {
 	direct := cache.NewFilteredListWatchFromClient(w.REST, resource, metav1.NamespaceAll, func(options *metav1.ListOptions) {
-		options.FieldSelector = field + "=" + w.NodeName
+		options.FieldSelector = selector
 	})
 	return cache.ToListWatcherWithWatchListSemantics(&cache.ListWatch{
 		ListWithContextFunc: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
@@ -137,18 +162,19 @@ func (w *Watcher) explain(resource string, err error) error {
 	case apierrors.IsForbidden(err), apierrors.IsUnauthorized(err):
 		return fmt.Errorf("the agent may not list and watch %s (%w): apply its ClusterRole and binding", resource, err)
 	default:
-		return fmt.Errorf("the API server at %s does not answer (%w): probes go on working, and Events wait", w.Host, err)
+		return fmt.Errorf("the API server at %s does not answer (%w): probes go on working, but Events wait, and so does on-fault for pods and runs that the agent has not seen", w.Host, err)
 	}
 }
 
-// A watchStatus makes one source's state of two watches.
+// A watchStatus makes one source's state of the watches.
 type watchStatus struct {
 	report func(model.Observation)
 
-	mu                sync.Mutex
-	pods, nodes, node error
-	warning           error // the detail while the watches work
-	reported          model.SourceStatus
+	mu                            sync.Mutex
+	pods, nodes, node, namespaces error
+	// A warning is the detail while the watches work.
+	claimWarning, labelWarning error
+	reported                   model.SourceStatus
 }
 
 // set changes one of the errors, and reports the state if that has changed.
@@ -157,13 +183,13 @@ func (s *watchStatus) set(field *error, err error) {
 	defer s.mu.Unlock()
 	*field = err
 	status := model.SourceStatus{Source: model.Kubernetes, State: model.SourceOK}
-	switch failure := cmp.Or(s.pods, s.nodes, s.node); {
+	switch failure, warning := cmp.Or(s.pods, s.nodes, s.node, s.namespaces), cmp.Or(s.labelWarning, s.claimWarning); {
 	case errors.Is(failure, errConnecting):
 		return
 	case failure != nil:
 		status.State, status.Detail = model.SourceDown, failure.Error()
-	case s.warning != nil:
-		status.Detail = s.warning.Error()
+	case warning != nil:
+		status.Detail = warning.Error()
 	}
 	if status != s.reported {
 		s.reported = status

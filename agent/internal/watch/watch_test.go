@@ -4,9 +4,6 @@ import (
 	"context"
 	"fmt"
 	"net/http"
-	"net/http/httptest"
-	"os"
-	"path/filepath"
 	"strings"
 	"testing"
 	"time"
@@ -14,7 +11,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/gpuwitness/gpuwitness/agent/internal/kube"
+	"github.com/gpuwitness/gpuwitness/agent/internal/kube/kubetest"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
@@ -26,7 +23,7 @@ func emptyCluster(w http.ResponseWriter, r *http.Request) {
 		<-r.Context().Done()
 		return
 	}
-	kind := map[string]string{"/api/v1/pods": "PodList", "/api/v1/nodes": "NodeList"}[r.URL.Path]
+	kind := map[string]string{"/api/v1/pods": "PodList", "/api/v1/nodes": "NodeList", "/api/v1/namespaces": "NamespaceList"}[r.URL.Path]
 	fmt.Fprintf(w, `{"apiVersion": "v1", "kind": %q}`, kind)
 }
 
@@ -37,22 +34,11 @@ func TestUnusableAPIServerIsShownWithItsCure(t *testing.T) {
 		"Events wait":           func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusBadGateway) },
 	} {
 		t.Run(cure, func(t *testing.T) {
-			server := httptest.NewServer(handler)
-			defer server.Close()
-			kubeconfig := filepath.Join(t.TempDir(), "kubeconfig")
-			text := "current-context: c\r\ncontexts: [{name: c, context: {cluster: c}}]\r\nclusters: [{name: c, cluster: {server: %q}}]\r\n"
-			if err := os.WriteFile(kubeconfig, fmt.Appendf(nil, text, server.URL), 0o600); err != nil {
-				t.Fatal(err)
-			}
-			client, err := kube.NewClient("n1", kubeconfig)
-			if err != nil {
-				t.Fatal(err)
-			}
-
+			client := kubetest.NewClient(t, handler)
 			ctx, stop := context.WithTimeout(t.Context(), time.Minute)
 			defer stop()
 			var first model.SourceStatus
-			err = New(client).Watch(ctx, func(seen model.Observation) {
+			err := New(client, Config{}).Watch(ctx, func(seen model.Observation) {
 				if status, ok := seen.(model.SourceStatus); ok && first.State == "" {
 					first = status
 					stop()

@@ -102,6 +102,69 @@ groups:
           description: "The hardware faulted, and the GPU is still in service. For the pods hit: kubectl describe node {{ $labels.hostname }}"
           runbook_url: docs/alerts.md#gpuhardwarefault
 
+      # The cause may be the NIC, the cable or the switch. What drops out and comes back is left to the next alert.
+      - alert: GPUNetworkDown
+        expr: |
+          max by (cluster, hostname, subject, code) (gpuwitness_problem{layer="network", state="failed"}) == 1
+        for: 1m
+        keep_firing_for: 15m
+        labels: {service: gpuwitness, layer: network, severity: critical}
+        annotations:
+          summary: "NIC {{ $labels.subject }} on {{ $labels.hostname }} is down: {{ $labels.code }}"
+          description: "Jobs that span nodes fail or slow down there. For the pods that use it: kubectl describe node {{ $labels.hostname }}"
+          runbook_url: docs/alerts.md#gpunetworkdown
+
+      # Not for retries, whose action is to watch: every peer of a node that dies has them.
+      - alert: GPUNetworkDegraded
+        expr: |
+          max by (cluster, hostname, subject, code) (gpuwitness_problem{layer="network", state="degraded", action!="watch"}) == 1
+          unless on (cluster, hostname, subject) gpuwitness_problem{layer="network", state="failed"}
+        for: 5m
+        keep_firing_for: 15m
+        labels: {service: gpuwitness, layer: network, severity: warning}
+        annotations:
+          summary: "NIC {{ $labels.subject }} on {{ $labels.hostname }} is unreliable or slow: {{ $labels.code }}"
+          description: "It still works. For the cause and the pods that use it: kubectl describe node {{ $labels.hostname }}"
+          runbook_url: docs/alerts.md#gpunetworkdegraded
+
+      # What is wrong with the driver or an NVSwitch is no one GPU's state.
+      - alert: GPUNodeProblem
+        expr: |
+          max by (cluster, hostname, code, action) (gpuwitness_problem{layer="hardware", kind="node", action!~"none|watch"}) == 1
+          unless on (cluster, hostname) gpuwitness:gpu_failed:recent
+        for: 5m
+        keep_firing_for: 15m
+        labels: {service: gpuwitness, layer: hardware, severity: warning}
+        annotations:
+          summary: "The GPU driver or an NVSwitch on {{ $labels.hostname }} has a problem ({{ $labels.code }}): {{ $labels.action }}"
+          description: "No one GPU is named. For the cause: kubectl gpuwitness status {{ $labels.hostname }}"
+          runbook_url: docs/alerts.md#gpunodeproblem
+
+      # One alert for the fleet, since each of these nodes has its GPUFailed.
+      - alert: GPUBudgetFull
+        expr: |
+          count by (cluster) (
+            group by (cluster, hostname) (gpuwitness_problem{code="budget-full"} or gpuwitness_repair{step="Waiting"})
+          )
+        for: 15m
+        keep_firing_for: 15m
+        labels: {service: gpuwitness, layer: hardware, severity: warning}
+        annotations:
+          summary: "The budget for remedies is full; nodes with a failed GPU that wait: {{ $value }}"
+          description: "New pods can still land on those GPUs. For who holds the budget: kubectl gpuwitness status"
+          runbook_url: docs/alerts.md#gpubudgetfull
+
+      - alert: GPURepairStuck
+        expr: |
+          group by (cluster, hostname, step) (gpuwitness_repair{stuck="true"})
+        for: 5m
+        keep_firing_for: 15m
+        labels: {service: gpuwitness, layer: hardware, severity: warning}
+        annotations:
+          summary: "The repair of a GPU on {{ $labels.hostname }} is stuck at {{ $labels.step }}"
+          description: "It needs a person, and holds a slot of the budget. For what to do: kubectl gpuwitness status {{ $labels.hostname }}"
+          runbook_url: docs/alerts.md#gpurepairstuck
+
       # Code also faults because its GPU has failed, or a peer that it was reading.
       - alert: GPUApplicationFault
         expr: |
@@ -115,6 +178,17 @@ groups:
           summary: "{{ $labels.cause }} came from the code of {{ $labels.namespace }}/{{ $labels.pod }}, container {{ $labels.container }}"
           description: "Its CUDA context is dead until it restarts. See: kubectl gpuwitness why -n {{ $labels.namespace }} {{ $labels.pod }}"
           runbook_url: docs/alerts.md#gpuapplicationfault
+
+      # The agent has waited for ten minutes already.
+      - alert: GPUStalled
+        expr: |
+          max by (cluster, hostname, namespace, pod) (gpuwitness_container_stalled) == 1
+        keep_firing_for: 5m
+        labels: {service: gpuwitness, layer: application, severity: warning}
+        annotations:
+          summary: "The GPUs of {{ with $labels.pod }}{{ $labels.namespace }}/{{ . }}{{ else }}a pod{{ end }} on {{ $labels.hostname }} have long done nothing but wait"
+          description: "Its job may hang, and nothing stops it. The pod's Event GPUStalled gives the command that finds the rank."
+          runbook_url: docs/alerts.md#gpustalled
 
       # It waits, because the line that names the culprit can come late.
       - alert: GPUApplicationFaultUnattributed
@@ -190,7 +264,7 @@ groups:
         labels: {service: gpuwitness, layer: monitoring, severity: warning}
         annotations:
           summary: "gpuwitness on {{ $labels.hostname }} has lost its source {{ $labels.source }}"
-          description: "It still sees faults. `gpuwitness gpus`, in that node's agent, gives the cause and the cure."
+          description: "It still sees faults. `kubectl gpuwitness gpus {{ $labels.hostname }}` gives the cause and the cure."
           runbook_url: docs/alerts.md#gpuwitnesssourcedown
 
       # A scrape that fails, or a GPU node with no agent to scrape. A node that is
@@ -224,6 +298,27 @@ groups:
           summary: "Prometheus scrapes no gpuwitness agent"
           description: "No GPU fault can raise an alert. Check the DaemonSet, and that Prometheus selects the PodMonitor."
           runbook_url: docs/alerts.md#gpuwitnessabsent
+
+      - alert: GPUWitnessControllerDown
+        expr: |
+          max by (cluster) (up{job="gpuwitness-controller"}) == 0
+        for: 15m
+        labels: {service: gpuwitness, layer: monitoring, severity: warning}
+        annotations:
+          summary: "The gpuwitness controller does not answer"
+          description: "Agents go on, but no repair moves and no gang is restarted. Check its Deployment."
+          runbook_url: docs/alerts.md#gpuwitnesscontrollerdown
+
+      - alert: GPUWitnessCannotRestart
+        expr: |
+          max by (cluster, hostname, code) (gpuwitness_problem{code=~"runtime-unreachable|restart-stuck|restart-limited|setting-invalid"}) == 1
+        for: 5m
+        keep_firing_for: 15m
+        labels: {service: gpuwitness, layer: monitoring, severity: warning}
+        annotations:
+          summary: "gpuwitness cannot restart containers on {{ $labels.hostname }}: {{ $labels.code }}"
+          description: "A container that a fault hit may still be running there. `kubectl gpuwitness gpus {{ $labels.hostname }}` gives the cause."
+          runbook_url: docs/alerts.md#gpuwitnesscannotrestart
 
       - alert: GPUProbeSilent
         expr: |

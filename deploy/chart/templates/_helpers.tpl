@@ -45,9 +45,24 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- merge (get $presets (.Values.preset | default "default")) $presets.default | toYaml -}}
 {{- end }}
 
+{{/* Nothing, unless the agent evicts. A repair has it do so. */}}
+{{- define "gpuwitness.evicts" -}}
+{{- if or .Values.remedy.evict (include "gpuwitness.repairs" .) }}true{{ end -}}
+{{- end }}
+
 {{/* The remedies that are on, as --remedy takes them. */}}
 {{- define "gpuwitness.remedies" -}}
-{{- list (ternary "taint" "" .Values.remedy.taint) (ternary "evict" "" .Values.remedy.evict) | compact | join "," -}}
+{{- with .Values.remedy -}}
+{{- list (and .taint "taint") (and .taintDegraded "taint-degraded") (and (include "gpuwitness.evicts" $) "evict") | compact | join "," -}}
+{{- end -}}
+{{- end }}
+
+{{/* The keys of the taints that those remedies set, with spaces between. */}}
+{{- define "gpuwitness.taints" -}}
+{{- with .Values.remedy -}}
+{{- $prefix := empty .statusTaint | ternary "gpuwitness.io/" "status-taint.cluster-autoscaler.kubernetes.io/gpuwitness-" -}}
+{{- list (and .taint (print $prefix "gpu-failed")) (and .taintDegraded (print $prefix "degraded")) | compact | join " " -}}
+{{- end -}}
 {{- end }}
 
 {{/* The API version of MutatingAdmissionPolicy to use, or nothing for no injection. */}}

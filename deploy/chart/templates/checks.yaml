@@ -10,12 +10,40 @@
   {{- fail (printf "confinement.enabled is true, which needs Kubernetes 1.30, but this is %s. Set it to auto" .Capabilities.KubeVersion.Version) }}
 {{- end }}
 
-{{- if and $v.remedy.dryRun (not (include "gpuwitness.remedies" .)) }}
-  {{- fail "remedy.dryRun has nothing to try: set remedy.taint or remedy.evict too" }}
+{{- if not (include "gpuwitness.usesCRI" .) }}
+  {{- if eq (toString $v.onFault) "restart" }}
+    {{- fail "onFault is restart, but the agent has no socket to stop a container through. Set cri.enabled=true, which makes it root on the node" }}
+  {{- end }}
+  {{- if or ($v.cri | default dict).socket $v.hostPaths.pods }}
+    {{- fail "cri.socket or hostPaths.pods is set, but the agent gets neither unless cri.enabled is true" }}
+  {{- end }}
+  {{- if and $v.remedy.dryRun (not (include "gpuwitness.remedies" .)) (not ($v.repair).enabled) }}
+    {{- fail "remedy.dryRun has nothing to try: set remedy.taint, remedy.taintDegraded, remedy.evict or cri.enabled too" }}
+  {{- end }}
+{{- end }}
+{{- if include "gpuwitness.criSocket" . | hasPrefix "/host/" }}
+  {{- fail (printf "cri.socket is %s: give its path on the node, without /host" $v.cri.socket) }}
+{{- end }}
+{{- if and (eq (toString $v.onFault) "evict") (not (include "gpuwitness.evicts" .)) }}
+  {{- fail "onFault is evict, but the agent evicts nothing until remedy.evict is true" }}
+{{- end }}
+{{- if and $v.remedy.statusTaint (not (include "gpuwitness.taints" .)) (not ($v.repair).enabled) }}
+  {{- fail "remedy.statusTaint only chooses the taints' keys: set remedy.taint, remedy.taintDegraded or repair.enabled too" }}
+{{- end }}
+{{- if and ($v.repair).enabled (not ($v.controller).enabled) }}
+  {{- fail "repair.enabled is true, but only the controller repairs: set controller.enabled too" }}
+{{- end }}
+{{- if and ($v.repair).dryRun (not $v.repair.enabled) }}
+  {{- fail "repair.dryRun has nothing to try: set repair.enabled too" }}
+{{- end }}
+{{- range $step, $job := ($v.repair).jobs }}
+  {{- if and (kindIs "string" $job) (regexMatch "^[^\\s{]+$" $job) }}
+    {{- fail (printf "repair.jobs.%s is %q, which is no Job. To read a file, use --set-file" $step $job) }}
+  {{- end }}
 {{- end }}
 {{- $repair := $v.repairCondition | splitList "=" | first }}
-{{- if has (lower $repair) (list "ready" "memorypressure" "diskpressure" "pidpressure" "networkunavailable" "gpuproblem" "gpudevicepluginproblem") }}
-  {{- fail (printf "repairCondition: %s is already written by Kubernetes or by the agent. Choose another type, such as AcceleratedHardwareReady=False" $repair) }}
+{{- if has (lower $repair) (list "ready" "memorypressure" "diskpressure" "pidpressure" "networkunavailable" "gpuproblem" "gpudevicepluginproblem" "gpudegraded" "gpunetworkproblem" "gpurebootrequired" "gpureplacementrequired") }}
+  {{- fail (printf "repairCondition: %s is already written by Kubernetes or by gpuwitness. Choose another type, such as AcceleratedHardwareReady=False" $repair) }}
 {{- end }}
 
 {{- if and (eq (get (include "gpuwitness.settings" . | fromYaml) "GPUWITNESS_KMSG") "off") (not $v.nvml.enabled) (not $v.dcgm.address) }}
@@ -43,7 +71,7 @@
 {{- end }}
 
 {{- /* The port, the mounts, RBAC and the policies follow these flags' values. */}}
-{{- $valueOf := dict "listen" "port" "state-dir" "hostPaths.state" "remedy" "remedy.taint and remedy.evict" "remedy-dry-run" "remedy.dryRun" "remedy-budget" "remedy.budget" "repair-condition" "repairCondition" }}
+{{- $valueOf := dict "listen" "port" "state-dir" "hostPaths.state" "remedy" "remedy.taint, remedy.taintDegraded or remedy.evict" "remedy-dry-run" "remedy.dryRun" "remedy-budget" "remedy.budget" "remedy-status-taint" "remedy.statusTaint" "repair-condition" "repairCondition" }}
 {{- range $flag, $value := $valueOf }}
   {{- range $v.extraArgs }}
     {{- if eq (splitList "=" . | first) (print "--" $flag) }}

@@ -1,12 +1,16 @@
 {{- if include "gpuwitness.isConfined" . }}
 {{- $repair := .Values.repairCondition | splitList "=" | first }}
-{{- $conditions := concat (list "GPUProblem" "GPUDevicePluginProblem" $repair) (.Values.confinement.extraConditions | default list) | compact | uniq }}
+{{- $conditions := concat (list "GPUProblem" "GPUDevicePluginProblem" "GPUDegraded" "GPUNetworkProblem" $repair) (.Values.confinement.extraConditions | default list) | compact | uniq }}
 {{- $sameMetadata := include "gpuwitness.unchanged" (list "metadata" "managedFields" "resourceVersion" "generation") }}
 {{- $sameStatus := include "gpuwitness.unchanged" (list "status" "conditions") }}
 # These policies narrow what RBAC grants the agent. They grant nothing.
 {{ include "gpuwitness.confinement" (dict "root" . "name" "own-node" "resources" "nodes, nodes/status" "operations" "UPDATE") }}
     - name: conditions
       expression: '{{ toJson $conditions }}'
+    - name: taints
+      expression: >-
+        ["gpuwitness.io/gpu-failed", "status-taint.cluster-autoscaler.kubernetes.io/gpuwitness-gpu-failed",
+         "gpuwitness.io/degraded", "status-taint.cluster-autoscaler.kubernetes.io/gpuwitness-degraded"]
   validations:
     - expression: oldObject.metadata.name == variables.node
       messageExpression: '"the agent of " + variables.node + " may not change another node"'
@@ -18,9 +22,9 @@
       message: the agent may change only a node's taints and conditions
       reason: Forbidden
     - expression: >-
-        object.spec.?taints.orValue([]).filter(t, t.key != "gpuwitness.io/gpu-failed" || t.effect != "NoSchedule") ==
-        oldObject.spec.?taints.orValue([]).filter(t, t.key != "gpuwitness.io/gpu-failed" || t.effect != "NoSchedule")
-      message: the agent may change no taint but gpuwitness.io/gpu-failed:NoSchedule
+        object.spec.?taints.orValue([]).filter(t, !(t.key in variables.taints) || t.effect != "NoSchedule") ==
+        oldObject.spec.?taints.orValue([]).filter(t, !(t.key in variables.taints) || t.effect != "NoSchedule")
+      message: the agent may change no taint but its own, with the effect NoSchedule
       reason: Forbidden
     - expression: >-
         object.status.?conditions.orValue([]).filter(c, !(c.type in variables.conditions)) ==
@@ -31,6 +35,8 @@
       reason: Forbidden
 ---
 {{ include "gpuwitness.confinement" (dict "root" . "name" "own-pods" "resources" "pods/status" "operations" "UPDATE") }}
+    - name: conditions
+      expression: '["gpuwitness.io/GPUFault", "gpuwitness.io/GangFault", "gpuwitness.io/GangCulprit"]'
   validations:
     - expression: oldObject.spec.?nodeName.orValue("") == variables.node
       messageExpression: '"the agent of " + variables.node + " may not change a pod that is not on that node"'
@@ -39,10 +45,12 @@
     - expression: >-
         {{- $sameMetadata | nindent 8 }} &&
         {{- $sameStatus | nindent 8 }} &&
-        object.status.?conditions.orValue([]).filter(c, c.type != "gpuwitness.io/GPUFault") ==
-        oldObject.status.?conditions.orValue([]).filter(c, c.type != "gpuwitness.io/GPUFault")
-      message: the agent may change nothing in a pod but the condition gpuwitness.io/GPUFault
+        object.status.?conditions.orValue([]).filter(c, !(c.type in variables.conditions)) ==
+        oldObject.status.?conditions.orValue([]).filter(c, !(c.type in variables.conditions))
+      messageExpression: '"the agent may change nothing in a pod but the conditions " + variables.conditions.join(", ")'
       reason: Forbidden
+---
+{{ include "gpuwitness.jobPodsPolicy" (dict "root" . "name" "own-job-pods") }}
 ---
 {{ include "gpuwitness.confinement" (dict "root" . "name" "own-events" "resources" "events" "operations" "CREATE, UPDATE") }}
     - name: versions
@@ -60,16 +68,35 @@
           event.involvedObject.?kind.orValue("") != "Node" || event.involvedObject.?name.orValue("") == variables.node)
       messageExpression: '"the agent of " + variables.node + " may not write an Event about another node"'
       reason: Forbidden
+---
+{{ include "gpuwitness.confinement" (dict "root" . "name" "own-incidents" "group" "gpuwitness.io" "version" "*" "resources" "gpuincidents" "operations" "CREATE, UPDATE") }}
+    # A name is the node's, cut to 200 letters, and then ten hex digits.
+    - name: stem
+      expression: 'object.metadata.name.matches("-[0-9a-f]{10}$") ? object.metadata.name.substring(0, size(object.metadata.name) - 11) : ""'
+    - name: ownStem
+      expression: 'size(variables.node) > 200 ? variables.node.substring(0, 200) : variables.node'
+  validations:
+    - expression: '[dyn(object), dyn(oldObject)].all(incident, incident == null || incident.spec.node == variables.node)'
+      messageExpression: '"the agent of " + variables.node + " may not write an incident of another node"'
+      reason: Forbidden
+    - expression: variables.ownStem.startsWith(variables.stem) && variables.ownStem.substring(size(variables.stem)).matches("^[-.]*$")
+      messageExpression: '"the agent of " + variables.node + " may name an incident only after that node"'
+      reason: Forbidden
+    # An annotation is an order to the controller. The API server itself keeps such a write from the status.
+    - expression: >-
+        ["annotations", "labels", "finalizers", "ownerReferences"].all(field,
+          oldObject == null ? !dyn(object).metadata[?field].hasValue() : dyn(object).metadata[?field] == dyn(oldObject).metadata[?field])
+      message: the agent may write only an incident's spec
+      reason: Forbidden
 {{- /* The rest holds with no remedy too, for rights that are granted apart from the chart. */}}
 ---
 {{ include "gpuwitness.confinement" (dict "root" . "name" "own-leases" "group" "coordination.k8s.io" "resources" "leases" "operations" "CREATE, UPDATE, DELETE" "isLocal" true) }}
-    # An update may take over the slot of a node that has recovered or gone.
-    - name: lease
-      expression: 'request.operation == "DELETE" ? oldObject : object'
+    - name: versions
+      expression: '[dyn(object), dyn(oldObject)].filter(lease, lease != null)'
   validations:
     - expression: >-
-        variables.lease.metadata.name.startsWith("gpuwitness-remedy-") &&
-        variables.lease.spec.?holderIdentity.orValue("") == variables.node
+        variables.versions.all(lease,
+          lease.metadata.name.startsWith("gpuwitness-remedy-") && lease.?spec.?holderIdentity.orValue("") == variables.node)
       messageExpression: '"the agent of " + variables.node + " may write only slots of the budget, for that node"'
       reason: Forbidden
 ---

@@ -1,10 +1,14 @@
 {{- $preset := include "gpuwitness.preset" . | fromYaml }}
 {{- $needsNVIDIARuntime := and (not .Values.privileged) .Values.nvml.enabled }}
 {{- $annotations := merge (dict) (.Values.podAnnotations | default dict) (ternary ($preset.nvidiaAnnotations | default dict) dict $needsNVIDIARuntime) }}
+{{- $podResources := .Values.hostPaths.podResources | default $preset.podResources }}
+{{- $pods := .Values.hostPaths.pods | default (print ($podResources | clean | dir) "/pods") | clean }}
+{{- $usesCRI := include "gpuwitness.usesCRI" . }}
+{{- $criDir := and $usesCRI (not .Values.privileged) (include "gpuwitness.criSocket" . | dir) }}
 {{- $args := .Values.extraArgs | default list }}
 {{- $variables := include "gpuwitness.settings" . | fromYaml }}
 {{- range $flag, $value := include "gpuwitness.remedySettings" . | fromYaml }}
-  {{- if include "gpuwitness.remedies" $ }}
+  {{- if or (include "gpuwitness.remedies" $) $.Values.remedy.dryRun }}
     {{- $args = append $args (printf "--%s=%s" $flag $value) }}
   {{- else }}
     {{- $_ := set $variables (print "GPUWITNESS_" ($flag | upper | replace "-" "_")) $value }}
@@ -26,25 +30,19 @@ spec:
     matchLabels:
       {{- include "gpuwitness.selectorLabels" . | nindent 6 }}
   updateStrategy:
-    {{- if eq .Values.updateStrategy.type "OnDelete" }}
-    type: OnDelete
-    {{- else }}
-    {{- toYaml .Values.updateStrategy | nindent 4 }}
-    {{- end }}
+    {{- include "gpuwitness.updateStrategy" . | nindent 4 }}
+  # The old agent answers a new pod's probes. It stays if the new one exits at its start.
+  minReadySeconds: 5
   template:
     metadata:
       labels:
         {{- merge (include "gpuwitness.selectorLabels" . | fromYaml) (.Values.podLabels | default dict) (.Values.commonLabels | default dict) | toYaml | nindent 8 }}
-      {{- if or .Values.policy $annotations }}
       annotations:
         {{- if .Values.policy }}
         # The agent reads its policy once, so a new one needs a new pod.
         checksum/policy: {{ include "gpuwitness.policy" . | sha256sum | quote }}
         {{- end }}
-        {{- with $annotations }}
-        {{- toYaml . | nindent 8 }}
-        {{- end }}
-      {{- end }}
+        {{- merge $annotations (dict "kubectl.kubernetes.io/default-container" "agent") | toYaml | nindent 8 }}
     spec:
       serviceAccountName: {{ include "gpuwitness.serviceAccount" . | quote }}
       {{- with .Values.priorityClassName }}
@@ -77,6 +75,25 @@ spec:
         {{- merge (dict "kubernetes.io/os" "linux") (.Values.nodeSelector | default dict) | toYaml | nindent 8 }}
       affinity:
         {{- include "gpuwitness.affinity" . | nindent 8 }}
+      # This only names the port, for Prometheus to find. On the host's network, the
+      # scheduler would keep a new agent from starting beside an old one that named it.
+      initContainers:
+        - name: version
+          image: {{ include "gpuwitness.image" . }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args: [version]
+          ports:
+            - name: http
+              containerPort: {{ int .Values.port }}
+          {{- with .Values.resources }}
+          resources:
+            {{- toYaml . | nindent 12 }}
+          {{- end }}
+          securityContext:
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop: [ALL]
       containers:
         - name: agent
           image: {{ include "gpuwitness.image" . }}
@@ -104,17 +121,14 @@ spec:
             {{- with .Values.extraEnv }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
-          ports:
-            - name: http
-              containerPort: {{ int .Values.port }}
           # Both are about the agent, never about a GPU.
           livenessProbe:
-            httpGet: {path: /healthz, port: http}
+            httpGet: {path: /healthz, port: {{ int .Values.port -}} }
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6
           readinessProbe:
-            httpGet: {path: /readyz, port: http}
+            httpGet: {path: /readyz, port: {{ int .Values.port -}} }
             periodSeconds: 5
             timeoutSeconds: 5
           {{- with .Values.resources }}
@@ -163,6 +177,21 @@ spec:
             - name: device-plugins
               mountPath: /var/lib/kubelet/device-plugins
               readOnly: true
+            {{- with $criDir }}
+            # The runtime's socket. The directory, since each start of the runtime
+            # replaces the socket, and with propagation, since its mounts come and go.
+            - name: cri
+              mountPath: {{ print "/host" . | quote }}
+              readOnly: true
+              mountPropagation: HostToContainer
+            {{- end }}
+            {{- if $usesCRI }}
+            # Where a restart's reason is written, at the path that the runtime reports.
+            # Without propagation, the agent would keep other pods' volumes mounted.
+            - name: pods
+              mountPath: {{ $pods | quote }}
+              mountPropagation: HostToContainer
+            {{- end }}
             # The agent's own state, which outlives its pod.
             - name: state
               mountPath: /var/lib/gpuwitness
@@ -187,9 +216,17 @@ spec:
           hostPath: {path: /, type: Directory}
         {{- end }}
         - name: pod-resources
-          hostPath: {path: {{ .Values.hostPaths.podResources | default $preset.podResources | quote }}, type: Directory}
+          hostPath: {path: {{ $podResources | quote }}, type: Directory}
         - name: device-plugins
           hostPath: {path: {{ .Values.hostPaths.devicePlugins | default $preset.devicePlugins | quote }}, type: Directory}
+        {{- with $criDir }}
+        - name: cri
+          hostPath: {path: {{ . | quote }}{{ if not $preset.kubeletIsContained }}, type: Directory{{ end }}}
+        {{- end }}
+        {{- if $usesCRI }}
+        - name: pods
+          hostPath: {path: {{ $pods | quote }}, type: Directory}
+        {{- end }}
         - name: state
           hostPath: {path: {{ .Values.hostPaths.state | default $preset.state | quote }}{{ if not $preset.kubeletIsContained }}, type: DirectoryOrCreate{{ end }}}
         {{- if .Values.policy }}

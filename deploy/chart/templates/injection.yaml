@@ -5,6 +5,9 @@
 {{- /* On unless it is false: `helm upgrade --reuse-values` may bring no value for it. */}}
 {{- $fractions := ne (toString .Values.injection.fractions) "false" }}
 {{- $timing := printf "periodSeconds: %d, timeoutSeconds: %d, failureThreshold: %d" (int .Values.injection.periodSeconds) (int .Values.injection.timeoutSeconds) (int .Values.injection.failureThreshold) }}
+{{- $secrets := .Values.injection.imagePullSecrets | default .Values.imagePullSecrets }}
+{{- /* If the agent needs a Secret for the image, so does each pod: from Kubernetes 1.35, even where the node has the image. */}}
+{{- $isPrivate := not (empty .Values.imagePullSecrets) }}
 # Adds the probe to each GPU container that has no liveness probe of its own.
 apiVersion: {{ $api }}
 kind: MutatingAdmissionPolicy
@@ -17,6 +20,10 @@ spec:
   failurePolicy: Ignore
   # A webhook, which runs later, may be what gives the pod its GPU.
   reinvocationPolicy: IfNeeded
+  {{- if $isPrivate }}
+  # Only so that the bindings can pass over a namespace that lacks the pull secret.
+  paramKind: {apiVersion: v1, kind: Secret}
+  {{- end }}
   matchConstraints:
     resourceRules:
       - apiGroups: [""]
@@ -73,26 +80,21 @@ spec:
     # A runtime class may be a sandbox, which hides the mounts that tell the probe who it is.
     - name: sandboxed
       expression: variables.targets.filter(c, has(object.spec.runtimeClassName))
-    # The installer runs before all else, and asks for what this container does.
-    # So the pod's QoS class and effective request stay as they are, and it passes
-    # any quota, LimitRange and Pod Security level that this container passes.
+    # The installer runs before all else. It has each request and limit that this container
+    # has, and none larger, so the pod keeps its QoS class and passes the same quotas.
     - name: model
       expression: variables.targets[0].spec
-    - name: requests
+    # It asks for little, since VPA cannot lower an init container's requests, and since the
+    # kubelet may pin whole CPUs, and the workload after them, far from the GPU.
+    - name: small
+      expression: '{"cpu": "100m", "memory": "128Mi"}'
+    {{- range list "requests" "limits" }}
+    - name: {{ . }}
       expression: >-
-        variables.model.?resources.?requests.orValue({}).transformMap(name, amount,
-          name in ["cpu", "memory", "ephemeral-storage"], string(amount))
-    - name: limits
-      expression: >-
-        variables.model.?resources.?limits.orValue({}).transformMap(name, amount,
-          name in ["cpu", "memory", "ephemeral-storage"], string(amount))
-    {{- if .Values.injection.avoidCPUPinning }}
-    # The kubelet may pin a whole number of CPUs, and then holds the workload to
-    # the installer's NUMA node, whichever its GPU is on. 1m less is never pinned.
-    - name: wholeCPUs
-      expression: >-
-        "cpu" in variables.limits && variables.requests[?"cpu"].orValue("") == variables.limits["cpu"] &&
-        variables.limits["cpu"].matches("^[0-9]+$") ? int(variables.limits["cpu"]) : 0
+        variables.model.?resources.?{{ . }}.orValue({}).transformMap(name, amount,
+          name in ["cpu", "memory", "ephemeral-storage"],
+          name in variables.small && quantity(string(amount)).isGreaterThan(quantity(variables.small[name])) ?
+          variables.small[name] : string(amount))
     {{- end }}
     # OpenShift has already given the workload a user from the namespace's range.
     - name: user
@@ -102,7 +104,8 @@ spec:
     - name: evictableKey
       expression: '"cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"'
   mutations:
-    # One patch, so that a failure leaves the pod as it was.
+    # One patch, so that a failure leaves the pod as it was. The volume is in memory,
+    # since the kubelet's own disk may be busy, or mounted noexec.
     - patchType: JSONPatch
       jsonPatch:
         expression: >-
@@ -138,7 +141,7 @@ spec:
               {{ $timing }}}}) +
           {{- end }}
 
-          ["initContainers", "volumes"{{ if .Values.injection.imagePullSecrets }}, "imagePullSecrets"{{ end }}].filter(list, !(list in object.spec)).map(list,
+          ["initContainers", "volumes"{{ if $secrets }}, "imagePullSecrets"{{ end }}].filter(list, !(list in object.spec)).map(list,
             JSONPatch{op: "add", path: "/spec/" + list, value: []}) +
           (has(object.metadata.annotations) ? [] : [JSONPatch{op: "add", path: "/metadata/annotations", value: {}}]) +
           [
@@ -155,49 +158,105 @@ spec:
                 allowPrivilegeEscalation: false,
                 capabilities: Object.spec.initContainers.securityContext.capabilities{drop: ["ALL"]}}}},
             JSONPatch{op: "add", path: "/spec/initContainers/0/resources", value: {"requests": variables.requests, "limits": variables.limits}},
-            JSONPatch{op: "add", path: "/spec/volumes/-", value: Object.spec.volumes{name: "gpuwitness", emptyDir: Object.spec.volumes.emptyDir{}}},
+            JSONPatch{op: "add", path: "/spec/volumes/-", value: Object.spec.volumes{
+              name: "gpuwitness", emptyDir: Object.spec.volumes.emptyDir{medium: "Memory"}}},
             JSONPatch{op: "add", path: "/metadata/annotations/" + jsonpatch.escapeKey(variables.evictableKey),
               value: object.metadata.?annotations[?variables.evictableKey].optMap(others, others + ",").orValue("") + "gpuwitness"}
           ] +
-          {{- with .Values.injection.imagePullSecrets }}
+          {{- with $secrets }}
           {{ toJson . }}.filter(secret,
             !object.spec.?imagePullSecrets.orValue([]).exists(own, own.?name.orValue("") == secret.name)).map(secret,
             JSONPatch{op: "add", path: "/spec/imagePullSecrets/-", value: secret}) +
           {{- end }}
-          {{- if .Values.injection.avoidCPUPinning }}
-          (variables.wholeCPUs < 2 ? [] : ["requests", "limits"].map(list,
-            JSONPatch{op: "add", path: "/spec/initContainers/0/resources/" + list + "/cpu", value: string(variables.wholeCPUs * 1000 - 1) + "m"})) +
-          {{- end }}
           (variables.model.?securityContext.?seccompProfile.?type.orValue("Unconfined") == "Unconfined" ? [] : [
             JSONPatch{op: "add", path: "/spec/initContainers/0/securityContext/seccompProfile", value: {"type": "RuntimeDefault"}}])
 ---
-# A pod's own label outranks its namespace's, and any value but "true" opts out.
+# Raises the installer's requests to a LimitRange's minimum, which would else refuse the pod.
 apiVersion: {{ $api }}
-kind: MutatingAdmissionPolicyBinding
+kind: MutatingAdmissionPolicy
 metadata:
-  name: {{ $name }}-namespaces
+  name: {{ $name }}-minimum
   labels:
     {{- include "gpuwitness.labels" . | nindent 4 }}
 spec:
-  policyName: {{ $name }}
+  failurePolicy: Ignore
+  # It may run before the policy above. A match condition that failed then would rule out the second run.
+  reinvocationPolicy: IfNeeded
+  paramKind: {apiVersion: v1, kind: LimitRange}
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        operations: [CREATE]
+        resources: [pods]
+  variables:
+    - name: installers
+      expression: >-
+        object.spec.?initContainers.orValue([]).transformList(i, c, c.name == "install-gpuwitness-probe",
+          {"path": dyn("/spec/initContainers/" + string(i) + "/resources/"), "spec": dyn(c)})
+    - name: minimums
+      expression: params.spec.limits.filter(limit, limit.type == "Container" && has(limit.min)).map(limit, limit.min)
+    - name: least
+      expression: >-
+        variables.minimums[0].transformMap(name, amount,
+          {{- if .Values.injection.avoidCPUPinning }}
+          {{- /* The kubelet may pin whole CPUs, and the workload after them. It never pins 1m more, which is free if a container asks for more. */}}
+          name == "cpu" && string(amount).matches("^[0-9]+$") && object.spec.containers.exists(c,
+            quantity(string(c.?resources.?requests.orValue({})[?"cpu"].orValue("0"))).isGreaterThan(quantity(string(amount)))) ?
+          string(int(string(amount)) * 1000 + 1) + "m" :
+          {{- end }}
+          string(amount))
+  mutations:
+    {{- range list "requests" "limits" }}
+    - patchType: JSONPatch
+      jsonPatch:
+        expression: >-
+          size(variables.installers) == 0 || size(variables.minimums) == 0 ? [] :
+          variables.installers[0].spec.?resources.?{{ . }}.orValue({}).transformList(name, amount,
+            name in variables.least && quantity(string(amount)).isLessThan(quantity(variables.least[name])),
+            JSONPatch{op: "replace", path: variables.installers[0].path + "{{ . }}/" + jsonpatch.escapeKey(name),
+              value: variables.least[name]})
+    {{- end }}
+{{- /* Each policy is bound to namespaces and to pods, once for each of its parameters. */}}
+{{- $uses := list (dict "name" $name "policy" $name) }}
+{{- if $isPrivate }}
+  {{- $uses = list }}
+  {{- range $i, $secret := $secrets }}
+    {{- $uses = append $uses (dict "name" (ternary $name (printf "%s-%d" $name $i) (eq $i 0)) "policy" $name "param" (dict "name" $secret.name)) }}
+  {{- end }}
+{{- end }}
+{{- $uses = append $uses (dict "name" (print $name "-minimum") "policy" (print $name "-minimum") "param" (dict "selector" dict)) }}
+{{- range $use := $uses }}
+{{- range list "namespaces" "pods" }}
+---
+apiVersion: {{ $api }}
+kind: MutatingAdmissionPolicyBinding
+metadata:
+  name: {{ $use.name }}-{{ . }}
+  labels:
+    {{- include "gpuwitness.labels" $ | nindent 4 }}
+spec:
+  policyName: {{ $use.policy }}
+  {{- with $use.param }}
+  # This is looked for in the pod's namespace. Where there is none, the pod is left as it is.
+  paramRef:
+    {{- toYaml . | nindent 4 }}
+    parameterNotFoundAction: Allow
+  {{- end }}
   matchResources:
+    {{- if eq . "namespaces" }}
+    # A pod's own label outranks its namespace's, and any value but "true" opts out.
     namespaceSelector:
       matchLabels:
         gpuwitness.io/inject: "true"
     objectSelector:
       matchExpressions:
         - {key: gpuwitness.io/inject, operator: DoesNotExist}
----
-apiVersion: {{ $api }}
-kind: MutatingAdmissionPolicyBinding
-metadata:
-  name: {{ $name }}-pods
-  labels:
-    {{- include "gpuwitness.labels" . | nindent 4 }}
-spec:
-  policyName: {{ $name }}
-  matchResources:
+    {{- else }}
     objectSelector:
       matchLabels:
         gpuwitness.io/inject: "true"
+    {{- end }}
+{{- end }}
+{{- end }}
 {{- end }}

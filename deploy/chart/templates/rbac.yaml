@@ -16,7 +16,11 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list, watch]
-  # Keep the conditions GPUProblem and GPUDevicePluginProblem true to the facts.
+  # A namespace asks for protection with the label gpuwitness.io/on-fault.
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [list, watch]
+  # Keep GPUProblem and the agent's other conditions true to the facts.
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]
@@ -24,6 +28,13 @@ rules:
   - apiGroups: [""]
     resources: [pods/status]
     verbs: [patch]
+  {{- if include "gpuwitness.isConfined" . }}
+  # End a Job's pod by its deadline, so that it fails even if it exits 0. This right
+  # could also change any pod's image, so it comes only with the policy own-job-pods.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [patch]
+  {{- end }}
   # Report a fault, and raise the count when it repeats.
   - apiGroups: [""]
     resources: [events]
@@ -36,6 +47,10 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims]
     verbs: [get]
+  # Keep a record of each fault that outlives the node.
+  - apiGroups: [gpuwitness.io]
+    resources: [gpuincidents]
+    verbs: [get, list, create, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -13,13 +13,13 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get]
-  {{- if and $acts .Values.remedy.taint }}
-  # taint: add and lift gpuwitness.io/gpu-failed.
+  {{- if and $acts (include "gpuwitness.taints" .) }}
+  # taint and taint-degraded: add and lift the agent's taints.
   - apiGroups: [""]
     resources: [nodes]
     verbs: [patch]
   {{- end }}
-  {{- if and $acts .Values.remedy.evict }}
+  {{- if and $acts (include "gpuwitness.evicts" .) }}
   # evict: unlike a delete, this is subject to PodDisruptionBudgets.
   - apiGroups: [""]
     resources: [pods/eviction]
@@ -46,10 +46,14 @@ metadata:
   labels:
     {{- include "gpuwitness.labels" . | nindent 4 }}
 rules:
-  # The fleet's budget: one Lease for each node under remedy.
+  # One Lease for each node under remedy, and one for a turn at evicting a Job's pod.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [list{{ if $acts }}, create, update, delete{{ end }}]
+  # A budget such as 5% is a share of the nodes that have an agent.
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    verbs: [list]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -5,7 +5,7 @@
 #   helm install NAME CHART --post-renderer gpuwitness --post-renderer-args --image=IMAGE
 apiVersion: v1
 name: gpuwitness
-version: 0.1.0
+version: 0.2.0
 type: postrenderer/v1
 runtime: subprocess
 runtimeConfig:

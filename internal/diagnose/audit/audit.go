@@ -4,7 +4,6 @@ package audit
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -15,6 +14,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/saved"
@@ -34,11 +34,16 @@ type Options struct {
 
 // Run makes every check that the objects allow, and names those that they do not.
 func Run(objects *cluster.Objects, options Options) *Report {
-	index := newClusterIndex(objects, options)
+	return newClusterIndex(objects, options, cluster.AgentsAmong(objects.Pods), objects.HasAllPods).audit()
+}
+
+func (index *clusterIndex) audit() *Report {
+	objects, options := index.Objects, index.Options
 	report := &Report{Namespace: options.Namespace, GPUNodes: len(index.gpuNodes), Findings: []Finding{}, Incomplete: []Gap{}}
 	for _, pod := range index.pods {
 		if capacity.AsksForGPU(pod) {
 			report.GPUPods++
+			report.Pods.Add(index.covers[pod].State)
 		}
 	}
 	for _, c := range checks {
@@ -57,10 +62,34 @@ func Run(objects *cluster.Objects, options Options) *Report {
 		report.Findings = append(report.Findings, found.bySeverity()...)
 	}
 	slices.SortStableFunc(report.Findings, func(a, b Finding) int { return a.Severity.rank() - b.Severity.rank() })
-	if options.Saved && len(objects.Budgets) == 0 && index.whyMissing(budgets) == "" {
-		report.Assumed = append(report.Assumed, "the file has no PodDisruptionBudgets, so the cluster is taken to have none")
-	}
+	report.Assumed = index.assumptions()
 	return report
+}
+
+// assumptions says what was taken for granted, for want of something that no check needs outright.
+func (index *clusterIndex) assumptions() (assumed []string) {
+	if index.Saved && len(index.Budgets) == 0 && index.whyMissing(budgets) == "" {
+		assumed = append(assumed, "the file has no PodDisruptionBudgets, so the cluster is taken to have none")
+	}
+	if len(index.busyNodes) == 0 {
+		return assumed
+	}
+	if index.Saved && len(index.Namespaces) == 0 {
+		assumed = append(assumed, "the file has no Namespaces, so none is taken to have the label "+api.KeyOnFault)
+	}
+	if !index.knowsAgents && len(index.agents) == 0 {
+		assumed = append(assumed, "the agents cannot be seen, so each node is taken to have one with the default settings")
+	}
+	untold := slices.DeleteFunc(slices.Clone(index.busyNodes), func(node string) bool { return index.toldAll[node] })
+	if len(untold) > 0 {
+		assumed = append(assumed, "no agent named its pods on "+show.Some(untold, 3)+", so what was hit there, and whether restarts work, "+
+			"is taken from Events and conditions")
+	}
+	if len(index.stoppableJobPods()) > 0 && len(index.mayPatchPods) == 0 {
+		assumed = append(assumed, "the agents are taken to have the right to patch pods, which keeps a fault from completing a Job; "+
+			"checking that needs a cluster, and the right to create subjectaccessreviews")
+	}
+	return assumed
 }
 
 func (r *Report) noteGap(reason, check string) {
@@ -80,13 +109,14 @@ type input string
 const (
 	nodes        input = "nodes"
 	pods         input = "pods"
+	namespaces   input = "namespaces"
 	daemonSets   input = "daemonsets"
 	budgets      input = "poddisruptionbudgets"
 	allPods      input = "the pods of every namespace"
 	wholeCluster input = "no -n"
 )
 
-// whyMissing says why a source is missing or partial, or nothing if it is whole.
+// whyMissing says why an input is missing or partial, or nothing if it is whole.
 func (index *clusterIndex) whyMissing(need input) string {
 	if index.Saved {
 		absent := map[input]bool{
@@ -101,6 +131,7 @@ func (index *clusterIndex) whyMissing(need input) string {
 	}
 	kinds := map[input]cluster.Query{
 		nodes: cluster.Nodes, pods: cluster.Pods, allPods: cluster.Pods, daemonSets: cluster.DaemonSets, budgets: cluster.Budgets,
+		namespaces: cluster.Namespaces,
 	}
 	if note := index.WhyUnread(kinds[need]); note != "" {
 		return "could not read " + note
@@ -163,7 +194,7 @@ func workloadSubject(pod *corev1.Pod, detail string) Subject {
 }
 
 // SaveCommand saves what Files needs.
-const SaveCommand = "kubectl get nodes,namespaces,pods,daemonsets,pdb -A -o json"
+const SaveCommand = "kubectl get nodes,namespaces,pods,daemonsets,pdb,events -A -o json"
 
 // Files audits saved objects. The path "-" stands for stdin.
 func Files(paths []string, stdin io.Reader, options Options) (*Report, error) {
@@ -179,27 +210,6 @@ func Files(paths []string, stdin io.Reader, options Options) (*Report, error) {
 	}
 	options.Saved = true
 	return Run(&contents.Objects, options), nil
-}
-
-// Cluster audits a live cluster.
-func Cluster(ctx context.Context, client *cluster.Client, options Options) (*Report, error) {
-	var objects cluster.Objects
-	namespace := options.Namespace
-	err := client.Read(ctx, &objects, cluster.Nodes, cluster.Namespaces.Named(namespace),
-		cluster.UnfinishedPods.In(namespace), cluster.DaemonSets.In(namespace), cluster.Budgets.In(namespace))
-	if err != nil {
-		return nil, err
-	}
-	if !hasNamespace(&objects, options.Namespace) && !objects.CouldNotRead(cluster.Namespaces) {
-		return nil, fmt.Errorf("there is no namespace %q", options.Namespace)
-	}
-	report := Run(&objects, options)
-	for _, finding := range report.Findings {
-		for i, subject := range finding.Subjects {
-			finding.Subjects[i].Fix = client.WithClusterFlags(subject.Fix)
-		}
-	}
-	return report, nil
 }
 
 // hasNamespace keeps a misspelt namespace, which has no findings, from passing.

@@ -11,6 +11,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
+	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/saved"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
@@ -65,7 +66,26 @@ func TestEachHoleIsFoundAndNothingElse(t *testing.T) {
 		serverGPU  = "{limits: {nvidia.com/gpu: 1, memory: 8Gi}}"
 		claimedGPU = "{claims: [{name: gpu}], limits: {memory: 8Gi}}"
 		agentUp    = "{name: agent, state: {running: {}}}"
+		probe      = "[gpuwitness-probe, live]"
+		chatReady  = "{type: Ready, status: 'True'}] # chat"
+		chatSpec   = "  initContainers:"
+		chatJob    = "ownerReferences: [{apiVersion: batch/v1, kind: Job, name: train, controller: true}]"
+		restarts   = "gpuwitness.io/on-fault: restart"
+		chatRuns   = "\n  containerStatuses: [{name: server, state: {running: {startedAt: '2026-01-01T10:00:00Z'}}}]"
+		victim     = `{type: gpuwitness.io/GPUFault, status: 'True', lastTransitionTime: '2026-01-01T11:00:00Z', message: '%s'}]`
+		ourVolume  = "  volumes: [{name: gpuwitness, emptyDir: {}}]\n" + chatSpec
+		upgraded   = "pool: gpu, nvidia.com/gpu-driver-upgrade-state: upgrade-done"
+		webPod     = "containers: [{name: web,"
+		autoscaler = "containers: [{name: web, image: registry.k8s.io/autoscaling/cluster-autoscaler,"
+		first      = "apiVersion: v1\nkind: Node"
 	)
+	marked := fmt.Sprintf(victim, "Hit. "+model.HitFields{Signal: model.Signal{Kind: model.Xid, Code: 95}, Role: model.Victim, Container: "server"}.String())
+	event := func(kind, uid, reason string) string {
+		return fmt.Sprintf("{kind: Event, involvedObject: {kind: %s, uid: %s}, reason: %s, source: {host: gpu-1}}\n---\n", kind, uid, reason) + first
+	}
+	installer := func(state string) string {
+		return chatReady + "\n  initContainerStatuses: [{name: install-gpuwitness-probe, " + state + "}]"
+	}
 	kubelet := func(version string) string { return "*all\n  nodeInfo: {kubeletVersion: " + version + "}" }
 	seen := map[string]bool{}
 	for _, c := range []struct {
@@ -113,7 +133,39 @@ func TestEachHoleIsFoundAndNothingElse(t *testing.T) {
 		},
 		{[]string{"[gpuwitness-probe, live]", "[check]"}, "warning no-probe Deployment/chat"},
 		{[]string{"[gpuwitness-probe, live]", "[check]", "name: chat-5d9-a", "name: chat-5d9-a\n  annotations: {gpuwitness.io/on-fault: evict}"}, ""},
-		{[]string{"timeoutSeconds: 5", "timeoutSeconds: 4"}, "error probe-timeout Deployment/chat"},
+		{[]string{probe, "[check]", "team: a", restarts}, ""},
+		{[]string{probe, "[check]", "team: a", restarts + "s"}, "error setting-invalid Deployment/chat"},
+		{[]string{probe, "[check]", "team: a", restarts, "REMEDY, value: evict", "REMEDY_DRY_RUN, value: 'true'"}, "warning protection-idle Deployment/chat"},
+		{[]string{probe, "[check]", "team: a", restarts, first, event("Node", "a", "GPURestartFailed")}, "error runtime-unreachable Node/gpu-1"},
+		{[]string{first, event("Pod", "chat-uid", "GPURestartFailed")}, "error restart-stuck Pod/chat-5d9-a"},
+		{[]string{first, event("Pod", "chat-uid", "GPURestartLimited")}, "warning restart-limited Pod/chat-5d9-a"},
+		{[]string{first, event("Pod", "gone", "GPURestartLimited")}, ""},
+		{[]string{chatReady, marked + chatRuns}, "error hit-still-running Pod/chat-5d9-a"},
+		{[]string{chatReady, marked + strings.Replace(chatRuns, "10:00:00", "11:00:05", 1)}, ""},
+		{[]string{healthy, failed}, ""},
+		{[]string{healthy, failed, serverGPU, "{limits: {nvidia.com/gpu: 4, memory: 8Gi}}"}, "error ready-on-failed-gpu Pod/chat-5d9-a"},
+		{[]string{chatOwner, chatJob}, ""},
+		{[]string{chatOwner, chatJob, probe, "[sh, -c, 'gpuwitness-probe live || exit 1']"}, "warning job-can-complete Job/train"},
+		{[]string{webPod, autoscaler}, ""},
+		{[]string{webPod, autoscaler, "value: evict", "value: taint"}, "warning taint-stops-autoscaler DaemonSet/gpuwitness"},
+		{[]string{webPod, autoscaler + " args: [--status-taint=gpuwitness.io/gpu-failed],", "value: evict", "value: taint"}, ""},
+		{
+			[]string{webPod, autoscaler, "value: evict}]", "value: taint}], args: [--remedy-status-taint]"},
+			"warning daemonset-lacks-failure-toleration DaemonSet/plugin",
+		},
+		{[]string{"value: evict", "value: taint-degraded"}, "warning daemonset-lacks-failure-toleration DaemonSet/plugin"},
+		{
+			[]string{chatOwner, "", taint, taint + ", {key: " + api.StatusTaintGPUFailed + ", effect: NoSchedule}"},
+			"error daemonset-lacks-failure-toleration DaemonSet/plugin; error bare-pod Pod/chat-5d9-a",
+		},
+		{[]string{chatSpec, ourVolume}, ""},
+		{[]string{chatSpec, ourVolume, "pool: gpu", upgraded}, "warning probe-blocks-driver-upgrade Deployment/chat"},
+		{[]string{chatSpec, ourVolume, "pool: gpu", upgraded, "volumes: [", "volumes: [{name: shm, emptyDir: {}}, "}, ""},
+		{[]string{chatReady, installer("state: {waiting: {reason: ImagePullBackOff}}")}, "error probe-blocks-start Deployment/chat"},
+		{[]string{chatReady, installer("state: {waiting: {}}, lastState: {terminated: {exitCode: 1}}")}, "error probe-blocks-start Deployment/chat"},
+		{[]string{chatReady, installer("state: {terminated: {exitCode: 0}}, lastState: {terminated: {exitCode: 1}}")}, ""},
+		{[]string{"timeoutSeconds: 600", "timeoutSeconds: 5"}, "note probe-impatient Deployment/chat"},
+		{[]string{"timeoutSeconds: 600", "timeoutSeconds: 4"}, "error probe-timeout Deployment/chat"},
 		{[]string{"name: GPUWITNESS_HOST", "name: OTHER"}, "error probe-miswired Deployment/chat"},
 		{[]string{", memory: 8Gi", ""}, "warning no-memory-request Deployment/chat"},
 		{[]string{slack, noSlack}, "warning budget-blocks-drain PodDisruptionBudget/chat"},
@@ -153,7 +205,7 @@ func TestWhatAFileLacksIsSaidAndRaisesNoAlarm(t *testing.T) {
 }
 
 func TestALargeFleetStaysReadable(t *testing.T) {
-	one := sound(t, "{key: nvidia.com/gpu, value: present, effect: NoSchedule}", "", "timeoutSeconds: 5", "timeoutSeconds: 1", "disruptionsAllowed: 1", "disruptionsAllowed: 0")
+	one := sound(t, "{key: nvidia.com/gpu, value: present, effect: NoSchedule}", "", "timeoutSeconds: 600", "timeoutSeconds: 1", "disruptionsAllowed: 1", "disruptionsAllowed: 0")
 	fleet := &cluster.Objects{Nodes: one.Nodes[1:], DaemonSets: one.DaemonSets, HasAllPods: true}
 	for i := range 5000 {
 		node, budget, app := *one.Nodes[0].DeepCopy(), *one.Budgets[0].DeepCopy(), fmt.Sprint("app-", i)

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
 	"github.com/gpuwitness/gpuwitness/internal/inject/wiring"
 )
@@ -20,7 +21,7 @@ type check struct {
 	find          func(*clusterIndex, *findings)
 }
 
-// checks has taints first, then agents and probes, then what stops a drain.
+// checks has taints first, then agents, protection and probes, then what stops a drain.
 var checks = []check{
 	{
 		name: "untainted-gpu-node", severity: Warning, noun: "GPU node", summary: "with no taint",
@@ -59,7 +60,7 @@ var checks = []check{
 	},
 	{
 		name: "daemonset-lacks-failure-toleration", severity: Warning, noun: "DaemonSet",
-		summary: "that GPU nodes need, with no toleration for gpuwitness.io/gpu-failed",
+		summary: "that GPU nodes need, with no toleration for a remedy's taint",
 		advice: "With --remedy=taint, their pods cannot be replaced on a node whose GPU failed, which is when the driver " +
 			"and the device plugin restart. Add the toleration, in the chart's values if there is a chart.",
 		needs: []input{nodes, daemonSets}, find: daemonSetsLackingFailureToleration,
@@ -76,15 +77,84 @@ var checks = []check{
 		needs: []input{nodes, pods}, find: nodesThatHideClaims,
 	},
 	{
-		name: "no-probe", severity: Warning, noun: "GPU workload", summary: "with no probe",
-		advice: "After a GPU fault they stay Running. Pipe each manifest through `kubectl gpuwitness add-probe`, which keeps a probe that is there. " +
-			"Where injection is installed, the namespace's label gpuwitness.io/inject=true covers new pods that have no livenessProbe.",
-		needs: []input{pods}, find: eachGPUContainer(missingProbe),
+		name: "hit-still-running", severity: Error, noun: "pod", summary: "that a fault hit, and that nothing has restarted",
+		advice: "The process that was hit cannot use its GPU any more. Delete the pod, unless it has replaced that process itself. " +
+			"With the label gpuwitness.io/on-fault=restart on its namespace, the agent restarts the container.",
+		needs: []input{pods}, find: hitPodsThatRun,
+	},
+	{
+		name: "ready-on-failed-gpu", severity: Error, noun: "pod", summary: "Ready on a failed GPU",
+		advice: "It gets requests that it cannot serve, and a restart keeps the same GPU. Cordon the node and delete the pod. " +
+			"The remedies taint and evict do that by themselves, and `kubectl gpuwitness add-probe --readiness` keeps such a pod unready.",
+		needs: []input{nodes, pods}, find: readyPodsOnFailedGPUs,
+	},
+	{
+		name: "no-probe", severity: Warning, noun: "GPU workload", summary: "with no protection",
+		advice: "After a GPU fault they stay Running. Label the namespace, and the agent restarts a container that is hit, also in pods " +
+			"that run now. Or pipe each manifest through `kubectl gpuwitness add-probe`.",
+		needs: []input{pods, namespaces}, find: unprotectedPods,
+	},
+	{
+		name: api.ProblemSettingInvalid, severity: Error, noun: "GPU workload", summary: "with a setting that the agent cannot follow",
+		advice: "The agent leaves them alone, since the value may have been meant to exempt them. Correct the annotation or the label.",
+		needs:  []input{pods, namespaces}, find: invalidSettings,
+	},
+	{
+		name: "protection-idle", severity: Warning, noun: "GPU workload", summary: "whose protection no agent carries out",
+		advice: "A fault restarts none of them. To end a dry run, set the chart's remedy.dryRun=false. " +
+			"For a node with no agent, `kubectl gpuwitness audit -A` gives the fix.",
+		needs: []input{pods, namespaces}, find: idleProtection,
+	},
+	{
+		name: api.ProblemRuntimeUnreachable, severity: Error, noun: "node", summary: "whose agent cannot reach the container runtime",
+		advice: "Their pods ask for restarts, and get none. Set the chart's cri.enabled=true, and cri.socket if the runtime's socket " +
+			"is in an unusual place. Or use the probe, which needs no socket.",
+		needs: []input{pods, namespaces}, find: unreachableRuntimes,
+	},
+	{
+		name: api.ProblemRestartStuck, severity: Error, noun: "pod", summary: "with a container that the agent could not stop",
+		advice: "A process that is stuck in the driver outlives SIGKILL. If it stays, drain the node and reboot it.",
+		needs:  []input{pods}, find: restartTrouble(api.ProblemRestartStuck),
+	},
+	{
+		name: api.ProblemRestartLimited, severity: Warning, noun: "pod", summary: "that the agent has restarted too often to do so again yet",
+		advice: "Each run is hit anew. Find out whether the workload or its GPU is the cause.",
+		needs:  []input{pods}, find: restartTrouble(api.ProblemRestartLimited),
+	},
+	{
+		name: "job-can-complete", severity: Warning, noun: "Job", summary: "that a fault can turn Complete",
+		advice: "A process that exits 0 on SIGTERM counts as a success, unless the agent first patches its pod to fail. The chart grants that " +
+			"right where confinement is on, from Kubernetes 1.30. Without it, have the process exit with another status.",
+		needs: []input{pods, namespaces}, find: jobsThatAFaultCanComplete,
+	},
+	{
+		name: "taint-stops-autoscaler", severity: Warning, noun: "DaemonSet", summary: "whose taint can stop the cluster autoscaler",
+		advice: "The autoscaler expects a new node to have an old one's taints, so it may add none for the pods that left a tainted node. " +
+			"Set the chart's remedy.statusTaint=true (--remedy-status-taint), and let the needed DaemonSets tolerate the new key.",
+		needs: []input{allPods, wholeCluster}, find: taintsThatStopTheAutoscaler,
 	},
 	{
 		name: "probe-timeout", severity: Error, noun: "GPU workload", summary: "whose probe times out in under 5 s",
 		advice: "The probe gives up on a slow agent and passes, unless the kubelet times it out first. Then a healthy container can restart.",
 		needs:  []input{pods}, find: flawedProbes(wiring.TimesOutEarly),
+	},
+	{
+		name: "probe-impatient", severity: Note, noun: "GPU workload", summary: "that a stalled container runtime can restart",
+		advice: "The kubelet counts a probe that starts late, as on a busy disk, as failed. Set timeoutSeconds to 600, which delays no verdict. " +
+			"If the probe also runs your own check, give that its time limit with --also-timeout.",
+		needs: []input{pods}, find: eachGPUContainer(impatientProbe),
+	},
+	{
+		name: "probe-blocks-start", severity: Error, noun: "GPU workload", summary: "that the probe's init container keeps from starting",
+		advice: "For a private image, the pod needs a pull secret of its own, even where the node has the image. " +
+			"The label gpuwitness.io/on-fault=restart needs no init container.",
+		needs: []input{pods}, find: stuckInstallers,
+	},
+	{
+		name: "probe-blocks-driver-upgrade", severity: Warning, noun: "GPU workload", summary: "whose probe would fail the GPU Operator's driver upgrade",
+		advice: "By default the Operator deletes no pod with an emptyDir, and the probe is in one. Set driver.upgradePolicy.gpuPodDeletion.deleteEmptyDir=true " +
+			"in the Operator's values, or use the label gpuwitness.io/on-fault=restart in place of the probe.",
+		needs: []input{nodes, pods}, find: probesThatBlockDriverUpgrades,
 	},
 	{
 		name: "probe-miswired", severity: Error, noun: "GPU workload", summary: "whose probe cannot work",

@@ -57,60 +57,64 @@ func daemonSetsLackingPoolToleration(index *clusterIndex, found *findings) {
 			}
 		}
 		if len(blocking) > 0 {
-			found.add(daemonSetSubject(set, blocking[0],
-				fmt.Sprintf("%s keeps it off %s", blocking[0].ToString(), show.Count(len(blocking), "GPU node"))))
+			found.add(daemonSetSubject(set,
+				fmt.Sprintf("%s keeps it off %s", blocking[0].ToString(), show.Count(len(blocking), "GPU node")), blocking[0]))
 		} else if untainted != nil && !capacity.Tolerates(tolerations, usualTaint(untainted)) {
-			found.addAt(Note, daemonSetSubject(set, usualTaint(untainted), "it will need one once the nodes are tainted"))
+			found.addAt(Note, daemonSetSubject(set, "it will need one once the nodes are tainted", usualTaint(untainted)))
 		}
 	}
 }
 
 func daemonSetsLackingFailureToleration(index *clusterIndex, found *findings) {
-	taint := corev1.Taint{Key: api.TaintGPUFailed, Effect: corev1.TaintEffectNoSchedule}
-	remedyIsOn := index.agentsTaint()
-	for set, selected := range index.neededDaemonSets() {
-		if capacity.Tolerates(set.Spec.Template.Spec.Tolerations, taint) {
-			continue
+	set := index.remedyTaints()
+	for daemonSet, selected := range index.neededDaemonSets() {
+		severity, detail := Note, "no agent is seen to set the taint yet"
+		var lacking []corev1.Taint
+		for _, key := range api.Taints {
+			taint := corev1.Taint{Key: key, Effect: corev1.TaintEffectNoSchedule}
+			switch i := slices.IndexFunc(selected, func(node *capacity.Node) bool { return hasTaint(node, key) }); {
+			case capacity.Tolerates(daemonSet.Spec.Template.Spec.Tolerations, taint):
+				continue
+			case i >= 0:
+				severity, detail = Error, selected[i].Name+" has "+key+" now"
+			case set[key] && severity == Note:
+				severity, detail = Warning, "the agents set "+key
+			case !set[key] && (len(set) > 0 || key != api.TaintGPUFailed):
+				continue
+			}
+			lacking = append(lacking, taint)
 		}
-		switch i := slices.IndexFunc(selected, hasFailureTaint); {
-		case i >= 0:
-			found.addAt(Error, daemonSetSubject(set, taint, selected[i].Name+" has the taint now"))
-		case remedyIsOn:
-			found.add(daemonSetSubject(set, taint, ""))
-		default:
-			found.addAt(Note, daemonSetSubject(set, taint, "no agent is seen to set the taint yet"))
+		if len(lacking) > 0 {
+			found.addAt(severity, daemonSetSubject(daemonSet, detail, lacking...))
 		}
 	}
 }
 
-var taintRemedy = regexp.MustCompile(`(--remedy|GPUWITNESS_REMEDY)[= ]\S*taint`)
-
-// agentsTaint says whether any agent runs with --remedy=taint.
-func (index *clusterIndex) agentsTaint() bool {
-	for _, agent := range index.agents {
-		for _, container := range agent.Pod.Spec.Containers {
-			settings := slices.Concat(container.Command, container.Args)
-			for _, variable := range container.Env {
-				settings = append(settings, variable.Name+"="+variable.Value)
-			}
-			if taintRemedy.MatchString(strings.Join(settings, " ")) {
-				return true
-			}
+// remedyTaints holds the keys of the taints that any agent sets.
+func (index *clusterIndex) remedyTaints() map[string]bool {
+	keys := map[string]bool{}
+	for node := range index.agents {
+		for _, key := range index.survey.Settings(node).Taints() {
+			keys[key] = true
 		}
 	}
-	return false
+	return keys
 }
 
-func daemonSetSubject(set *appsv1.DaemonSet, taint corev1.Taint, detail string) Subject {
-	toleration, _ := json.Marshal(corev1.Toleration{
-		Key: taint.Key, Operator: corev1.TolerationOpExists, Effect: taint.Effect,
-	}) // strings cannot fail
-	patch := `[{"op":"add","path":"/spec/template/spec/tolerations/-","value":` + string(toleration) + `}]`
+func daemonSetSubject(set *appsv1.DaemonSet, detail string, taints ...corev1.Taint) Subject {
+	const path = "/spec/template/spec/tolerations"
+	var steps []string
 	if len(set.Spec.Template.Spec.Tolerations) == 0 {
 		// The test keeps a second such fix from undoing the first.
-		patch = `[{"op":"test","path":"/spec/template/spec/tolerations","value":null},` +
-			`{"op":"add","path":"/spec/template/spec/tolerations","value":[` + string(toleration) + `]}]`
+		steps = []string{`{"op":"test","path":"` + path + `","value":null}`, `{"op":"add","path":"` + path + `","value":[]}`}
 	}
+	for _, taint := range taints {
+		toleration, _ := json.Marshal(corev1.Toleration{
+			Key: taint.Key, Operator: corev1.TolerationOpExists, Effect: taint.Effect,
+		}) // strings cannot fail
+		steps = append(steps, `{"op":"add","path":"`+path+`/-","value":`+string(toleration)+`}`)
+	}
+	patch := "[" + strings.Join(steps, ",") + "]"
 	return Subject{
 		Kind: "DaemonSet", Namespace: set.Namespace, Name: set.Name, Detail: detail,
 		Fix: show.Shell("kubectl", "-n", set.Namespace, "patch", "daemonset", set.Name, "--type=json", "-p", patch),

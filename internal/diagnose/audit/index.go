@@ -10,6 +10,7 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/protection"
 )
 
 const fenceLabel, fenceExempt = "gpuwitness.io/fence", "exempt"
@@ -27,15 +28,35 @@ type clusterIndex struct {
 	gpuNode            map[string]*capacity.Node
 	agents             map[string]cluster.Agent
 	exempt             map[string]bool // namespaces whose pods may be on GPU nodes
+
+	survey      *protection.Survey
+	knowsAgents bool
+	covers      map[*corev1.Pod]protection.Cover // of each of pods
+	busyNodes   []string                         // those that run GPU pods which are in scope, sorted
+
+	// Only a live cluster tells these.
+	toldAll             map[string]bool // by node: its agent answered, with pod names
+	mayPatchPods        map[string]bool // by an agent's user
+	hasAutoscalerStatus bool
+	operatorPolicy      *cluster.OperatorPolicy
 }
 
-func newClusterIndex(objects *cluster.Objects, options Options) *clusterIndex {
-	index := &clusterIndex{Objects: objects, Options: options, gpuNode: map[string]*capacity.Node{}, exempt: map[string]bool{}}
+func newClusterIndex(objects *cluster.Objects, options Options, agents map[string]cluster.Agent, knowsAgents bool) *clusterIndex {
+	index := &clusterIndex{
+		Objects: objects, Options: options, gpuNode: map[string]*capacity.Node{}, agents: agents, exempt: map[string]bool{},
+		survey: protection.NewSurvey(objects, agents, knowsAgents), knowsAgents: knowsAgents,
+		toldAll: map[string]bool{}, mayPatchPods: map[string]bool{},
+	}
 	for i := range objects.Pods {
 		if pod := &objects.Pods[i]; index.inScope(pod) && !capacity.IsFinished(pod) && pod.DeletionTimestamp == nil {
 			index.pods = append(index.pods, pod)
+			if pod.Status.Phase == corev1.PodRunning && capacity.AsksForGPU(pod) {
+				index.busyNodes = append(index.busyNodes, pod.Spec.NodeName)
+			}
 		}
 	}
+	slices.Sort(index.busyNodes)
+	index.busyNodes = slices.Compact(index.busyNodes)
 	for _, node := range capacity.Index(objects.Nodes, objects.Pods) {
 		if capacity.IsGPUNode(node.Node) {
 			index.gpuNodes, index.gpuNode[node.Name] = append(index.gpuNodes, node), node
@@ -51,8 +72,16 @@ func newClusterIndex(objects *cluster.Objects, options Options) *clusterIndex {
 			index.exempt[namespace.Name] = true
 		}
 	}
-	index.agents = cluster.AgentsAmong(objects.Pods)
+	index.findCovers()
 	return index
+}
+
+// findCovers goes by what the agents have said so far.
+func (index *clusterIndex) findCovers() {
+	index.covers = make(map[*corev1.Pod]protection.Cover, len(index.pods))
+	for _, pod := range index.pods {
+		index.covers[pod] = index.survey.Cover(pod)
+	}
 }
 
 func (index *clusterIndex) inScope(object metav1.Object) bool {
@@ -96,10 +125,10 @@ func usualTaint(node *capacity.Node) corev1.Taint {
 	return corev1.Taint{Key: string(key), Value: "present", Effect: corev1.TaintEffectNoSchedule}
 }
 
-func hasFailureTaint(node *capacity.Node) bool {
-	return slices.ContainsFunc(node.Spec.Taints, func(taint corev1.Taint) bool { return taint.Key == api.TaintGPUFailed })
+func hasTaint(node *capacity.Node, keys ...string) bool {
+	return slices.ContainsFunc(node.Spec.Taints, func(taint corev1.Taint) bool { return slices.Contains(keys, taint.Key) })
 }
 
 func hasFailed(node *capacity.Node) bool {
-	return hasFailureTaint(node) || node.Is(api.NodeGPUProblem)
+	return hasTaint(node, api.FailedTaints...) || node.Is(api.NodeGPUProblem)
 }

@@ -1,6 +1,7 @@
 package audit
 
 import (
+	"slices"
 	"strings"
 
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
@@ -14,6 +15,9 @@ var styles = map[Severity]show.Style{Error: show.Bad, Warning: show.Warning, Not
 // Print shows the report to people.
 func (r *Report) Print(p *show.Printer, isWide bool) {
 	r.printHeadline(p)
+	if r.GPUPods > 0 {
+		p.Linef(show.Plain, "GPU pods: %s.", r.Pods)
+	}
 	for _, finding := range r.Findings {
 		p.Line()
 		finding.print(p, isWide)
@@ -63,7 +67,7 @@ func (f Finding) print(p *show.Printer, wide bool) {
 	var fixes []string
 	for _, s := range shown {
 		p.Paragraph("  - ", show.Plain, s.String())
-		if s.Fix != "" {
+		if s.Fix != "" && !slices.Contains(fixes, s.Fix) {
 			fixes = append(fixes, s.Fix)
 		}
 	}

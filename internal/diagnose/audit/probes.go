@@ -1,13 +1,15 @@
 package audit
 
 import (
+	"cmp"
+	"fmt"
 	"slices"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/protection"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
 	"github.com/gpuwitness/gpuwitness/internal/inject/wiring"
 )
@@ -46,7 +48,7 @@ func nodesThatHideClaims(index *clusterIndex, found *findings) {
 		if node == nil || capacity.IsNodeService(pod) {
 			continue
 		}
-		if slices.ContainsFunc(longRunningGPUContainers(pod), func(c corev1.Container) bool { return capacity.MayHideGPUsOf(node.Node, &c) }) {
+		if slices.ContainsFunc(protection.GPUContainers(pod), func(c corev1.Container) bool { return capacity.MayHideGPUsOf(node.Node, &c) }) {
 			found.add(nodeSubject(node,
 				"its kubelet is "+node.Status.NodeInfo.KubeletVersion+", and pod "+pod.Namespace+"/"+pod.Name+" has a claim"))
 		}
@@ -58,7 +60,7 @@ func nodesThatHideClaims(index *clusterIndex, found *findings) {
 func eachGPUContainer(inspect func(*corev1.Pod, *corev1.Container) (problem string)) func(*clusterIndex, *findings) {
 	return func(index *clusterIndex, found *findings) {
 		for _, pod := range index.pods {
-			for _, container := range longRunningGPUContainers(pod) {
+			for _, container := range protection.GPUContainers(pod) {
 				if problem := inspect(pod, &container); problem != "" {
 					found.add(workloadSubject(pod, "container "+container.Name+problem))
 					break
@@ -68,20 +70,30 @@ func eachGPUContainer(inspect func(*corev1.Pod, *corev1.Container) (problem stri
 	}
 }
 
-// longRunningGPUContainers leaves out init containers, but for sidecars.
-func longRunningGPUContainers(pod *corev1.Pod) []corev1.Container {
-	return slices.DeleteFunc(capacity.LongRunning(pod), func(c corev1.Container) bool { return !capacity.GetsGPU(pod, &c) })
-}
-
-func missingProbe(pod *corev1.Pod, container *corev1.Container) string {
-	// A pod with the annotation has said what a fault should do to it.
-	if capacity.IsNodeService(pod) || pod.Annotations[api.AnnotationOnFault] != "" || wiring.Of(container).Liveness {
+// impatientProbe finds an exec probe whose timeout does for a slow agent, but not for a slow runtime.
+func impatientProbe(_ *corev1.Pod, container *corev1.Container) string {
+	probe := container.LivenessProbe
+	if !wiring.Asks(probe) || probe.Exec == nil || probe.TimeoutSeconds < wiring.MinTimeoutSeconds || probe.TimeoutSeconds >= wiring.SafeTimeoutSeconds {
 		return ""
 	}
-	if container.LivenessProbe != nil {
-		return " has only its own livenessProbe"
+	return fmt.Sprintf(" has a timeout of %d s", probe.TimeoutSeconds)
+}
+
+func stuckInstallers(index *clusterIndex, found *findings) {
+	for _, pod := range index.pods {
+		for _, status := range pod.Status.InitContainerStatuses {
+			ended, waiting := cmp.Or(status.State.Terminated, status.LastTerminationState.Terminated), status.State.Waiting
+			switch {
+			case status.Name != wiring.Installer:
+			case waiting != nil && slices.Contains([]string{"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"}, waiting.Reason):
+				found.add(workloadSubject(pod, "it cannot pull "+status.Image))
+			case ended != nil && ended.ExitCode != 0:
+				s := workloadSubject(pod, fmt.Sprintf("its %s exits with %d", wiring.Installer, ended.ExitCode))
+				s.Fix = show.Shell("kubectl", "-n", pod.Namespace, "logs", pod.Name, "-c", wiring.Installer)
+				found.add(s)
+			}
+		}
 	}
-	return " has no livenessProbe"
 }
 
 func flawedProbes(effects ...wiring.Effect) func(*clusterIndex, *findings) {

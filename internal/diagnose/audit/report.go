@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/protection"
 )
 
 // A Report is the result of an audit. Its JSON is promised: fields and checks may
@@ -13,11 +15,13 @@ type Report struct {
 	Namespace string `json:"namespace,omitempty"`
 	GPUNodes  int    `json:"gpuNodes"`
 	GPUPods   int    `json:"gpuPods"`
+	// Pods says how many of the workloads' GPU pods a fault would restart.
+	Pods protection.Counts `json:"pods"`
 	// Findings has the most severe first.
 	Findings []Finding `json:"findings"`
 	// Incomplete names the checks that lacked some of what they need.
 	Incomplete []Gap `json:"incomplete"`
-	// Assumed is what was taken for granted about a file.
+	// Assumed is what was taken for granted.
 	Assumed []string `json:"assumed,omitempty"`
 }
 

@@ -82,12 +82,16 @@ func Requests(pod *corev1.Pod) Amounts {
 	defaulted := *pod
 	defaulted.Spec.Containers = withDefaultRequests(pod.Spec.Containers)
 	defaulted.Spec.InitContainers = withDefaultRequests(pod.Spec.InitContainers)
-	requests := AmountsOf(podresource.PodRequests(&defaulted, podresource.PodResourcesOptions{UseStatusResources: true}))
+	options := podresource.PodResourcesOptions{UseStatusResources: mayBeResizing(&defaulted)} // which triples the work
+	requests := AmountsOf(podresource.PodRequests(&defaulted, options))
 	requests[corev1.ResourcePods] = 1
 	return requests
 }
 
 func withDefaultRequests(containers []corev1.Container) []corev1.Container {
+	if !slices.ContainsFunc(containers, lacksRequest) {
+		return containers
+	}
 	containers = slices.Clone(containers)
 	for i := range containers {
 		resources := &containers[i].Resources
@@ -97,4 +101,28 @@ func withDefaultRequests(containers []corev1.Container) []corev1.Container {
 		resources.Requests = requests
 	}
 	return containers
+}
+
+func lacksRequest(container corev1.Container) bool {
+	for name := range container.Resources.Limits {
+		if _, has := container.Resources.Requests[name]; !has {
+			return true
+		}
+	}
+	return false
+}
+
+// mayBeResizing is false if the kubelet tells of no other requests than those in the spec.
+func mayBeResizing(pod *corev1.Pod) bool {
+	differ := func(containers []corev1.Container, statuses []corev1.ContainerStatus) bool {
+		return slices.ContainsFunc(statuses, func(status corev1.ContainerStatus) bool {
+			i := slices.IndexFunc(containers, func(c corev1.Container) bool { return c.Name == status.Name })
+			isOther := func(told corev1.ResourceList) bool {
+				return i >= 0 && told != nil && !maps.EqualFunc(told, containers[i].Resources.Requests, resource.Quantity.Equal)
+			}
+			return isOther(status.AllocatedResources) || status.Resources != nil && isOther(status.Resources.Requests)
+		})
+	}
+	return podresource.IsPodResizeInfeasible(pod) ||
+		differ(pod.Spec.Containers, pod.Status.ContainerStatuses) || differ(pod.Spec.InitContainers, pod.Status.InitContainerStatuses)
 }

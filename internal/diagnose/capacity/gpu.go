@@ -42,10 +42,15 @@ func IsSidecar(container *corev1.Container) bool {
 	return container.RestartPolicy != nil && *container.RestartPolicy == corev1.ContainerRestartPolicyAlways
 }
 
-// LongRunning lists a pod's containers, and then its sidecars.
+// LongRunning lists a pod's containers, and then its sidecars. The list may be the pod's own, so do not change it.
 func LongRunning(pod *corev1.Pod) []corev1.Container {
-	sidecars := slices.DeleteFunc(slices.Clone(pod.Spec.InitContainers), func(c corev1.Container) bool { return !IsSidecar(&c) })
-	return slices.Concat(pod.Spec.Containers, sidecars)
+	containers := slices.Clip(pod.Spec.Containers)
+	for i := range pod.Spec.InitContainers {
+		if IsSidecar(&pod.Spec.InitContainers[i]) {
+			containers = append(containers, pod.Spec.InitContainers[i])
+		}
+	}
+	return containers
 }
 
 func hasGPU(list corev1.ResourceList) bool {

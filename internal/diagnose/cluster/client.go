@@ -9,6 +9,7 @@ import (
 	"net/url"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/runtime"
@@ -35,10 +36,11 @@ type Client struct {
 	stderr io.Writer
 	// cannotForward holds the namespaces in which pods/portforward was forbidden.
 	cannotForward sync.Map
+	kept          atomic.Pointer[Kept]
 }
 
 // Connect returns a Client for the cluster that kubectl's flags name. It makes no
-// request. Long reads show their progress on stderr, if that is a terminal.
+// request. Long reads show their progress on stderr.
 func Connect(flags *genericclioptions.ConfigFlags, stderr io.Writer) (*Client, error) {
 	config, err := flags.ToRESTConfig()
 	if clientcmd.IsEmptyConfig(err) || err == nil && isDefaultHost(flags, config.Host) {
@@ -55,7 +57,7 @@ func Connect(flags *genericclioptions.ConfigFlags, stderr io.Writer) (*Client, e
 	c.config.UserAgent = "kubectl-gpuwitness/" + version.Version
 	c.config.WarningHandler = rest.NoWarnings{}
 	c.config.ContentType = runtime.ContentTypeProtobuf
-	c.config.AcceptContentTypes = runtime.ContentTypeProtobuf + "," + runtime.ContentTypeJSON
+	c.config.AcceptContentTypes = asProtobuf
 	c.config.NegotiatedSerializer = scheme.Codecs.WithoutConversion()
 	c.config.APIPath, c.config.GroupVersion = "/api", &schema.GroupVersion{Version: "v1"}
 	if c.rest, err = rest.RESTClientFor(c.config); err != nil {
@@ -77,6 +79,11 @@ func isDefaultHost(flags *genericclioptions.ConfigFlags, host string) bool {
 		}
 	}
 	return true
+}
+
+// Progress shows how far long work has come, if stderr is a terminal.
+func (c *Client) Progress(describe func() string) (stop func()) {
+	return show.Progress(c.stderr, describe)
 }
 
 // get starts a request for a resource of any API group.

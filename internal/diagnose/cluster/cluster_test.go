@@ -16,6 +16,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/util/intstr"
 	"k8s.io/cli-runtime/pkg/genericclioptions"
 
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
@@ -109,6 +110,18 @@ func TestLogTailKeepsTheEnd(t *testing.T) {
 	tail, err := connectTo(t, c, "2m").LogTail(t.Context(), "ml", "chat", "main", true)
 	if err != nil || len(tail) != 256<<10 || !strings.HasSuffix(tail, "CUDA error") {
 		t.Errorf("got %d bytes, %v", len(tail), err)
+	}
+}
+
+func TestAnAgentThatDeclaresNoPortIsFoundByItsReadinessProbe(t *testing.T) {
+	pod := fakecluster.AgentPod("n0")
+	pod.Spec.Containers[0].Ports = nil
+	if agents := AgentsAmong([]corev1.Pod{*pod}); len(agents) > 0 {
+		t.Errorf("a pod with no port at all is taken for an agent: %v", agents)
+	}
+	pod.Spec.Containers[0].ReadinessProbe = &corev1.Probe{ProbeHandler: corev1.ProbeHandler{HTTPGet: &corev1.HTTPGetAction{Port: intstr.FromInt32(9500)}}}
+	if port := AgentsAmong([]corev1.Pod{*pod})["n0"].port; port != 9500 {
+		t.Errorf("got port %d", port)
 	}
 }
 

@@ -1,4 +1,4 @@
-// Package cluster reads API objects, and asks agents. It changes nothing.
+// Package cluster reads API objects, and asks agents. Only Exec changes anything.
 package cluster
 
 import (
@@ -12,7 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 )
 
-// Objects is what is known of a cluster, from its API server or from a file.
+// Objects is what is known of a cluster, from its API server or from a file. Objects may share their maps, so change none.
 type Objects struct {
 	Pods   []corev1.Pod
 	Nodes  []corev1.Node
@@ -31,8 +31,11 @@ type Objects struct {
 	ReplicaSets  []appsv1.ReplicaSet
 	StatefulSets []appsv1.StatefulSet
 	Jobs         []batchv1.Job
+	Groups       []Group
 	// Others are the objects of kinds that have no list here, such as a JobSet.
 	Others []metav1.PartialObjectMetadata
+
+	Kept Kept
 
 	// HasAllPods says that Pods has every unfinished pod of every namespace, so
 	// that what none of them holds is free.

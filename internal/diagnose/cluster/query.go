@@ -2,6 +2,7 @@ package cluster
 
 import (
 	"context"
+	"slices"
 	"strings"
 	"sync/atomic"
 
@@ -40,8 +41,8 @@ var (
 	DeviceClasses = global(resourcev1.SchemeGroupVersion, "deviceclasses",
 		func(o *Objects) *[]resourcev1.DeviceClass { return &o.DeviceClasses })
 
-	// UnfinishedPods are those that hold, or wait for, a node's resources.
-	UnfinishedPods = Pods.selecting(unfinished)
+	// UnfinishedPods are those that hold, or wait for, a node's resources. There may be very many, so most lack their podDetails.
+	UnfinishedPods = Pods.selecting(unfinished).without(podDetails)
 	// AgentEvents are those that the agents wrote.
 	AgentEvents = Events.Where("source", "gpuwitness")
 	// AgentPods are for AgentsAmong.
@@ -56,13 +57,16 @@ type Query struct {
 	isNamespaced    bool
 	namespace, name string
 	fields, labels  string
+	// skipped are the fields that a pod may lack, unless it needsWhole.
+	skipped    []string
+	needsWhole func(*corev1.Pod) bool
 	// fetch counts what it finds, and returns a function that adds that to Objects.
 	fetch func(context.Context, *Client, Query, *atomic.Int64) (func(*Objects), error)
 }
 
 func global[Item any, Pointer Object[Item]](version schema.GroupVersion, resource string, field func(*Objects) *[]Item) Query {
 	fetch := func(ctx context.Context, c *Client, q Query, count *atomic.Int64) (func(*Objects), error) {
-		items, err := fetchItems[Item, Pointer](ctx, c, q, count)
+		items, err := fetchItems[Item, Pointer](ctx, c, q, asProtobuf, count)
 		return func(o *Objects) { *field(o) = merge[Item, Pointer](*field(o), items) }, err
 	}
 	return Query{resource: version.WithResource(resource), fetch: fetch}
@@ -74,7 +78,7 @@ func namespaced[Item any, Pointer Object[Item]](version schema.GroupVersion, res
 	return q
 }
 
-// OfResource returns a query for a namespaced resource of any kind. It is only for Names.
+// OfResource returns a query for a resource of any kind. It is not for Read.
 func OfResource(resource schema.GroupVersionResource) Query {
 	return Query{resource: resource, isNamespaced: true}
 }
@@ -105,6 +109,22 @@ func (q Query) OnNode(node string) Query { return q.Where("spec.nodeName", node)
 // Labelled narrows a query by a label selector.
 func (q Query) Labelled(selector string) Query {
 	q.labels = strings.Trim(q.labels+","+selector, ",")
+	return q
+}
+
+// WholeIf has UnfinishedPods leave nothing out of some pods. It chooses them without their details.
+func (q Query) WholeIf(needsWhole func(*corev1.Pod) bool) Query {
+	q.needsWhole = needsWhole
+	return q
+}
+
+// WithVolumes has UnfinishedPods keep every pod's volumes.
+func (q Query) WithVolumes() Query {
+	return q.without(slices.DeleteFunc(slices.Clone(q.skipped), func(path string) bool { return path == podVolumes }))
+}
+
+func (q Query) without(paths []string) Query {
+	q.skipped = paths
 	return q
 }
 

@@ -3,31 +3,22 @@ package cluster
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"sync/atomic"
 
 	"golang.org/x/sync/errgroup"
-	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/client-go/kubernetes/scheme"
-	"k8s.io/client-go/rest"
-	"k8s.io/client-go/tools/pager"
-
-	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
 )
 
-const maxParallelReads, pageSize = 16, 1000
+const maxParallelReads = 16
 
 // Read runs queries at once, and adds what they find to objects, each object
 // once. What is forbidden across the cluster is read in the client's namespace.
 // What is forbidden, or not served, is noted in Unread, and is no error.
 func (c *Client) Read(ctx context.Context, objects *Objects, queries ...Query) error {
 	var count atomic.Int64
-	defer show.Progress(c.stderr, func() string { return fmt.Sprintf("Reading the cluster: %d objects so far", count.Load()) })()
+	defer c.Progress(func() string { return fmt.Sprintf("Reading the cluster: %d objects so far", count.Load()) })()
 	additions := make([]func(*Objects), len(queries))
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(maxParallelReads)
@@ -88,61 +79,39 @@ func (o *Objects) noteUnread(q Query, note string) {
 }
 
 // merge adds items to those that are known, in place of any of the same name.
-func merge[Item any, Pointer Object[Item]](known, items []Item) []Item {
-	if len(known) == 0 {
-		return items
-	}
+func merge[Item any, Pointer Object[Item]](known []Item, items []Pointer) []Item {
 	key := func(item Pointer) [2]string { return [2]string{item.GetNamespace(), item.GetName()} }
 	indexes := make(map[[2]string]int, len(known))
 	for i := range known {
 		indexes[key(&known[i])] = i
 	}
-	for i := range items {
-		if at, ok := indexes[key(&items[i])]; ok {
-			known[at] = items[i]
+	known = slices.Grow(known, len(items))
+	for _, item := range items {
+		if at, ok := indexes[key(item)]; ok {
+			known[at] = *item
 		} else {
-			known = append(known, items[i])
+			known = append(known, *item)
 		}
 	}
 	return known
 }
 
-func fetchItems[Item any, Pointer Object[Item]](ctx context.Context, c *Client, q Query, count *atomic.Int64) ([]Item, error) {
-	if q.name != "" {
-		items := make([]Item, 1)
-		err := c.get(q.resource, q.namespace).Name(q.name).Do(ctx).Into(Pointer(&items[0]))
-		dropUnusedFields(Pointer(&items[0]))
+func fetchItems[Item any, Pointer Object[Item]](ctx context.Context, c *Client, q Query, accept string, count *atomic.Int64) (items []Pointer, err error) {
+	var shared sharer
+	keep := func(item *Item) error {
+		dropUnusedFields(Pointer(item))
+		shared.share(Pointer(item))
+		items = append(items, item)
+		count.Add(1)
+		return nil
+	}
+	if q.name == "" {
+		err = list(ctx, c, q, accept, keep)
 		return items, err
 	}
-	pages := pager.New(func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
-		result := c.list(q, options).Do(ctx)
-		page, err := result.Get()
-		if err != nil {
-			return nil, cmp.Or(result.Error(), errors.New("it does not answer as an API server: check your kubeconfig and proxy"))
-		}
-		return page, nil
-	})
-	var items []Item
-	err := pages.EachListItem(ctx, metav1.ListOptions{Limit: pageSize}, func(found runtime.Object) error {
-		if item, ok := found.(Pointer); ok {
-			dropUnusedFields(item)
-			items = append(items, *item)
-			count.Add(1)
-		}
-		return nil
-	})
-	return items, err
-}
-
-// dropUnusedFields drops the bulky fields that no command reads.
-func dropUnusedFields(found metav1.Object) {
-	found.SetManagedFields(nil)
-	if node, ok := found.(*corev1.Node); ok {
-		node.Status.Images = nil
+	item := new(Item)
+	if err = c.get(q.resource, q.namespace).Name(q.name).Do(ctx).Into(Pointer(item)); err == nil {
+		err = keep(item)
 	}
-}
-
-func (c *Client) list(q Query, options metav1.ListOptions) *rest.Request {
-	options.FieldSelector, options.LabelSelector = q.fields, q.labels
-	return c.get(q.resource, q.namespace).VersionedParams(&options, scheme.ParameterCodec)
+	return items, err
 }

@@ -20,6 +20,18 @@ type Finding struct {
 	Fix []string `json:"fix"`
 	// Pods names the pods that it is about, as NAMESPACE/NAME.
 	Pods []string `json:"pods,omitempty"`
+	// Suspects is there if the finding is about a job's ranks, and empty if none can be named.
+	Suspects []Suspect `json:"suspects,omitzero"`
+}
+
+// A Suspect is the rank that a job's other ranks waited for.
+type Suspect struct {
+	Pod string `json:"pod"`
+	// Rank is left out if the evidence goes no further than the pod.
+	Rank *int   `json:"rank,omitempty"`
+	Node string `json:"node"`
+	// GPU is a UUID, if it is known.
+	GPU string `json:"gpu,omitempty"`
 }
 
 // Evidence is one fact, and when it happened if that is known.

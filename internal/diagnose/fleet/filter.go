@@ -1,6 +1,7 @@
 package fleet
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"regexp"
@@ -78,7 +79,7 @@ func (o HistoryOptions) Narrow(ctx context.Context, client *cluster.Client, filt
 	return err
 }
 
-// historySubject takes a bare name for a node's if there is one, and else for a pod's.
+// historySubject takes a bare name for a node's if there is or was one, and else for a pod's.
 func historySubject(ctx context.Context, client *cluster.Client, subject string) (kind, name string, err error) {
 	typeName, name, hasType := strings.Cut(strings.ToLower(strings.TrimSpace(subject)), "/")
 	if typeName == "" || hasType && (name == "" || strings.Contains(name, "/")) {
@@ -92,14 +93,17 @@ func historySubject(ctx context.Context, client *cluster.Client, subject string)
 		return mapping.GroupVersionKind.Kind, name, nil
 	}
 	var found cluster.Objects
-	if err := client.Read(ctx, &found, cluster.Nodes.Named(typeName)); err != nil || len(found.Nodes) == 0 {
-		return "Pod", typeName, err
+	if err := client.Read(ctx, &found, cluster.Nodes.Named(typeName), cluster.GPUIncidents); err != nil {
+		return "", "", err
+	}
+	if len(found.Nodes) == 0 && !hasIncidentsOf(found.Kept, typeName) {
+		return "Pod", typeName, nil
 	}
 	return "Node", typeName, nil
 }
 
 func (f Filter) queries() []cluster.Query {
-	queries := []cluster.Query{cluster.AgentEvents.In(f.Namespace)}
+	queries := []cluster.Query{cluster.AgentEvents.In(f.Namespace), cluster.GPUIncidents}
 	for _, node := range f.Nodes {
 		queries = append(queries, cluster.AgentPods.OnNode(node))
 	}
@@ -115,20 +119,24 @@ func (f Filter) coversNode(node string) bool {
 
 func (f Filter) isByPod() bool { return f.Namespace != "" || f.Workload != nil }
 
-func (f Filter) matches(incident *cluster.Incident) bool {
+func (f Filter) matches(incident *Incident) bool {
+	ended := cmp.Or(incident.Until, incident.NodeGone)
+	lastedUntilThen := incident.Object != "" && (ended.IsZero() || !ended.Before(f.Since))
 	coversGPU := f.GPU == "" || incident.GPUName().Matches(f.GPU)
-	if !f.coversNode(incident.Node) || !coversGPU || incident.LastSeen.Before(f.Since) {
+	if !f.coversNode(incident.Node) || !coversGPU || incident.LastSeen.Before(f.Since) && !lastedUntilThen {
 		return false
 	}
-	return !f.isByPod() || slices.ContainsFunc(incident.Containers, func(c api.Involved) bool {
-		return (f.Namespace == "" || c.Namespace == f.Namespace) && (f.Workload == nil || f.Workload.has(c.Container))
-	})
+	return !f.isByPod() || slices.ContainsFunc(incident.Containers, func(c api.Involved) bool { return f.coversContainer(c.Container) })
+}
+
+func (f Filter) coversContainer(c api.Container) bool {
+	return (f.Namespace == "" || c.Namespace == f.Namespace) && (f.Workload == nil || f.Workload.has(c))
 }
 
 // checkNodes fails for a misspelt node, which would look like one with no incidents.
-func (f Filter) checkNodes(ctx context.Context, client *cluster.Client, agents map[string]cluster.Agent) error {
+func (f Filter) checkNodes(ctx context.Context, client *cluster.Client, agents map[string]cluster.Agent, kept cluster.Kept) error {
 	for _, name := range f.Nodes {
-		if agents[name].Pod != nil {
+		if agents[name].Pod != nil || hasIncidentsOf(kept, name) {
 			continue
 		}
 		var found cluster.Objects

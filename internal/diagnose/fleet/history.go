@@ -15,8 +15,8 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
 )
 
-// usualNamespace is where to look for agents when the cluster may not be searched.
-const usualNamespace = "gpuwitness"
+// Where an incident or a problem was read.
+const fromAgent, fromObjects, fromEvents = "agent", "objects", "events"
 
 const shortLived = " Events are kept for an hour by default."
 
@@ -27,6 +27,8 @@ type History struct {
 	Worst []Record `json:"worst"`
 	// Incidents are newest first.
 	Incidents []Incident `json:"incidents"`
+	// Problems are those of GPUs and NICs that lasted into the time asked about, newest first.
+	Problems []Episode `json:"problems"`
 	// Answered counts the agents that did.
 	Answered int `json:"answered"`
 	Gaps
@@ -35,13 +37,16 @@ type History struct {
 	scope string
 }
 
-// An Incident is an agent's, with where it was read: from "agent" or "events".
+// An Incident is an agent's, with where it was read: from "agent", "events" or "objects".
 type Incident struct {
 	cluster.Incident
-	From string `json:"from"`
+	Kept
+	// Until is when its device was well again. Only an object says that.
+	Until time.Time `json:"until,omitzero"`
+	From  string    `json:"from"`
 }
 
-// ReadHistory gathers incidents from the agents, and from Events where those know more.
+// ReadHistory gathers incidents and problems from the agents, and from Events and GPUIncident objects where those know more.
 func ReadHistory(ctx context.Context, client *cluster.Client, filter Filter) (*History, error) {
 	var objects cluster.Objects
 	if err := client.Read(ctx, &objects, filter.queries()...); err != nil {
@@ -50,7 +55,7 @@ func ReadHistory(ctx context.Context, client *cluster.Client, filter Filter) (*H
 	maySearch := !objects.CouldNotRead(cluster.Pods)
 	if !maySearch {
 		var usual cluster.Objects
-		if err := client.Read(ctx, &usual, cluster.AgentPods.In(usualNamespace)); err != nil {
+		if err := client.Read(ctx, &usual, cluster.AgentPods.In(cluster.UsualNamespace)); err != nil {
 			return nil, err
 		}
 		objects.Pods = append(objects.Pods, usual.Pods...)
@@ -59,21 +64,33 @@ func ReadHistory(ctx context.Context, client *cluster.Client, filter Filter) (*H
 	maps.DeleteFunc(agents, func(node string, _ cluster.Agent) bool { return !filter.coversNode(node) })
 
 	h := &History{Since: filter.Since.UTC().Truncate(time.Second), Incidents: []Incident{}, Gaps: newGaps(objects.Unread), scope: filter.describe()}
-	for _, incident := range join(h.ask(ctx, client, agents, filter), cluster.IncidentsOf(objects.Events)) {
-		if filter.matches(&incident.Incident) {
+	incidents, episodes, answered := h.ask(ctx, client, agents, filter)
+	h.Answered, h.Problems = len(answered), []Episode{}
+	for _, episode := range joinKeptEpisodes(joinEpisodes(episodes, answered, objects.Events), objects.Kept.Incidents) {
+		if filter.matchesEpisode(&episode) {
+			h.Problems = append(h.Problems, episode)
+		}
+	}
+	for _, incident := range joinKept(join(incidents, cluster.IncidentsOf(objects.Events)), objects.Kept.Incidents) {
+		if filter.matches(&incident) {
 			h.Incidents = append(h.Incidents, incident)
 		}
 	}
 	h.Worst = rank(h.Incidents)
 	h.noteEvents(&objects, agents, filter, maySearch)
-	if len(h.Incidents) == 0 {
+	h.noteKept(objects.Kept, agents, filter)
+	h.noteForgotten(answered)
+	if len(h.Incidents)+len(h.Problems) == 0 {
 		h.noteAbsence(ctx, client, filter)
-		return h, filter.checkNodes(ctx, client, agents)
+		return h, filter.checkNodes(ctx, client, agents, objects.Kept)
 	}
 	return h, nil
 }
 
-func (h *History) ask(ctx context.Context, client *cluster.Client, byNode map[string]cluster.Agent, filter Filter) (incidents []cluster.Incident) {
+func (h *History) ask(ctx context.Context, client *cluster.Client, byNode map[string]cluster.Agent, filter Filter) (
+	incidents []cluster.Incident, episodes []Episode, answered map[string]bool,
+) {
+	answered = map[string]bool{}
 	agents := slices.SortedFunc(maps.Values(byNode), func(a, b cluster.Agent) int { return strings.Compare(a.Node(), b.Node()) })
 	query := url.Values{"since": {h.Since.Format(time.RFC3339)}}
 	if filter.GPU != "" {
@@ -86,11 +103,14 @@ func (h *History) ask(ctx context.Context, client *cluster.Client, byNode map[st
 			h.Unreachable = append(h.Unreachable, Unreachable{node, reply.Err.Error()})
 			continue
 		}
-		h.Answered++
+		answered[node] = true
+		for _, episode := range reply.Answer.Problems {
+			episodes = append(episodes, Episode{Node: node, Episode: episode, From: fromAgent})
+		}
 		for _, incident := range reply.Answer.Incidents {
 			incidents = append(incidents, cluster.Incident{Node: node, Incident: incident})
 		}
-		if reply.Nameless && len(reply.Answer.Incidents) > 0 {
+		if reply.Nameless && len(reply.Answer.Incidents)+len(reply.Answer.Problems) > 0 {
 			nameless = append(nameless, node)
 		}
 		if reply.Answer.Truncated {
@@ -99,33 +119,32 @@ func (h *History) ask(ctx context.Context, client *cluster.Client, byNode map[st
 	}
 	h.noteNameless(nameless)
 	if len(nameless) > 0 && filter.isByPod() {
-		h.Notes = append(h.Notes, "So an incident there is listed only while it has an Event."+shortLived)
+		h.Notes = append(h.Notes, "So an incident there is listed only if it has a GPUIncident, or while it has an Event."+shortLived)
 	}
 	if len(truncated) > 0 {
 		h.Notes = append(h.Notes, "The agents on "+show.Some(truncated,
 			mostNames)+" have more incidents than one answer holds, and left out the oldest: narrow it with --gpu or --since.")
 	}
-	return incidents
+	return incidents, episodes, answered
 }
 
 // join adds to the agents' incidents those that only Events tell of, and the pod
-// names that an agent withheld. They come out newest first.
-func join(fromAgents, fromEvents []cluster.Incident) []Incident {
-	incidents := make([]Incident, 0, len(fromAgents))
+// names that an agent withheld.
+func join(ofAgents, ofEvents []cluster.Incident) []Incident {
+	incidents := make([]Incident, 0, len(ofAgents))
 	byNode := map[string][]int{}
-	for i, incident := range fromAgents {
-		incidents, byNode[incident.Node] = append(incidents, Incident{incident, "agent"}), append(byNode[incident.Node], i)
+	for i, incident := range ofAgents {
+		incidents, byNode[incident.Node] = append(incidents, Incident{Incident: incident, From: fromAgent}), append(byNode[incident.Node], i)
 	}
-	for _, reported := range fromEvents {
+	for _, reported := range ofEvents {
 		places := byNode[reported.Node]
 		i := slices.IndexFunc(places, func(place int) bool { return isSame(&incidents[place].Incident.Incident, &reported.Incident) })
 		if i < 0 {
-			incidents = append(incidents, Incident{reported, "events"})
+			incidents = append(incidents, Incident{Incident: reported, From: fromEvents})
 		} else if known := &incidents[places[i]]; len(reported.Containers) > 0 && slices.ContainsFunc(known.Containers, isNameless) {
 			known.Containers = reported.Containers
 		}
 	}
-	slices.SortStableFunc(incidents, func(a, b Incident) int { return b.FirstSeen.Compare(a.FirstSeen) })
 	return incidents
 }
 
@@ -148,17 +167,21 @@ func (h *History) noteAbsence(ctx context.Context, client *cluster.Client, filte
 	}
 }
 
-// noteEvents says where the answer rests on Events alone, and so may be short.
+// noteEvents says where the answer does without an agent, and so may be short.
 func (h *History) noteEvents(objects *cluster.Objects, agents map[string]cluster.Agent, filter Filter, maySearch bool) {
 	unwatched := slices.DeleteFunc(slices.Clone(filter.Nodes), func(node string) bool { return agents[node].Pod != nil })
+	rest := "from Events alone." + shortLived
+	if objects.Kept.Unread == nil {
+		rest = "from GPUIncidents and Events alone. An application's own fault has only an Event." + shortLived
+	}
 	switch {
 	case len(agents) == 0 && !maySearch:
-		h.Notes = append(h.Notes, "You may not look for the agents, so this is from Events alone."+shortLived)
+		h.Notes = append(h.Notes, "You may not look for the agents, so this is "+rest)
 	case len(unwatched) > 0:
-		h.Notes = append(h.Notes, "No agent was found on "+show.Some(unwatched, mostNames)+", so what happened there is from Events alone."+shortLived)
+		h.Notes = append(h.Notes, "No agent was found on "+show.Some(unwatched, mostNames)+", so what happened there is "+rest)
 	case len(agents) == 0:
-		h.Notes = append(h.Notes, "No agent was found in the cluster, so this is from Events alone."+shortLived)
-	case len(h.Unreachable) > 0 && !objects.CouldNotRead(cluster.Events):
-		h.Notes = append(h.Notes, "Where an agent did not answer, this is from Events alone."+shortLived)
+		h.Notes = append(h.Notes, "No agent was found in the cluster, so this is "+rest)
+	case len(h.Unreachable) > 0 && (!objects.CouldNotRead(cluster.Events) || objects.Kept.Unread == nil):
+		h.Notes = append(h.Notes, "Where an agent did not answer, this is "+rest)
 	}
 }

@@ -9,20 +9,22 @@ import (
 	"time"
 
 	"github.com/gpuwitness/gpuwitness/internal/api"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
 	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/plain"
 	"github.com/gpuwitness/gpuwitness/internal/xid"
 )
 
 const roomForGPUs, roomForIncidents = 5, 15
 
-// History prints the worst GPUs, and then the incidents.
+// History prints the worst GPUs, the incidents, and then the problems.
 func (v View) History(h *History) {
 	scope := h.scope + " in the last " + show.Age(h.Since, v.Now)
-	if len(h.Incidents) == 0 {
-		answer := "No incidents found" + scope + ". " + show.Count(h.Answered, "agent") + " answered."
+	if len(h.Incidents)+len(h.Problems) == 0 {
+		answer := "No incidents found" + scope + ", and no lasting problem. " + show.Count(h.Answered, "agent") + " answered."
 		if h.Answered == 0 {
-			answer = "No agent answered, and no Event that you may read tells of an incident" + h.scope + "."
+			answer = "No agent answered, and nothing else that you may read tells of an incident" + h.scope + "."
 		}
 		v.Paragraph("", show.Bold, answer)
 		v.gaps(h.Gaps)
@@ -32,11 +34,21 @@ func (v View) History(h *History) {
 	for i := range h.Incidents {
 		kinds[classNames[classOf(&h.Incidents[i].Incident.Incident)]]++
 	}
-	v.Paragraph("", show.Bold, fmt.Sprintf("%s%s: %s.", show.Count(len(h.Incidents), "incident"), scope, tally(kinds, "hardware", "application", "other", "drill")))
+	switch incidents, problems := show.Count(len(h.Incidents), "incident"), show.Count(len(h.Problems), "lasting problem"); {
+	case len(h.Incidents) == 0:
+		v.Paragraph("", show.Bold, problems+scope+", and no incident.")
+	case len(h.Problems) == 0:
+		v.Paragraph("", show.Bold, incidents+scope+": "+tally(kinds, incidentKinds...)+".")
+	default:
+		v.Paragraph("", show.Bold, incidents+scope+": "+tally(kinds, incidentKinds...)+". Also "+problems+".")
+	}
 	v.worst(h.Worst)
 	v.incidents(h.Incidents)
+	v.episodes(h.Problems)
 	v.gaps(h.Gaps)
 }
+
+var incidentKinds = []string{"hardware", "application", "other", "drill"}
 
 var classNames = [...]string{drill: "drill", harmless: "other", applicationBug: "application", warning: "hardware", failure: "hardware"}
 
@@ -44,14 +56,11 @@ func (v View) worst(records []Record) {
 	if len(records) == 0 {
 		return
 	}
-	shown := records
-	if !v.Wide {
-		shown = records[:min(len(records), roomForGPUs)]
-	}
+	shown := fitting(v, records, roomForGPUs)
 	var rows [][]show.Span
 	for _, r := range shown {
 		row := show.Cells(r.Node, indexOf(r.name), strconv.Itoa(r.Failures), strconv.Itoa(r.Hardware), strconv.Itoa(r.Application),
-			show.Age(r.LastSeen, v.Now), r.Action, r.Cause)
+			show.Age(r.LastSeen, v.Now), r.Action, r.Cause, r.Serial)
 		if v.Wide {
 			row = append(row, show.Plain.Text(r.name.UUID))
 		}
@@ -59,11 +68,14 @@ func (v View) worst(records []Record) {
 	}
 	v.Line()
 	v.Linef(show.Bold, "Worst GPUs")
-	v.Table(v.headings([]string{"NODE", "GPU", "FAILURES", "HARDWARE", "APPLICATION", "LAST", "ACTION", "WORST"}, "UUID"), rows)
+	v.Table(v.headings([]string{"NODE", "GPU", "FAILURES", "HARDWARE", "APPLICATION", "LAST", "ACTION", "WORST", "SERIAL"}, "UUID"), rows)
 	v.more(len(records) - len(shown))
 }
 
 func (v View) incidents(incidents []Incident) {
+	if len(incidents) == 0 {
+		return
+	}
 	shown := incidents
 	if !v.Wide && len(shown) > roomForIncidents {
 		// Every ordinary kill can leave a harmless one, and those must not crowd out the rest.
@@ -84,13 +96,13 @@ func (v View) incidents(incidents []Incident) {
 			row[3] = show.Bad.Text(classNames[class])
 		}
 		if v.Wide {
-			row = append(row, show.Cells(strconv.Itoa(e.Count), e.Action, e.FirstSeen.UTC().Format(time.RFC3339), gpu.UUID, e.From)...)
+			row = append(row, show.Cells(strconv.Itoa(e.Count), e.Action, e.FirstSeen.UTC().Format(time.RFC3339), gpu.UUID, string(e.Repair), e.From)...)
 		}
 		rows = append(rows, row)
 	}
 	v.Line()
 	v.Linef(show.Bold, "Incidents")
-	v.Table(v.headings([]string{"AGE", "NODE", "GPU", "KIND", "CAUSE", "HIT"}, "COUNT", "ACTION", "FIRST SEEN", "UUID", "FROM"), rows)
+	v.Table(v.headings([]string{"AGE", "NODE", "GPU", "KIND", "CAUSE", "HIT"}, "COUNT", "ACTION", "FIRST SEEN", "UUID", "REPAIR", "FROM"), rows)
 	v.more(len(incidents) - len(shown))
 }
 
@@ -139,17 +151,42 @@ func entriesOf(incident Incident) []entry {
 	return append(others, main)
 }
 
-func (v View) headings(always []string, ifWide ...string) []string {
-	if v.Wide {
-		return append(always, ifWide...)
+func (v View) episodes(episodes []Episode) {
+	if len(episodes) == 0 {
+		return
 	}
-	return always
-}
-
-func (v View) more(left int) {
-	if left > 0 {
-		v.Linef(show.Plain, "And %d more (-o wide shows all).", left)
+	const room, longestMessage = 10, 70
+	shown := episodes
+	if !v.Wide {
+		// Those that last come first, however old.
+		shown = slices.SortedStableFunc(slices.Values(episodes), func(a, b Episode) int { return finding.FalseFirst(a.isOver(), b.isOver()) })
 	}
+	shown = fitting(v, shown, room)
+	var rows [][]show.Span
+	for _, e := range shown {
+		device, lasted, message := e.Subject.ID, show.Warning.Text("ongoing"), e.Message
+		if e.isOnGPU() {
+			device = "GPU " + indexOf(e.gpuName())
+		}
+		if e.isOver() {
+			lasted = show.Plain.Text(show.Age(e.Since, e.ended()))
+		}
+		if !v.Wide {
+			message = plain.Cut(message, longestMessage)
+		}
+		if !v.Wide && e.Serial != "" && e.State == model.Failed.String() {
+			device += " (serial " + e.Serial + ")"
+		}
+		row := slices.Insert(show.Cells(show.Age(e.Since, v.Now), e.Node, device, e.Layer, e.Code, message), 1, lasted)
+		if v.Wide {
+			row = append(row, show.Cells(strings.Join(podsAmong(e.Containers), ", "), e.Serial, e.From)...)
+		}
+		rows = append(rows, row)
+	}
+	v.Line()
+	v.Linef(show.Bold, "Problems")
+	v.Table(v.headings([]string{"AGE", "LASTED", "NODE", "DEVICE", "KIND", "PROBLEM", "MESSAGE"}, "PODS", "SERIAL", "FROM"), rows)
+	v.more(len(episodes) - len(shown))
 }
 
 // whoWasHit names culprits first. Bystanders were not harmed, so only the wide view has them.

@@ -9,8 +9,10 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/gpuwitness/gpuwitness/internal/api"
+	"github.com/gpuwitness/gpuwitness/internal/api/v1alpha1"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/protection"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
@@ -33,11 +35,15 @@ const startupGrace = time.Minute
 // A nodeStatus is all that is known of one GPU node.
 type nodeStatus struct {
 	*capacity.Node
-	agent *cluster.Agent
+	survey *protection.Survey
+	agent  *cluster.Agent
 	// details is the agent's answer, and is empty unless it answered.
-	details  api.GPUs
-	answered bool
-	events   []*corev1.Event
+	details   api.GPUs
+	answered  bool
+	events    []*corev1.Event
+	incidents []*v1alpha1.GPUIncident
+	// knowsIncidents says that incidents has all of the node's.
+	knowsIncidents bool
 	// knowsPods says that Pods has all of the node's.
 	knowsPods bool
 	now       time.Time
@@ -93,7 +99,7 @@ func (s *nodeStatus) gpusIn(states ...model.State) (gpus []api.GPU) {
 
 // refusesNewPods reports whether new pods are kept off the node.
 func (s *nodeStatus) refusesNewPods() bool {
-	return s.Spec.Unschedulable || slices.ContainsFunc(s.Spec.Taints, func(taint corev1.Taint) bool { return taint.Key == api.TaintGPUFailed })
+	return s.Spec.Unschedulable || slices.ContainsFunc(s.Spec.Taints, func(taint corev1.Taint) bool { return slices.Contains(api.Taints, taint.Key) })
 }
 
 func (s *nodeStatus) pluginState() model.PluginState {
@@ -130,7 +136,7 @@ func (s *nodeStatus) agentState() string {
 
 // hasRecentTrouble reports an Event of trouble that may be over. Only the agent can tell.
 func (s *nodeStatus) hasRecentTrouble() bool {
-	return cluster.Newest(s.events, api.ReasonJournal, api.ReasonFailed) != nil
+	return cluster.Newest(s.events, api.ReasonJournal, api.ReasonFailed, api.ReasonXid, api.ReasonNetworkDown, api.ReasonNetworkDegraded) != nil
 }
 
 func (s *nodeStatus) dividesGPUs() bool {
@@ -166,13 +172,21 @@ func nameOf(gpu api.GPU) model.GPUName {
 	return name
 }
 
-// holdersOf names each pod once.
-func holdersOf(gpus ...api.GPU) (pods []string) {
+func holdersOf(gpus ...api.GPU) []string {
+	var holders []api.Container
 	for _, gpu := range gpus {
 		for _, holder := range gpu.Holders {
-			if holder.Pod != "" {
-				pods = append(pods, holder.Namespace+"/"+holder.Pod)
-			}
+			holders = append(holders, holder.Container)
+		}
+	}
+	return podsAmong(holders)
+}
+
+// podsAmong names each pod once.
+func podsAmong(containers []api.Container) (pods []string) {
+	for _, c := range containers {
+		if c.Pod != "" {
+			pods = append(pods, c.Namespace+"/"+c.Pod)
 		}
 	}
 	slices.Sort(pods)

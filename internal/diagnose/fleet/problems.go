@@ -28,15 +28,29 @@ type check struct {
 
 // checks are worst first.
 var checks = []check{
+	{"repair-stuck", "Repair stuck", show.Bad, repairStuck, nil},
 	{"gpu-failed", "GPU failed", show.Bad, gpuFailed, nil},
+	{api.ProblemBudgetFull, "Waiting for the budget", show.Bad, budgetFull, nil},
 	{"node-not-ready", "Node not ready", show.Bad, nodeNotReady, nil},
+	{"ready-on-failed-gpu", "Pod Ready on a failed GPU", show.Bad, readyOnFailedGPU, []string{"node-not-ready"}},
+	{"hit-still-running", "Pod hit and still running", show.Bad, hitStillRunning, []string{"node-not-ready"}},
+	{api.ProblemRestartStuck, "Container will not stop", show.Bad, restartTrouble(api.ProblemRestartStuck), []string{"node-not-ready"}},
+	{"network-problem", "Network problem", show.Bad, networkProblem, nil},
 	{"device-plugin-down", "Device plugin down", show.Bad, pluginDown, []string{"node-not-ready"}},
 	{"gpus-not-offered", "GPUs not offered", show.Warning, gpusNotOffered, []string{"gpu-failed", "node-not-ready", "device-plugin-down"}},
 	{"gpu-degraded", "GPU degraded", show.Warning, gpuDegraded, []string{"gpu-failed"}},
+	{api.ProblemDegradedBudgetFull, "Waiting for the budget of degraded nodes", show.Warning, remedyWaits(api.ProblemDegradedBudgetFull), nil},
+	{"repair-left-behind", "Repair label left behind", show.Warning, repairLeftBehind, nil},
 	{"agent-blind", "Agent blind", show.Warning, agentIsBlind, nil},
 	{"agent-down", "Agent down", show.Warning, agentIsDown, nil},
 	{"agent-missing", "No agent", show.Warning, agentIsMissing, []string{"node-not-ready"}},
+	{api.ProblemRuntimeUnreachable, "Agent cannot restart containers", show.Warning, runtimeUnreachable, []string{"node-not-ready"}},
+	{api.ProblemSettingInvalid, "Setting invalid", show.Warning, settingInvalid, nil},
+	{api.ProblemRestartLimited, "Restarts held back", show.Warning, restartTrouble(api.ProblemRestartLimited), nil},
 	{"journal-down", "Journal not written", show.Warning, journalDown, nil},
+	{"still-cordoned", "Recovered and still cordoned", show.Warning, stillCordoned, []string{
+		"gpu-failed", "node-not-ready", "network-problem", "gpu-degraded", "repair-left-behind", "agent-blind", "agent-down", "agent-missing",
+	}},
 }
 
 // rankOf puts a cause that only the agent knows after those of checks.
@@ -45,6 +59,17 @@ func rankOf(cause string) int {
 		return rank
 	}
 	return len(checks)
+}
+
+// rank is that of the node's worst problem. Trouble that may be over comes after those.
+func (s *nodeStatus) rank() int {
+	if problems := s.problems(); len(problems) > 0 {
+		return rankOf(problems[0].Cause)
+	}
+	if s.hasRecentTrouble() {
+		return len(checks)
+	}
+	return len(checks) + 1
 }
 
 func (s *nodeStatus) problems() (problems []Problem) {
@@ -57,16 +82,24 @@ func (s *nodeStatus) problems() (problems []Problem) {
 			problems = append(problems, *problem)
 		}
 	}
-	return append(problems, s.otherProblems()...)
+	return s.withOtherProblems(problems)
 }
 
-// otherProblems returns those of the agent's that no check covers, with their codes as causes.
+// withOtherProblems adds those of the agent's that no check has told of, with their codes as causes.
 // So a check that is added to the agent needs nothing here.
-func (s *nodeStatus) otherProblems() (problems []Problem) {
+func (s *nodeStatus) withOtherProblems(problems []Problem) []Problem {
 	for _, p := range s.details.Problems {
-		// A GPU's problems are the reasons for its state.
-		isCovered := p.Subject.Kind == string(model.SubjectGPU) || p.Code == "blind" || rankOf(p.Code) < len(checks)
-		if !isCovered && p.State != model.Healthy.String() {
+		toldAs := []string{p.Code}
+		switch {
+		case p.Layer == string(model.LayerNetwork):
+			toldAs = append(toldAs, "network-problem")
+		case p.Subject.Kind == string(model.SubjectGPU): // its problems are the reasons for its state
+			toldAs = append(toldAs, "gpu-failed", "gpu-degraded")
+		case p.Code == "blind":
+			toldAs = append(toldAs, "agent-blind")
+		}
+		isTold := slices.ContainsFunc(problems, func(told Problem) bool { return slices.Contains(toldAs, told.Cause) })
+		if !isTold && p.State != model.Healthy.String() {
 			fix := []string{logsOf(s.agent.Pod)} // the message says what to do
 			problems = append(problems, Problem{Node: s.Name, Cause: p.Code, Since: p.Since.UTC(), Summary: p.Message, Fix: fix})
 		}
@@ -79,6 +112,11 @@ func gpuFailed(s *nodeStatus) *Problem {
 		return nil
 	}
 	failed := s.gpusIn(model.Failed)
+	for i := range failed {
+		if isPastTheDrain := failed[i].Action == model.RebootNode.String() && s.isDrained(); isPastTheDrain || s.isUnderRepair() {
+			failed[i].Advice = ""
+		}
+	}
 	problem := &Problem{Summary: describeGPUs(failed)}
 	if condition := s.Condition(api.NodeGPUProblem); condition.Status == corev1.ConditionTrue {
 		problem.Since, problem.Summary = condition.LastTransitionTime.Time, cmp.Or(problem.Summary, condition.Message)
@@ -86,14 +124,7 @@ func gpuFailed(s *nodeStatus) *Problem {
 	if state := s.agentState(); state == agentMissing || state == agentDown {
 		problem.Summary += " No agent runs there now, so this may be out of date."
 	}
-	if !s.refusesNewPods() {
-		problem.Fix = []string{show.Shell("kubectl", "cordon", s.Name)}
-	}
-	problem.Fix = append(problem.Fix, show.Shell("kubectl", "gpuwitness", "history", "node/"+s.Name))
-	// A drain ends the healthy GPUs' work too, so it is offered only for a reboot.
-	if slices.ContainsFunc(failed, func(gpu api.GPU) bool { return model.ParseAction(gpu.Action) == model.RebootNode }) {
-		problem.Fix = append(problem.Fix, show.Shell("kubectl", "drain", s.Name, "--ignore-daemonsets", "--delete-emptydir-data"))
-	}
+	problem.Fix = s.stepsLeft()
 	return problem
 }
 
@@ -102,7 +133,7 @@ func describeGPUs(gpus []api.GPU) string {
 	if len(gpus) == 0 {
 		return ""
 	}
-	worst := slices.MaxFunc(gpus, func(a, b api.GPU) int { return cmp.Compare(model.ParseAction(a.Action), model.ParseAction(b.Action)) })
+	worst := slices.MaxFunc(gpus, byAction)
 	state := " is " + worst.State + "."
 	if worst.State == model.Failed.String() {
 		state = " has failed."
@@ -189,7 +220,10 @@ func gpuDegraded(s *nodeStatus) *Problem {
 		Summary: describeGPUs(s.gpusIn(model.Degraded, model.Draining)),
 		Fix:     []string{show.Shell("kubectl", "gpuwitness", "history", "node/"+s.Name)},
 	}
-	if event := s.openDegradation(); event != nil {
+	// The condition lasts as long as the problem. An agent that is older than it has only Events.
+	if condition := s.Condition(api.NodeGPUDegraded); condition.Status == corev1.ConditionTrue {
+		problem.Since, problem.Summary = condition.LastTransitionTime.Time, cmp.Or(problem.Summary, condition.Message, "A GPU is degraded.")
+	} else if event := s.openDegradation(); event != nil {
 		problem.Since = event.FirstTimestamp.Time
 		if !s.answered {
 			problem.Summary = event.Message

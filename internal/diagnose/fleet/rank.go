@@ -15,6 +15,7 @@ type Record struct {
 	Node     string `json:"node"`
 	GPU      string `json:"gpu"`
 	GPUIndex *int   `json:"gpuIndex,omitempty"`
+	Serial   string `json:"serial,omitempty"`
 	// Failures are those of Hardware that failed the GPU, or cost work.
 	Failures    int `json:"failures"`
 	Hardware    int `json:"hardware"`
@@ -43,7 +44,9 @@ func rank(incidents []Incident) []Record {
 			places[key] = len(records)
 			records = append(records, Record{Node: incident.Node, GPU: incident.GPU, GPUIndex: incident.GPUIndex, name: name})
 		}
-		records[places[key]].add(&incident.Incident)
+		record := &records[places[key]]
+		record.Serial = cmp.Or(record.Serial, incidents[i].Serial)
+		record.add(&incident.Incident)
 	}
 	records = slices.DeleteFunc(records, func(r Record) bool { return r.Hardware == 0 })
 	slices.SortStableFunc(records, func(a, b Record) int {
@@ -88,12 +91,16 @@ func classOf(incident *api.Incident) class {
 	// An Event without the annotation gives only the reach.
 	isUnharmed := incident.State == "" || incident.State == model.Healthy.String()
 	isOwnBug := incident.Reach == model.ReachesCulprit.String()
+	costWork := !isOwnBug && incident.Reach != model.ReachesNobody.String()
+	if incident.Reach == "" { // a GPUIncident does not say
+		costWork = len(incident.Containers) > 0 || isUnharmed
+	}
 	switch {
 	case incident.Drill:
 		return drill
 	case slices.Equal(incident.Codes, []int{xidRecoveryAction}):
 		return harmless
-	case incident.State == model.Failed.String(), !isOwnBug && incident.Reach != model.ReachesNobody.String():
+	case incident.State == model.Failed.String(), costWork:
 		return failure
 	case !isUnharmed, incident.Action != "" && model.ParseAction(incident.Action) >= model.Inspect:
 		return warning

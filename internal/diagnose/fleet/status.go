@@ -8,20 +8,29 @@ import (
 	"time"
 
 	"github.com/gpuwitness/gpuwitness/internal/api"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/protection"
 )
 
 // Status is what `status` says.
 type Status struct {
 	// Problems are worst first.
 	Problems []Problem `json:"problems"`
+	// Repairs are those that are under way or wait, stuck ones first.
+	Repairs []Repair `json:"repairs"`
+	// ControllerDown is left out while it works, or nothing needs it.
+	ControllerDown *Stall `json:"controllerDown,omitempty"`
 	// GPUs adds up those of Nodes.
 	GPUs  Counts `json:"gpus"`
 	Nodes []Node `json:"nodes"`
+	// Pods counts the GPU pods on Nodes. It is null for a user who may not list every pod and namespace.
+	Pods *protection.Counts `json:"pods"`
 	// Waiting are oldest first.
 	Waiting []WaitingPod `json:"waiting"`
 	Gaps
 
 	nodesUnread bool
+	// isPartial says that an agent which may know of a problem was not asked, or named no pods.
+	isPartial bool
 }
 
 // Gaps says what an answer lacks, and why.
@@ -43,6 +52,8 @@ type Problem struct {
 	Cause   string    `json:"cause"`
 	Since   time.Time `json:"since,omitzero"`
 	Summary string    `json:"summary"`
+	// Pods names those that it is about, as NAMESPACE/NAME.
+	Pods []string `json:"pods,omitempty"`
 	// Fix holds commands, and comments that start with "# ".
 	Fix []string `json:"fix"`
 }

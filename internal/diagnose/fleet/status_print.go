@@ -5,26 +5,17 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"time"
 
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/protection"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 	"github.com/gpuwitness/gpuwitness/internal/plain"
 )
 
-// A View says how to print an answer for people.
-type View struct {
-	*show.Printer
-	// Wide shows everything, and not only what fits on a screen.
-	Wide bool
-	Now  time.Time
-	// WithClusterFlags points commands at the cluster.
-	WithClusterFlags func(string) string
-}
-
 // Status prints the problems, and then the totals.
 func (v View) Status(s *Status) {
 	v.headline(s)
+	v.stall(s.ControllerDown)
 	var groups [][]Problem
 	for i, problem := range s.Problems {
 		if i == 0 || problem.Cause != s.Problems[i-1].Cause {
@@ -36,6 +27,7 @@ func (v View) Status(s *Status) {
 	for _, group := range groups {
 		v.problems(group, max(roomForProblems/len(groups), 1))
 	}
+	v.repairs(s.Repairs)
 	if len(s.Nodes) > 0 {
 		v.Line()
 		v.totals(s)
@@ -61,8 +53,12 @@ func (v View) headline(s *Status) {
 		v.Linef(show.Warning, "No GPU nodes found: none has a GPU resource, a GPU label or an agent.")
 	case troubled > 0:
 		v.Linef(show.Bold, "Problems on %d of %s.", troubled, nodes)
-	case len(s.Unread)+len(s.Unreachable) > 0:
-		v.Linef(show.Warning, "No problems seen on %s, but not everything could be read.", nodes)
+	case s.ControllerDown != nil:
+		v.Linef(show.Bold, "The controller is down. No other problem was seen on %s.", nodes)
+	case len(s.Repairs) > 0:
+		v.Linef(show.Bold, "%s not yet over, on %s.", show.Count(len(s.Repairs), "repair"), nodes)
+	case len(s.Unread)+len(s.Unreachable) > 0, s.isPartial:
+		v.Linef(show.Warning, "Not everything could be read. What could shows no problem on %s.", nodes)
 	default:
 		v.Linef(show.Good, "No problems seen on %s.", nodes)
 	}
@@ -98,6 +94,39 @@ func (v View) problems(group []Problem, room int) {
 	}
 }
 
+func (v View) stall(stall *Stall) {
+	if stall != nil {
+		v.Line()
+		v.Linef(show.Bad, "Controller down")
+		v.Paragraph("  ", show.Plain, stall.Summary)
+		v.Fix("    ", stall.Fix)
+	}
+}
+
+func (v View) repairs(repairs []Repair) {
+	const room = 5
+	if len(repairs) == 0 {
+		return
+	}
+	shown := fitting(v, repairs, room)
+	v.Line()
+	v.Linef(show.Bold, "Repairs: %d", len(repairs))
+	for _, r := range shown {
+		lead, style := strings.TrimSpace(r.Node+" "+r.GPU)+": "+string(r.Step), show.Plain
+		if age := show.Age(r.Since, v.Now); age != "" {
+			lead += ", for " + age
+		}
+		if r.IsStuck {
+			lead, style = lead+", stuck", show.Bad
+		}
+		v.Paragraph("  ", style, strings.TrimSpace(lead+". "+r.Message))
+		if r.Next != "" {
+			v.Paragraph("    Next: ", show.Plain, r.Next)
+		}
+	}
+	v.more(len(repairs) - len(shown))
+}
+
 func (v View) totals(s *Status) {
 	nodes, plugins, agents := map[string]int{}, map[string]int{}, map[string]int{}
 	for _, node := range s.Nodes {
@@ -111,6 +140,12 @@ func (v View) totals(s *Status) {
 	v.total("Nodes", tally(nodes, "ready", "cordoned", "not ready"))
 	v.total("Plugins", tally(plugins, string(model.PluginRegistered), string(model.PluginDown), string(pluginUnknown)))
 	v.total("Agents", tally(agents, agentReady, agentStarting, agentBlind, agentDown, agentMissing, agentUnknown))
+	if s.Pods != nil && *s.Pods != (protection.Counts{}) {
+		v.total("Pods", s.Pods.String())
+		if s.Pods.Unprotected > 0 {
+			v.Fix("    ", []string{v.WithClusterFlags("kubectl gpuwitness audit")})
+		}
+	}
 }
 
 func (v View) total(name, text string) {
@@ -178,30 +213,6 @@ func (v View) gpus(nodes []Node) {
 	}
 }
 
-func (v View) gaps(gaps Gaps) {
-	const mostErrors, longestError = 2, 200
-	var lines, nodes []string
-	for _, agent := range gaps.Unreachable {
-		nodes = append(nodes, agent.Node)
-		lines = append(lines, fmt.Sprintf("Could not ask the agent on %s: %s.", agent.Node, plain.Cut(agent.Error, longestError)))
-	}
-	if !v.Wide && len(lines) > mostErrors {
-		lines = []string{lines[0] + " Nor those on " + show.Some(nodes[1:], mostNames) + " (-o wide shows each)."}
-	}
-	if len(gaps.Unread) > 0 {
-		lines = append(lines, "Could not read "+strings.Join(gaps.Unread, "; ")+".")
-	}
-	if len(lines)+len(gaps.Notes) > 0 {
-		v.Line()
-	}
-	for _, line := range lines {
-		v.Paragraph("", show.Warning, line)
-	}
-	for _, note := range gaps.Notes {
-		v.Paragraph("", show.Plain, note)
-	}
-}
-
 func readiness(node Node) string {
 	switch {
 	case !node.Ready:
@@ -213,25 +224,9 @@ func readiness(node Node) string {
 	}
 }
 
-// tally returns "3 ready, 1 down", without the states that nothing is in.
-func tally(counts map[string]int, states ...string) string {
-	var parts []string
-	for _, state := range states {
-		if counts[state] > 0 {
-			parts = append(parts, fmt.Sprintf("%d %s", counts[state], state))
-		}
-	}
-	return strings.Join(parts, ", ")
-}
-
 func known(count *int64) string {
 	if count == nil {
 		return "?"
 	}
 	return strconv.FormatInt(*count, 10)
-}
-
-// indexOf is the shortest way to tell a node's GPUs apart in a table.
-func indexOf(gpu model.GPUName) string {
-	return strings.TrimPrefix(strings.TrimPrefix(gpu.Short(), "GPU "), "at PCI ")
 }

@@ -16,15 +16,13 @@ import (
 
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/protection"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
 )
 
-// mostAsked bounds the wait when a whole fleet is in trouble.
-const mostAsked = 64
-
 // A Selection narrows a Status. The zero value is the whole fleet.
 type Selection struct {
-	// Nodes are asked about even if they show no problem.
+	// Nodes are all asked about, however many they are.
 	Nodes []string
 	// Labels is a selector for nodes.
 	Labels string
@@ -61,13 +59,14 @@ func nodeNames(args []string) (names []string, err error) {
 	return slices.Compact(names), nil
 }
 
-// ReadStatus reads the fleet's state, and asks the agents of the nodes with problems.
+// ReadStatus reads the fleet's state, and asks the agents, worst node first.
 func ReadStatus(ctx context.Context, client *cluster.Client, selection Selection, now time.Time) (*Status, error) {
 	var objects cluster.Objects
 	if err := client.Read(ctx, &objects, selection.queries()...); err != nil {
 		return nil, err
 	}
-	nodes, err := nodeStatusesOf(&objects, selection, now)
+	survey := protection.NewSurvey(&objects, cluster.AgentsAmong(objects.Pods), !objects.CouldNotRead(cluster.Pods))
+	nodes, err := nodeStatusesOf(&objects, survey, selection, now)
 	if err != nil {
 		return nil, err
 	}
@@ -76,7 +75,10 @@ func ReadStatus(ctx context.Context, client *cluster.Client, selection Selection
 	if !objects.CouldNotRead(cluster.Pods) && !status.nodesUnread {
 		status.GPUs.InUse, status.GPUs.Free = new(int64), new(int64)
 	}
-	status.ask(ctx, client, status.nodesToAsk(nodes, len(selection.Nodes) > 0))
+	status.ask(ctx, client, survey, status.nodesToAsk(nodes, len(selection.Nodes) > 0))
+	if status.GPUs.InUse != nil && !objects.CouldNotRead(cluster.Namespaces) {
+		status.countPods(nodes)
+	}
 	for _, ns := range nodes {
 		problems := ns.problems()
 		for i := range problems {
@@ -85,6 +87,10 @@ func ReadStatus(ctx context.Context, client *cluster.Client, selection Selection
 		status.addNode(ns.summary(), problems)
 	}
 	sortWorstFirst(status.Problems)
+	status.addRepairs(nodes)
+	if stall := stallOf(&objects, survey.Agents, status.Repairs, now); stall != nil {
+		status.ControllerDown = &Stall{stall.Summary, show.Each(stall.Fix, client.WithClusterFlags)}
+	}
 	if slices.ContainsFunc(nodes, (*nodeStatus).dividesGPUs) {
 		status.Notes = append(status.Notes, "A shared or partitioned GPU counts once for each of its devices, except as failed.")
 	}
@@ -94,23 +100,37 @@ func ReadStatus(ctx context.Context, client *cluster.Client, selection Selection
 	return status, nil
 }
 
+func (s *Status) addRepairs(nodes []*nodeStatus) {
+	s.Repairs = []Repair{}
+	mayMissOne := false
+	for _, ns := range nodes {
+		s.Repairs = append(s.Repairs, ns.repairs()...)
+		mayMissOne = mayMissOne || !ns.knowsIncidents && (ns.failed() > 0 || ns.refusesNewPods() || ns.isUnderRepair())
+	}
+	sortRepairs(s.Repairs)
+	if mayMissOne {
+		s.Unread = append(s.Unread, "gpuincidents, which tell of repairs: forbidden")
+	}
+}
+
 func (s Selection) queries() []cluster.Query {
-	queries := []cluster.Query{cluster.AgentEvents.In(metav1.NamespaceDefault).Where("involvedObject.kind", "Node")}
+	queries := []cluster.Query{cluster.AgentEvents.In(metav1.NamespaceDefault).Where("involvedObject.kind", "Node"), cluster.Namespaces, cluster.GPUIncidents}
 	if len(s.Nodes) == 0 {
 		return append(queries, cluster.Nodes.Labelled(s.Labels), cluster.UnfinishedPods)
 	}
 	for _, name := range s.Nodes {
 		queries = append(queries, cluster.Nodes.Named(name), cluster.UnfinishedPods.OnNode(name))
 	}
-	return append(queries, cluster.UnfinishedPods.OnNode(""))
+	return append(queries, cluster.UnfinishedPods.OnNode(""), cluster.UnfinishedPods.Labelled(controllerLabel))
 }
 
-func nodeStatusesOf(objects *cluster.Objects, selection Selection, now time.Time) ([]*nodeStatus, error) {
-	agents, knowsPods := cluster.AgentsAmong(objects.Pods), !objects.CouldNotRead(cluster.Pods)
-	events := objects.NodeEvents()
+func nodeStatusesOf(objects *cluster.Objects, survey *protection.Survey, selection Selection, now time.Time) ([]*nodeStatus, error) {
+	agents, knowsPods := survey.Agents, !objects.CouldNotRead(cluster.Pods)
+	events, incidents := objects.NodeEvents(), incidentsOfNodes(objects)
 	var nodes []*nodeStatus
 	for _, node := range capacity.Index(objects.Nodes, objects.Pods) {
-		ns := &nodeStatus{Node: node, events: events[node.Name], knowsPods: knowsPods, now: now}
+		ns := &nodeStatus{Node: node, survey: survey, events: events[node.Name], knowsPods: knowsPods, now: now}
+		ns.incidents, ns.knowsIncidents = incidents[node.Name], !errors.Is(objects.Kept.Unread, cluster.ErrMayNotList)
 		if agent, ok := agents[node.Name]; ok {
 			ns.agent = &agent
 		}
@@ -139,41 +159,43 @@ func noSuchNode(name string) error {
 }
 
 // nodesToAsk leaves out agents that cannot answer, whose node has that problem already.
+// The others are all asked if they are few, since not every problem sets a condition, and Events expire.
 func (s *Status) nodesToAsk(nodes []*nodeStatus, areNamed bool) []*nodeStatus {
 	var suspects []*nodeStatus
-	ranks := map[*nodeStatus]int{}
 	for _, ns := range nodes {
 		if ns.agent == nil || !ns.agent.IsRunning() || !ns.Is(corev1.NodeReady) && !areNamed {
 			continue
 		}
-		if problems := ns.problems(); len(problems) > 0 {
-			suspects, ranks[ns] = append(suspects, ns), rankOf(problems[0].Cause)
-		} else if areNamed || ns.hasRecentTrouble() {
-			suspects, ranks[ns] = append(suspects, ns), len(checks)
-		}
+		suspects = append(suspects, ns)
 	}
-	if areNamed || len(suspects) <= mostAsked {
+	if areNamed || len(suspects) <= protection.MostAsked {
 		return suspects
 	}
-	s.Notes = append(s.Notes, fmt.Sprintf("Only the agents of the %d worst nodes were asked. Name a node to ask its agent.", mostAsked))
+	s.isPartial = true
+	s.Notes = append(s.Notes, fmt.Sprintf("Only the agents of the %d worst nodes were asked. Name a node to ask its agent.", protection.MostAsked))
+	ranks := map[*nodeStatus]int{}
+	for _, ns := range suspects {
+		ranks[ns] = ns.rank()
+	}
 	slices.SortStableFunc(suspects, func(a, b *nodeStatus) int { return cmp.Compare(ranks[a], ranks[b]) })
-	return suspects[:mostAsked]
+	return suspects[:protection.MostAsked]
 }
 
-func (s *Status) ask(ctx context.Context, client *cluster.Client, nodes []*nodeStatus) {
+func (s *Status) ask(ctx context.Context, client *cluster.Client, survey *protection.Survey, nodes []*nodeStatus) {
 	agents := make([]cluster.Agent, len(nodes))
 	for i, ns := range nodes {
 		agents[i] = *ns.agent
 	}
 	var nameless []string
-	for i, reply := range client.GPUs(ctx, agents...) {
+	for i, reply := range survey.Ask(ctx, client, agents) {
+		if answer := survey.Answers[nodes[i].Name]; answer != nil {
+			nodes[i].details, nodes[i].answered = *answer, true
+		}
 		if reply.Err != nil {
 			s.Unreachable = append(s.Unreachable, Unreachable{nodes[i].Name, reply.Err.Error()})
-			continue
-		}
-		nodes[i].details, nodes[i].answered = reply.Answer, true
-		if reply.Nameless {
+		} else if reply.Nameless {
 			nameless = append(nameless, nodes[i].Name)
+			s.isPartial = s.isPartial || survey.HasPods(nodes[i].Name)
 		}
 	}
 	s.noteNameless(nameless)

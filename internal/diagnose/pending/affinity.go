@@ -104,10 +104,10 @@ func (a *analyzer) indexPodAffinity() podAffinityState {
 					n.wanted[at] = true
 				}
 			}
-			note := func(firstConflict map[domain][]capacity.Pod, terms []term, target *corev1.Pod) {
+			note := func(conflicts map[domain][]capacity.Pod, terms []term, target *corev1.Pod) {
 				for _, t := range terms {
 					if at, isLabelled := node.domain(t.topologyKey); isLabelled && t.matches(target, namespaces) {
-						firstConflict[at], n.antiAffinityKeys[at.key] = append(firstConflict[at], other), true
+						conflicts[at], n.antiAffinityKeys[at.key] = append(conflicts[at], other), true
 					}
 				}
 			}

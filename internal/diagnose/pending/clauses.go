@@ -158,7 +158,9 @@ func lastAttempt(pod *corev1.Pod, events []*corev1.Event) message {
 	if scheduled := capacity.PodCondition(pod, corev1.PodScheduled); scheduled.Status != corev1.ConditionTrue {
 		m = message{text: scheduled.Message, reason: scheduled.Reason, time: scheduled.LastTransitionTime.UTC()}
 	}
-	event := latest(events, func(event *corev1.Event) bool { return event.Reason == "FailedScheduling" && !isFromKarpenter(event) })
+	event := latest(events, func(event *corev1.Event) bool {
+		return event.Reason == "FailedScheduling" && !isFromKarpenter(event) || event.Reason == corev1.PodReasonUnschedulable // KAI's
+	})
 	if event != nil && (m.text == "" || m.text == event.Message) {
 		// The condition's time is that of the first refusal, whatever it says now.
 		m.text, m.time = event.Message, cluster.LastSeen(event)

@@ -27,6 +27,7 @@ const (
 	pluginDown
 	pluginAbsent
 	unhealthy
+	degraded
 	notReady
 	underPressure
 	cordoned
@@ -73,6 +74,7 @@ var explainers = map[failureKind]func(*analyzer, group) finding.Finding{
 	pluginDown:        (*analyzer).explainPluginDown,
 	pluginAbsent:      (*analyzer).explainPluginAbsent,
 	unhealthy:         (*analyzer).explainUnhealthy,
+	degraded:          (*analyzer).explainDegraded,
 	notReady:          (*analyzer).explainNotReady,
 	underPressure:     (*analyzer).explainPressure,
 	cordoned:          (*analyzer).explainCordon,
@@ -98,6 +100,7 @@ const (
 	causeNoNodes        = "no-nodes"
 	causePluginDown     = "device-plugin-down"
 	causeGPUFailed      = "gpu-failed"
+	causeDegraded       = "node-degraded"
 	causeFewGPUs        = "insufficient-gpu"
 	causeLittleCPU      = "insufficient-cpu"
 	causeLittleMemory   = "insufficient-memory"
@@ -114,5 +117,6 @@ const (
 	causeVolumeUnbound  = "volume-unbound"
 	causeVolumeConflict = "volume-conflict"
 	causeClaimMissing   = "dra-claim-missing"
+	causeFitsNow        = "fits-now"
 	causeRefused        = "scheduler-refused"
 )

@@ -116,7 +116,7 @@ func (a *analyzer) taintWeight(clause Clause) int {
 		func(toleration corev1.Toleration) bool { return stateTaints[toleration.Key] != notReady })
 	mayMarkGPUPool := !hasOwn || looksLikeGPU.MatchString(taint.Key+taint.Value) || a.nearMiss([]corev1.Taint{taint}) != ""
 	switch {
-	case isControlPlane(taint) || kindOf(taint) != tainted && kindOf(taint) != gpuFailed:
+	case isControlPlane(taint) || !slices.Contains([]failureKind{tainted, gpuFailed, degraded}, kindOf(taint)):
 		return background
 	case isNamed && a.gpu != "" && mayMarkGPUPool:
 		return gpuPoolTaint // the nodes that lack GPUs are then likely to be CPU nodes

@@ -76,8 +76,8 @@ func (a *analyzer) explainShortageClause(clause Clause, feasible []*candidate) f
 		found.Evidence = facts("The pod asks for %s.", amount(name, need))
 	}
 	found.Fix = []string{
-		"# With the right to read nodes and all pods, this names the pods that hold it:",
-		kubectl("gpuwitness", "why", "-n", a.pod.Namespace, a.pod.Name),
+		"# Someone who may read the nodes and all pods can see which pods hold it:",
+		kubectl("describe", "nodes"),
 	}
 	switch {
 	case a.isGPUShortage(clause) && len(feasible) > 0:
@@ -130,6 +130,8 @@ func (a *analyzer) explainTaintClause(clause Clause) finding.Finding {
 	case !isNamed:
 	case kindOf(taint) == gpuFailed:
 		found = newFinding(model.LayerHardware, causeGPUFailed, "A GPU has failed on %s, where the agent's taint keeps the pod off.", nodes)
+	case kindOf(taint) == degraded:
+		found = newFinding(model.LayerHardware, causeDegraded, "A GPU or a NIC is degraded on %s, where the agent's taint keeps the pod off.", nodes)
 	case kindOf(taint) == notReady:
 		found = newFinding(model.LayerKubelet, causeNotReady, "The pod cannot use %s with the taint %s.", nodes, taint.Key)
 	case kindOf(taint) == underPressure:

@@ -60,7 +60,11 @@ func Explain(pod *corev1.Pod, objects *cluster.Objects) Answer {
 	answer := Answer{Clauses: a.attempt.clauses}
 	if a.isGated() {
 		// Whoever lifts a gate may also add selectors and tolerations, so the nodes say nothing yet.
-		answer.Findings = deduplicate([]finding.Finding{a.explainGates()})
+		found, ok := a.podGroup().explain()
+		if !ok || !isGatedByKueue(pod) {
+			found = a.explainGates()
+		}
+		answer.Findings = deduplicate([]finding.Finding{found})
 		return answer
 	}
 	a.runFilters()
@@ -73,12 +77,13 @@ func Explain(pod *corev1.Pod, objects *cluster.Objects) Answer {
 	if len(findings) == 0 {
 		findings = append(findings, a.explainFitsNow(ranked))
 	}
+	findings = a.withGroup(findings, ranked)
 	findings = append(findings, a.explainRoomElsewhere(ranked)...)
 	findings = a.withAutoscaler(findings)
 	if a.attempt.text != "" {
 		findings[0].Evidence = append(findings[0].Evidence, a.attempt.evidence())
 	}
-	answer.Findings, answer.RuledOut = deduplicate(findings), a.ruledOut(ranked)
+	answer.Findings, answer.RuledOut = deduplicate(findings), a.ruledOut(ranked, findings)
 	return answer
 }
 

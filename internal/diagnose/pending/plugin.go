@@ -225,7 +225,7 @@ func (a *analyzer) explainFailedGPU(g group) finding.Finding {
 	found.Evidence = perNode(g.nodes, func(node *candidate) []finding.Evidence {
 		evidence := a.offerEvidence(node)
 		for _, taint := range node.untolerated {
-			if taint.Key == api.TaintGPUFailed || taint.Key == corev1.TaintNodeUnschedulable {
+			if slices.Contains(api.FailedTaints, taint.Key) || taint.Key == corev1.TaintNodeUnschedulable {
 				evidence = append(evidence, taintEvidence(node, taint))
 			}
 		}

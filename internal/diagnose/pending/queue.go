@@ -24,7 +24,7 @@ func (a *analyzer) explainGates() finding.Finding {
 	if a.attempt.text != "" {
 		found.Evidence = append(found.Evidence, a.attempt.evidence())
 	}
-	if slices.ContainsFunc(gates, func(gate string) bool { return strings.HasPrefix(gate, "kueue.x-k8s.io/") }) {
+	if isGatedByKueue(a.pod) {
 		found.Fix = []string{
 			"# Kueue lifts its gate when the queue has quota. The Workload says what it waits for:",
 			kubectl("describe", "workloads.kueue.x-k8s.io", "-n", a.pod.Namespace),
@@ -102,7 +102,7 @@ func (a *analyzer) explainFitsNow(ranked ranking) finding.Finding {
 		found.Fix = []string{a.podEvents()}
 		return found
 	}
-	found := scheduler("fits-now", "The pod would now fit on %s, so the scheduler's message looks out of date.", nodeNames(ranked.feasible))
+	found := scheduler(causeFitsNow, "The pod would now fit on %s, so the scheduler's message looks out of date.", nodeNames(ranked.feasible))
 	if !a.objects.HasAllPods {
 		found.Summary = fmt.Sprintf("The scheduler's reasons no longer hold for %s, unless pods that could not be read are in the way.",
 			nodeNames(ranked.feasible))

@@ -116,25 +116,39 @@ func (a *analyzer) explainRoomElsewhere(ranked ranking) []finding.Finding {
 
 // checks names what the filters rule out when no node that matters has these kinds.
 var checks = []struct {
-	name                   string
-	kinds                  []failureKind
+	name  string
+	kinds []failureKind
+	// causes are the findings that say otherwise. The scheduler's message can give one that no filter saw.
+	causes                 []string
 	isForGPUs, needsOthers bool
 }{
-	{name: "node selectors", kinds: []failureKind{notSelected}},
-	{name: "taints", kinds: []failureKind{tainted}},
-	{name: "cordoned or unready nodes", kinds: []failureKind{cordoned, notReady, underPressure, gpuFailed}},
-	{name: "a request that no node could hold", kinds: []failureKind{noGPUs, unknownResource, tooFewGPUs, tooSmall}},
+	{name: "node selectors", kinds: []failureKind{notSelected}, causes: []string{causeSelector, causeProduct}},
+	{name: "taints", kinds: []failureKind{tainted, degraded}, causes: []string{causeTaint, causeDegraded, causeGPUFailed}},
 	{
-		name:  "the device plugin and unhealthy GPUs",
-		kinds: []failureKind{noGPUs, unknownResource, notReady, gpuFailed, pluginDown, pluginAbsent, unhealthy}, isForGPUs: true,
-		needsOthers: true,
+		name: "cordoned or unready nodes", kinds: []failureKind{cordoned, notReady, underPressure, gpuFailed},
+		causes: []string{causeCordoned, causeNotReady, causePressure},
 	},
-	{name: "GPUs in use", kinds: []failureKind{noGPUs, unknownResource, tooFewGPUs, notReady, gpusInUse}, isForGPUs: true, needsOthers: true},
-	{name: "CPU and memory", kinds: []failureKind{tooSmall, notReady, stranded, short, gpusInUse}, needsOthers: true},
-	{name: "pod affinity and spread", kinds: []failureKind{noTopologyLabel, affinityUnmet, antiAffinityUnmet, skewed}, needsOthers: true},
+	{name: "a request that no node could hold", kinds: []failureKind{noGPUs, unknownResource, tooFewGPUs, tooSmall}, causes: []string{causeTooLarge}},
+	{
+		name:   "the device plugin and unhealthy GPUs",
+		kinds:  []failureKind{noGPUs, unknownResource, notReady, gpuFailed, degraded, pluginDown, pluginAbsent, unhealthy},
+		causes: []string{causePluginDown, causeGPUFailed}, isForGPUs: true, needsOthers: true,
+	},
+	{
+		name: "GPUs in use", kinds: []failureKind{noGPUs, unknownResource, tooFewGPUs, notReady, gpusInUse},
+		causes: []string{causeInUse, causeFewGPUs, causeFragmented, CauseGangWaiting, causeRefused}, isForGPUs: true, needsOthers: true,
+	},
+	{
+		name: "CPU and memory", kinds: []failureKind{tooSmall, notReady, stranded, short, gpusInUse},
+		causes: []string{causeLittleCPU, causeLittleMemory, CauseGangWaiting, causeRefused}, needsOthers: true,
+	},
+	{
+		name: "pod affinity and spread", kinds: []failureKind{noTopologyLabel, affinityUnmet, antiAffinityUnmet, skewed},
+		causes: []string{causeAffinity, causeAntiAffinity, causeSpread, CauseGangWaiting}, needsOthers: true,
+	},
 }
 
-func (a *analyzer) ruledOut(ranked ranking) []string {
+func (a *analyzer) ruledOut(ranked ranking, findings []finding.Finding) []string {
 	var names []string
 	countedGPUs := a.gpu != "" && !slices.ContainsFunc(ranked.eligible, func(node *candidate) bool { return a.comesFromDRA(node, a.gpu) })
 	for _, check := range checks {
@@ -145,7 +159,8 @@ func (a *analyzer) ruledOut(ranked ranking) []string {
 		isAside := slices.ContainsFunc(a.pool, func(node *candidate) bool {
 			return len(node.failures) == 1 && slices.Contains(check.kinds, node.failures[0].kind)
 		})
-		if isChecked && !isFound && !isAside {
+		isNamed := slices.ContainsFunc(findings, func(found finding.Finding) bool { return slices.Contains(check.causes, found.Cause) })
+		if isChecked && !isFound && !isAside && !isNamed {
 			names = append(names, check.name)
 		}
 	}

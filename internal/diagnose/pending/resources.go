@@ -138,13 +138,13 @@ func (a *analyzer) explainStranded(g group) finding.Finding {
 		free += node.Free(a.gpu)
 	}
 	best := g.nodes[0]
-	name, cpuOnlyHolders := a.cpuOnlyHolders(best)
+	name, holders := a.cpuOnlyHolders(best)
 	found := scheduler("gpus-stranded", "GPUs are stranded: %s free on %s, but pods that ask for no GPU took the %s that this pod needs: %s.",
-		isOrAre(free), nodeNames(g.nodes), noun(name), podNames(cpuOnlyHolders))
+		isOrAre(free), nodeNames(g.nodes), noun(name), podNames(holders))
 	found.Evidence = perNode(g.nodes, func(node *candidate) []finding.Evidence {
-		name, cpuOnlyHolders := a.cpuOnlyHolders(node)
+		name, holders := a.cpuOnlyHolders(node)
 		return facts("%s has %s free, and %s left where the pod needs %s. CPU-only pods there: %s.", node.Name, amount(a.gpu, node.Free(a.gpu)),
-			amount(name, node.Free(name)), capacity.Format(name, a.needs[name]), holdings(cpuOnlyHolders, name))
+			amount(name, node.Free(name)), capacity.Format(name, a.needs[name]), holdings(holders, name))
 	})
 	found.Fix = []string{
 		"# Keep CPU-only pods off the GPU nodes, or they will come back. This says how they got there:", kubectl("gpuwitness", "audit"),
@@ -154,7 +154,7 @@ func (a *analyzer) explainStranded(g group) finding.Finding {
 			kubectl("taint", "node", best.Name, string(capacity.GPU)+"=present:NoSchedule"))
 	}
 	found.Fix = append(found.Fix, "# Then move these, if they can be interrupted. A pod with no controller does not come back.")
-	for _, pod := range firstFew(a.enoughOf(cpuOnlyHolders, best)) {
+	for _, pod := range firstFew(a.enoughOf(holders, best)) {
 		found.Fix = append(found.Fix, kubectl("delete", "pod", "-n", pod.Namespace, pod.Name))
 	}
 	return found
@@ -166,11 +166,11 @@ func (a *analyzer) cpuOnlyHolders(node *candidate) (corev1.ResourceName, []capac
 	lacking := where(a.needs.Names(), func(name corev1.ResourceName) bool {
 		return node.Allocatable[name] >= a.needs[name] && node.Free(name) < a.needs[name]
 	})
-	cpuOnlyHolders := where(node.CPUOnly(), func(pod capacity.Pod) bool {
+	holders := where(node.CPUOnly(), func(pod capacity.Pod) bool {
 		return slices.ContainsFunc(lacking, func(name corev1.ResourceName) bool { return pod.Requests[name] > 0 })
 	})
-	slices.SortStableFunc(cpuOnlyHolders, func(a, b capacity.Pod) int { return cmp.Compare(b.Requests[lacking[0]], a.Requests[lacking[0]]) })
-	return lacking[0], cpuOnlyHolders
+	slices.SortStableFunc(holders, func(a, b capacity.Pod) int { return cmp.Compare(b.Requests[lacking[0]], a.Requests[lacking[0]]) })
+	return lacking[0], holders
 }
 
 // enoughOf returns as few of the pods, from the first, as must go for this one to fit.

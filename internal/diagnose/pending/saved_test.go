@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"encoding/json"
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -102,7 +103,33 @@ func (w wait) explain(t *testing.T, hasAllPods bool) Answer {
 func wantEach(t *testing.T, hasAllPods bool, waits []wait) {
 	t.Helper()
 	for _, w := range waits {
-		t.Run(w.name, func(t *testing.T) { wantFirst(t, w.explain(t, hasAllPods).Findings, w.want) })
+		t.Run(w.name, func(t *testing.T) {
+			answer := w.explain(t, hasAllPods)
+			wantFirst(t, answer.Findings, w.want)
+			checkPromises(t, answer)
+		})
+	}
+}
+
+// contradictions gives, for each thing that can be ruled out, words of the causes that blame it.
+var contradictions = map[string]string{
+	"node selectors": "mismatch", "taints": "taint|degraded", "cordoned or unready nodes": "cordoned|not-ready|pressure",
+	"a request that no node could hold": "too-large|wrong-resource|no-gpu", "the device plugin and unhealthy GPUs": "plugin|unhealthy|gpu-failed|degraded",
+	"GPUs in use": "gpus-in-use|fragmented|insufficient-gpu|gang-waiting", "CPU and memory": "insufficient-(cpu|memory)|stranded", "pod affinity and spread": "affinity|spread",
+}
+
+// checkPromises holds that no finding is ruled out too, and that no fix is to ask the same again.
+func checkPromises(t *testing.T, answer Answer) {
+	t.Helper()
+	for _, found := range answer.Findings {
+		for _, name := range answer.RuledOut {
+			if regexp.MustCompile(contradictions[name]).MatchString(found.Cause) {
+				t.Errorf("it finds %s, and rules out %s", found.Cause, name)
+			}
+		}
+		if slices.Contains(found.Fix, "kubectl gpuwitness why -n ml train") {
+			t.Errorf("the fix of %s is the question itself", found.Cause)
+		}
 	}
 }
 

@@ -21,6 +21,9 @@ import (
 // never the fix for them.
 var stateTaints = map[string]failureKind{
 	api.TaintGPUFailed:                               gpuFailed,
+	api.StatusTaintGPUFailed:                         gpuFailed,
+	api.TaintDegraded:                                degraded,
+	api.StatusTaintDegraded:                          degraded,
 	corev1.TaintNodeNotReady:                         notReady,
 	corev1.TaintNodeUnreachable:                      notReady,
 	corev1.TaintNodeNetworkUnavailable:               notReady,
@@ -163,6 +166,27 @@ func (a *analyzer) tolerate(taints []corev1.Taint) []string {
 		"# If the pod belongs on those nodes, add the toleration here, and to its manifest for next time.",
 		kubectl("patch", "-n", a.pod.Namespace, "pod/"+a.pod.Name, "-p", spec),
 	}
+}
+
+func (a *analyzer) explainDegraded(g group) finding.Finding {
+	found := newFinding(model.LayerHardware, causeDegraded, "The agent's taint keeps the pod off %s, where a GPU or a NIC is degraded.", nodeNames(g.nodes))
+	if first := g.nodes[0]; first.Is(api.NodeNetworkProblem) && !first.Is(api.NodeGPUDegraded) {
+		found.Layer = model.LayerNetwork
+	}
+	found.Evidence = perNode(g.nodes, func(node *candidate) []finding.Evidence {
+		evidence := taintFacts(degraded)(node)
+		for _, kind := range []corev1.NodeConditionType{api.NodeGPUDegraded, api.NodeNetworkProblem} {
+			if node.Is(kind) {
+				evidence = append(evidence, conditionEvidence(node, node.Condition(kind)))
+			}
+		}
+		return evidence
+	})
+	found.Fix = []string{
+		"# The taint goes when the problem ends. A pod that does not mind slow hardware may tolerate it.",
+		kubectl("gpuwitness", "why", "node/"+g.nodes[0].Name),
+	}
+	return found
 }
 
 func (a *analyzer) explainCordon(g group) finding.Finding {

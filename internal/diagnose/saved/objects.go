@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"reflect"
+	"slices"
 	"strings"
 	"time"
 
@@ -139,6 +140,11 @@ func (c *Contents) addObject(doc json.RawMessage, is metav1.TypeMeta) error {
 		return keep(c, doc, &c.StatefulSets, namespaced)
 	case matches("batch", "Job"):
 		return keep(c, doc, &c.Jobs, namespaced)
+	}
+	var group cluster.Group
+	if cluster.IsGroupKind(is.GroupVersionKind().GroupKind()) && json.Unmarshal(doc, &group) == nil {
+		group.TypeMeta, group.Namespace = is, cmp.Or(group.Namespace, namespaced)
+		c.Groups = slices.Insert(c.Groups, 0, group) // so that the later of two copies is found
 	}
 	var other metav1.PartialObjectMetadata
 	if json.Unmarshal(doc, &other) == nil { // what is of no use here need not be well formed

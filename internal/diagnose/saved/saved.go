@@ -30,7 +30,7 @@ var errTooLarge = fmt.Errorf("it is over the limit of %d MiB: save less of it", 
 // Contents is what some files hold.
 type Contents struct {
 	cluster.Objects
-	// indexes says where each object is in its list, so that a later copy reindexes it.
+	// indexes says where each object is in its list, so that a later copy replaces it.
 	indexes map[identity]int
 }
 

@@ -9,9 +9,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/utils/ptr"
 
-	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
 	"github.com/gpuwitness/gpuwitness/internal/plain"
@@ -23,11 +21,12 @@ const longestQuote = 600
 // An analyzer indexes Facts, and explains pods and workloads from them.
 type analyzer struct {
 	*Facts
-	now    time.Time
-	pods   map[Target]*corev1.Pod
-	nodes  map[string]*corev1.Node
-	events map[Target][]*corev1.Event // oldest first
-	faults []*fault
+	now      time.Time
+	pods     map[Target]*corev1.Pod
+	nodes    map[string]*corev1.Node
+	events   map[Target][]*corev1.Event // oldest first
+	faults   []*fault
+	problems map[string][]*problem // by node
 	// owners has every object that may own a pod.
 	owners map[Target]*metav1.ObjectMeta
 }
@@ -53,7 +52,7 @@ func newAnalyzer(facts *Facts) *analyzer {
 	if az.now.IsZero() {
 		az.now = latestTime(facts)
 	}
-	az.faults, az.owners = faultsIn(facts), ownersIn(facts)
+	az.faults, az.problems, az.owners = faultsIn(facts), problemsIn(facts), ownersIn(facts)
 	return az
 }
 
@@ -61,7 +60,7 @@ func targetOf(pod *corev1.Pod) Target { return Target{kindPod, pod.Namespace, po
 
 func about(event *corev1.Event) Target {
 	on := event.InvolvedObject
-	if on.Kind == "Node" {
+	if on.Kind == kindNode {
 		return Target{Kind: on.Kind, Name: on.Name}
 	}
 	return Target{cmp.Or(on.Kind, kindPod), cmp.Or(on.Namespace, event.Namespace), on.Name}
@@ -132,50 +131,4 @@ func latestTime(facts *Facts) (latest time.Time) {
 		}
 	}
 	return latest
-}
-
-// A container is one of a pod's containers, and its status.
-type container struct {
-	*corev1.Container
-	status corev1.ContainerStatus
-	isInit bool // and no sidecar
-}
-
-func containersOf(pod *corev1.Pod) (containers []container) {
-	add := func(specs []corev1.Container, statuses []corev1.ContainerStatus, isInit bool) {
-		first := len(containers)
-		for i := range specs {
-			containers = append(containers, container{Container: &specs[i], isInit: isInit && !capacity.IsSidecar(&specs[i])})
-		}
-		for _, status := range statuses {
-			if i := slices.IndexFunc(containers[first:], func(c container) bool { return c.Name == status.Name }); i >= 0 {
-				containers[first+i].status = status
-			} else { // the spec was trimmed from a saved pod
-				containers = append(containers, container{&corev1.Container{Name: status.Name, Image: status.Image}, status, isInit})
-			}
-		}
-	}
-	add(pod.Spec.InitContainers, pod.Status.InitContainerStatuses, true)
-	add(pod.Spec.Containers, pod.Status.ContainerStatuses, false)
-	return containers
-}
-
-// lastEnd returns the latest run that has ended, or nil.
-func (c container) lastEnd() *corev1.ContainerStateTerminated {
-	return cmp.Or(c.status.State.Terminated, c.status.LastTerminationState.Terminated)
-}
-
-func (c container) isRunning() bool { return c.status.State.Running != nil }
-
-func (c container) waiting() corev1.ContainerStateWaiting {
-	return ptr.Deref(c.status.State.Waiting, corev1.ContainerStateWaiting{})
-}
-
-func (c container) env(name string) (value string, isSet bool) {
-	for _, variable := range slices.Backward(c.Env) {
-		if variable.Name == name && variable.ValueFrom == nil {
-			return variable.Value, true
-		}
-	}
-	return "", false
 }

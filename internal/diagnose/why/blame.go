@@ -2,7 +2,6 @@ package why
 
 import (
 	"cmp"
-	"fmt"
 	"slices"
 	"strings"
 	"time"
@@ -50,6 +49,8 @@ func (r run) isHitBy(f *fault) bool {
 		return false
 	case f.source == byTermination:
 		return r.isOver
+	case f.source == byRestart: // it may be dated after the next run has begun
+		return r.isOver && r.overlaps(f.FirstSeen, f.LastSeen)
 	case !r.isOver:
 		// What came as the run began, to the second, belongs to the one before.
 		isFirstRun := c.lastEnd() == nil
@@ -121,16 +122,17 @@ func isAboutMoving(step string) bool {
 // repair returns the steps for one of the agent's actions.
 func repair(action, gpu string) []string {
 	const cordon, drain = "kubectl cordon {node}", "kubectl drain {node} --ignore-daemonsets --delete-emptydir-data"
-	reset := "# On the node: nvidia-smi --gpu-reset -i " + show.Quote(cmp.Or(gpu, "GPU"))
+	const release = "kubectl gpuwitness release {node}" // the agent holds the GPU too
+	reset := []string{release, "# On the node: nvidia-smi --gpu-reset -i " + show.Quote(cmp.Or(gpu, "GPU")), release + " --resume"}
 	switch action {
 	case model.RebootNode.String():
 		return []string{cordon, move, "{replace}", "# Then drain the node, and reboot it.", drain}
 	case model.ResetGPU.String():
-		return []string{cordon, move, "{replace}", "# Then reset the GPU, once nothing holds it, or reboot the node.", reset}
+		return append([]string{cordon, move, "{replace}", "# Then reset the GPU, once nothing holds it, or reboot the node."}, reset...)
 	case model.ReplaceGPU.String():
-		return []string{cordon, move, "{replace}", "# Have the GPU replaced. In the agent's pod, `gpuwitness report` gathers the evidence for the vendor."}
+		return []string{cordon, move, "{replace}", "# Have the GPU replaced. This has its serial, and the evidence for the vendor:", "kubectl gpuwitness report -o markdown"}
 	case model.ResetWhenIdle.String():
-		return []string{"# Let running work finish, then reset the GPU.", cordon, reset}
+		return append([]string{"# Let running work finish, then reset the GPU.", cordon}, reset...)
 	}
 	if known := model.ParseAction(action); action != "" && known != model.NoAction {
 		return []string{"# " + known.Advice(), seeHistory}
@@ -160,10 +162,10 @@ func (p *podAnalyzer) blame(c container, faults []*fault) rankedFinding {
 	if capacity.IsFinished(p.pod) { // it holds no GPU, and its log would go with it
 		rf.Fix = slices.DeleteFunc(rf.Fix, isAboutMoving)
 	}
-	eventEvidence := map[string]bool{}
+	isShown := map[string]bool{}
 	for _, f := range faults {
-		if key := f.Cause + f.gpuName(); !eventEvidence[key] && f.lostWork() {
-			rf.Evidence, eventEvidence[key] = append(rf.Evidence, f.evidence()), true
+		if key := f.Cause + f.gpuName(); !isShown[key] && f.lostWork() {
+			rf.Evidence, isShown[key] = append(rf.Evidence, f.evidence()), true
 		}
 	}
 	if worst.isRoleAssumed && worst.is(model.Culprit) {
@@ -213,50 +215,6 @@ func (az *analyzer) culpritsOf(victim *fault) (evidence []finding.Evidence) {
 		}
 	}
 	return evidence
-}
-
-// whyNoFault says why no GPU fault is blamed, and which were passed over.
-func (p *podAnalyzer) whyNoFault() (notes []string) {
-	node := p.pod.Spec.NodeName
-	_, wasAsked := p.Agents[node]
-	switch {
-	case len(p.podFaults) > 0:
-	case wasAsked:
-		notes = append(notes, "A GPU fault: the agent on "+node+" knows of none that hit this pod.")
-	case len(p.podEvents) > 0:
-		notes = append(notes, "A GPU fault: this pod's Events tell of none. They last an hour, and need the agent.")
-	case p.Now.IsZero():
-		p.unread = append(p.unread, "the pod's events: not in the file, so a GPU fault is not ruled out")
-	}
-	noted := map[string]bool{} // sources date one fault differently
-	for _, f := range p.podFaults {
-		key := f.Cause + f.gpuName()
-		if f.Drill {
-			key = string(model.Pretend)
-		}
-		switch {
-		case noted[key]:
-		case f.Drill:
-			notes = append(notes, "A GPU fault: the one"+when(f.FirstSeen)+" was a drill.")
-		case f.lostWork():
-			notes = append(notes, fmt.Sprintf("%s on %s%s: it hit an earlier run.", f.Cause, f.gpuName(), when(f.FirstSeen)))
-		default:
-			notes = append(notes, fmt.Sprintf("%s on %s%s: it did this pod no known harm.", f.Cause, f.gpuName(), when(f.FirstSeen)))
-		}
-		noted[key] = true
-	}
-	var others []string
-	for _, f := range p.faults {
-		isOwn := slices.ContainsFunc(p.podFaults, func(own *fault) bool { return own.GPU == f.GPU && own.Cause == f.Cause })
-		wasThere := node != "" && f.Node == node && !f.Historic && f.LastSeen.After(p.pod.CreationTimestamp.Time)
-		if wasThere && !isOwn && !f.Drill {
-			others = append(others, f.Cause+" on "+f.gpuName())
-		}
-	}
-	if len(others) > 0 {
-		notes = append(notes, "Other faults on the node, which are not known to have hit this pod: "+show.Some(distinct(others), 3)+".")
-	}
-	return notes
 }
 
 func when(at time.Time) string {

@@ -18,12 +18,21 @@ import (
 // ErrNotFound says that neither the target nor any trace of it is known.
 var ErrNotFound = errors.New("not found")
 
+var errLogOfNode = errors.New("--logs takes a container's log, so ask about its pod; `gpuwitness scan` reads a node's kernel log")
+
 // shortNames are kubectl's, for the kinds that own pods.
 var shortNames = map[string]string{"po": "pod", "deploy": "deployment", "rs": "replicaset", "sts": "statefulset", "ds": "daemonset", "cj": "cronjob", "rc": "replicationcontroller"}
+
+func isNodeType(typeName string) bool {
+	return slices.Contains([]string{"no", "node", "nodes"}, typeName)
+}
 
 // findTarget returns the target that TYPE/NAME stands for among saved objects. An empty
 // namespace stands for any.
 func findTarget(typeName, namespace, name string, facts *Facts) (Target, error) {
+	if isNodeType(typeName) {
+		return Target{Kind: kindNode, Name: name}, nil
+	}
 	az := newAnalyzer(facts)
 	known := slices.Concat(slices.Collect(maps.Keys(az.owners)), slices.Collect(maps.Keys(az.events)))
 	for _, pod := range az.pods {
@@ -175,11 +184,10 @@ func (az *analyzer) commonWorkload(pods []*corev1.Pod) (Target, bool) {
 }
 
 // merge joins the reports of several pods. It keeps the clauses of the first that
-// has any, and what was ruled out for the first that is worst off.
+// has any, and what was ruled out for every one.
 func merge(reports []report) report {
 	merged := report{isWell: true}
-	worst := fine + 1
-	for _, r := range reports {
+	for i, r := range reports {
 		merged.findings, merged.unread = append(merged.findings, r.findings...), append(merged.unread, r.unread...)
 		if len(merged.clauses) == 0 {
 			merged.clauses = r.clauses
@@ -187,12 +195,10 @@ func merge(reports []report) report {
 		if merged.isWell && !r.isWell {
 			merged.state, merged.isWell = r.state, false
 		}
-		if r.relevance() < worst {
-			worst, merged.ruledOut = r.relevance(), r.ruledOut
+		if i == 0 {
+			merged.ruledOut = slices.Clone(r.ruledOut)
 		}
-	}
-	if slices.ContainsFunc(merged.findings, func(rf rankedFinding) bool { return rf.relevance < advice }) {
-		merged.ruledOut = nil // what is ruled out for one pod may be the cause for another
+		merged.ruledOut = slices.DeleteFunc(merged.ruledOut, func(ruled ruling) bool { return !slices.Contains(r.ruledOut, ruled) })
 	}
 	merged.sort()
 	return merged

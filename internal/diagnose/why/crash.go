@@ -52,7 +52,7 @@ func (p *podAnalyzer) crash(c container) []rankedFinding {
 	findings := p.causesOfEnd(r, ended)
 	relevance := p.relevanceOf(c)
 	if relevance == past && p.now.Sub(r.end) > forgetAfter && !r.end.IsZero() && len(findings) > 0 && findings[0].fault == nil {
-		p.ruledOut = append(p.ruledOut, "The last restart of container "+c.Name+": that was long ago,"+when(r.end)+".")
+		p.ruleOutf(otherTopic, "The last restart of container %s: that was long ago,%s.", c.Name, when(r.end))
 		return nil
 	}
 	for i := range findings {
@@ -88,6 +88,9 @@ func (p *podAnalyzer) causesOfEnd(r run, ended *corev1.ContainerStateTerminated)
 	if len(faults) > 0 && faults[0].lostWork() {
 		blamed = p.withPattern(p.blame(c, faults))
 	}
+	if stop := p.agentStop(r, ended); stop != nil || p.isFailedByAgent() {
+		return p.causesOfStop(r, faults, blamed, stop)
+	}
 	if ended.Reason == "OOMKilled" {
 		certain = append(certain, p.hostOOM(c))
 	} else if killed, ok := p.probeKill(r, ended, faults); ok {
@@ -96,7 +99,7 @@ func (p *podAnalyzer) causesOfEnd(r run, ended *corev1.ContainerStateTerminated)
 	isDone := p.isDone(c)
 	logged, passing := p.logFindings(c, p.logOfEnd(c, ended), isDone)
 	switch {
-	case blamed != nil && isDone && !c.isInit:
+	case blamed != nil && isDone && !c.isInit && p.pod.Status.Phase != corev1.PodFailed:
 		return []rankedFinding{p.falselyComplete(c, blamed[0])}
 	case blamed != nil:
 		return rankFault(r, blamed, certain, logged)
@@ -234,16 +237,4 @@ func (p *podAnalyzer) endOf(r run, ended *corev1.ContainerStateTerminated) []fin
 		evidence = append(evidence, evidencef(time.Time{}, "It waits in CrashLoopBackOff, after %s.", restarts))
 	}
 	return evidence
-}
-
-func (p *podAnalyzer) ruleOutKills(c container, ended *corev1.ContainerStateTerminated) {
-	if ended.ExitCode != exitKilled {
-		p.ruledOut = append(p.ruledOut, "Host memory: the kernel did not kill container "+c.Name+".")
-	}
-	switch {
-	case c.LivenessProbe == nil && c.StartupProbe == nil:
-		p.ruledOut = append(p.ruledOut, "A probe: container "+c.Name+" has none that can kill it.")
-	case len(p.podEvents) > 0:
-		p.ruledOut = append(p.ruledOut, "A probe: no Event says that one killed this run of container "+c.Name+".")
-	}
 }

@@ -43,6 +43,16 @@ func (az *analyzer) deletedPodFindings(family []Target) (findings []rankedFindin
 			gone = append(gone, deletedPod{who.Pod, who.UID})
 		}
 	}
+	for _, node := range slices.Sorted(maps.Keys(az.problems)) {
+		for _, pr := range az.problems[node] {
+			for _, who := range pr.Containers {
+				isOwn := who.Namespace == workload.Namespace && (isMember[who.Owner] || isMember[who.Pod]) && (pr.lasts() || pr.Until.After(created))
+				if isOwn && pr.cause() == causeNICDown && az.pods[Target{kindPod, who.Namespace, who.Pod}] == nil {
+					gone = append(gone, deletedPod{who.Pod, who.UID})
+				}
+			}
+		}
+	}
 	for _, name := range slices.Sorted(maps.Keys(isMember)) {
 		target := Target{kindPod, workload.Namespace, name}
 		if az.pods[target] == nil && cluster.Newest(az.events[target], endReasons...) != nil {
@@ -87,12 +97,17 @@ func (az *analyzer) explainDeleted(target Target, uid string) report {
 		pod.Spec.NodeName = faults[0].Node
 		c := container{Container: &corev1.Container{Name: faults[0].who.Container.Container}}
 		p.findings = p.withPattern(p.blame(c, faults))
+	} else if stopped, isPeer := p.stoppedWithGang(); isPeer {
+		p.findings = []rankedFinding{stopped}
 	} else if event := cluster.Newest(p.podEvents, endReasons...); event != nil {
 		pod.Spec.NodeName, pod.Status.Reason = event.Source.Host, event.Reason
 		p.findings = p.podFailure()
 		for i := range p.findings {
 			p.findings[i].at = cluster.LastSeen(event)
 		}
+	} else if outage := p.lastOutage(); outage != nil {
+		pod.Spec.NodeName = outage.node
+		p.findings = []rankedFinding{p.onProblem(outage, run{end: outage.Since, isOver: true}, true)}
 	}
 	for i := range p.findings {
 		rf := &p.findings[i]

@@ -41,16 +41,23 @@ type signature struct {
 type patternSet []*regexp.Regexp
 
 // anyOf takes patterns in any letter case, and so none with an escape such as \S.
-func anyOf(patterns ...string) (w patternSet) {
+func anyOf(patterns ...string) (set patternSet) {
 	for _, pattern := range patterns {
-		w = append(w, regexp.MustCompile("(?m)"+strings.ToLower(pattern)))
+		set = append(set, regexp.MustCompile("(?m)"+strings.ToLower(pattern)))
 	}
-	return w
+	return set
 }
 
-func (w patternSet) isIn(text string) bool {
+// after returns a pattern for any of the texts after each of the starts.
+func after(texts string, starts ...string) patternSet {
+	return anyOf(show.Each(starts, func(start string) string { return start + `.*(` + texts + `)` })...)
+}
+
+func (set patternSet) or(more patternSet) patternSet { return slices.Concat(set, more) }
+
+func (set patternSet) isIn(text string) bool {
 	text = strings.ToLower(text)
-	return slices.ContainsFunc(w, func(pattern *regexp.Regexp) bool { return pattern.MatchString(text) })
+	return slices.ContainsFunc(set, func(pattern *regexp.Regexp) bool { return pattern.MatchString(text) })
 }
 
 // recognise returns the diagnosis of the first signature in text.

@@ -17,6 +17,8 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
+const causeDeadline = "deadline-exceeded"
+
 const rejectionIsFinal = "# A rejected pod never runs. A controller makes a new one; a bare pod must be created again."
 
 var pressures = []corev1.NodeConditionType{corev1.NodeMemoryPressure, corev1.NodeDiskPressure, corev1.NodePIDPressure}
@@ -29,6 +31,8 @@ var failureSignatures = []signature{
 		model.LayerHardware, "gpu-lost", "was rejected by node {node}: one of its GPUs is lost, and that makes the device plugin fail every allocation there.",
 		[]string{"kubectl cordon {node}", "# Then drain the node, and reboot it.", "kubectl drain {node} --ignore-daemonsets --delete-emptydir-data", rejectionIsFinal},
 	}},
+	{anyOf(`Allocate failed.*(` + silentGPU + `)`), diagnosis{notAnswering.layer, notAnswering.cause, notAnswering.says, append(slices.Clone(notAnswering.fix), rejectionIsFinal)}},
+	{anyOf(`Allocate failed.*version mismatch`), driverMismatch},
 	{anyOf(`no healthy devices present`, `no longer healthy`), diagnosis{
 		model.LayerDevicePlugin, "no-healthy-gpu", "was rejected by node {node}: the device plugin offered no healthy GPU for it, because the plugin was down or had marked them unhealthy.",
 		[]string{seePlugin, "# Read the plugin's log. It takes a GPU back only when it restarts.", rejectionIsFinal},
@@ -52,7 +56,7 @@ var failureSignatures = []signature{
 	}},
 	{anyOf(`^Evicted`, `node was low on resource`, `node had condition`), evicted},
 	{anyOf(`^Preempt(ing|ed)`), preempted},
-	{anyOf(`^DeadlineExceeded`), diagnosis{model.LayerKubelet, "deadline-exceeded", "was stopped because it ran for longer than its activeDeadlineSeconds.", []string{
+	{anyOf(`^DeadlineExceeded`), diagnosis{model.LayerKubelet, causeDeadline, "was stopped because it ran for longer than its activeDeadlineSeconds.", []string{
 		"# Raise activeDeadlineSeconds, or find where it hung.", "{logs}",
 	}}},
 	{anyOf(`^(Node)?Shutdown`, `node shutdown`, `node is shutting down`), diagnosis{model.LayerKubelet, "node-shutdown", "was stopped because node {node} shut down, as when a spot instance is taken back.", []string{
@@ -102,7 +106,7 @@ func (p *podAnalyzer) podFailure() []rankedFinding {
 	}
 	d, ok := recognise(failureSignatures, text)
 	switch {
-	case !ok:
+	case !ok, d.cause == causeDeadline && p.isFailedByAgent():
 		return p.disruption()
 	case d.cause == evicted.cause:
 		return []rankedFinding{p.about(underPressure(text), append(p.nodeTrouble(pressures...), said)...)}

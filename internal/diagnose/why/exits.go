@@ -85,8 +85,8 @@ func (p *podAnalyzer) byExitCode(r run, ended *corev1.ContainerStateTerminated) 
 	rf.mayFollow = !isKnown && !c.isInit && d.cause != nodeRestarted.cause || slices.Contains([]string{"killed", "terminated", "aborted"}, d.cause)
 	if log := p.logOfEnd(c, ended); strings.TrimSpace(log) != "" {
 		rf.Evidence = append(rf.Evidence, evidencef(r.end, "Its log says: %s", quote(lastErrorLine(log))))
-		p.ruledOut = append(p.ruledOut, "A known CUDA, NVML or NCCL error: the tail of container "+c.Name+"'s log has none.")
-	} else if p.Now.IsZero() && p.GivenLog == "" {
+		p.ruleOutf(knownError, "A known CUDA, NVML or NCCL error: the tail of container %s's log has none.", c.Name)
+	} else if p.Now.IsZero() && p.givenLog == "" && p.SavedLogs == nil {
 		p.unread = append(p.unread, "the container's log: give it with --logs")
 	}
 	if code == exitKilled {
@@ -99,7 +99,7 @@ func (p *podAnalyzer) byExitCode(r run, ended *corev1.ContainerStateTerminated) 
 }
 
 func (p *podAnalyzer) nodeEvents() []*corev1.Event {
-	return p.events[Target{Kind: "Node", Name: p.pod.Spec.NodeName}]
+	return p.events[Target{Kind: kindNode, Name: p.pod.Spec.NodeName}]
 }
 
 // nodeEventsDuring returns the node's Events from about the end of a run.

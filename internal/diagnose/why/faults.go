@@ -27,7 +27,10 @@ const (
 	byAgent       = "the agent"
 	byTermination = "the termination message"
 	byProbe       = "the probe"
+	byRestart     = "Event " + api.ReasonRestarted
+	byJobFailure  = "Event " + api.ReasonJobPodFailed
 	byCondition   = "the pod's condition " + api.PodGPUFault
+	byGangSignal  = "the pod's condition " + api.PodGangFault
 )
 
 func (f *fault) is(role model.Role) bool { return f.who.Role == role.String() }
@@ -94,7 +97,7 @@ func completeFromCatalog(incident *cluster.Incident, event *corev1.Event) {
 	}
 	known := lookUp(signal)
 	setDiagnosis(&incident.Incident, known)
-	if on := about(event); on.Kind == "Node" {
+	if on := about(event); on.Kind == kindNode {
 		incident.Node = cmp.Or(incident.Node, on.Name)
 	}
 	severity := cluster.MessageFields(event.Message)["severity"]

@@ -247,6 +247,7 @@ func (s *fixture) want(target Target, first string, words ...string) {
 			s.t.Errorf("want %q:\n%s", word, text)
 		}
 	}
+	s.checkPromises()
 	isBare := func(f finding.Finding) bool { return len(f.Evidence) == 0 || len(f.Fix) == 0 }
 	if strings.Contains(string(text), ": null") || unfilled.isIn(string(text)) || slices.ContainsFunc(answer.Findings, isBare) {
 		s.t.Errorf("the answer has a null, a blank, or a finding with no evidence or fix:\n%s", text)

@@ -3,6 +3,7 @@ package why
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -19,16 +20,27 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/ras"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
 )
 
 // mostAtOnce bounds the nodes, logs and owners that one question reads.
 const mostAtOnce = 64
 
+// mostInGang bounds them for a distributed job, where any one rank may hold the answer.
+const mostInGang = 2048
+
+func limitFor(subjects []*podAnalyzer) int {
+	if slices.ContainsFunc(subjects, (*podAnalyzer).isRankAtWork) {
+		return mostInGang
+	}
+	return mostAtOnce
+}
+
 var nodeEvents = cluster.Events.In(metav1.NamespaceDefault).Where("involvedObject.kind", "Node")
 
-// A collector reads the Facts about one target from a cluster.
-type collector struct {
+// A gatherer reads the Facts about one target from a cluster.
+type gatherer struct {
 	*Facts
 	client *cluster.Client
 	target Target
@@ -36,16 +48,28 @@ type collector struct {
 
 // gatherFacts reads what it takes to explain TYPE/NAME in the client's namespace, and
 // little else: only a pod that waits for a node makes it list the whole cluster.
-func gatherFacts(ctx context.Context, client *cluster.Client, typeName, name, givenLog string) (Target, *Facts, error) {
-	facts := &Facts{Logs: map[Log]string{}, Agents: map[string][]api.GPU{}, GivenLog: givenLog, Now: time.Now()}
-	g := &collector{Facts: facts, client: client, target: Target{kindPod, client.Namespace, name}}
-	if !slices.Contains([]string{"po", "pod", "pods"}, typeName) {
+func gatherFacts(ctx context.Context, client *cluster.Client, q Question) (Target, *Facts, error) {
+	typeName, name := q.typeName, q.name
+	facts := &Facts{
+		Logs: map[Log]string{}, Agents: map[string][]api.GPU{}, Reports: map[string]api.GPUs{}, Episodes: map[string][]api.Episode{},
+		GivenLog: q.Log, SavedLogs: q.Logs, NCCL: map[string][]ras.Report{}, Now: time.Now(),
+	}
+	g := &gatherer{Facts: facts, client: client, target: Target{kindPod, client.Namespace, name}}
+	isPod := slices.Contains([]string{"po", "pod", "pods"}, typeName)
+	if q.AskNCCL && (isPod || isNodeType(typeName)) {
+		return g.target, nil, errors.New("--ask-nccl compares the ranks of a job: name the job, as in `why job/train --ask-nccl`")
+	}
+	if isNodeType(typeName) {
+		g.target = Target{Kind: kindNode, Name: name}
+		return g.target, facts, g.readNode(ctx)
+	}
+	if !isPod {
 		mapping, err := client.Kind(typeName)
 		if err != nil {
 			return g.target, nil, err
 		}
 		if g.target.Kind = mapping.GroupVersionKind.Kind; mapping.Scope.Name() == meta.RESTScopeNameRoot {
-			return g.target, nil, fmt.Errorf("a %s is neither a pod nor a workload: `kubectl gpuwitness status` and `history` tell of nodes", g.target.Kind)
+			return g.target, nil, fmt.Errorf("a %s is not a pod, a workload or a node", g.target.Kind)
 		}
 	}
 	var err error
@@ -57,14 +81,17 @@ func gatherFacts(ctx context.Context, client *cluster.Client, typeName, name, gi
 	if err == nil {
 		err = g.readSurroundings(ctx)
 	}
+	if err == nil && q.AskNCCL {
+		g.askNCCL(ctx, q.NCCLVersion)
+	}
 	return g.target, facts, err
 }
 
-func (g *collector) read(ctx context.Context, queries ...cluster.Query) error {
+func (g *gatherer) read(ctx context.Context, queries ...cluster.Query) error {
 	return g.client.Read(ctx, &g.Objects, queries...)
 }
 
-func (g *collector) readWorkload(ctx context.Context, typeName string) error {
+func (g *gatherer) readWorkload(ctx context.Context, typeName string) error {
 	namespace := g.target.Namespace
 	found, err := g.client.Metadata(ctx, typeName, namespace, g.target.Name)
 	switch {
@@ -102,7 +129,7 @@ func (g *collector) readWorkload(ctx context.Context, typeName string) error {
 }
 
 // selector returns that of the one workload that has been read, if any has.
-func (g *collector) selector() string {
+func (g *gatherer) selector() string {
 	for _, workload := range g.Workloads() {
 		if selector, err := metav1.LabelSelectorAsSelector(workload.Selector); err == nil {
 			return selector.String()
@@ -113,7 +140,7 @@ func (g *collector) selector() string {
 
 // readOwners follows the pods' owners through the kinds that no list has, as from
 // a RayCluster to its RayJob.
-func (g *collector) readOwners(ctx context.Context) {
+func (g *gatherer) readOwners(ctx context.Context) {
 	tried := map[Target]bool{g.target: true}
 	for isMore := true; isMore; {
 		isMore = false
@@ -143,24 +170,32 @@ func (g *collector) readOwners(ctx context.Context) {
 }
 
 // subjects returns copies of the target's pods, those that ended first at the front.
-func (g *collector) subjects() (cases []*podAnalyzer) {
+func (g *gatherer) subjects() (subjects []*podAnalyzer) {
 	az := newAnalyzer(g.Facts)
 	pods := az.podsOf(g.target)
 	if g.target.Kind == kindPod {
 		pods = slices.DeleteFunc([]*corev1.Pod{az.pods[g.target]}, func(pod *corev1.Pod) bool { return pod == nil })
 	}
 	for _, pod := range pods {
-		cases = append(cases, az.forPod(pod.DeepCopy()))
+		subjects = append(subjects, az.forPod(pod.DeepCopy()))
 	}
-	slices.SortStableFunc(cases, func(a, b *podAnalyzer) int {
+	slices.SortStableFunc(subjects, func(a, b *podAnalyzer) int {
 		return cmp.Or(finding.FalseFirst(len(a.podFaults) == 0, len(b.podFaults) == 0),
 			finding.FalseFirst(a.isReady(), b.isReady()), a.endedAt().Compare(b.endedAt()))
 	})
-	return cases
+	return subjects
+}
+
+// isSubject returns a test for the target's pods, which also knows one that is yet to be read.
+func (g *gatherer) isSubject() func(*corev1.Pod) bool {
+	az := newAnalyzer(g.Facts)
+	return func(pod *corev1.Pod) bool {
+		return targetOf(pod) == g.target || pod.Namespace == g.target.Namespace && az.leadsTo(az.ownersOf(pod), g.target)
+	}
 }
 
 // readSurroundings reads the pods' nodes and logs, and asks the agents.
-func (g *collector) readSurroundings(ctx context.Context) error {
+func (g *gatherer) readSurroundings(ctx context.Context) error {
 	subjects, namespace := g.subjects(), g.target.Namespace
 	var queries []cluster.Query
 	var nodes []string
@@ -170,17 +205,20 @@ func (g *collector) readSurroundings(ctx context.Context) error {
 		}
 	}
 	nodes = distinct(append(nodes, g.nodesInEvents()...))
-	if len(nodes) > mostAtOnce {
-		g.Unread = append(g.Unread, show.Count(len(nodes)-mostAtOnce, "node")+" of the pods that ended last or not at all: ask about such a pod by name")
-		nodes = nodes[:mostAtOnce]
+	if limit := limitFor(subjects); len(nodes) > limit {
+		g.Unread = append(g.Unread, show.Count(len(nodes)-limit, "node")+" of the pods that ended last or not at all: ask about such a pod by name")
+		nodes = nodes[:limit]
 	}
 	for _, node := range nodes {
 		queries = append(queries, cluster.Nodes.Named(node))
 	}
+	if len(nodes) > mostAtOnce {
+		queries = []cluster.Query{cluster.Nodes}
+	}
 	switch {
 	case slices.ContainsFunc(subjects, (*podAnalyzer).isUnscheduled):
 		queries = []cluster.Query{
-			cluster.Nodes, cluster.UnfinishedPods, nodeEvents, cluster.Namespaces,
+			cluster.Nodes, cluster.UnfinishedPods.WholeIf(g.isSubject()), nodeEvents, cluster.Namespaces,
 			cluster.Events.In(namespace).Where("involvedObject.kind", "PersistentVolumeClaim"),
 		}
 		queries = append(queries, claimQueries(subjects)...)
@@ -192,7 +230,13 @@ func (g *collector) readSurroundings(ctx context.Context) error {
 	if g.target.Kind == kindPod {
 		queries = append(queries, cluster.Events.In(namespace).Where("reason", api.ReasonXid))
 	}
+	if slices.ContainsFunc(subjects, (*podAnalyzer).reliesOnLabel) {
+		queries = append(queries, cluster.Namespaces.Named(namespace))
+	}
 	if err := g.read(ctx, queries...); err != nil {
+		return err
+	}
+	if err := g.readGroups(ctx, subjects); err != nil {
 		return err
 	}
 	if slices.ContainsFunc(subjects, g.mayWaitForDRA) {
@@ -205,7 +249,7 @@ func (g *collector) readSurroundings(ctx context.Context) error {
 
 // mayWaitForDRA reports whether a waiting pod asks for a GPU resource that some node
 // has none of, and could get from a DeviceClass instead.
-func (g *collector) mayWaitForDRA(p *podAnalyzer) bool {
+func (g *gatherer) mayWaitForDRA(p *podAnalyzer) bool {
 	if !p.isUnscheduled() {
 		return false
 	}
@@ -220,7 +264,7 @@ func (g *collector) mayWaitForDRA(p *podAnalyzer) bool {
 }
 
 // askNodes reads the logs and asks the agents at once, since each waits for a node.
-func (g *collector) askNodes(ctx context.Context, nodes []string) error {
+func (g *gatherer) askNodes(ctx context.Context, nodes []string) error {
 	subjects := g.subjects()
 	var unreadLogs []string
 	var logs sync.WaitGroup
@@ -246,7 +290,7 @@ func claimQueries(subjects []*podAnalyzer) (queries []cluster.Query) {
 }
 
 // nodesInEvents returns where the target's Events say that its pods were.
-func (g *collector) nodesInEvents() (nodes []string) {
+func (g *gatherer) nodesInEvents() (nodes []string) {
 	for i := range g.Events {
 		if event := &g.Events[i]; about(event) == g.target && event.Source.Host != "" {
 			nodes = append(nodes, event.Source.Host)
@@ -256,7 +300,7 @@ func (g *collector) nodesInEvents() (nodes []string) {
 }
 
 // hasLostPods reports whether the target had pods that may have been on any node.
-func (g *collector) hasLostPods(subjects []*podAnalyzer) bool {
+func (g *gatherer) hasLostPods(subjects []*podAnalyzer) bool {
 	if g.target.Kind == kindPod {
 		return len(subjects) == 0 && len(g.nodesInEvents()) == 0
 	}

@@ -25,7 +25,7 @@ import (
 const searchTimeout = 2 * time.Second
 
 // askAgents asks the agents of the nodes, and others if the target's pods may have been elsewhere.
-func (g *collector) askAgents(ctx context.Context, subjects []*podAnalyzer, nodes []string) error {
+func (g *gatherer) askAgents(ctx context.Context, subjects []*podAnalyzer, nodes []string) error {
 	hasLostPods := g.hasLostPods(subjects)
 	isNearGPU := func(p *podAnalyzer) bool { return p.usesGPU() || p.node != nil && capacity.IsGPUNode(p.node) }
 	usesGPU := len(subjects) == 0 || slices.ContainsFunc(subjects, isNearGPU)
@@ -41,6 +41,7 @@ func (g *collector) askAgents(ctx context.Context, subjects []*podAnalyzer, node
 		return err
 	}
 	agents := cluster.AgentsAmong(found.Pods)
+	g.noteDefaults(agents)
 	if len(found.Unread) > 0 && len(agents) == 0 {
 		g.Unread = append(g.Unread, "the agents, which remember faults for longer than Events: you may not list pods outside namespace "+g.target.Namespace)
 		return nil
@@ -62,7 +63,7 @@ func (g *collector) askAgents(ctx context.Context, subjects []*podAnalyzer, node
 }
 
 // takeAgentsOf takes the nodes' agents out of agents, and notes the GPU nodes that have none.
-func (g *collector) takeAgentsOf(nodes []string, agents map[string]cluster.Agent) (taken []cluster.Agent) {
+func (g *gatherer) takeAgentsOf(nodes []string, agents map[string]cluster.Agent) (taken []cluster.Agent) {
 	var missing []string
 	for _, name := range nodes {
 		isCPUNode := func(node corev1.Node) bool { return node.Name == name && !capacity.IsGPUNode(&node) }
@@ -80,7 +81,7 @@ func (g *collector) takeAgentsOf(nodes []string, agents map[string]cluster.Agent
 }
 
 // queryAgents asks all the agents for their incidents, and those of the pods' nodes about their GPUs too.
-func (g *collector) queryAgents(ctx context.Context, near, far []cluster.Agent) {
+func (g *gatherer) queryAgents(ctx context.Context, near, far []cluster.Agent) {
 	var states []cluster.Reply[api.GPUs]
 	var swept []cluster.Reply[api.Incidents]
 	var asking sync.WaitGroup
@@ -108,6 +109,9 @@ func (g *collector) queryAgents(ctx context.Context, near, far []cluster.Agent) 
 		listedFaults := func(r cluster.Reply[api.Incidents]) bool {
 			return r.Agent == reply.Agent && r.Err == nil && !r.Nameless
 		}
+		if reply.Err == nil {
+			g.Reports[reply.Agent.Node()] = reply.Answer
+		}
 		if reply.Err == nil && slices.ContainsFunc(replies, listedFaults) {
 			g.noteGPUs(reply.Agent.Node(), reply.Answer.GPUs)
 		}
@@ -115,7 +119,7 @@ func (g *collector) queryAgents(ctx context.Context, near, far []cluster.Agent) 
 }
 
 // searchAgents returns the replies of as many agents as there is time for: all, in a small fleet.
-func (g *collector) searchAgents(ctx context.Context, agents []cluster.Agent) (replies []cluster.Reply[api.Incidents]) {
+func (g *gatherer) searchAgents(ctx context.Context, agents []cluster.Agent) (replies []cluster.Reply[api.Incidents]) {
 	if len(agents) > mostAtOnce {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(ctx, searchTimeout)
@@ -131,15 +135,19 @@ func (g *collector) searchAgents(ctx context.Context, agents []cluster.Agent) (r
 	return replies
 }
 
-func (g *collector) noteIncidents(replies []cluster.Reply[api.Incidents]) {
+func (g *gatherer) noteIncidents(replies []cluster.Reply[api.Incidents]) {
 	const mostReasons = 3
 	failed := map[string][]string{}
 	for _, reply := range replies {
 		node, reason := reply.Agent.Node(), "only by pods/portforward does an agent say which pods were hit"
-		if reply.Err == nil && !reply.Nameless {
+		// Without names, the Events know more of a pod's problems, but not of a node's.
+		if reply.Err == nil && (!reply.Nameless || g.target.Kind == kindNode) {
+			g.Episodes[node] = reply.Answer.Problems
 			for _, incident := range reply.Answer.Incidents {
 				g.Incidents = append(g.Incidents, cluster.Incident{Node: node, Incident: incident})
 			}
+		}
+		if reply.Err == nil && !reply.Nameless {
 			continue
 		}
 		if reply.Err != nil {
@@ -155,15 +163,15 @@ func (g *collector) noteIncidents(replies []cluster.Reply[api.Incidents]) {
 	}
 }
 
-func (g *collector) mayHaveFailedUnderTarget(incident api.Incident) bool {
+func (g *gatherer) mayHaveFailedUnderTarget(incident api.Incident) bool {
 	return incident.State == model.Failed.String() && slices.ContainsFunc(incident.Containers, func(hit api.Involved) bool {
 		return hit.Namespace == g.target.Namespace && strings.HasPrefix(hit.Pod, g.target.Name)
 	})
 }
 
 // noteGPUs records a node's GPUs, unless its agent is blind and so could miss a failure.
-func (g *collector) noteGPUs(node string, gpus []api.GPU) {
-	if len(gpus) == 0 || slices.ContainsFunc(gpus, func(gpu api.GPU) bool { return gpu.State == model.Unseen.String() }) {
+func (g *gatherer) noteGPUs(node string, gpus []api.GPU) {
+	if !seesAll(gpus) {
 		g.Unread = append(g.Unread, "the GPUs of "+node+": its agent is blind; `kubectl gpuwitness status` says why")
 		return
 	}

@@ -1,9 +1,7 @@
 package why
 
 import (
-	"cmp"
 	"fmt"
-	"maps"
 	"regexp"
 	"slices"
 	"strings"
@@ -60,22 +58,9 @@ func (p *podAnalyzer) holdsAllGPUs() bool {
 	return asked > 0 && asked == all && (count == "" || count == fmt.Sprint(all))
 }
 
-// A gpuState is what an Event or a condition says of one GPU.
-type gpuState struct {
-	api.GPUChange
-	event *corev1.Event // nil for the node's condition
-}
-
 // latestStates returns the last state that the Events of the pod and its node give each GPU.
 func (p *podAnalyzer) latestStates() map[string]gpuState {
-	states := map[string]gpuState{}
-	for _, event := range slices.Concat(p.nodeEvents(), p.podEvents) {
-		change, ok := cluster.GPUChangeOf(event)
-		if known := states[change.GPU].event; ok && (known == nil || !cluster.LastSeen(event).Before(cluster.LastSeen(known))) {
-			states[change.GPU] = gpuState{change, event}
-		}
-	}
-	return states
+	return latestStates(slices.Concat(p.nodeEvents(), p.podEvents))
 }
 
 // addGPUStates adds the pod's GPUs that are not healthy. A failed one comes before
@@ -120,9 +105,7 @@ func (p *podAnalyzer) gpuStates() (findings []rankedFinding) {
 		if gpu.State == model.Healthy.String() || gpu.State == model.Unseen.String() {
 			continue
 		}
-		state := api.GPUChange{GPU: cmp.Or(gpu.UUID, gpu.PCI), GPUIndex: gpu.Index, State: gpu.State, Action: gpu.Action, Reasons: gpu.Reasons}
-		said := evidencef(time.Time{}, "The agent says that the state of %s is %s. %s", state.GPU, gpu.State, quote(strings.Join(gpu.Reasons, " ")))
-		findings = append(findings, p.onUnhealthyGPU(state, said))
+		findings = append(findings, p.onUnhealthyGPU(stateOf(gpu)))
 	}
 	if len(p.heldGPUs()) == 0 {
 		findings = p.statesInEvents()
@@ -147,40 +130,26 @@ var failedGPUInProbe = regexp.MustCompile(`probe failed:\s+(GPU \d+ |GPU )?GPU-[
 // statesInEvents is for a pod whose agent was not asked.
 func (p *podAnalyzer) statesInEvents() (findings []rankedFinding) {
 	states := p.latestStates()
-	addFailed := func(gpus []model.GPUName, event *corev1.Event) {
-		for _, gpu := range gpus {
+	for _, event := range p.podEvents {
+		if event.Reason != "Unhealthy" || !failedGPUInProbe.MatchString(event.Message) || p.isReady() {
+			continue
+		}
+		for _, gpu := range cluster.GPUsNamedIn(event.Message) {
 			if _, isKnown := states[gpu.UUID]; !isKnown && gpu.UUID != "" {
 				failed := api.GPUChange{GPU: gpu.UUID, GPUIndex: gpu.Index.Pointer(), State: model.Failed.String(), Action: model.RebootNode.String()}
 				states[gpu.UUID] = gpuState{failed, event}
 			}
 		}
 	}
-	for _, event := range p.podEvents {
-		if event.Reason == "Unhealthy" && failedGPUInProbe.MatchString(event.Message) && !p.isReady() {
-			addFailed(cluster.GPUsNamedIn(event.Message), event)
-		}
-	}
-	problem := capacity.NodeCondition(p.node, api.NodeGPUProblem)
-	if problem.Status == corev1.ConditionTrue {
-		addFailed(cluster.GPUsNamedIn(problem.Message), nil)
-	}
-	for _, id := range slices.Sorted(maps.Keys(states)) {
-		state := states[id]
-		if state.State == model.Healthy.String() || !p.isOwnGPU(state) {
+	for _, state := range unhealthyStates(states, p.node) {
+		if !p.isOwnGPU(state) {
 			continue
 		}
-		if state.event == nil {
-			rf := p.onUnhealthyGPU(state.GPUChange, p.nodeTrouble(api.NodeGPUProblem)[0])
-			rf.at = problem.LastTransitionTime.Time
-			findings = append(findings, rf)
-			continue
-		}
-		isClearedSince := problem.Status == corev1.ConditionFalse && problem.LastTransitionTime.After(cluster.LastSeen(state.event))
-		if state.State != model.Failed.String() || !isClearedSince {
-			rf := p.onUnhealthyGPU(state.GPUChange, eventEvidence(state.event))
+		rf := p.onUnhealthyGPU(state.GPUChange, state.evidence(p.node))
+		if rf.at = capacity.NodeCondition(p.node, state.condition()).LastTransitionTime.Time; state.event != nil {
 			rf.at = firstSeen(state.event)
-			findings = append(findings, rf)
 		}
+		findings = append(findings, rf)
 	}
 	return findings
 }
@@ -212,5 +181,6 @@ func (p *podAnalyzer) onUnhealthyGPU(state api.GPUChange, evidence finding.Evide
 	}
 	rf := p.about(d, evidence)
 	rf.Summary, rf.detail = strings.TrimSpace(rf.Summary), p.pod.Spec.NodeName+" "+name.String()
+	rf.isSlowdown = d.cause == causeGPUDegraded
 	return rf
 }

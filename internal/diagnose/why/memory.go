@@ -2,6 +2,7 @@ package why
 
 import (
 	"fmt"
+	"maps"
 	"regexp"
 	"slices"
 	"strconv"
@@ -57,7 +58,13 @@ func (p *podAnalyzer) whoseMemory(c container, line string, said finding.Evidenc
 	// A process's own context and libraries take memory that PyTorch does not count.
 	const overhead, share = 2, 0.25
 	others, total := heldByOthers(line)
-	if others < overhead || others < total*share {
+	isOwnUse := others < overhead || others < total*share
+	if profile := c.migProfile(); profile != "" && isOwnUse {
+		return p.aboutContainer(c, diagnosis{model.LayerApplication, cudaOOM.cause, "ran out of GPU memory in its MIG instance, " + profile + ", which has only a part of the GPU's.", []string{
+			"# Use a smaller batch, context or model, or ask for a larger MIG profile or a whole GPU.", "{logs}",
+		}}, said)
+	}
+	if isOwnUse {
 		return p.aboutContainer(c, cudaOOM, said)
 	}
 	evidence := []finding.Evidence{said}
@@ -81,6 +88,16 @@ func (p *podAnalyzer) whoseMemory(c container, line string, said finding.Evidenc
 			"# Time-slicing does not divide memory. Cap each sharer's use, or give this pod a whole GPU or a MIG instance.",
 		},
 	}, evidence...)
+}
+
+// migProfile returns the profile that a container asks for by name, such as "1g.10gb".
+func (c container) migProfile() string {
+	for _, name := range slices.Sorted(maps.Keys(c.Resources.Limits)) {
+		if profile, ok := strings.CutPrefix(string(name), "nvidia.com/mig-"); ok {
+			return profile
+		}
+	}
+	return ""
 }
 
 func (p *podAnalyzer) sharesGPUs() bool {

@@ -4,13 +4,13 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/pending"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
 	"github.com/gpuwitness/gpuwitness/internal/model"
 )
@@ -40,12 +40,11 @@ func (az *analyzer) markPast(findings []rankedFinding, pods []*corev1.Pod, isCom
 		began = at
 	}
 	isFinished := func(rf rankedFinding) bool {
-		namespace, name, _ := strings.Cut(rf.Pods[0], "/")
-		pod := az.pods[Target{kindPod, namespace, name}]
+		pod := az.pods[podNamed(rf.Pods[0])]
 		return pod == nil || capacity.IsFinished(pod) || rf.fault != nil && rf.fault.who.UID != "" && rf.fault.who.UID != string(pod.UID)
 	}
 	isStillBroken := slices.ContainsFunc(findings, func(rf rankedFinding) bool {
-		return rf.relevance == current && rf.Cause != causeGPUDegraded && !isFinished(rf)
+		return rf.relevance == current && !rf.isSlowdown && !isFinished(rf)
 	})
 	for i, rf := range findings {
 		isOld := rf.at.Before(began) && !rf.at.IsZero() || isOver && !isStillBroken && (isComplete || az.now.Sub(rf.at) > longestHang)
@@ -55,18 +54,18 @@ func (az *analyzer) markPast(findings []rankedFinding, pods []*corev1.Pod, isCom
 	}
 }
 
-// rankWorkload orders the findings of a workload's pods. A degraded GPU has broken no run,
+// rankWorkload orders the findings of a workload's pods. A degraded GPU or NIC has broken no run,
 // so it comes after all that did, unless those only show that a peer was slow or lost.
 func rankWorkload(findings []rankedFinding) []rankedFinding {
 	var degraded, others []rankedFinding
 	for _, rf := range findings {
-		if rf.Cause == causeGPUDegraded {
+		if rf.isSlowdown {
 			degraded = append(degraded, rf)
 		} else {
 			others = append(others, rf)
 		}
 	}
-	others = inOrderOfFailure(others)
+	others = inOrderOfFailure(withCommonPeer(others))
 	if len(others) > 0 && isSymptom(others[0]) {
 		return append(degraded, others...)
 	}
@@ -83,7 +82,9 @@ func inOrderOfFailure(findings []rankedFinding) []rankedFinding {
 		}
 		return rf.at
 	}
-	isUndated := func(rf rankedFinding) bool { return rf.at.IsZero() && rf.Layer != model.LayerHardware }
+	isUndated := func(rf rankedFinding) bool {
+		return rf.at.IsZero() && rf.Layer != model.LayerHardware && rf.Layer != model.LayerNetwork
+	}
 	// Each pod's findings stay in their own order, so only its first takes part.
 	var firsts, rest []rankedFinding
 	seen := map[string]bool{}
@@ -105,6 +106,12 @@ func inOrderOfFailure(findings []rankedFinding) []rankedFinding {
 	if i := slices.IndexFunc(firsts, func(rf rankedFinding) bool { return !rf.mayFollow }); i > 0 && firsts[i].at.Sub(firsts[0].at) < time.Minute {
 		firsts[0], firsts[i] = firsts[i], firsts[0]
 	}
+	// The ranks that lose a node give up within a minute, whereas its own may wait for their watchdog.
+	isOwnNetwork := func(rf rankedFinding) bool { return rf.Layer == model.LayerNetwork && !rf.mayFollow }
+	if i := slices.IndexFunc(firsts, isOwnNetwork); i > 0 && firsts[0].Cause == causePathError && firsts[i].at.Sub(firsts[0].at) < longestHang {
+		firsts[i].at = firsts[0].at
+		firsts[0], firsts[i] = firsts[i], firsts[0]
+	}
 	first, kept := firsts[0], []rankedFinding{}
 	var followers []string
 	for _, rf := range firsts[1:] {
@@ -121,9 +128,11 @@ func inOrderOfFailure(findings []rankedFinding) []rankedFinding {
 			first.Evidence = append(slices.Clip(first.Evidence), evidencef(rf.at, "Pod %s followed (%s).", rf.Pods[0], rf.Cause))
 		}
 	}
-	if len(followers) > 0 {
+	switch first.followers = followers; {
+	case isSymptom(first): // the first to give up is no more to blame than the rest
+	case len(followers) > 0:
 		first.Summary += fmt.Sprintf(" It failed first, and %s only followed.", show.Count(len(followers), "other pod"))
-	} else if len(kept) > 0 && !first.at.IsZero() && kept[0].at.After(first.at) {
+	case len(kept) > 0 && !first.at.IsZero() && kept[0].at.After(first.at):
 		first.Summary += " It failed first."
 	}
 	return slices.Concat([]rankedFinding{first}, kept, rest)
@@ -131,5 +140,7 @@ func inOrderOfFailure(findings []rankedFinding) []rankedFinding {
 
 // isSymptom reports whether a pod ended only because another failed, or because somebody stopped it.
 func isSymptom(rf rankedFinding) bool {
-	return slices.Contains([]string{ncclPeerLost.cause, ncclTimeout.cause, "terminated", "terminating"}, rf.Cause)
+	return slices.Contains([]string{
+		ncclPeerLost.cause, ncclTimeout.cause, causePeerError, causeFlushed, pending.CauseGangWaiting, causeStoppedWithGang, stalled.cause, "terminated", "terminating",
+	}, rf.Cause)
 }

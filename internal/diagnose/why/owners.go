@@ -44,7 +44,7 @@ func (az *analyzer) ancestors(meta *metav1.ObjectMeta) (chain []metav1.OwnerRefe
 	const longestChain = 8
 	for namespace := meta.Namespace; meta != nil && len(chain) < longestChain; {
 		owner := parent(meta)
-		if owner == nil || owner.Kind == "Node" {
+		if owner == nil || owner.Kind == kindNode {
 			break
 		}
 		chain, meta = append(chain, *owner), az.owners[Target{owner.Kind, namespace, owner.Name}]
@@ -61,7 +61,7 @@ func (az *analyzer) ownersOf(pod *corev1.Pod) []metav1.OwnerReference {
 	if name, ok := strings.CutSuffix(chain[0].Name, "-"+pod.Labels[appsv1.DefaultDeploymentUniqueLabelKey]); ok && chain[0].Kind == "ReplicaSet" {
 		return append(chain, metav1.OwnerReference{Kind: "Deployment", Name: name})
 	}
-	if name := pod.Labels["jobset.sigs.k8s.io/jobset-name"]; name != "" && chain[0].Kind == "Job" {
+	if name := pod.Labels[labelJobSet]; name != "" && chain[0].Kind == "Job" {
 		return append(chain, metav1.OwnerReference{Kind: "JobSet", Name: name})
 	}
 	return chain

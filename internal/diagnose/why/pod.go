@@ -12,7 +12,6 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/pending"
-	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
 // A podAnalyzer explains one pod.
@@ -24,12 +23,15 @@ type podAnalyzer struct {
 	containers []container
 	podEvents  []*corev1.Event
 	podFaults  []*fault
+	// givenLog is the log that the user brought for this pod.
+	givenLog string
 }
 
 func (az *analyzer) forPod(pod *corev1.Pod) *podAnalyzer {
 	p := &podAnalyzer{analyzer: az, pod: pod, node: az.nodes[pod.Spec.NodeName], containers: containersOf(pod)}
 	p.podEvents = az.eventsOn(targetOf(pod), pod.UID)
 	p.podFaults = p.ownFaults()
+	p.givenLog = cmp.Or(az.GivenLog, strings.TrimSpace(az.SavedLogs[pod.Name].Text))
 	return p
 }
 
@@ -37,11 +39,18 @@ func (az *analyzer) forPod(pod *corev1.Pod) *podAnalyzer {
 // ended, and what holds it up now.
 func (az *analyzer) explainPod(pod *corev1.Pod) report {
 	p := az.forPod(pod)
-	if p.isUnscheduled() {
+	if stopped, isPeer := p.stoppedWithGang(); isPeer {
+		p.findings = append(p.findings, stopped)
+		p.findings = append(p.findings, slices.DeleteFunc(p.termination(), isSymptom)...)
+	} else if p.isUnscheduled() {
 		p.explainWait()
 	} else {
 		p.findings = slices.Concat(p.termination(), p.podFailure(), p.startFailures(), p.crashes())
 		p.addLiveFindings()
+		p.addRelayedSource()
+		p.addFailureByAgent()
+		p.addProblems()
+		p.addStall()
 		p.addMisplacement()
 		p.ruleOut()
 	}
@@ -59,7 +68,10 @@ func (p *podAnalyzer) explainWait() {
 			p.findings = append(p.findings, rankedFinding{Finding: found})
 		}
 	}
-	p.clauses, p.ruledOut = answer.Clauses, answer.RuledOut
+	p.clauses = answer.Clauses
+	for _, text := range answer.RuledOut {
+		p.ruledOut = append(p.ruledOut, ruling{otherTopic, text})
+	}
 	if p.Now.IsZero() && len(p.Nodes) == 0 {
 		p.unread = append(p.unread, "nodes: not in the file")
 	}
@@ -77,15 +89,19 @@ func (p *podAnalyzer) isUnscheduled() bool {
 		return scheduled.Status != corev1.ConditionTrue
 	}
 	// A pod that was saved in part can show in other ways that it had a node.
-	hasLeft := status.Phase != "" && status.Phase != corev1.PodPending || status.Reason != "" || p.GivenLog != ""
+	hasLeft := status.Phase != "" && status.Phase != corev1.PodPending || status.Reason != "" || p.givenLog != ""
 	return !hasLeft && cluster.Newest(p.podEvents, sandboxReasons...) == nil
 }
 
-// nodeTrouble returns a Node condition as evidence, if it is True.
-func (p *podAnalyzer) nodeTrouble(kinds ...corev1.NodeConditionType) (evidence []finding.Evidence) {
+func (p *podAnalyzer) nodeTrouble(kinds ...corev1.NodeConditionType) []finding.Evidence {
+	return conditionsOf(p.node, kinds...)
+}
+
+// conditionsOf returns as evidence those of a node's conditions that are True.
+func conditionsOf(node *corev1.Node, kinds ...corev1.NodeConditionType) (evidence []finding.Evidence) {
 	for _, kind := range kinds {
-		if c := capacity.NodeCondition(p.node, kind); c.Status == corev1.ConditionTrue {
-			evidence = append(evidence, evidencef(c.LastTransitionTime.Time, "Node %s has the condition %s: %s", p.node.Name, kind,
+		if c := capacity.NodeCondition(node, kind); c.Status == corev1.ConditionTrue {
+			evidence = append(evidence, evidencef(c.LastTransitionTime.Time, "Node %s has the condition %s: %s", node.Name, kind,
 				quote(cmp.Or(c.Message, c.Reason))))
 		}
 	}
@@ -122,27 +138,6 @@ func (p *podAnalyzer) workload() string {
 	}
 	top := chain[len(chain)-1]
 	return strings.ToLower(top.Kind) + "/" + top.Name
-}
-
-// ruleOut notes what was looked at, and found in order.
-func (p *podAnalyzer) ruleOut() {
-	note := func(format string, args ...any) { p.ruledOut = append(p.ruledOut, fmt.Sprintf(format, args...)) }
-	has := func(causes ...string) bool {
-		return slices.ContainsFunc(p.findings, func(rf rankedFinding) bool { return slices.Contains(causes, rf.Cause) })
-	}
-	node := p.pod.Spec.NodeName
-	if node != "" && !has(misplaced.cause) {
-		note("Scheduling: it was given node %s.", node)
-	}
-	switch ready := capacity.NodeCondition(p.node, corev1.NodeReady); {
-	case ready.Status == corev1.ConditionTrue && p.nodeTrouble(pressures...) == nil && !has(evicted.cause, nodeRestarted.cause):
-		note("The node: it is Ready, and under no pressure.")
-	case p.node == nil && node != "" && p.Now.IsZero():
-		p.unread = append(p.unread, "node "+node+": not in the file")
-	}
-	if p.usesGPU() && !slices.ContainsFunc(p.findings, func(rf rankedFinding) bool { return rf.fault != nil || rf.Layer == model.LayerHardware }) {
-		p.ruledOut = append(p.ruledOut, p.whyNoFault()...)
-	}
 }
 
 // usesGPU counts a pod that reaches the GPUs without asking the kubelet, too.

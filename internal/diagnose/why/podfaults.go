@@ -15,6 +15,9 @@ import (
 	"github.com/gpuwitness/gpuwitness/internal/xid"
 )
 
+// sourceByReason has the Events on a pod whose messages may tell of a fault.
+var sourceByReason = map[string]string{"Unhealthy": byProbe, api.ReasonRestarted: byRestart, api.ReasonJobPodFailed: byJobFailure}
+
 // ownFaults returns every report of a fault that hit this pod, or its GPU.
 func (p *podAnalyzer) ownFaults() (own []*fault) {
 	for _, f := range p.faults {
@@ -35,11 +38,18 @@ func (p *podAnalyzer) ownFaults() (own []*fault) {
 		}
 	}
 	for _, event := range p.podEvents {
-		if event.Reason == "Unhealthy" {
-			add(byProbe, containerOf(event), event.Message, firstSeen(event), cluster.LastSeen(event))
+		if source, ok := sourceByReason[event.Reason]; ok {
+			add(source, containerOf(event), event.Message, firstSeen(event), cluster.LastSeen(event))
 		}
 	}
-	if marked := capacity.PodCondition(p.pod, api.PodGPUFault); marked.Status == corev1.ConditionTrue {
+	if signal := capacity.PodCondition(p.pod, api.PodGangFault); signal.Status == corev1.ConditionTrue {
+		age, _ := api.ParseFaultAge(signal.Message)
+		at := signal.LastTransitionTime.Add(-age)
+		add(byGangSignal, "", signal.Message, at, at)
+	}
+	// The controller gives a peer the condition too, so that its Job does not count it.
+	marked := capacity.PodCondition(p.pod, api.PodGPUFault)
+	if _, isOfPeer := api.ParseGangFields(marked.Message); marked.Status == corev1.ConditionTrue && !isOfPeer {
 		since := marked.LastTransitionTime.Time
 		add(byCondition, "", marked.Message, since, since)
 	}

@@ -27,27 +27,37 @@ var (
 	drillKill = diagnosis{model.LayerKubelet, "drill", "was stopped by a drill that an operator ran. No real fault was behind it.", []string{
 		"# Nothing needs to be done.",
 	}}
-	bystanderKill = diagnosis{model.LayerKubelet, "probe-fails-on-any", "was killed by its probe for a GPU fault that did it no known harm, because the probe fails on any Xid.", []string{
-		"# Remove fail-on=any from the probe. On a shared GPU, neighbours restart each other with it.",
+	bystanderKill = diagnosis{model.LayerKubelet, "probe-fails-on-any", "was stopped for a GPU fault that did it no known harm, because it asks to fail on any Xid.", []string{
+		"# Remove fail-on=any from the probe, the pod or the namespace. On a shared GPU, neighbours restart each other with it.",
 	}}
 	outageKill = diagnosis{model.LayerKubelet, "agent-unreachable-kill", "was killed because its httpGet probe could not reach the gpuwitness agent. No GPU fault was reported.", []string{
 		"kubectl gpuwitness status",
-		"# Use the exec probe, which passes while the agent is away: `kubectl gpuwitness add-probe` adds it.",
+		"# Remove the probe and have the agent restart what a fault hits, which does nothing while the agent is away:", askForRestart,
+		"# Or use the exec probe, which passes then: `kubectl gpuwitness add-probe` adds it.",
 	}}
 )
+
+// harmlessKill says whether a run was stopped for a drill, or for a fault that did it no harm.
+func (p *podAnalyzer) harmlessKill(r run, faults []*fault) (rankedFinding, bool) {
+	c := r.container
+	for _, f := range faults {
+		isVerdict := slices.Contains([]string{byTermination, byProbe, byRestart, byJobFailure}, f.source)
+		switch {
+		case f.Drill && (isVerdict || wiring.Asks(c.LivenessProbe) && r.end.Sub(f.FirstSeen) < p.gracePeriod()+2*time.Minute):
+			return p.aboutContainer(c, drillKill, evidencef(f.FirstSeen, "A drill hit it, according to %s.", f.source)), true
+		case !f.lostWork() && isVerdict:
+			return p.aboutContainer(c, bystanderKill, f.evidence()), true
+		}
+	}
+	return rankedFinding{}, false
+}
 
 // probeKill says whether a probe ended a run. A failed probe alone does not show
 // that: it also fails while a process crashes.
 func (p *podAnalyzer) probeKill(r run, ended *corev1.ContainerStateTerminated, faults []*fault) (rankedFinding, bool) {
 	c := r.container
-	for _, f := range faults {
-		isFromProbe := f.source == byTermination || f.source == byProbe
-		switch {
-		case f.Drill && (isFromProbe || wiring.Asks(c.LivenessProbe) && r.end.Sub(f.FirstSeen) < p.gracePeriod()+2*time.Minute):
-			return p.aboutContainer(c, drillKill, evidencef(f.FirstSeen, "A drill failed its probe, according to %s.", f.source)), true
-		case !f.lostWork() && isFromProbe:
-			return p.aboutContainer(c, bystanderKill, f.evidence()), true
-		}
+	if rf, ok := p.harmlessKill(r, faults); ok {
+		return rf, true
 	}
 	wasStopped := ended.ExitCode == exitKilled || ended.ExitCode == exitTerminated || p.saysStopped(c, ended)
 	for _, kind := range []struct {

@@ -21,6 +21,11 @@ type Question struct {
 	files          []string
 	// Log is the container's log, if the user brought it.
 	Log string
+	// Logs are the logs of pods, if the user brought a directory of them.
+	Logs map[string]saved.Log
+	// AskNCCL allows a query of NCCL's RAS port. NCCLVersion is for a job whose logs do not give that.
+	AskNCCL     bool
+	NCCLVersion string
 }
 
 // ParseQuestion takes POD, TYPE/NAME or TYPE NAME, as kubectl does.
@@ -28,7 +33,7 @@ func ParseQuestion(args, files []string) (Question, error) {
 	q := Question{typeName: "pod", files: files}
 	if len(args) == 0 {
 		if len(files) == 0 {
-			return q, errors.New("name a pod, or a workload such as job/train, or give saved objects with -f")
+			return q, errors.New("name a pod, a workload such as job/train or node/NAME, or give saved objects with -f")
 		}
 		return q, nil
 	}
@@ -44,12 +49,17 @@ func ParseQuestion(args, files []string) (Question, error) {
 
 // AskCluster answers from a live cluster.
 func (q Question) AskCluster(ctx context.Context, client *cluster.Client) (Answer, error) {
-	target, facts, err := gatherFacts(ctx, client, q.typeName, q.name, q.Log)
+	target, facts, err := gatherFacts(ctx, client, q)
 	if err != nil {
 		return Answer{}, err
 	}
 	answer, err := Explain(target, facts)
-	if errors.Is(err, ErrNotFound) {
+	if errors.Is(err, ErrNotFound) && target.Kind == kindNode {
+		err = fmt.Errorf("there is no node %q: `kubectl get nodes` lists them", q.name)
+		if facts.CouldNotRead(cluster.Nodes) {
+			err = fmt.Errorf("you may not read node %q: ask about a pod on it, or for the right to get nodes", q.name)
+		}
+	} else if errors.Is(err, ErrNotFound) {
 		err = fmt.Errorf("there is no %s %q in namespace %s, and no trace of one: check the name and -n", strings.ToLower(target.Kind), q.name, target.Namespace)
 		if facts.CouldNotRead(cluster.Pods) {
 			err = fmt.Errorf("you may not read pods in namespace %s: check -n, or ask for the role `view` there", target.Namespace)
@@ -69,7 +79,8 @@ func (q Question) AskFiles(namespace string, stdin io.Reader) (Answer, error) {
 	if err != nil {
 		return Answer{}, err
 	}
-	facts := &Facts{Objects: contents.Objects, GivenLog: q.Log}
+	facts := &Facts{Objects: contents.Objects, GivenLog: q.Log, SavedLogs: q.Logs}
+	facts.noteDefaults(cluster.AgentsAmong(facts.Pods))
 	target := Target{Namespace: namespace}
 	if q.name != "" {
 		target, err = findTarget(q.typeName, namespace, q.name, facts)
@@ -86,6 +97,9 @@ func (q Question) AskFiles(namespace string, stdin io.Reader) (Answer, error) {
 
 func (q Question) notInFiles(namespace string, contents saved.Contents) error {
 	files := show.Each(q.files, saved.Name)
+	if isNodeType(q.typeName) {
+		return fmt.Errorf("there is no node %q in %s: save it with `kubectl get nodes,pods,events -A -o yaml`", q.name, strings.Join(files, " or "))
+	}
 	pods := show.Each(contents.Pods, func(pod corev1.Pod) string { return fullName(&pod) })
 	wanted := q.typeName
 	if q.name != "" {

@@ -40,12 +40,12 @@ func (p *podAnalyzer) addLiveFindings() {
 	}
 	p.findings = slices.Concat(hit, p.findings, logged)
 	p.addGPUStates()
-	if !slices.ContainsFunc(p.findings, func(rf rankedFinding) bool { return rf.relevance == current }) {
+	if p.lead() == nil {
 		p.findings = append(p.findings, p.unready()...)
 	}
 	// Advice on the probe matters where it would have restarted a run that was hit,
 	// or where nothing else is wrong.
-	if len(hit) > 0 || !slices.ContainsFunc(p.findings, func(rf rankedFinding) bool { return rf.relevance == current }) {
+	if len(hit) > 0 || p.lead() == nil {
 		p.findings = append(p.findings, advised...)
 	}
 }
@@ -54,7 +54,7 @@ func (p *podAnalyzer) addLiveFindings() {
 func (p *podAnalyzer) hitWhileRunning(r run, faults []*fault) []rankedFinding {
 	rf := p.blame(r.container, faults)
 	rf.Summary += " It is still running, but the process that was hit cannot use the GPU any more."
-	rf.Evidence = append(p.startOf(r), rf.Evidence...)
+	rf.Evidence = slices.Concat(p.startOf(r), rf.Evidence, p.whyNotStopped(r))
 	if !slices.ContainsFunc(rf.Fix, isAboutMoving) {
 		rf.Fix = append(rf.Fix, p.about(diagnosis{fix: []string{"# Unless it has replaced that process itself, restart it:", "{replace}"}}).Fix...)
 	}
@@ -65,10 +65,10 @@ func (p *podAnalyzer) hitWhileRunning(r run, faults []*fault) []rankedFinding {
 func (p *podAnalyzer) runningLogFindings(c container) []rankedFinding {
 	log := p.Logs[Log{p.pod.Namespace, p.pod.Name, c.Name, false}]
 	isGivenLogUsed := c.lastEnd() != nil && len(p.findings) > 0
-	if c.Name == p.containerOfGivenLog() && p.GivenLog != "" && !isGivenLogUsed {
-		log = p.GivenLog
+	if c.Name == p.containerOfGivenLog() && p.givenLog != "" && !isGivenLogUsed {
+		log = p.givenLog
 	}
-	fatal, passing := p.logFindings(c, log, c.status.Ready && p.GivenLog == "")
+	fatal, passing := p.logFindings(c, log, c.status.Ready && p.givenLog == "")
 	// A framework that finds no GPU only warns, and carries on with the CPU.
 	foundNoGPU := []string{misplaced.cause, noRuntimeClass.cause, noDevice.cause, gpuHidden.cause}
 	if wantsGPU := p.usesGPU() || p.gpuToleration() != ""; wantsGPU && len(passing) > 0 && slices.Contains(foundNoGPU, passing[0].Cause) {
@@ -102,9 +102,7 @@ func (p *podAnalyzer) probeAdvice(c container) (findings []rankedFinding) {
 	silent := cluster.Newest(p.podEvents, api.ReasonProbeSilent)
 	switch {
 	case !wired.Liveness && silent == nil:
-		findings = append(findings, p.aboutContainer(c, diagnosis{model.LayerApplication, "no-probe", "has no gpuwitness liveness probe, so a GPU fault will not restart it.", []string{
-			"# Add the probe to its manifest:", "kubectl gpuwitness add-probe < MANIFEST",
-		}}, evidencef(time.Time{}, "Container %s has a GPU, and no livenessProbe that asks the agent.", c.Name)))
+		findings = p.unprotected(c)
 	case len(wired.Flaws) > 0:
 		flaw := wired.Flaws[0]
 		rf := p.aboutContainer(c, diagnosis{model.LayerApplication, "probe-miswired", "has the gpuwitness probe, but", nil})

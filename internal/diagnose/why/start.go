@@ -64,12 +64,20 @@ var pullSignatures = []signature{
 
 // runtimeSignatures are the errors of the kubelet, the container runtime and
 // NVIDIA's hook, in starting a sandbox or a container.
-var runtimeSignatures = []signature{
+var runtimeSignatures = slices.Concat([]signature{
 	{anyOf(`no runtime for .* is configured`, `RuntimeHandler .* not supported`, `failed to find runtime handler`, `nvidia-container-runtime[\w.-]*"?: (no such file|executable file not found)`), diagnosis{
 		model.LayerKubelet, "runtime-not-configured", "cannot start: the container runtime of node {node} lacks the handler that its runtime class names.", []string{
 			"# With the GPU Operator, check its container-toolkit pod on that node.",
 			seePlugin,
 			"# Without it, on the node: nvidia-ctk runtime configure --runtime=containerd && systemctl restart containerd",
+		},
+	}},
+	noIMEXChannel,
+	{after(`no such file or directory`, `(stat|mounting|host device) "?(/dev/nvidia|/(var/)?run/nvidia|[\w/.-]*/lib(cuda|nvidia))`), diagnosis{
+		model.LayerKubelet, "driver-file-missing", "cannot start: node {node} lacks a device file, a library or a socket of the NVIDIA driver that it was to be given.", []string{
+			askTheNode,
+			"# If nvidia-smi lists every GPU on the node, the list of files is stale, as after a driver upgrade. Restart the container-toolkit and device-plugin pods there.",
+			seePlugin,
 		},
 	}},
 	{anyOf(`unresolvable CDI devices`, `CDI device injection failed`, `failed to inject CDI devices`), diagnosis{
@@ -78,7 +86,7 @@ var runtimeSignatures = []signature{
 			"# Without it, on the node: nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml",
 		},
 	}},
-	{anyOf(lostGPU), diagnosis{model.LayerHardware, "gpu-lost", "cannot start: a GPU of node {node} no longer answers the driver.", repair("reboot-node", "")}},
+	{anyOf(lostGPU), diagnosis{model.LayerHardware, "gpu-lost", "cannot start: a GPU of node {node} no longer answers the driver.", repair(model.RebootNode.String(), "")}},
 	{mismatchWords, driverMismatch},
 	{anyOf(`unsatisfied condition: cuda`), driverTooOld},
 	{anyOf(`device error: .*unknown device`, `failed to get device handle from UUID`), diagnosis{
@@ -91,25 +99,33 @@ var runtimeSignatures = []signature{
 			"# Check that nvidia-smi answers on the node, or read the log of the GPU Operator's driver pod there.", seePlugin,
 		},
 	}},
+	{anyOf(silentGPU), notAnswering},
+	{anyOf(`system not yet initialized`), fabricNotReady},
 	{anyOf(`nvidia-container-(cli|runtime|toolkit)`, `nvidia-(cdi-hook|ctk)`), diagnosis{model.LayerKubelet, "nvidia-runtime-error", "cannot start: the NVIDIA container toolkit fails on node {node}.", []string{
 		"# On the node: nvidia-container-cli -k -d /dev/tty info", seePlugin,
+	}}},
+	{anyOf(`container init was OOM-killed`), diagnosis{model.LayerApplication, causeHostOOM, "cannot start within its memory limit.", []string{
+		"# Raise resources.limits.memory of container {container}, and check its unit: 512m is half a byte.",
 	}}},
 	{anyOf(`endpoint not found in cache for a registered resource`), pluginDown},
 	{anyOf(`exec format error`), wrongPlatform},
 	{anyOf(`exec:? "?nvidia-smi"?: executable file not found`), noDevice},
 	{anyOf(`executable file .*not found`, `exec:? .*no such file or directory`), byCode[127]},
 	{anyOf(`exec:? .*(permission denied|is a directory)`), byCode[126]},
-	{anyOf(`FailedPrepareDynamicResources`), diagnosis{model.LayerDevicePlugin, "claim-not-prepared", "cannot start: the DRA driver on node {node} cannot prepare its devices.", []string{
-		"kubectl -n {ns} get resourceclaims", "# Read the log of the driver's kubelet plugin on that node.",
-	}}},
+}, draSignatures, []signature{
 	{anyOf(`^Failed(Mount|AttachVolume|MapVolume)`), diagnosis{model.LayerKubelet, "volume-mount-failed", "cannot start: node {node} cannot mount one of its volumes.", []string{
 		"# Create or repair what the message names. The kubelet keeps trying.", "kubectl -n {ns} events --for pod/{pod}",
 	}}},
+	{anyOf(`(sriov|ib-sriov|host-device|ipoib|rdma)\b.*failed \(add\)`, `SRIOV-CNI failed`), diagnosis{
+		model.LayerNetwork, "rdma-attach-failed", "cannot start: node {node} cannot attach its RDMA or SR-IOV network.", []string{
+			askTheNode, "kubectl -n {ns} get network-attachment-definitions", "# Read the logs of Multus and of the SR-IOV device plugin on that node.",
+		},
+	}},
 	{anyOf(`^NetworkNotReady`, `failed to set ?up network`), diagnosis{model.LayerKubelet, "pod-network-failed", "cannot start: node {node} cannot set up its network.", []string{
 		"# Read the log of the network plugin's pod on that node.",
 	}}},
 	{anyOf(`^CreateContainerConfigError`), configError},
-}
+})
 
 func isStartError(ended *corev1.ContainerStateTerminated) bool {
 	return ended.Reason == "StartError" || ended.Reason == "ContainerCannotRun" || strings.Contains(ended.Message, "OCI runtime create failed")

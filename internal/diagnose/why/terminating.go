@@ -47,11 +47,7 @@ func (p *podAnalyzer) termination() []rankedFinding {
 		if failed != nil {
 			evidence = append(evidence, eventEvidence(failed))
 		}
-		findings = append(findings, p.about(diagnosis{model.LayerKubelet, "stuck-terminating", "is stuck Terminating: node {node} has not stopped it. A process that hangs in the GPU driver or on a volume cannot be killed.", []string{
-			"# On the node, look for processes in state D, and check that nvidia-smi answers. If it hangs, reboot the node.",
-			"# Deleting the pod by force hides it, and does not free its GPU.",
-			seeHistory,
-		}}, append(evidence, p.nodeTrouble(api.NodeGPUProblem)...)...))
+		findings = append(findings, p.about(p.whyStuck(), append(evidence, p.nodeTrouble(api.NodeGPUProblem)...)...))
 	}
 	if len(p.pod.Finalizers) > 0 {
 		rf := p.about(heldByFinalizers, evidence...)
@@ -64,6 +60,21 @@ func (p *podAnalyzer) termination() []rankedFinding {
 		}}, evidence...))
 	}
 	return findings
+}
+
+// whyStuck names the suspects for a pod that is overdue. While a claim is held, the kubelet does not update
+// the pod's status either, so a container that seems to run does not clear the DRA driver.
+func (p *podAnalyzer) whyStuck() diagnosis {
+	d := diagnosis{model.LayerKubelet, "stuck-terminating", "is stuck Terminating: node {node} has not stopped it. A process that hangs in the GPU driver or on a volume cannot be killed.", []string{
+		"# On the node, look for processes in state D, and check that nvidia-smi answers. If it hangs, reboot the node.",
+		"# Deleting the pod by force hides it, and does not free its GPU.",
+		seeHistory,
+	}}
+	if capacity.UsesDRA(p.pod) {
+		d.says = "is stuck Terminating on node {node}. The kubelet keeps a pod until the DRA driver has released its claim, so that driver may be down. Otherwise a process hangs in the GPU driver or on a volume."
+		d.fix = append([]string{"# If the DRA driver is not running on the node, start it again, and the pod will go:", seeDRADriver}, d.fix...)
+	}
+	return d
 }
 
 // nodeUnreachable returns the evidence that an unfinished pod's node has stopped reporting.

@@ -1,20 +1,19 @@
-// Package why says which layer broke a pod or a workload. A Question reads a cluster or files;
+// Package why says which layer broke a pod, a workload or a node. A Question reads a cluster or files;
 // all the rest works on Facts, and does no I/O.
 package why
 
 import (
-	"cmp"
-	"fmt"
 	"slices"
 	"strings"
 	"time"
-
-	corev1 "k8s.io/api/core/v1"
 
 	"github.com/gpuwitness/gpuwitness/internal/api"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/pending"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/ras"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/saved"
+	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
 )
 
 // Facts is all that an answer rests on.
@@ -24,13 +23,30 @@ type Facts struct {
 	Logs map[Log]string
 	// GivenLog is the log that the user brought.
 	GivenLog string
+	// SavedLogs holds the logs of a directory that the user brought, by pod.
+	SavedLogs map[string]saved.Log
+	// NCCL holds RAS's reports for each job that was asked, by the job's name.
+	NCCL map[string][]ras.Report
 
 	// Agents holds what each agent that was asked says of its GPUs, by node.
 	Agents    map[string][]api.GPU
 	Incidents []cluster.Incident
+	// Reports holds each agent's whole answer, also if it is blind or may name no pod.
+	Reports map[string]api.GPUs
+	// Defaults holds what each agent does for a pod that asks for nothing.
+	Defaults map[string]api.Policy
+	// Episodes holds the past and present problems that each agent lists.
+	Episodes map[string][]api.Episode
 
 	// Now is zero for saved objects, which are then judged as of the latest time in them.
 	Now time.Time
+}
+
+func (f *Facts) noteDefaults(agents map[string]cluster.Agent) {
+	f.Defaults = map[string]api.Policy{}
+	for node, agent := range agents {
+		f.Defaults[node] = agent.Settings().Defaults
+	}
 }
 
 // A Log names the log of a container's current or previous run.
@@ -45,9 +61,30 @@ type Target struct {
 	Kind, Namespace, Name string
 }
 
-const kindPod = "Pod"
+const kindPod, kindNode = "Pod", "Node"
 
 func (t Target) String() string { return t.Kind + " " + t.Namespace + "/" + t.Name }
+
+// question returns the command that asks about the target, as fixes write it.
+func (t Target) question() string {
+	name := show.Quote(strings.ToLower(t.Kind) + "/" + t.Name)
+	if t.Kind == kindNode {
+		return "kubectl gpuwitness why " + name
+	}
+	return "kubectl gpuwitness why -n " + show.Quote(t.Namespace) + " " + name
+}
+
+// withoutStep removes a command from a fix, and the comment that leads up to it.
+func withoutStep(fix []string, command string) []string {
+	for i := slices.Index(fix, command); i >= 0; i = slices.Index(fix, command) {
+		from := i
+		if i > 0 && strings.HasPrefix(fix[i-1], "# ") && strings.HasSuffix(fix[i-1], ":") {
+			from--
+		}
+		fix = slices.Concat(fix[:from], fix[i+1:])
+	}
+	return fix
+}
 
 // A Verdict says whether there is an answer.
 type Verdict string
@@ -80,111 +117,13 @@ func Explain(target Target, facts *Facts) (Answer, error) {
 		found, err = az.explainTroubled(target.Namespace)
 	case kindPod:
 		found, err = az.explainNamed(target)
+	case kindNode:
+		found, err = az.explainNode(target.Name)
 	default:
 		found, err = az.explainWorkload(target)
 	}
+	if found.subject == (Target{}) {
+		found.subject = target
+	}
 	return found.answer(facts.Unread), err
 }
-
-// A relevance says how much a finding matters now.
-type relevance int
-
-const (
-	current relevance = iota
-	past              // it happened, and the pod has got over it
-	advice            // nothing has happened yet
-	fine
-)
-
-// A rankedFinding is a finding, with what it takes to rank it.
-type rankedFinding struct {
-	finding.Finding
-	relevance relevance
-	// at is when a run broke. It is zero for trouble that broke none.
-	at time.Time
-	// mayFollow marks an end that a peer's failure can bring about.
-	mayFollow bool
-	// isSideNote marks what does not answer the question, so that the good news comes first.
-	isSideNote bool
-	fault      *fault
-	// detail tells apart the findings of one cause that must not be merged, such as those of two GPUs.
-	detail string
-}
-
-// A report collects the parts of an Answer.
-type report struct {
-	findings []rankedFinding
-	// state is a sentence that stands in for a finding. With isWell, it is good news.
-	state    string
-	isWell   bool
-	clauses  []pending.Clause
-	ruledOut []string
-	unread   []string
-}
-
-func (r *report) relevance() relevance {
-	best := current
-	if r.isWell {
-		best = fine
-	}
-	for _, rf := range r.findings {
-		best = min(best, rf.relevance)
-	}
-	return best
-}
-
-func (r *report) sort() {
-	slices.SortStableFunc(r.findings, func(a, b rankedFinding) int { return cmp.Compare(a.relevance, b.relevance) })
-}
-
-func (r *report) answer(unread []string) Answer {
-	a := Answer{
-		Summary: r.state, Verdict: Unknown, Findings: []finding.Finding{},
-		Clauses: append([]pending.Clause{}, r.clauses...), RuledOut: distinct(r.ruledOut), Unread: distinct(slices.Concat(unread, r.unread)),
-	}
-	for _, rf := range r.findings {
-		rf.Evidence, rf.Fix = timeline(rf.Evidence), distinct(rf.Fix)
-		a.Findings = append(a.Findings, rf.Finding)
-	}
-	switch {
-	case len(r.findings) > 0 && (r.isWell || r.findings[0].relevance == current):
-		a.Summary, a.Verdict = r.findings[0].Summary, Explained
-		if r.findings[0].isSideNote {
-			a.Summary = r.state + " " + a.Summary
-		}
-	case r.isWell:
-		a.Verdict = Healthy
-	}
-	return a
-}
-
-// timeline puts evidence in order, with what has no time last.
-func timeline(evidence []finding.Evidence) []finding.Evidence {
-	evidence = slices.Clone(evidence)
-	for i := range evidence {
-		evidence[i].Time = evidence[i].Time.UTC().Truncate(time.Second)
-	}
-	slices.SortStableFunc(evidence, func(a, b finding.Evidence) int {
-		return cmp.Or(finding.FalseFirst(a.Time.IsZero(), b.Time.IsZero()), a.Time.Compare(b.Time))
-	})
-	return distinct(evidence)
-}
-
-// distinct keeps the first of each item, and is never nil.
-func distinct[Item comparable](items []Item) []Item {
-	kept, seen := []Item{}, map[Item]bool{}
-	for _, item := range items {
-		if !seen[item] {
-			kept, seen[item] = append(kept, item), true
-		}
-	}
-	return kept
-}
-
-func evidencef(at time.Time, format string, args ...any) finding.Evidence {
-	return finding.Evidence{Time: at, Text: strings.TrimSpace(fmt.Sprintf(format, args...))}
-}
-
-func stamp(at time.Time) string { return at.UTC().Format(time.RFC3339) }
-
-func fullName(pod *corev1.Pod) string { return pod.Namespace + "/" + pod.Name }

@@ -1,7 +1,6 @@
 package why
 
 import (
-	"cmp"
 	"fmt"
 	"slices"
 	"time"
@@ -10,11 +9,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/capacity"
-	"github.com/gpuwitness/gpuwitness/internal/diagnose/cluster"
-	"github.com/gpuwitness/gpuwitness/internal/diagnose/finding"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/pending"
 	"github.com/gpuwitness/gpuwitness/internal/diagnose/show"
-	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
 // explainWorkload explains each of a workload's pods, present or gone, and then
@@ -22,7 +18,7 @@ import (
 func (az *analyzer) explainWorkload(workload Target) (report, error) {
 	pods, family := az.podsOf(workload), az.family(workload)
 	if az.GivenLog != "" && len(pods) > 1 {
-		return report{}, fmt.Errorf("--logs takes the log of one pod, and %s has %d: ask about that pod", workload, len(pods))
+		return report{}, fmt.Errorf("--logs takes the log of one pod, and %s has %d: ask about that pod, or give a directory with a POD.log for each", workload, len(pods))
 	}
 	found := merge(az.explainEach(pods))
 	gone := az.deletedPodFindings(family)
@@ -40,7 +36,13 @@ func (az *analyzer) explainWorkload(workload Target) (report, error) {
 	}
 	found.findings = append(found.findings, gone...)
 	az.markPast(found.findings, pods, isComplete)
-	found.findings = slices.Concat(az.notCreated(family), group(rankWorkload(found.findings)), jobFindings(workload, job))
+	ranked := group(rankWorkload(found.findings))
+	if !isComplete {
+		ranked = withQuietPods(az.withSuspects(ranked, pods), pods)
+	}
+	found.unread = append(found.unread, az.unsavedLogs(pods)...)
+	queued := az.queued(family, pods)
+	found.subject, found.findings = workload, slices.Concat(queued, az.notCreated(family), ranked, jobFindings(workload, job, len(queued) > 0))
 	found.sort()
 	switch name := workload.Kind + " " + workload.Name; {
 	case len(found.findings) > 0 && found.findings[0].relevance == past && (isComplete || az.allReady(pods)):
@@ -56,7 +58,7 @@ func (az *analyzer) explainWorkload(workload Target) (report, error) {
 		found.state = fmt.Sprintf("%s has %s, and nothing shows that any is harmed.", name, show.Count(len(pods), "pod"))
 	}
 	if len(pods) == 0 && len(gone) == 0 && !az.Now.IsZero() && len(az.Unread) == 0 {
-		found.ruledOut = append(found.ruledOut, "A GPU fault: neither the agents nor the Events know of one that hit its pods.")
+		found.ruleOutf(gpuFault, "A GPU fault: neither the agents nor the Events know of one that hit its pods.")
 	}
 	return found, nil
 }
@@ -75,55 +77,61 @@ func endedOn(job *batchv1.Job, f *fault) bool {
 	return isSudden || job.Status.Failed == 0 && job.Spec.PodFailurePolicy == nil && job.Spec.Template.Spec.RestartPolicy == corev1.RestartPolicyNever
 }
 
-func (az *analyzer) notCreated(family []Target) (findings []rankedFinding) {
-	var owners []corev1.ObjectReference
+func (az *analyzer) referencesTo(family []Target) (owners []corev1.ObjectReference) {
 	for _, member := range family {
 		uid := az.metaOf(member).UID
 		owners = append(owners, corev1.ObjectReference{Kind: member.Kind, Namespace: member.Namespace, Name: member.Name, UID: uid})
 	}
-	for _, found := range pending.NotCreated(owners, &az.Objects) {
+	return owners
+}
+
+func (az *analyzer) notCreated(family []Target) (findings []rankedFinding) {
+	for _, found := range pending.NotCreated(az.referencesTo(family), &az.Objects) {
 		findings = append(findings, rankedFinding{Finding: found})
 	}
 	return findings
 }
 
-func (f *Facts) job(workload Target) *batchv1.Job {
-	if workload.Kind != "Job" {
+// queued says why a queue holds back a workload with no pods. A pod that waits has its own answer.
+func (az *analyzer) queued(family []Target, pods []*corev1.Pod) (findings []rankedFinding) {
+	if !areAllFinished(pods) {
 		return nil
 	}
-	return cluster.Find(f.Jobs, workload.Namespace, workload.Name)
+	for _, found := range pending.Queued(az.referencesTo(family), &az.Objects) {
+		findings = append(findings, rankedFinding{Finding: found})
+	}
+	return findings
 }
 
-func jobCondition(job *batchv1.Job, kind batchv1.JobConditionType) *batchv1.JobCondition {
-	for i := 0; job != nil && i < len(job.Status.Conditions); i++ {
-		if c := &job.Status.Conditions[i]; c.Type == kind && c.Status == corev1.ConditionTrue {
-			return c
+func areAllFinished(pods []*corev1.Pod) bool {
+	return !slices.ContainsFunc(pods, func(pod *corev1.Pod) bool { return !capacity.IsFinished(pod) })
+}
+
+// withQuietPods gives a next step where ranks have only given up on another: the pods that
+// have not, if they are the few.
+func withQuietPods(findings []rankedFinding, pods []*corev1.Pod) []rankedFinding {
+	if len(findings) == 0 || findings[0].relevance != current || !isNetworkSymptom(findings[0]) || !findings[0].mayFollow || len(findings[0].Suspects) > 0 {
+		return findings
+	}
+	isTroubled := map[string]bool{}
+	for _, rf := range findings {
+		for _, name := range slices.Concat(rf.Pods, rf.followers) {
+			isTroubled[name] = isTroubled[name] || rf.relevance == current
 		}
 	}
-	return nil
-}
-
-// jobFindings says what the Job itself has to say. It comes after what its pods do.
-func jobFindings(workload Target, job *batchv1.Job) []rankedFinding {
-	var found finding.Finding
-	condition := cmp.Or(jobCondition(job, batchv1.JobFailed), jobCondition(job, batchv1.JobSuspended))
-	switch {
-	case condition == nil:
-		return nil
-	case condition.Type == batchv1.JobSuspended:
-		found = finding.Finding{Layer: model.LayerScheduler, Cause: "job-suspended", Summary: "Job " + job.Name + " is suspended, so it has no pods.", Fix: []string{
-			"# If a queue such as Kueue holds it, ask the queue. Otherwise:",
-			show.Shell("kubectl", "-n", workload.Namespace, "patch", "job", job.Name, "-p", `{"spec":{"suspend":false}}`),
-		}}
-	case condition.Reason == batchv1.JobReasonDeadlineExceeded:
-		found = finding.Finding{Layer: model.LayerApplication, Cause: "job-deadline-exceeded", Summary: "Job " + job.Name + " ran for longer than its activeDeadlineSeconds, and its pods were deleted.", Fix: []string{
-			"# Raise activeDeadlineSeconds, which also counts the wait for a node, and create the Job again.",
-		}}
-	default:
-		found = finding.Finding{Layer: model.LayerApplication, Cause: "job-failed", Summary: "Job " + job.Name + " has failed, and will not try again.", Fix: []string{
-			"# Create it again once the cause is fixed. With restartPolicy: Never, its failed pods and their logs are kept.",
-		}}
+	quiet := slices.DeleteFunc(slices.Clone(pods), func(pod *corev1.Pod) bool {
+		isReplacement := !findings[0].at.IsZero() && pod.CreationTimestamp.After(findings[0].at)
+		return isTroubled[fullName(pod)] || isReplacement || pod.Status.Phase != corev1.PodRunning || !capacity.AsksForGPU(pod)
+	})
+	if len(quiet) == 0 || 2*len(quiet) > len(pods) {
+		return findings
 	}
-	found.Evidence = []finding.Evidence{evidencef(condition.LastTransitionTime.Time, "The Job has the condition %s (%s): %s", condition.Type, condition.Reason, quote(condition.Message))}
-	return []rankedFinding{{Finding: found}}
+	first := &findings[0]
+	names := show.Each(quiet, func(pod *corev1.Pod) string { return pod.Name + " on node " + pod.Spec.NodeName })
+	first.Summary += " Still running with no such error, and so perhaps what the others waited for: " + show.Some(names, 3) + "."
+	first.Fix = slices.Concat([]string{
+		show.Shell("kubectl", "-n", quiet[0].Namespace, "logs", quiet[0].Name, "--tail=100"),
+		Target{Kind: kindNode, Name: quiet[0].Spec.NodeName}.question(),
+	}, first.Fix)
+	return findings
 }

@@ -25,7 +25,7 @@ const (
 	flapDrops, flapWindow, flapCalm = 4, 10 * time.Minute, time.Minute
 
 	// longestPause is the most time between two looks that counts as watching.
-	longestPause = 10 * time.Second
+	longestPause = 25 * time.Second
 
 	mostGaps, gapMemory = 16, 24 * time.Hour
 )

@@ -27,8 +27,8 @@ spec:
                                       mountPath: /gpuwitness
                                 resources:
                                     limits:
-                                        cpu: 7999m
-                                        memory: 1Gi
+                                        cpu: 100m
+                                        memory: 128Mi
                           containers:
                               - &trainer
                                 name: trainer
@@ -45,8 +45,8 @@ spec:
                                               fieldPath: status.hostIP
                                 livenessProbe: &check
                                     exec:
-                                        command: [/gpuwitness/gpuwitness-probe, live, --also, "https://:8443/ok?price=$$(A)"]
-                                    timeoutSeconds: 5
+                                        command: [/gpuwitness/gpuwitness-probe, live, --also-timeout, 5s, --also, "https://:8443/ok?price=$$(A)"]
+                                    timeoutSeconds: 600
                                 startupProbe:
                                     httpGet: {port: 8443, scheme: HTTPS, path: "/ok?price=$(A)"}
                                 resources: {limits: {nvidia.com/mig-1g.10gb: 1, cpu: 8, memory: 1Gi}}
@@ -54,7 +54,7 @@ spec:
                                     exec:
                                         command: [/gpuwitness/gpuwitness-probe, ready]
                                     periodSeconds: 5
-                                    timeoutSeconds: 10
+                                    timeoutSeconds: 600
                                     failureThreshold: 3
                                 volumeMounts:
                                     - name: gpuwitness
@@ -77,7 +77,8 @@ spec:
                                 resources: {}
                           volumes:
                               - name: gpuwitness
-                                emptyDir: {}
+                                emptyDir:
+                                    medium: Memory
                       metadata:
                           annotations:
                               cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: gpuwitness

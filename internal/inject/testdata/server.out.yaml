@@ -43,20 +43,22 @@ spec:
           initialDelaySeconds: 300
           # not /ping
           exec:
-            command: [/gpuwitness/gpuwitness-probe, live, --also, "http://:8000/health"]
-          timeoutSeconds: 7 # it is slow under load
+            command: [/gpuwitness/gpuwitness-probe, live, --also-timeout, 7s, --also, "http://:8000/health"]
+          timeoutSeconds: 600 # it is slow under load
           failureThreshold: 6
         readinessProbe:
           exec:
             command:
             - /gpuwitness/gpuwitness-probe
             - ready
+            - --also-timeout
+            - 5s
             - "--"
             - sh
             - -c
             - |
               test -e /ready # or not
-          timeoutSeconds: 5
+          timeoutSeconds: 600
         resources:
           requests: {cpu: 500m}
           limits:
@@ -89,10 +91,11 @@ spec:
           mountPath: /gpuwitness
         resources:
           requests:
-            cpu: 500m
+            cpu: 100m
           limits:
-            memory: 16Gi
+            memory: 128Mi
       volumes:
       - name: gpuwitness
-        emptyDir: {}
+        emptyDir:
+          medium: Memory
 # The end.

@@ -41,7 +41,7 @@ func (c call) flaws(field string, container *corev1.Container) []Flaw {
 	}
 	if timeout := cmp.Or(c.TimeoutSeconds, 1); timeout < MinTimeoutSeconds {
 		add(TimesOutEarly, fmt.Sprintf("times out after %d s, so a slow agent counts as a failure", timeout),
-			fmt.Sprintf("Set the probe's timeoutSeconds to %d.", MinTimeoutSeconds))
+			fmt.Sprintf("Set the probe's timeoutSeconds to %d.", TimeoutSeconds))
 	}
 	switch {
 	case c.verb == "ready" && field == "livenessProbe":

@@ -9,6 +9,8 @@ import (
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
+
+	"github.com/gpuwitness/gpuwitness/internal/model"
 )
 
 // The names in a pod that has the probe. The examples, add-probe and the
@@ -21,8 +23,16 @@ const (
 	HostVariable = "GPUWITNESS_HOST"
 )
 
-// MinTimeoutSeconds leaves the probe time to give up on a slow agent, and pass.
-const MinTimeoutSeconds = 5
+// The kubelet counts a timeout as a failure. The probe keeps its own time, so a long
+// timeoutSeconds delays no verdict.
+const (
+	// MinTimeoutSeconds leaves the probe time to give up on a slow agent, and pass.
+	MinTimeoutSeconds = 5
+	// SafeTimeoutSeconds also outlasts the stalls of a runtime on a busy disk.
+	SafeTimeoutSeconds = 120
+	// TimeoutSeconds is what a new probe gets.
+	TimeoutSeconds = 600
+)
 
 const agentPort = 9479
 
@@ -32,7 +42,9 @@ type Wiring struct {
 	Liveness bool
 	// Readiness says that a failed GPU keeps it unready, flaws aside.
 	Readiness bool
-	Flaws     []Flaw
+	// FailOn is the liveness probe's own setting, if it has one that can be read.
+	FailOn model.FailOn
+	Flaws  []Flaw
 }
 
 // Of inspects a container's liveness and readiness probes.
@@ -40,6 +52,7 @@ func Of(container *corev1.Container) Wiring {
 	var w Wiring
 	if live, ok := parse(container.LivenessProbe); ok {
 		w.Liveness, w.Flaws = true, live.flaws("livenessProbe", container)
+		w.FailOn, _ = model.ParseFailOn(live.options.Get("fail-on")) // a mistake is among the flaws
 	}
 	if ready, ok := parse(container.ReadinessProbe); ok {
 		w.Readiness, w.Flaws = true, append(w.Flaws, ready.flaws("readinessProbe", container)...)

@@ -88,7 +88,7 @@ func (b *batch) addFault(parser Parser, fault model.Fault, at arrival) {
 	key := groupKey{fault.Signal, fault.PCI, fault.GPUInstance, fault.ComputeInstance, fault.PID, fault.Comm, fault.Historic, text}
 
 	g := b.groups[key]
-	isRecent := g != nil && (at.stamp-g.stamp).Abs() <= promptly
+	isRecent := g != nil && (at.stamp-g.stamp).Abs() <= time.Second
 	mayJoin := isRecent && (b.ordered == nil || b.ordered == g)
 	if mayJoin && g.lines >= linesInFull {
 		b.count(g, at)
@@ -150,13 +150,10 @@ func (b *batch) appendCounts() {
 	b.repeated = b.repeated[:0]
 }
 
-// patience returns how long the batch may wait. Only counts ever may: a line of
-// a new group can bring a verdict.
-func (b *batch) patience(now model.Uptime) time.Duration {
-	if len(b.faults) > 0 || len(b.repeated) == 0 {
-		return 0
-	}
-	return min(b.lastCounted+lull, b.firstCounted+countFor) - now
+// mayWait reports whether the batch need not be reported yet. Only counts ever may
+// wait: a line of a new group can bring a verdict.
+func (b *batch) mayWait(now model.Uptime) bool {
+	return len(b.faults) == 0 && len(b.repeated) > 0 && now < min(b.lastCounted+lull, b.firstCounted+countFor)
 }
 
 // flush reports every line so far.

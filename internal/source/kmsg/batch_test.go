@@ -91,24 +91,23 @@ func TestFoldingAStormKeepsEveryCountAndMeaning(t *testing.T) {
 func TestOnlyCountsWaitToBeReported(t *testing.T) {
 	b := batch{parsers: []Parser{new(xid.Parser)}, groups: map[groupKey]*group{}, report: func(model.Observation) {}}
 	var now model.Uptime
-	patienceAfter := func(code int) time.Duration {
+	add := func(code int) {
 		b.add(fmt.Appendf(nil, "NVRM: Xid (PCI:0000:3b:00): %d, Ch 00000008", code), arrival{read: now})
-		return b.patience(now)
 	}
 	for line := range linesInFull {
-		if patienceAfter(45) > 0 {
+		if add(45); b.mayWait(now) {
 			t.Errorf("line %d waits", line)
 		}
 		b.flush()
 	}
-	if got := patienceAfter(45); got != lull {
-		t.Errorf("a count waits %v for another", got)
+	if add(45); !b.mayWait(now+lull-1) || b.mayWait(now+lull) {
+		t.Error("a count does not wait for a lull, and no longer")
 	}
 	now += countFor - time.Millisecond
-	if got := patienceAfter(45); got != time.Millisecond {
-		t.Errorf("a millisecond before the first count is due, they wait %v", got)
+	if add(45); !b.mayWait(now) || b.mayWait(now+time.Millisecond) {
+		t.Error("counts do not wait until the first is due, and no longer")
 	}
-	if patienceAfter(79) > 0 {
+	if add(79); b.mayWait(now) {
 		t.Error("a new fault waits behind a count")
 	}
 }
@@ -140,5 +139,22 @@ func TestEveryParserGetsItsLinesCounted(t *testing.T) {
 	d.Flush()
 	if diff := cmp.Diff(map[string]int{"port 1": 100, "port 2": 100, "xid ESR": 100}, counts); diff != "" {
 		t.Error(diff)
+	}
+}
+
+func BenchmarkDecode(b *testing.B) {
+	for name, message := range map[string]string{
+		"Xids":        "NVRM: Xid (PCI:0000:3b:00): 31, pid=77, name=python, Ch 00000008, intr 00000000. MMU Fault",
+		"other lines": "IPv6: ADDRCONF(NETDEV_CHANGE): cali5f1c3a7d: link becomes ready",
+		"PCIe errors": "nvme 0000:05:00.0: PCIe Bus Error: severity=Corrected, type=Physical Layer, (Receiver ID)",
+	} {
+		b.Run(name, func(b *testing.B) {
+			d := NewDecoder(model.LogPosition{}, History, func(model.Observation) {}, new(xid.Parser))
+			record := xid.Record{FromKernel: true, Message: []byte(message)}
+			for b.Loop() {
+				record.Sequence++
+				d.Decode(record, 0, false)
+			}
+		})
 	}
 }

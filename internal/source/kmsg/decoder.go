@@ -8,8 +8,8 @@ import (
 )
 
 const (
-	// promptly is how soon a record must be read for that to date it.
-	promptly = time.Second
+	// promptly is how soon after the last heartbeat a record must be read for that to date it.
+	promptly = 1250 * time.Millisecond
 	// The log's clock is taken to gain at most one part in this many on the boot
 	// clock, which is the most that NTP corrects. It may fall behind by any amount.
 	clockAccuracy = 2000

@@ -7,7 +7,6 @@ import (
 	"io/fs"
 	"math"
 	"os"
-	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -20,9 +19,9 @@ type logFile struct {
 	path     string
 	info     fs.FileInfo
 	fd       int
-	wakeup   int // is readable when there may be more: fd, or an inotify watch, or -1
 	isDevice bool
 	backlog  int64 // bytes that were waiting when it was opened
+	bell     *bell
 }
 
 func openLog(path string) (*logFile, error) {
@@ -63,12 +62,12 @@ func openLogFile(path string) (*logFile, error) {
 	f := &logFile{path: path, info: info, fd: fd, isDevice: info.Mode()&fs.ModeDevice != 0}
 	switch {
 	case f.isDevice:
-		f.backlog, f.wakeup = math.MaxInt64, fd // until it first runs dry
+		f.backlog, f.bell = math.MaxInt64, newBell(fd, false) // until it first runs dry
 	case info.Mode().IsRegular():
-		f.backlog, f.wakeup = info.Size(), watchForWrites(path)
+		f.backlog, f.bell = info.Size(), newBell(watchForWrites(path), true)
 	default:
 		waiting, _ := unix.IoctlGetUint32(fd, unix.TIOCINQ) // cannot fail on a FIFO
-		f.backlog, f.wakeup = int64(waiting), fd
+		f.backlog, f.bell = int64(waiting), newBell(fd, false)
 	}
 	return f, nil
 }
@@ -84,31 +83,15 @@ func watchForWrites(path string) int {
 	return watch
 }
 
-// wait returns when there may be more to read, or after timeout.
-func (f *logFile) wait(timeout time.Duration) error {
-	// poll ignores a descriptor of -1, and then only sleeps.
-	ready, err := unix.Poll([]unix.PollFd{{Fd: int32(f.wakeup), Events: unix.POLLIN}}, int(timeout.Milliseconds())+1)
-	if err != nil && !errors.Is(err, unix.EINTR) {
-		return fmt.Errorf("wait for the kernel log %s: %w", f.path, err)
-	}
-	wasWritten := ready > 0
-	if wasWritten && f.wakeup != f.fd {
-		var events [4096]byte
-		_, _ = unix.Read(f.wakeup, events[:]) // only their arrival matters
-	}
+var errReplaced = errors.New("was removed or replaced")
+
+func (f *logFile) checkStillThere(wasWritten bool) error {
 	if f.isDevice || wasWritten && !f.info.Mode().IsRegular() {
 		return nil
 	}
-	return f.checkStillThere(wasWritten)
-}
-
-func (f *logFile) checkStillThere(wasWritten bool) error {
 	now, err := os.Stat(f.path)
 	if err != nil || !os.SameFile(f.info, now) {
-		if wasWritten {
-			return nil // read its last words first
-		}
-		return fmt.Errorf("the kernel log %s was removed or replaced", f.path)
+		return fmt.Errorf("the kernel log %s %w", f.path, errReplaced)
 	}
 	if offset, err := unix.Seek(f.fd, 0, io.SeekCurrent); err == nil && offset > now.Size() {
 		return fmt.Errorf("the kernel log %s was truncated", f.path)
@@ -117,8 +100,6 @@ func (f *logFile) checkStillThere(wasWritten bool) error {
 }
 
 func (f *logFile) close() {
+	f.bell.close()
 	_ = unix.Close(f.fd)
-	if f.wakeup != f.fd {
-		_ = unix.Close(f.wakeup)
-	}
 }

@@ -13,13 +13,15 @@ import (
 
 	"github.com/gpuwitness/gpuwitness/internal/clock"
 	"github.com/gpuwitness/gpuwitness/internal/model"
+	"github.com/gpuwitness/gpuwitness/internal/pace"
 	"github.com/gpuwitness/gpuwitness/internal/xid"
 )
 
+// heartbeat is how often an idle log is checked to be empty. The last such check
+// is all that dates a fault from below, since the agent may have been frozen.
+var heartbeat = pace.Periods{Alert: 250 * time.Millisecond, Calm: time.Second}
+
 const (
-	// logHeartbeat is how often an idle log is checked to be empty. The last such
-	// check is all that dates a fault from below, if the agent is frozen.
-	logHeartbeat = 250 * time.Millisecond
 	// longestRecord is eight times what the kernel writes. Longer lines are cut.
 	longestRecord = 64 << 10
 	// recordRoom is what the device wants of a buffer, before it gives a record.
@@ -29,6 +31,8 @@ const (
 // Log is the source that follows /dev/kmsg, or a file or FIFO of records in its
 // format. It remembers its place from one Watch to the next.
 type Log struct {
+	Pace *pace.Pace
+
 	path    string
 	past    Past
 	parsers []Parser
@@ -69,16 +73,21 @@ func (l *Log) Watch(ctx context.Context, report func(model.Observation)) error {
 		if err != nil {
 			return fmt.Errorf("read the kernel log %s: %w", l.path, err)
 		}
-		patience := r.patience(clock.Uptime())
-		if patience <= 0 {
+		periods := heartbeat
+		if r.mayWait(clock.Uptime()) {
+			periods = pace.Periods{Alert: lull, Calm: lull}
+		} else {
 			r.reportAll()
-			patience = logHeartbeat
 		}
 		if !caughtUp {
 			continue
 		}
 		r.reportStatus()
-		if err := file.wait(patience); err != nil {
+		wasWritten := l.Pace.Wait(ctx, periods, file.bell.arm())
+		if err := file.checkStillThere(wasWritten); err != nil {
+			if errors.Is(err, errReplaced) {
+				r.readLastWords()
+			}
 			return err
 		}
 	}
@@ -120,6 +129,15 @@ func (r *logReader) read() (caughtUp bool, err error) {
 		r.history = 0
 	}
 	return caughtUp, err
+}
+
+// readLastWords empties a file that has been replaced. That dates nothing, since the new one may hold lines.
+func (r *logReader) readLastWords() {
+	for isDone := false; !isDone; {
+		caughtUp, err := r.fill()
+		r.splitLines(clock.Uptime())
+		isDone = caughtUp || err != nil
+	}
 }
 
 // fill reads until the buffer is full or the log is empty. The device gives one

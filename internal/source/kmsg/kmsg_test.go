@@ -2,6 +2,7 @@ package kmsg
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -181,6 +182,27 @@ func TestReplacedLogIsNotCountedAgain(t *testing.T) {
 	l.wantFault(31, false)
 	if err := <-l.failed; !strings.Contains(err.Error(), "replaced") {
 		t.Errorf("the source failed with %v", err)
+	}
+}
+
+func TestAReplacedLogIsReadToItsEndAndDatesNoLineOfTheNext(t *testing.T) {
+	l := newFollowedLog(t)
+	l.write("")
+	source := New(l.path, l.from, History, new(xid.Parser))
+	var replaced model.Uptime
+	err := source.Watch(t.Context(), func(seen model.Observation) {
+		if _, isUp := seen.(model.SourceStatus); isUp {
+			l.write(xidRecord(1, 48))
+			if err := os.Remove(l.path); err != nil {
+				t.Fatal(err)
+			}
+			replaced = clock.Uptime()
+		}
+		l.take(seen)
+	})
+	l.wantFault(48, false)
+	if empty := source.Position().Empty; !errors.Is(err, errReplaced) || empty > replaced {
+		t.Errorf("Watch = %v, and the log that went at %v counts as empty at %v", err, replaced, empty)
 	}
 }
 

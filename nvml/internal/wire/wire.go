@@ -1,5 +1,5 @@
-// Package wire holds what gpuwitness-driver tells the agent: one Message of
-// JSON on each line. Times are nanoseconds on the boot clock.
+// Package wire holds what gpuwitness-driver and the agent tell each other: one Message
+// or Order of JSON on each line. Times are nanoseconds on the boot clock.
 //
 // Both ends are built together, so nothing here has to stay as it is.
 package wire
@@ -13,17 +13,28 @@ import (
 // MaxLine is the most bytes that a line may have.
 const MaxLine = 16 << 20
 
+// An Order is what the agent tells the child.
+type Order struct {
+	IsCalm bool `json:"calm"`
+}
+
 // A Message has one of its fields set.
 type Message struct {
-	Inventory *Inventory      `json:"inventory,omitempty"`
-	Event     *model.Fault    `json:"event,omitempty"` // an Xid, or word that a GPU is unavailable
-	NoAnswer  *model.NoAnswer `json:"noAnswer,omitempty"`
-	Samples   *Samples        `json:"samples,omitempty"`
+	Inventory *Inventory       `json:"inventory,omitempty"`
+	SameUsers *model.SameUsers `json:"sameUsers,omitempty"`
+	Event     *model.Fault     `json:"event,omitempty"` // an Xid, or word that a GPU is unavailable
+	NoAnswer  *model.NoAnswer  `json:"noAnswer,omitempty"`
+	Samples   *Samples         `json:"samples,omitempty"`
 	// Failure says why the child is about to exit, and what to do about it.
 	Failure string `json:"failure,omitempty"`
 }
 
-// An Inventory is one reading of every GPU. It is also the heartbeat.
+// IsHeartbeat reports whether a message shows that no call of the child's has hung.
+func (m Message) IsHeartbeat() bool {
+	return m.SameUsers != nil || m.Samples != nil || m.Inventory != nil && !m.Inventory.Stalled
+}
+
+// An Inventory is one reading of every GPU.
 type Inventory struct {
 	Began         time.Duration `json:"began"`
 	DriverVersion string        `json:"driverVersion,omitempty"`

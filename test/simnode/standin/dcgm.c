@@ -248,24 +248,27 @@ static struct sample owner_of(dcgmGroupEntityPair_t entity) {
 	return owner;
 }
 
-static int next_sample(FILE *store, struct sample owner, struct sample *s) {
-	char line[MAX_LINE];
-	while (fgets(line, sizeof line, store) && strchr(line, '\n'))
+// next_sample moves at, which starts at a newline, past the owner's next whole line.
+static int next_sample(const char **at, struct sample owner, struct sample *s) {
+	for (const char *end; (end = strchr(*at + 1, '\n'));) {
+		char line[MAX_LINE];
+		snprintf(line, sizeof line, "%.*s", (int)(end - *at), *at);
+		*at = end;
 		if (sscanf(line, "%d %u %u %lld %lld", &s->index, &s->gi, &s->ci, &s->value, &s->stamp) == 5 &&
 		    s->index == owner.index && s->gi == owner.gi && s->ci == owner.ci)
 			return 1;
+	}
 	return 0;
 }
 
 // latest_sample has no stamp if there is none.
 static struct sample latest_sample(dcgmGroupEntityPair_t entity) {
 	struct sample owner = owner_of(entity), latest = {0}, sample;
-	FILE *store = open_state("samples");
-	while (store && next_sample(store, owner, &sample))
+	char *store = read_state("samples");
+	for (const char *at = store; next_sample(&at, owner, &sample);)
 		if (sample.stamp >= latest.stamp)
 			latest = sample;
-	if (store)
-		fclose(store);
+	free(store);
 	return latest;
 }
 
@@ -274,22 +277,22 @@ dcgmReturn_t dcgmGetValuesSince_v2(dcgmHandle_t handle, dcgmGpuGrp_t id, dcgmFie
 	TRY(enter_group(__func__, handle, id));
 	if (field_groups[fields].count != 1 || field_groups[fields].ids[0] != DCGM_FI_DEV_XID_ERROR)
 		return DCGM_ST_NOT_SUPPORTED;
-	FILE *store = groups[id].watched[DCGM_FI_DEV_XID_ERROR] ? open_state("samples") : NULL;
-	if (!store)
+	if (!groups[id].watched[DCGM_FI_DEV_XID_ERROR])
 		return DCGM_ST_NOT_WATCHED;
 	long long until = now();
+	char *store = read_state("samples"); // once, as the real call asks its engine once
 	for (int i = 0; i < groups[id].count; i++) {
 		dcgmGroupEntityPair_t entity = groups[id].entities[i];
 		long long oldest = groups[id].keeps_history ? since : latest_sample(entity).stamp;
-		rewind(store);
-		for (struct sample owner = owner_of(entity), sample; next_sample(store, owner, &sample);) {
+		const char *at = store;
+		for (struct sample owner = owner_of(entity), sample; next_sample(&at, owner, &sample);) {
 			dcgmFieldValue_v1 value = {.version = dcgmFieldValue_version1, .fieldId = DCGM_FI_DEV_XID_ERROR,
 						   .fieldType = DCGM_FT_INT64, .ts = sample.stamp, .value.i64 = sample.value};
 			if (sample.stamp >= oldest && sample.stamp >= since && sample.stamp <= until)
 				deliver(entity.entityGroupId, entity.entityId, &value, 1, user_data);
 		}
 	}
-	fclose(store);
+	free(store);
 	*next = until + 1;
 	return DCGM_ST_OK;
 }

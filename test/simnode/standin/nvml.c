@@ -1,5 +1,5 @@
 // A stand-in for libnvidia-ml.so.1, compiled against the binding's own header.
-// It keeps no state of its own: every call reads the node's files.
+// It keeps no state of its own: every call answers from the node's files.
 
 #include "state.h"
 
@@ -37,8 +37,15 @@ static nvmlReturn_t read_number(const char *name, const char *key, unsigned int 
 	return NVML_SUCCESS;
 }
 
-static nvmlReturn_t enter(const char *function) {
+static nvmlReturn_t check_driver(const char *function) {
 	return initialized ? misbehave("driver", function) : NVML_ERROR_UNINITIALIZED;
+}
+
+// Each call enters once.
+static nvmlReturn_t enter(const char *function) {
+	if (calls)
+		__atomic_add_fetch(calls, 1, __ATOMIC_RELAXED);
+	return check_driver(function);
 }
 
 static int index_of(nvmlDevice_t device) { return ((char *)device.handle - handles[0]) / (1 + MAX_MIG); }
@@ -422,6 +429,7 @@ PROCESS_LIST(nvmlDeviceGetMPSComputeRunningProcesses_v2, "mps", nvmlProcessInfo_
 struct event_set {
 	FILE *events;
 	long next;
+	uint32_t drained; // the bell's count when the file last had nothing more
 	struct {
 		unsigned long long types;
 		long from;
@@ -436,10 +444,11 @@ static long end_of(FILE *file) {
 nvmlReturn_t nvmlEventSetCreate(nvmlEventSet_t *handle) {
 	TRY(enter(__func__));
 	struct event_set *set = calloc(1, sizeof *set);
-	if (!set || !(set->events = open_state("events"))) {
+	if (!set || !(set->events = open_state("events", "re"))) {
 		free(set);
 		return NVML_ERROR_UNKNOWN;
 	}
+	set->drained = bell_count();
 	set->next = end_of(set->events);
 	handle->handle = (void *)set;
 	return NVML_SUCCESS;
@@ -474,6 +483,9 @@ nvmlReturn_t nvmlDeviceRegisterEvents(nvmlDevice_t device, unsigned long long ty
 }
 
 static int take_event(struct event_set *set, nvmlEventData_t *event) {
+	uint32_t rung = bell_count();
+	if (rung == set->drained)
+		return 0;
 	char line[MAX_LINE];
 	fseek(set->events, set->next, SEEK_SET);
 	while (fgets(line, sizeof line, set->events) && strchr(line, '\n')) {
@@ -492,6 +504,7 @@ static int take_event(struct event_set *set, nvmlEventData_t *event) {
 		*event = found;
 		return 1;
 	}
+	set->drained = rung;
 	return 0;
 }
 
@@ -508,6 +521,7 @@ static int has_passed(const struct timespec *deadline) {
 	return now.tv_sec != deadline->tv_sec ? now.tv_sec > deadline->tv_sec : now.tv_nsec >= deadline->tv_nsec;
 }
 
+// A wait sleeps in the kernel until the node changes, as the real one does in poll(2).
 // The header lets a wait fail with GPU_IS_LOST. This one takes the worst
 // reading: once drained, a set with a lost GPU fails at once, every time.
 nvmlReturn_t nvmlEventSetWait_v2(nvmlEventSet_t handle, nvmlEventData_t *event, unsigned int timeout_ms) {
@@ -518,9 +532,10 @@ nvmlReturn_t nvmlEventSetWait_v2(nvmlEventSet_t handle, nvmlEventData_t *event, 
 	deadline.tv_sec += nanoseconds / 1000000000;
 	deadline.tv_nsec = nanoseconds % 1000000000;
 
+	TRY(enter(__func__));
 	for (;;) {
-		uint32_t seen = bell ? bell_count() : 0;
-		TRY(enter(__func__));
+		uint32_t seen = bell_count();
+		TRY(check_driver(__func__));
 		nvmlReturn_t health = check_registered(__func__, set);
 		if (take_event(set, event))
 			return NVML_SUCCESS;

@@ -20,11 +20,22 @@ enum { MAX_GPUS = 64, MAX_MIG = 7, MAX_LINE = 256, MAX_PATH = PATH_MAX + 64 };
 
 static char state_dir[PATH_MAX + 16];
 static const uint32_t *bell; // counts changes; a futex that the writer wakes
+static uint64_t *calls;      // counts NVML's calls, if a benchmark has asked for that
 
-static FILE *open_state(const char *name) {
+static FILE *open_state(const char *name, const char *mode) {
 	char path[MAX_PATH];
 	snprintf(path, sizeof path, "%s/%s", state_dir, name);
-	return fopen(path, "re");
+	return fopen(path, mode);
+}
+
+// map_state shares the start of a file with the node, or returns NULL.
+static void *map_state(const char *name, size_t size, int protection) {
+	FILE *file = open_state(name, protection & PROT_WRITE ? "r+e" : "re");
+	if (!file)
+		return NULL;
+	void *mapped = mmap(NULL, size, protection, MAP_SHARED, fileno(file), 0);
+	fclose(file);
+	return mapped == MAP_FAILED ? NULL : mapped;
 }
 
 __attribute__((constructor)) static void find_state(void) {
@@ -34,14 +45,22 @@ __attribute__((constructor)) static void find_state(void) {
 		return;
 	*strrchr(path, '/') = '\0';
 	snprintf(state_dir, sizeof state_dir, "%s/../sim", path);
+	bell = map_state("bell", sizeof *bell, PROT_READ);
+	calls = map_state("calls", sizeof *calls, PROT_READ | PROT_WRITE);
+}
 
-	FILE *file = open_state("bell");
-	if (!file)
-		return;
-	void *mapped = mmap(NULL, sizeof *bell, PROT_READ, MAP_SHARED, fileno(file), 0);
-	if (mapped != MAP_FAILED)
-		bell = mapped;
-	fclose(file);
+// read_state returns a newline and then a file's text, for the caller to free.
+static char *read_state(const char *name) {
+	char *text;
+	size_t size;
+	FILE *to = open_memstream(&text, &size), *from = open_state(name, "re");
+	fputc('\n', to);
+	for (int c; from && (c = getc_unlocked(from)) != EOF;)
+		putc_unlocked(c, to);
+	if (from)
+		fclose(from);
+	fclose(to);
+	return text;
 }
 
 // gpu_state names a GPU's file, until this thread calls it again.
@@ -65,37 +84,39 @@ static uint32_t bell_count(void) { return __atomic_load_n(bell, __ATOMIC_ACQUIRE
 static struct copy {
 	char name[16];
 	uint32_t rung;
-	char *text; // starts with a newline
+	char *text;     // starts with a newline
+	int has_orders; // for misbehave
 } copies[MAX_GPUS + 8];
 static pthread_mutex_t copies_lock = PTHREAD_MUTEX_INITIALIZER;
 
-static const char *text_of(const char *name) {
+static const struct copy *copy_of(const char *name) {
 	struct copy *copy = copies;
 	while (copy->text && strcmp(copy->name, name) != 0 && copy + 1 < copies + sizeof copies / sizeof *copies)
 		copy++;
 	uint32_t rung = bell ? bell_count() : copy->rung + 1;
 	if (copy->text && copy->rung == rung && strcmp(copy->name, name) == 0)
-		return copy->text;
+		return copy;
 
 	free(copy->text);
-	size_t size;
-	FILE *to = open_memstream(&copy->text, &size), *from = open_state(name);
-	fputc('\n', to);
-	for (int c; from && (c = getc_unlocked(from)) != EOF;)
-		putc_unlocked(c, to);
-	if (from)
-		fclose(from);
-	fclose(to);
+	copy->text = read_state(name);
+	copy->has_orders = strstr(copy->text, "\nhang.") || strstr(copy->text, "\ncrash.") || strstr(copy->text, "\nfail.");
 	snprintf(copy->name, sizeof copy->name, "%s", name);
 	copy->rung = rung;
-	return copy->text;
+	return copy;
+}
+
+static int has_orders(const char *name) {
+	pthread_mutex_lock(&copies_lock);
+	int has = copy_of(name)->has_orders;
+	pthread_mutex_unlock(&copies_lock);
+	return has;
 }
 
 static int find_text(const char *name, const char *key, char value[MAX_LINE]) {
 	char start[MAX_LINE + 2];
 	int length = snprintf(start, sizeof start, "\n%s=", key);
 	pthread_mutex_lock(&copies_lock);
-	const char *found = strstr(text_of(name), start);
+	const char *found = strstr(copy_of(name)->text, start);
 	if (found)
 		snprintf(value, MAX_LINE, "%.*s", (int)strcspn(found + length, "\n"), found + length);
 	pthread_mutex_unlock(&copies_lock);
@@ -135,6 +156,8 @@ static int order(const char *name, const char *what, const char *function) {
 
 // misbehave hangs, crashes or returns an error if a test has asked for that.
 static int misbehave(const char *name, const char *function) {
+	if (!has_orders(name))
+		return 0;
 	for (uint32_t seen = bell_count(); order(name, "hang", function); seen = bell_count())
 		await_change(seen, NULL);
 	if (order(name, "crash", function)) {

@@ -23,6 +23,8 @@ type Agent interface {
 	ReadLog(records []string)
 	Observe(model.Observation)
 	Fails(model.Query) bool
+	// IsCalm reports whether the sources are to look seldom.
+	IsCalm() bool
 }
 
 // settleTime is how long a story goes on after its last trouble.
@@ -47,6 +49,7 @@ type node struct {
 	processes []*process
 
 	sources
+	pace
 	narrates bool
 }
 
@@ -92,6 +95,7 @@ func (n *node) keepBusy(d time.Duration) { n.busyTill = max(n.busyTill, n.now+d)
 
 func (n *node) runFor(d time.Duration) {
 	for end := n.now + d; n.result.Wrong == ""; {
+		n.keepPace()
 		next := appointment{end, nil}
 		if len(n.agenda) > 0 && n.agenda[0].at <= end {
 			next = n.agenda[0]

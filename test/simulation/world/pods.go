@@ -166,7 +166,7 @@ func (n *node) addContainer(p *pod, name string, uses *slot) *container {
 }
 
 func (n *node) admit(p *pod) {
-	n.pods = append(n.pods, p)
+	n.pods, n.checkpointed = append(n.pods, p), n.now
 	for _, c := range p.containers {
 		n.say("pod %s (%s) is admitted: %s on %s, holds it: %t, asks by name: %t", p.name, p.uid, c.name, c.uses.id.ID, c.holds, c.asksByName)
 		n.after(n.between(300*time.Millisecond, 2*time.Second), func() { n.startRun(c) })

@@ -80,6 +80,7 @@ func (n *node) every(first, period time.Duration, do func()) {
 func (n *node) startAgent(journalLost bool) {
 	n.lives++
 	n.life, n.frozenTill, n.read, n.events, n.isUp = n.lives, 0, 0, nil, map[model.SourceName]bool{}
+	n.pace = pace{}
 	if n.stalledTill == nil {
 		n.stalledTill = map[model.SourceName]model.Uptime{}
 		n.printk(kernel, "NVRM: loading NVIDIA UNIX x86_64 Kernel Module  "+n.driverVersion()+"  Mon Jan  5 10:00:00 UTC 2026", nil)
@@ -98,10 +99,10 @@ func (n *node) startAgent(journalLost bool) {
 		period time.Duration
 		poll   func()
 	}{
-		{model.KernelLog, n.Log, heartbeat, n.readLog},
-		{model.NVML, n.NVML, pollPeriod, n.readNVML},
-		{model.DCGM, n.DCGM, time.Second, n.readDCGM},
-		{model.PodResources, true, pollPeriod, n.askKubelet},
+		{model.KernelLog, n.Log, heartbeat, n.pollLog},
+		{model.NVML, n.NVML, pollPeriod, n.pollNVML},
+		{model.DCGM, n.DCGM, time.Second, n.pollDCGM},
+		{model.PodResources, true, pollPeriod, n.pollKubelet},
 		{model.Kubernetes, n.API, pollPeriod, n.readPods},
 	} {
 		status := model.SourceStatus{Source: source.name, State: model.SourceOff}
@@ -151,7 +152,7 @@ func (n *node) readLog() {
 		texts = append(texts, r.text)
 		n.noteRead(r.told)
 	}
-	n.read = len(n.ring)
+	n.read, n.logLooked = len(n.ring), n.now
 	n.agent.ReadLog(texts)
 	n.setUp(model.KernelLog, true)
 	if len(texts) > 0 {
@@ -168,11 +169,13 @@ func (n *node) raiseEvent(f *fault, signal model.Signal, instance int) {
 		n.sample(e)
 	}
 	if n.life != 0 && n.isUp[model.NVML] { // there is no replay for a listener that comes later
-		if len(n.events) == 0 && n.answers(model.NVML) {
+		if len(n.events) == 0 && n.answers(model.NVML) && !n.isCalm {
 			n.eventsEmpty = n.now - n.upTo(2*heartbeat)
 		}
 		n.events = append(n.events, e)
-		n.after(n.upTo(2*time.Millisecond), n.readEvents)
+		if !n.isCalm {
+			n.after(n.upTo(2*time.Millisecond), n.readEvents)
+		}
 	}
 }
 
@@ -205,7 +208,7 @@ func (n *node) readNVML() {
 		}
 		inventory.Devices = append(inventory.Devices, device)
 	}
-	n.lastList = n.now
+	n.lastList, n.nvmlRead, n.listed = n.now, n.now, n.onGPUs()
 	n.agent.Observe(inventory)
 	n.setUp(model.NVML, true)
 }
@@ -253,7 +256,8 @@ func (n *node) readDCGM() {
 		n.noteEvent(e)
 		n.agent.Observe(e.Fault)
 	}
-	if !n.NVML {
+	if n.dcgmLooked = n.now; !n.NVML && !n.restsSince(n.dcgmRead, calmPeriod) {
+		n.dcgmRead = n.now
 		inventory := model.Inventory{Source: model.DCGM, Began: n.now, DriverVersion: n.driverVersion()}
 		for _, g := range n.gpus {
 			inventory.Devices = append(inventory.Devices, n.describe(g))
@@ -267,7 +271,8 @@ func (n *node) askKubelet() {
 	if !n.answers(model.PodResources) {
 		return
 	}
-	answer := model.Allocations{Asked: n.now}
+	answer := model.Allocations{Asked: n.now, SameUntil: n.sameUntil}
+	n.kubeletAsked, n.sameUntil = n.now, 0
 	for _, p := range n.pods {
 		for _, c := range p.containers {
 			for _, s := range c.listed {

@@ -113,6 +113,18 @@ func NewStory(seed uint64) Story {
 	return story
 }
 
+// Leisurely returns the story with time for the node to grow calm before most steps.
+func (s Story) Leisurely() Story {
+	d := dice{rand.New(rand.NewPCG(s.Seed, 3))}
+	s.Steps = slices.Clone(s.Steps)
+	for i := range s.Steps {
+		if d.chance(70) {
+			s.Steps[i].Pause += 10*time.Second + d.upTo(30*time.Second)
+		}
+	}
+	return s
+}
+
 // RestartsAgent reports whether the agent's stored state is ever read.
 func (s Story) RestartsAgent() bool {
 	return slices.ContainsFunc(s.Steps, func(step Step) bool { return step.Act == restartAgent })

@@ -22,6 +22,7 @@ kind: Pod
 metadata:
   name: chat-5d9-a
   namespace: ml
+  uid: chat-uid
   labels: {app: chat, pod-template-hash: 5d9}
   ownerReferences: [{kind: ReplicaSet, name: chat-5d9, controller: true}]
 spec:
@@ -34,7 +35,7 @@ spec:
     - name: server
       env: [{name: GPUWITNESS_HOST, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}]
       resources: {limits: {nvidia.com/gpu: 1, memory: 8Gi}}
-      livenessProbe: {exec: {command: [gpuwitness-probe, live]}, timeoutSeconds: 5}
+      livenessProbe: {exec: {command: [gpuwitness-probe, live]}, timeoutSeconds: 600}
 status:
   phase: Running
   conditions: [{type: Ready, status: 'True'}] # chat
