@@ -15,7 +15,7 @@ import (
 
 func TestLosingTheAgentOrTheKubeletRestartsNoWorkload(t *testing.T) {
 	n := newNode(t, nodeOptions{gpus: 2})
-	survivor, untouched := n.deploy(execExample, "survivor"), n.deploy(execExample, "untouched")
+	survivor, untouched := n.deploy("survivor"), n.deploy("untouched")
 	n.settle(survivor, untouched)
 
 	// This comes before any restart of a container. A starting kubelet looks at
@@ -73,10 +73,10 @@ func freeze(t *testing.T, pid int) (thaw func()) {
 
 func TestOnlyTheNodeIsToldWhoHoldsEachGPU(t *testing.T) {
 	n := newNode(t, nodeOptions{gpus: 3})
-	asker, other := n.deploy(execExample, "asker"), n.deploy(execExample, "other")
+	asker, other := n.deploy("asker"), n.deploy("other")
 	n.settle(asker, other) // checks the name of each one's holder, from the node
 	kubectl(t, "rollout", "status", "-n", agentNamespace, agentDaemonSet)
-	asker.exec("/gpuwitness/gpuwitness-probe", "check")
+	asker.exec("/gpuwitness/gpuwitness-probe", "check", "--timeout=1m")
 
 	fromNode, err := n.gpus()
 	if err != nil {

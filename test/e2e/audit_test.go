@@ -154,7 +154,7 @@ func wantAuditToSeeTheAgentsRights(t *testing.T, namespace string) {
 const unprobedServer = `
 {apiVersion: v1, kind: Pod, metadata: {name: server, labels: {app: server}}, spec: {containers: [{name: main, image: "busybox:e2e",
   command: [sh, -c, "trap 'exit 143' TERM; sleep 3600 & wait"], resources: {limits: {nvidia.com/gpu: 1}},
-  livenessProbe: {exec: {command: ["true"]}, periodSeconds: 1}}]}}
+  livenessProbe: {exec: {command: ["true"]}, periodSeconds: 1, timeoutSeconds: 600}}]}}
 `
 
 func TestStatusAndAuditNameAPodThatAFaultLeftRunning(t *testing.T) {
@@ -165,7 +165,7 @@ func TestStatusAndAuditNameAPodThatAFaultLeftRunning(t *testing.T) {
 	n.settle(server)
 	wantAudit := func(check string, want bool) {
 		t.Helper()
-		report, _ := runAudit(t, "", "-n", n.namespace)
+		report, _ := runAudit(t, "", "-n", n.namespace, "--request-timeout=1m") // by default an agent gets 3 s
 		if _, got := report.fixFor(check, "server"); got != want {
 			t.Errorf("%s names the pod: %t, want %t", check, got, want)
 		}

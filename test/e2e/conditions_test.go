@@ -127,7 +127,7 @@ func TestConditionsFollowAFailedGPUAndAJobPaysOnlyForItsOwnBugs(t *testing.T) {
 	addForeignMarks(t)
 	awaitCondition(t, "GPUProblem", "False")
 	awaitCondition(t, "GPUDevicePluginProblem", "False")
-	unlucky, buggy, server := n.startJob("unlucky"), n.startJob("buggy"), n.deploy(execExample, "server")
+	unlucky, buggy, server := n.startJob("unlucky"), n.startJob("buggy"), n.deploy("server")
 	n.settle(unlucky, buggy, server)
 	failed, before := []simnode.GPU{unlucky.gpu(), server.gpu()}, readNode(t).Spec
 

@@ -6,7 +6,7 @@ import "testing"
 
 func TestDrillRestartsTheNamedPodOnceAndChangesNothingElse(t *testing.T) {
 	n := newNode(t, nodeOptions{gpus: 1, replicas: 2})
-	named, neighbour := n.deploy(execExample, "named"), n.deploy(execExample, "neighbour", "--fail-on=any")
+	named, neighbour := n.deploy("named"), n.deploy("neighbour", "--fail-on=any")
 	n.settle(named, neighbour)
 
 	kubectl(t, "exec", "-n", agentNamespace, agentDaemonSet, "--", "gpuwitness", "drill", n.namespace+"/"+named.pod)

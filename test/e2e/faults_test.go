@@ -6,7 +6,7 @@ import "testing"
 
 func TestApplicationFaultRestartsItsContainerOnceAndSaysWhy(t *testing.T) {
 	n := newNode(t, nodeOptions{gpus: 2})
-	culprit, neighbour := n.deploy(execExample, "culprit"), n.deploy(execExample, "neighbour")
+	culprit, neighbour := n.deploy("culprit"), n.deploy("neighbour")
 	n.settle(culprit, neighbour)
 	gpu := culprit.gpu()
 
@@ -28,7 +28,10 @@ func TestApplicationFaultRestartsItsContainerOnceAndSaysWhy(t *testing.T) {
 
 func TestLostGPURestartsItsHolderOnceAndKeepsItUnready(t *testing.T) {
 	n := newNode(t, nodeOptions{gpus: 2})
-	holder, neighbour := n.deploy(execExample, "holder"), n.deploy(execExample, "neighbour")
+	deployment := n.example(execExample, "holder")
+	readiness := deployment.Spec.Template.Spec.Containers[0].ReadinessProbe.Exec
+	readiness.Command = append(readiness.Command, "--timeout=1m") // a probe that gives up on a slow agent passes
+	holder, neighbour := n.apply(deployment), n.deploy("neighbour")
 	n.settle(holder, neighbour)
 
 	n.raise(holder.gpu(), 79, 0)
@@ -53,7 +56,7 @@ func TestOldAndHarmlessXidsRestartNothingUnlessAsked(t *testing.T) {
 		n.raise(gpu, 31, 0)
 		n.raise(gpu, 63, 0)
 	}
-	usual, strict := n.deploy(execExample, "usual"), n.deploy(execExample, "strict", "--fail-on=any")
+	usual, strict := n.deploy("usual"), n.deploy("strict", "--fail-on=any")
 	n.settle(usual, strict)
 	wantUndisturbed(t, probesPastBlame-enoughProbes, usual, strict)
 	strict.wantNeverBlamed()
@@ -72,7 +75,7 @@ func TestOldAndHarmlessXidsRestartNothingUnlessAsked(t *testing.T) {
 
 func TestSharedGPURestartsTheCulpritAloneButEveryoneForHardware(t *testing.T) {
 	n := newNode(t, nodeOptions{gpus: 1, replicas: 2})
-	culprit, bystander := n.deploy(execExample, "culprit"), n.deploy(execExample, "bystander")
+	culprit, bystander := n.deploy("culprit"), n.deploy("bystander")
 	n.settle(culprit, bystander)
 	gpu := n.sim.GPUs[0]
 
@@ -93,7 +96,10 @@ func TestSharedGPURestartsTheCulpritAloneButEveryoneForHardware(t *testing.T) {
 
 func TestPlainHTTPGetRestartsTheNodesOwnerOnce(t *testing.T) {
 	n := newNode(t, nodeOptions{gpus: 8, podSecurity: "privileged"})
-	trainer := n.deploy(httpGetExample, "trainer")
+	deployment := n.example(httpGetExample, "trainer")
+	// A new run fails this probe until the agent hears of it. At a probe a second, this is a third of the example's own patience.
+	deployment.Spec.Template.Spec.Containers[0].LivenessProbe.FailureThreshold = 10
+	trainer := n.apply(deployment)
 	n.settle(trainer)
 
 	n.raise(n.sim.GPUs[5], 31, trainer.pid())

@@ -27,7 +27,7 @@ type fleetHistory struct {
 
 func TestStatusAndHistoryTellOfTheFleetWithWhateverRightsTheUserHas(t *testing.T) {
 	n := newNode(t, nodeOptions{gpus: 2})
-	holder := n.deploy(execExample, "holder")
+	holder := n.deploy("holder")
 	addUnwatchedFleet(t)
 	n.settle(holder)
 	pod := n.namespace + "/" + holder.pod
@@ -76,8 +76,11 @@ func TestStatusAndHistoryTellOfTheFleetWithWhateverRightsTheUserHas(t *testing.T
 func wantFleetLines(t *testing.T, args []string, lines ...[]string) {
 	t.Helper()
 	var output string
-	waitFor(t, "kubectl gpuwitness "+args[0], func() error {
-		output = kubectl(t, append([]string{"gpuwitness"}, args...)...)
+	waitFor(t, "kubectl gpuwitness "+args[0], func() (err error) {
+		// New rights take a moment to count.
+		if output, err = run(nil, append([]string{"kubectl", "gpuwitness"}, args...)...); err != nil {
+			return err
+		}
 		for _, words := range lines {
 			if !hasLine(output, words...) {
 				return fmt.Errorf("no line has all of %q in:\n%s", words, output)

@@ -129,7 +129,7 @@ func TestAGangRestartsOnceAndForFreeAndABrokenOneStillEnds(t *testing.T) {
 	for _, j := range []*training{unlucky, buggy, large, other} {
 		j.awaitRun(1)
 	}
-	controller := leadingController(t)
+	leadingController(t)
 	wantGangRightsConfined(t, n, other.rank(0).pod)
 
 	t.Log("16 ranks")
@@ -142,6 +142,7 @@ func TestAGangRestartsOnceAndForFreeAndABrokenOneStillEnds(t *testing.T) {
 
 	t.Log("the controller is killed with two signals unanswered")
 	hit, culprit := unlucky.rank(2), buggy.rank(1)
+	controller := leadingController(t) // under that load it may have lost its Lease, and started again
 	if err := syscall.Kill(controller, syscall.SIGSTOP); err != nil {
 		t.Fatal(err)
 	}

@@ -246,7 +246,14 @@ func definePodMonitor(t *testing.T, schema string) {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() { kubectl(t, "delete", "crd", name) })
-	kubectl(t, "wait", "crd", name, "--for=condition=Established", "--timeout=100s")
+	// Helm goes by discovery, which lists a definition a moment after it is established.
+	waitFor(t, "the API server to list "+name, func() error {
+		listed, err := run(nil, "kubectl", "api-resources", "--api-group=monitoring.coreos.com", "-o", "name")
+		if err == nil && !strings.Contains(listed, name) {
+			return errors.New("it does not")
+		}
+		return err
+	})
 }
 
 func TestHelmKeepsTheMetricsTokenAcrossUpgrades(t *testing.T) {

@@ -5,6 +5,7 @@ package e2e
 import (
 	"bytes"
 	"encoding/json"
+	"fmt"
 	"strings"
 	"testing"
 
@@ -34,7 +35,14 @@ func (n chartNode) createWithProbe(job *batchv1.Job) {
 func (p *program) wantRetried() {
 	p.t.Helper()
 	p.wantDiary(restartedOnce...)
-	status := decode[batchv1.Job](p.t, kubectl(p.t, "get", "job", "-n", p.namespace, p.name, "-o", "json")).Status
+	var status batchv1.JobStatus
+	waitFor(p.t, "the Job "+p.name+" to count a pod", func() error {
+		status = decode[batchv1.Job](p.t, kubectl(p.t, "get", "job", "-n", p.namespace, p.name, "-o", "json")).Status
+		if status.Succeeded+status.Failed == 0 {
+			return fmt.Errorf("it has %v", &status)
+		}
+		return nil
+	})
 	if status.Succeeded != 0 || status.Failed != 1 || len(status.Conditions) > 0 {
 		p.t.Errorf("the Job %s has %v", p.name, &status)
 	}
@@ -75,9 +83,12 @@ func TestJobThatExitsZeroOnSIGTERMIsRetriedHoweverItIsStopped(t *testing.T) {
 	t.Log("neither a disruption budget's pod nor one that is merely asked about gets a deadline")
 	n.fault(unprotected)
 	question := "localhost:9479/probe/live?container=main&uid=" + string(unprotected.getPod().UID)
-	if answer := mustRun(t, "curl", "-si", question); !hasLine(answer, "X-Gpuwitness-Verdict: fail") {
-		t.Errorf("the unprotected pod's verdict is:\n%s", answer)
-	}
+	waitFor(t, "the unprotected pod's verdict to fail", func() error {
+		if answer := mustRun(t, "curl", "-si", question); !hasLine(answer, "X-Gpuwitness-Verdict: fail") {
+			return fmt.Errorf("it is:\n%s", answer)
+		}
+		return nil
+	})
 	n.fault(byEviction)
 	byEviction.wantDescribed("GPURemedyRefused", "PodDisruptionBudget")
 	for _, p := range []*program{byProbe, byLabel, inPlace} {

@@ -69,7 +69,7 @@ func (n *node) newHungProgram(name string, graceSeconds int64) *program {
 }
 
 func TestLabelProtectsRunningPodsAndRestartsOnlyWhatWasHit(t *testing.T) {
-	const grace = 5
+	const grace = 10 // enough for its checkpoint on a loaded machine
 	n := newSharedGPU(t)
 	elsewhere, notebooks := n.addNamespace("privileged"), n.addNamespace("privileged")
 	var (

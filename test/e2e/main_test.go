@@ -71,18 +71,23 @@ func waitForNoPods(t *testing.T, namespace string) {
 
 // hostPID returns the pid that the driver would print for a container's first
 // process.
-func hostPID(t *testing.T, container corev1.ContainerStatus) int {
+func hostPID(t *testing.T, container corev1.ContainerStatus) (pid int) {
 	t.Helper()
-	tasks := mustRun(t, "ctr", "tasks", "list")
-	for line := range strings.Lines(tasks) {
-		var id string
-		var pid int
-		if _, err := fmt.Sscan(line, &id, &pid); err == nil && "containerd://"+id == container.ContainerID {
-			return pid
+	waitFor(t, "the pid of "+container.Name, func() error {
+		tasks, err := run(nil, "ctr", "tasks", "list")
+		if err != nil {
+			return err
 		}
-	}
-	t.Fatalf("%s is not among containerd's tasks:\n%s", container.ContainerID, tasks)
-	return 0
+		for line := range strings.Lines(tasks) {
+			var id string
+			// A task whose shim is slow to answer is listed with the pid 0.
+			if _, err := fmt.Sscan(line, &id, &pid); err == nil && "containerd://"+id == container.ContainerID && pid > 0 {
+				return nil
+			}
+		}
+		return fmt.Errorf("%s has none among containerd's tasks:\n%s", container.ContainerID, tasks)
+	})
+	return pid
 }
 
 // hasLine reports whether one line of text holds all the words.

@@ -241,7 +241,7 @@ func (n *node) tearDown() {
 
 func (n *node) gpus() (gpusReply, error) {
 	n.t.Helper()
-	body, err := run(nil, "curl", "-fsS", "-m", "5", "localhost:9479/gpus")
+	body, err := run(nil, "curl", "-fsS", "-m", "30", "localhost:9479/gpus")
 	if err != nil {
 		return gpusReply{}, err
 	}

@@ -9,7 +9,7 @@ import (
 
 func TestPluginClearsAndDrillsOnlyWithTheRightToExec(t *testing.T) {
 	n := newNode(t, nodeOptions{gpus: 2})
-	named := n.deploy(execExample, "named")
+	named := n.deploy("named")
 	n.settle(named)
 	spare := n.sim.GPUs[0]
 	if spare.UUID == named.gpu().UUID {

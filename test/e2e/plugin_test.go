@@ -51,12 +51,13 @@ func TestPluginAlarmIgnoresKubeletRestartsAndCatchesSIGKILL(t *testing.T) {
 		t.Errorf("killed at %v, and got %+v", killed, problem)
 	}
 
-	away := time.Since(killed)
+	// The gap begins at the agent's first look after the kill, which a loaded machine delays.
+	away := time.Since(down.FirstTimestamp.Time)
 	n.startPluginProcess()
 	back := waitForOnlyNodeEvent(t, "GPUDevicePluginRecovered")
 	t.Log(back.Message)
-	const twoLooks = 4 * time.Second
-	if gap := gapIn(t, back.Message); back.Type != corev1.EventTypeNormal || gap < away-twoLooks || gap > time.Since(killed)+time.Second {
+	const rounding = 2 * time.Second
+	if gap := gapIn(t, back.Message); back.Type != corev1.EventTypeNormal || gap < away-rounding || gap > time.Since(killed)+time.Second {
 		t.Errorf("the plugin was away for %v, and got %+v", away, back)
 	}
 	waitForPluginProblem(t, corev1.ConditionFalse)

@@ -98,14 +98,21 @@ func (n *node) deployWithoutProbe(name string) *workload {
 	return &workload{t: n.t, namespace: n.namespace, name: name}
 }
 
+// forbidEviction makes a PodDisruptionBudget of the workload's name, which its one pod cannot meet.
+// With a minimum of 1, a pod that has just turned unready may go until the budget's status shows that.
+func (w *workload) forbidEviction() {
+	w.t.Helper()
+	kubectl(w.t, "create", "pdb", w.name, "-n", w.namespace, "--selector=app="+w.name, "--min-available=2")
+}
+
 func TestRemediesGetWorkOffADeadGPUOnlyWhenThatIsSafe(t *testing.T) {
 	n := newNode(t, nodeOptions{gpus: 3, podSecurity: "baseline"})
 	addForeignMarks(t)
 	n.enableRemedies()
 	probeless := n.deployWithoutProbe("probeless")
 	probeless.waitForPod()
-	server := n.deploy(execExample, "server")
-	kubectl(t, "create", "pdb", "server", "-n", n.namespace, "--selector=app=server", "--min-available=1")
+	server := n.deploy("server")
+	server.forbidEviction()
 	n.settle(server) // by then the other is old enough too
 	dead, onNode := server.gpu(), "node/"+nodeName
 
@@ -345,6 +352,12 @@ func TestTwentyAgentsThatFailAtOnceNeverExceedTheBudget(t *testing.T) {
 		return isTainted(node) && !slices.Contains(first, node.Name)
 	})
 	awaitSlots(t, "default", budget)
+	waitFor(t, "the watch to catch up", func() error {
+		if got := most.Load(); got < budget {
+			return fmt.Errorf("it has seen %d tainted nodes", got)
+		}
+		return nil
+	})
 	if got := most.Load(); got != budget {
 		t.Errorf("at most %d nodes were tainted at once, want %d", got, budget)
 	}

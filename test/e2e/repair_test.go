@@ -32,7 +32,7 @@ func (s shop) testRepairsInTurn(t *testing.T) {
 	t.Parallel()
 	n := *s.node
 	n.t = t
-	first, second := n.deploy(execExample, "first"), n.deploy(execExample, "second")
+	first, second := n.deploy("first"), n.deploy("second")
 	n.settle(first, second)
 	others := slices.DeleteFunc(slices.Clone(n.sim.GPUs), func(gpu simnode.GPU) bool { return gpu == first.gpu() || gpu == second.gpu() })
 
@@ -68,7 +68,7 @@ func (r repairCase) finishUnaided(holder *workload) {
 // finishDespiteKills holds the repair at each step, so that the kills are sure to land there.
 func (s shop) finishDespiteKills(t *testing.T, holder *workload) {
 	t.Helper()
-	kubectl(t, "create", "pdb", holder.name, "-n", holder.namespace, "--selector=app="+holder.name, "--min-available=1")
+	holder.forbidEviction()
 	holdNode(t, true)
 	r := s.breakGPU(t, holder.gpu())
 	killAt := func(step v1alpha1.Step) {

@@ -60,7 +60,10 @@ func (n *node) awaitRanks(name string, ranks int) (pods []*workload) {
 
 func (w *workload) endWith(script string) {
 	w.t.Helper()
-	w.exec("sh", "-c", `echo "$0" > /ending && mv /ending /end`, script)
+	// The container's end may kill this command before it has exited.
+	if _, err := run(nil, "kubectl", "exec", "-n", w.namespace, w.pod, "--", "sh", "-c", `echo "$0" > /ending && mv /ending /end`, script); err != nil {
+		w.t.Log(err)
+	}
 	kubectl(w.t, "wait", "-n", w.namespace, "pod/"+w.pod, "--for=jsonpath={.status.containerStatuses[0].state.terminated.finishedAt}", "--timeout=100s")
 }
 
@@ -79,7 +82,7 @@ func TestWhyTellsOwnBugFromHardwareEvenAfterEventsAndPodsAreGone(t *testing.T) {
 	forgetConditions(t)
 	n := newNode(t, nodeOptions{gpus: 9, podSecurity: "privileged"})
 	t.Cleanup(func() { kubectl(t, "delete", "jobs", "-n", n.namespace, "--all", "--wait=false") })
-	buggy, unlucky, drilled := n.deploy(execExample, "buggy"), n.deploy(execExample, "unlucky"), n.deploy(execExample, "drilled")
+	buggy, unlucky, drilled := n.deploy("buggy"), n.deploy("unlucky"), n.deploy("drilled")
 	awaitTrain, awaitSweep, awaitQuitter := n.startRanks("train", 3), n.startRanks("sweep", 2), n.startRanks("quitter", 1)
 	ranks, sweep, quitter := awaitTrain(), awaitSweep(), awaitQuitter()[0]
 	n.settle(buggy, unlucky, drilled)

@@ -4,6 +4,7 @@ package e2e
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 	"slices"
@@ -27,11 +28,11 @@ var overQuota = pendingCase{
 	objects: `{apiVersion: v1, kind: ResourceQuota, metadata: {name: gpus}, spec: {hard: {requests.nvidia.com/gpu: 1},
 		scopeSelector: {matchExpressions: [{scopeName: PriorityClass, operator: In, values: [NAME]}]}}}
 ---
-{apiVersion: scheduling.k8s.io/v1, kind: PriorityClass, metadata: {name: NAME}, value: 0}
----
-{apiVersion: apps/v1, kind: Deployment, metadata: {name: NAME}, spec: {selector: {matchLabels: {app: NAME}},
-		template: {metadata: {labels: {app: NAME}}, spec: {priorityClassName: NAME, ` + asking("nvidia.com/gpu: 2") + `}}}}`,
+{apiVersion: scheduling.k8s.io/v1, kind: PriorityClass, metadata: {name: NAME}, value: 0}`,
 }
+
+var overQuotaDeployment = `{apiVersion: apps/v1, kind: Deployment, metadata: {name: NAME}, spec: {selector: {matchLabels: {app: NAME}},
+		template: {metadata: {labels: {app: NAME}}, spec: {priorityClassName: NAME, ` + asking("nvidia.com/gpu: 2") + `}}}}`
 
 func TestWhyNamesWhatKeepsEachPodPending(t *testing.T) {
 	setUpPendingCases(t)
@@ -93,7 +94,7 @@ func setUpPendingCases(t *testing.T) {
 	t.Helper()
 	var nodes []*corev1.Node
 	objects := overQuota.parse(t, "{apiVersion: v1, kind: ServiceAccount, metadata: {name: tester}}\n---\n"+overQuota.objects)
-	var waiting []*unstructured.Unstructured
+	waiting := overQuota.parse(t, overQuotaDeployment)
 	for _, c := range pendingCases {
 		for i, change := range c.nodes {
 			nodes = append(nodes, c.node(t, i, change))
@@ -111,11 +112,15 @@ func setUpPendingCases(t *testing.T) {
 		kubectl(t, "delete", "namespace", pendingNamespace, "--wait=false")
 		kubectl(t, "delete", "persistentvolumes,priorityclasses,deviceclasses", "-l", pendingCaseLabel, "--wait=false")
 	})
-	for _, batch := range [][]*unstructured.Unstructured{objects, waiting} {
-		if err := submitObjects(batch, "create", "-n", pendingNamespace); err != nil {
-			t.Fatal(err)
+	must(t, submitObjects(objects, "create", "-n", pendingNamespace))
+	// Admission passes over a quota that has no status yet.
+	waitFor(t, "the quota's status", func() error {
+		if !strings.Contains(kubectl(t, "get", "quota/gpus", "-n", pendingNamespace, "-o", "jsonpath={.status}"), "nvidia.com/gpu") {
+			return errors.New("it has none")
 		}
-	}
+		return nil
+	})
+	must(t, submitObjects(waiting, "create", "-n", pendingNamespace))
 }
 
 func (c pendingCase) node(t *testing.T, index int, change string) *corev1.Node {

@@ -37,21 +37,27 @@ func (e explanation) first() string {
 // wantExplained waits until why puts a layer and cause first, with all the words in its summary.
 func (n *node) wantExplained(args, want string, words ...string) (answer explanation) {
 	n.t.Helper()
-	command := append([]string{"kubectl", "gpuwitness", "why", "-n", n.namespace}, strings.Fields(args)...)
-	waitFor(n.t, "why "+args, func() error {
-		output, err := run(nil, append(command, "-o", "json")...)
-		if err != nil {
-			return err
-		}
-		if answer = decode[explanation](n.t, output); answer.first() != want || !hasLine(answer.Summary, words...) {
-			return fmt.Errorf("want %s and the words %q in:\n%s", want, words, output)
-		}
-		return nil
+	waitFor(n.t, "why "+args, func() (err error) {
+		answer, err = n.checkExplained(args, want, words...)
+		return err
 	})
+	return answer
+}
+
+func (n *node) checkExplained(args, want string, words ...string) (answer explanation, err error) {
+	n.t.Helper()
+	command := append([]string{"kubectl", "gpuwitness", "why", "-n", n.namespace}, strings.Fields(args)...)
+	output, err := run(nil, append(command, "-o", "json")...)
+	if err != nil {
+		return answer, err
+	}
+	if answer = decode[explanation](n.t, output); answer.first() != want || !hasLine(answer.Summary, words...) {
+		return answer, fmt.Errorf("want %s and the words %q in:\n%s", want, words, output)
+	}
 	if os.Getenv("E2E_EXPLAIN") != "" {
 		n.t.Logf("$ why %s\n%s", args, mustRun(n.t, command...))
 	}
-	return answer
+	return answer, nil
 }
 
 func (n *node) applyText(manifest string) {
@@ -208,9 +214,13 @@ func TestWhyNamesWhatBrokeEachPodOnTheKubelet(t *testing.T) {
 
 	t.Log("saved objects give the same answers, with no cluster")
 	for _, format := range []string{"yaml", "json"} {
-		file := n.saveObjects(format)
-		n.wantExplained("host-oom --kubeconfig=/absent -f "+file, "application host-out-of-memory")
-		n.wantExplained("private-image --kubeconfig=/absent -f "+file, "kubelet image-unauthorized")
+		// Both pods keep changing, and the runtime may miss the OOM kill of any one run.
+		waitFor(t, "why to read them as "+format, func() error {
+			file := n.saveObjects(format)
+			_, oomErr := n.checkExplained("host-oom --kubeconfig=/absent -f "+file, "application host-out-of-memory")
+			_, imageErr := n.checkExplained("private-image --kubeconfig=/absent -f "+file, "kubelet image-unauthorized")
+			return errors.Join(oomErr, imageErr)
+		})
 	}
 	saved, log := n.saveObjects("json"), filepath.Join(t.TempDir(), "log")
 	if err := os.WriteFile(log, []byte(kubectl(t, "logs", "-n", n.namespace, "job/nightly-1")), 0o600); err != nil {

@@ -42,10 +42,10 @@ type workload struct {
 	restarts  int32 // how many the test has called for so far
 }
 
-// deploy applies an example. probeFlags go to the exec liveness probe.
-func (n *node) deploy(example, name string, probeFlags ...string) *workload {
+// deploy applies the exec example. probeFlags go to its liveness probe.
+func (n *node) deploy(name string, probeFlags ...string) *workload {
 	n.t.Helper()
-	return n.apply(n.example(example, name, probeFlags...))
+	return n.apply(n.example(execExample, name, probeFlags...))
 }
 
 // example changes only what a user must supply, and the probes' period, to save time.
