@@ -89,7 +89,7 @@ func (n *Node) hasEngine() bool {
 
 // engineReadsLog shows the engine a line of the kernel log. It takes three codes
 // from there, and dates them by the log's clock (DcgmKmsgReader.cpp).
-func (n *Node) engineReadsLog(xid Xid) error {
+func (n *Node) engineReadsLog(xid Xid, logged time.Time) error {
 	if !n.hasEngine() || !slices.Contains([]int{fallenOffBus, gspTimeout, gspError}, xid.Code) {
 		return nil
 	}
@@ -97,7 +97,7 @@ func (n *Node) engineReadsLog(xid Xid) error {
 	if err != nil {
 		return err
 	}
-	stamp := time.Now().Add(kernel.logClockAhead())
+	stamp := logged.Add(kernel.logClockAhead())
 	line := fmt.Sprintln(xid.GPU, xid.Code, stamp.UnixMicro())
 	return errors.Join(appendFile(n.path("sim", loggedStore), line), n.storeLogged(xid, stamp))
 }
@@ -113,10 +113,10 @@ func (n *Node) storeLogged(xid Xid, stamp time.Time) error {
 }
 
 // storeXid gives the engine so many of NVML's events for an Xid.
-func (n *Node) storeXid(xid Xid, events int) error {
+func (n *Node) storeXid(xid Xid, events int, first time.Time) error {
 	var samples []Sample
 	for i := range events {
-		stamp := time.Now().Add(time.Duration(i) * time.Microsecond)
+		stamp := first.Add(time.Duration(i) * time.Microsecond)
 		samples = append(samples, Sample{GPU: xid.GPU, MIG: xid.MIG, Value: int64(xid.Code), Stamp: stamp})
 	}
 	return n.StoreSample(samples...)

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 )
 
 // Via says where an Xid shows.
@@ -62,7 +63,7 @@ func (n *Node) Raise(xid Xid) error {
 	case ViaNVML:
 		err = n.queue(XidEvent, xid)
 	case ViaDCGM:
-		err = n.storeXid(xid, 1)
+		err = n.storeXid(xid, 1, time.Now())
 	default:
 		err = n.raiseAsDriver(gpu, xid, via)
 	}
@@ -74,7 +75,12 @@ func (n *Node) Raise(xid Xid) error {
 
 func (n *Node) raiseAsDriver(gpu GPU, xid Xid, via Via) error {
 	// The line comes first, and then what the driver makes of it.
-	if err := errors.Join(n.logXid(gpu, xid), n.engineReadsLog(xid)); err != nil {
+	if err := n.logXid(gpu, xid); err != nil {
+		return err
+	}
+	// DCGM's samples of one Xid are close together, however long the files take to write.
+	logged := time.Now()
+	if err := n.engineReadsLog(xid, logged); err != nil {
 		return err
 	}
 	var told aftermath
@@ -83,7 +89,7 @@ func (n *Node) raiseAsDriver(gpu GPU, xid Xid, via Via) error {
 		errs = append(errs, n.logXid(gpu, Xid{Code: recoveryChanged}))
 	}
 	if via == ViaAll {
-		errs = append(errs, n.storeXid(xid, told.xidEvents))
+		errs = append(errs, n.storeXid(xid, told.xidEvents, logged.Add(time.Microsecond)))
 	}
 	if via != ViaLog {
 		errs = append(errs, n.queueAftermath(xid, told))
