@@ -254,9 +254,7 @@ func TestStatusKnowsEachTaint(t *testing.T) {
 }
 
 func TestHistoryHasTheProblemsOfGPUsAndNICs(t *testing.T) {
-	ago := func(hours int) time.Time {
-		return time.Now().Add(-time.Duration(hours) * time.Hour).Truncate(time.Second)
-	}
+	ago := func(hours int) time.Time { return hoursBack(hours).Time }
 	hot := api.Episode{GPUIndex: new(6), Problem: api.Problem{
 		Code: "too-hot", Layer: "hardware", Subject: api.Subject{Kind: "gpu", ID: historyUUID(6)}, Message: "It is hot.", Since: ago(24 * 20),
 	}}
@@ -265,6 +263,7 @@ func TestHistoryHasTheProblemsOfGPUsAndNICs(t *testing.T) {
 	}}
 	event := func(node, reason string, hours int, key string, annotation json.RawMessage) runtime.Object {
 		event := fleetNodeEvent(node, reason, "", time.Since(ago(hours)))
+		event.FirstTimestamp = *hoursBack(hours)
 		event.LastTimestamp, event.Annotations = event.FirstTimestamp, map[string]string{key: string(annotation)}
 		return event
 	}

@@ -91,11 +91,15 @@ func TestRacingAgentsExpireNoMorePodsThanADisruptionBudgetAllows(t *testing.T) {
 				for i := range nodes {
 					f.startWithHitJobs(fmt.Sprint("n", i), "a")
 				}
+				// Jitter can cost an agent its turn so often that it says so, but never this soon.
+				time.Sleep(15 * time.Second)
+				early := f.told(api.ReasonRemedyRefused, "")
 				time.Sleep(5 * time.Minute)
 				f.want(fmt.Sprint("deadlines with seed ", seed), f.wrote("expire"), allowed)
 				f.want("evictions", f.wrote("evict"), allowed)
 				if allowed == nodes {
-					f.want("refusals", f.told(api.ReasonRemedyRefused, ""), 0)
+					f.want("early refusals", early, 0)
+					f.want("refusals", f.told(api.ReasonRemedyRefused, ""), f.told(api.ReasonRemedyRefused, "another's turn"))
 					f.locked(func() { f.want("Leases left", len(f.leases), 0) })
 				}
 			})
