@@ -57,6 +57,9 @@ func TestAGPUThatIsFirstKnownByItsAddressGetsOneEvent(t *testing.T) {
 	}
 	n.startReady([]string{"kmsg", "kubernetes"}, append(cluster.flags, "--nvml-library=off")...)
 	awaitEventNaming(gpu.BusID())
+	// Events are written one at a time, so the next shows that the agent has heard the answer, and will remember it.
+	n.must(n.Raise(simnode.Xid{GPU: 0, Code: 31, Via: simnode.ViaLog}))
+	n.awaitOnlyNodeEvent(cluster, "GPUXidError")
 	n.stop()
 	n.startReady(allSources, cluster.flags...)
 	awaitEventNaming(gpu.UUID)

@@ -151,8 +151,9 @@ func TestOnlyALastingObjectIsMadeAgainAndALostJournalLeavesNoneOpen(t *testing.T
 	}
 	n.startReady(allSources, cluster.flags...)
 	n.must(n.Raise(simnode.Xid{GPU: 0, Code: 94}))
-	n.must(n.Raise(simnode.Xid{GPU: 1, Code: 64}))
 	n.awaitObject(cluster, "that never lasted", on(0, true))
+	// Objects are written one at a time, so the next shows that the agent has heard the answer, and will remember it.
+	n.must(n.Raise(simnode.Xid{GPU: 1, Code: 64}))
 	n.awaitObject(cluster, "that lasts", on(1, false))
 	n.stop()
 
