@@ -149,7 +149,7 @@ func TestChaosKillsLoseNothingAndDoubleNothing(t *testing.T) {
 			n.awaitListening()
 			reread += s.checkFirstAnswers(hasEvent)
 			if s.random.IntN(2) == 0 {
-				n.awaitSource("nvml", "ok")
+				n.awaitStart("nvml")
 			}
 			s.flow(1+s.random.IntN(40), newest, func() { s.check(s.sharers[max(2*newest+1-s.random.IntN(6), 0)]) })
 		}

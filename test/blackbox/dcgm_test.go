@@ -15,7 +15,7 @@ func TestDCGMAloneDoesTheMainJob(t *testing.T) {
 	n.must(n.Raise(simnode.Xid{GPU: 2, Code: 31, Via: simnode.ViaDCGM})) // history
 	n.startReady([]string{"dcgm"}, append(n.DCGMFlags(), "--kmsg=off", "--nvml-library=off")...)
 
-	n.must(n.Raise(simnode.Xid{GPU: 0, Code: 31, Via: simnode.ViaDCGM}))
+	faults := n.raiseUnnamed("buggy", simnode.Xid{GPU: 0, Code: 31, Via: simnode.ViaDCGM})
 	wantContains(t, n.awaitFailure("buggy"), "Xid 31", "GPU 0")
 	n.want("ok", "live", "buggy", newRun)
 	n.want("ok", "live", "unlucky", oldRun)
@@ -29,11 +29,11 @@ func TestDCGMAloneDoesTheMainJob(t *testing.T) {
 
 	n.want("ok", "live", "spared", oldRun)
 	for index, want := range []struct {
-		code  int
-		state string
-	}{{31, "healthy"}, {48, "failed"}, {31, "healthy"}} {
-		if gpu := n.gpu(index); gpu.State != want.state || gpu.Xids[want.code] != 1 {
-			t.Errorf("GPU %d is %s with Xids %v, want %s with one %d", index, gpu.State, gpu.Xids, want.state, want.code)
+		code, count int
+		state       string
+	}{{31, faults, "healthy"}, {48, 1, "failed"}, {31, 1, "healthy"}} {
+		if gpu := n.gpu(index); gpu.State != want.state || gpu.Xids[want.code] != want.count {
+			t.Errorf("GPU %d is %s with Xids %v, want %+v", index, gpu.State, gpu.Xids, want)
 		}
 	}
 }

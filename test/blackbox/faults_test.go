@@ -136,8 +136,7 @@ func TestEitherSourceAloneDoesTheJob(t *testing.T) {
 				t.Errorf("/readyz = %+v", got)
 			}
 
-			n.must(n.Raise(simnode.Xid{GPU: 1, Code: 31, PID: pid}))
-			n.awaitFailure("chat")
+			n.raiseUnnamed("chat", simnode.Xid{GPU: 1, Code: 31, PID: pid}) // NVML's event has no pid
 			n.want("ok", "live", "trainer", oldRun)
 
 			n.must(n.Raise(simnode.Xid{GPU: 6, Code: 48}))

@@ -105,13 +105,19 @@ func (n *node) awaitListening() {
 	})
 }
 
-// startReady also waits until the kubelet's source and those named are ok.
+// startReady also waits until the kubelet's source and those named have started.
 func (n *node) startReady(sources []string, flags ...string) {
 	n.t.Helper()
 	n.start(flags...)
 	for _, name := range append(sources, "podresources") {
-		n.awaitSource(name, "ok")
+		n.awaitStart(name)
 	}
+}
+
+// awaitStart goes by the log, since a driver is ok for only seconds where a GPU is due for a reset.
+func (n *node) awaitStart(source string) {
+	n.t.Helper()
+	n.await(source+" to start", func() bool { return strings.Contains(n.logged(), `"msg":"source is ok","source":"`+source+`"`) })
 }
 
 var bothSources = []string{"kmsg", "nvml"}
@@ -230,6 +236,24 @@ func (n *node) awaitFailure(pod string) (reason string) {
 		return got.status == http.StatusServiceUnavailable && got.verdict == "fail"
 	})
 	return reason
+}
+
+// raiseUnnamed fails a pod by a fault that names no process. An agent that is held
+// up around one rightly spares the pod, and then gets another.
+func (n *node) raiseUnnamed(pod string, xid simnode.Xid) (faults int) {
+	n.t.Helper()
+	wasSpared := func() bool {
+		found := n.incidents("gpu=" + n.GPUs[xid.GPU].UUID)
+		return len(found) == 1 && found[0].Count == faults && found[0].Doubt == "not-watching"
+	}
+	n.await(pod+" to fail its probe", func() bool {
+		if faults == 0 || wasSpared() {
+			n.must(n.Raise(xid))
+			faults++
+		}
+		return n.probe("live", pod, oldRun).verdict == "fail"
+	})
+	return faults
 }
 
 func (n *node) want(verdict, check, pod string, parameters ...string) {

@@ -15,8 +15,7 @@ import (
 func (n *node) wantOnlyMIGInstanceHit(gpu int, instance simnode.Instance) {
 	n.t.Helper()
 	n.await("both holders", func() bool { return len(n.gpu(gpu).Holders) == 2 })
-	n.must(n.Raise(simnode.Xid{GPU: gpu, Code: 31, MIG: &instance}))
-	n.awaitFailure("a")
+	n.raiseUnnamed("a", simnode.Xid{GPU: gpu, Code: 31, MIG: &instance})
 	n.want("ok", "live", "b", oldRun)
 
 	n.must(n.Raise(simnode.Xid{GPU: gpu, Code: 175}))
