@@ -54,16 +54,22 @@ func TestEmptyAnswerIsBelievedOnlyIfItLasts(t *testing.T) {
 func TestAnAnswerPastTheLimitIsNotTakenForABusyKubelet(t *testing.T) {
 	node := simnode.ForTest(t, simnode.Options{GPUs: 1})
 	kubelet := NewKubelet(node.PodResourcesDir(), node.DevicePluginsDir())
+	halves := 0
+	addHalf := func(letter string) {
+		halves++
+		if err := node.Kubelet.AddPod(simnode.Pod{Name: strings.Repeat(letter, largestAnswer/2)}); err != nil {
+			t.Fatal(err)
+		}
+	}
+	addHalf("x") // which is already past gRPC's own limit, as Volcano's devices are
 	err := kubelet.Watch(t.Context(), func(seen model.Observation) {
 		if _, isUp := seen.(model.SourceStatus); isUp {
-			if err := node.Kubelet.AddPod(simnode.Pod{Name: strings.Repeat("x", largestAnswer)}); err != nil {
-				t.Fatal(err)
-			}
+			addHalf("y")
 			kubelet.Nudge()
 		}
 	})
-	if err == nil || !strings.Contains(err.Error(), "over the limit of 16 MiB") {
-		t.Errorf("Watch = %v, want the limit named", err)
+	if halves != 2 || err == nil || !strings.Contains(err.Error(), "over the limit of 16 MiB") {
+		t.Errorf("Watch = %v at %d halves of the limit, want it named at 2", err, halves)
 	}
 }
 

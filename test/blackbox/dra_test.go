@@ -207,7 +207,7 @@ func TestVolcanosIDsMakeNoGPUsWhileNVMLIsDown(t *testing.T) {
 	n := newNode(t, simnode.Options{})
 	var memory []string
 	for _, gpu := range n.GPUs {
-		for i := range 7000 {
+		for i := range 80 {
 			memory = append(memory, fmt.Sprintf("%s-memory-%d", gpu.UUID, i))
 		}
 	}
@@ -218,7 +218,7 @@ func TestVolcanosIDsMakeNoGPUsWhileNVMLIsDown(t *testing.T) {
 	cluster := n.startAPIServer(nil, runningPod("chat", map[string]string{"volcano.sh/vgpu-ids-new": n.GPUs[5].UUID + ",NVIDIA,3000,0:"}))
 	n.startReady([]string{"kmsg", "kubernetes"}, append(cluster.flags, "--nvml-library=off", "--proc-root="+t.TempDir())...)
 	n.awaitHoldersOf(5, "chat/main")
-	n.await("the kubelet's long list of devices", func() bool { return len(n.gpus().GPUs) >= len(n.GPUs) })
+	n.await("the kubelet's list of devices", func() bool { return len(n.gpus().GPUs) >= len(n.GPUs) })
 	if got := len(n.gpus().GPUs); got != len(n.GPUs) {
 		t.Errorf("it lists %d GPUs", got)
 	}
