@@ -44,15 +44,16 @@ var readingSets = []struct {
 
 func (s *session) sendInventory(checksHealth bool) error {
 	inventory := &wire.Inventory{Began: clock.Uptime(), DriverVersion: s.driverVersion}
-	if err := s.checkArrangement(); err != nil {
-		return err
-	}
 	if checksHealth {
 		s.health.check(s.gpuGroup)
 	}
 	inventory.Lacking = s.health.trouble
 	for _, g := range s.gpus {
 		inventory.Devices = append(inventory.Devices, s.measure(g))
+	}
+	// This comes last, since to a reading, an engine that has gone looks like GPUs that do not answer.
+	if err := s.checkArrangement(); err != nil {
+		return err
 	}
 	s.send(wire.Message{Inventory: inventory})
 	return nil
@@ -155,7 +156,7 @@ func valuesOf(entity dcgm.GroupEntityPair, from uint, fields ...dcgm.Short) valu
 	if len(fields) == 0 {
 		return nil
 	}
-	// What fails reads as unknown. A lost engine shows at the next poll.
+	// What fails reads as unknown. A lost engine shows at the next survey.
 	list, _ := dcgm.EntitiesGetLatestValues([]dcgm.GroupEntityPair{entity}, fields, from)
 	v := values{}
 	for i := range list {

@@ -99,6 +99,9 @@ func (s *session) open() (err error) {
 		s.addGPU(id)
 	}
 	if len(s.places) == 0 {
+		if _, err := s.survey(); err != nil {
+			return err // it is the engine that has gone
+		}
 		return fmt.Errorf("DCGM's host engine at %s can read no GPU: restart it once nvidia-smi works on the node, "+
 			"or reboot if the kernel log holds Xid 119, which stops a restarted engine too", s.address)
 	}

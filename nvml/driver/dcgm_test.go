@@ -254,6 +254,22 @@ func TestAnEngineThatStopsReadingIsDown(t *testing.T) {
 	wantError(t, start(t, source).end(), "can read no GPU", "restart it", "reboot")
 }
 
+func TestAnEngineThatGoesAwayInTheMiddleOfAReadingSaysNothingOfTheGPUs(t *testing.T) {
+	t.Parallel()
+	node, source := dcgmNode(t, 1)
+	raise(t, node, 0, 31)
+	must(t, node.Hang("dcgmHealthCheck"))
+	w := start(t, source)
+	w.wantFault(node.GPUs[0], 31, true) // which is sent just before the first reading
+	must(t, errors.Join(node.StopEngine(), node.Heal()))
+	for seen := range w.reports {
+		if inventory, isOne := seen.(model.Inventory); isOne {
+			t.Errorf("got %+v", inventory)
+		}
+	}
+	wantError(t, w.end(), simnode.EngineAddress, "nv-hostengine is running")
+}
+
 func TestAHungEngineIsLeft(t *testing.T) {
 	t.Parallel()
 	node, source := dcgmNode(t, 1)
